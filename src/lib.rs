@@ -1,0 +1,1 @@
+//! Moves the busy TCP connections of unmodified programs to RDMA or shared memory.
