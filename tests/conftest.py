@@ -1,0 +1,134 @@
+"""Fixtures for every test outside cargo.
+
+def test_echo(host):                      # or rdma_host, and rdma_peer for a second machine
+    port, loaded = host.free_port(), host.preload(RSRS_PROMOTE_AFTER=0)
+    server = host.serve(["server", port], port, loaded.env)
+    assert "done" in host.run(["client", host.address, port], loaded.env)
+    server.stop()
+    loaded.log().assert_carried("shm", share=0.5)
+"""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from support import guests
+from support.agent import Agent
+from support.host import Host
+from support.project import LIBRARY
+from support.suites import SOURCES, build_suites
+
+HOSTS = pytest.StashKey[list[Host]]()
+
+
+def pytest_addoption(parser):
+    group = parser.getgroup("rsrs")
+    group.addoption("--library", type=Path, default=LIBRARY, help="--library=PATH tests that file")
+    group.addoption(
+        "--rdma-address",
+        default=os.environ.get("TEST_RDMA_ADDRESS"),
+        help="IPv4 address of a local RDMA device to use instead of guests (TEST_RDMA_ADDRESS)",
+    )
+    group.addoption(
+        "--rdma-address6",
+        default=os.environ.get("TEST_RDMA_ADDRESS6"),
+        help="IPv6 address of that device (TEST_RDMA_ADDRESS6)",
+    )
+    group.addoption(
+        "--rdma-device",
+        choices=["rxe", "siw"],
+        default=os.environ.get("RDMA_VM_DEVICE", "rxe"),
+        help="the guests' device: Soft-RoCE or Soft-iWARP (RDMA_VM_DEVICE)",
+    )
+    group.addoption("--full", action="store_true", help="run long tests whole, not a quick share")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "rdma_machines" in item.fixturenames:
+            item.add_marker(pytest.mark.rdma)
+    # Last, so that the guests are up for no longer than they are needed.
+    items.sort(key=lambda item: item.get_closest_marker("rdma") is not None)
+
+
+def _forbid_skip_in_ci(report):
+    if report.skipped and not hasattr(report, "wasxfail") and os.environ.get("CI") == "true":
+        report.outcome = "failed"
+        report.longrepr = f"no test may be skipped in CI: {report.longrepr[-1]}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _forbid_skip_in_ci((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    if report.failed and call.when == "call":
+        for each in item.stash.get(HOSTS, []):
+            try:
+                text = each.report()
+            except OSError as error:
+                text = f"unreachable: {error}"
+            report.sections.append((f"host {each.address}", text))
+    return _forbid_skip_in_ci(report)
+
+
+def _lend(request, host):
+    request.node.stash.setdefault(HOSTS, []).append(host)
+    with host:
+        yield host
+
+
+@pytest.fixture(scope="session")
+def library(pytestconfig):
+    """The path of librsrs.so."""
+    path = pytestconfig.getoption("library").resolve()
+    if not path.exists():
+        pytest.fail(f"{path} is missing: run `cargo build --release`", pytrace=False)
+    return path
+
+
+@pytest.fixture(scope="session")
+def full(pytestconfig):
+    """Whether long tests run whole."""
+    return pytestconfig.getoption("full")
+
+
+@pytest.fixture(scope="session")
+def local_agent():
+    return Agent()
+
+
+@pytest.fixture
+def host(request, local_agent, library):
+    """This machine, on loopback."""
+    yield from _lend(request, Host(local_agent, library=library))
+
+
+@pytest.fixture(scope="session")
+def rdma_machines(pytestconfig, local_agent, library):
+    if address := pytestconfig.getoption("rdma_address"):
+        machine = guests.Machine(local_agent, address, pytestconfig.getoption("rdma_address6"))
+        yield machine, machine
+        return
+    if SOURCES.exists():
+        build_suites()
+    with guests.boot(pytestconfig.getoption("rdma_device")) as machines:
+        yield machines
+
+
+@pytest.fixture
+def rdma_host(request, rdma_machines, library):
+    """A machine with an RDMA device at `address`."""
+    yield from _lend(request, rdma_machines[0].host(library))
+
+
+@pytest.fixture
+def rdma_peer(request, rdma_machines, library):
+    """The other end of `rdma_host`'s cable; with a real device, the same machine."""
+    yield from _lend(request, rdma_machines[1].host(library))
