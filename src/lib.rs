@@ -1,1 +1,3 @@
 //! Moves the busy TCP connections of unmodified programs to RDMA or shared memory.
+
+mod sys;

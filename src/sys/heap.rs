@@ -1,0 +1,82 @@
+//! The library's own heap.
+//!
+//! Hooks run inside signal handlers and inside the program's allocator, where `malloc` must not be
+//! entered. This heap takes its pages from the kernel, and its lock defers signal handlers.
+#![allow(unsafe_code)]
+
+use super::lock::{Guard, Lock};
+use dlmalloc::Dlmalloc;
+use rustix::mm::{self, MapFlags, ProtFlags};
+use std::alloc::{GlobalAlloc, Layout};
+use std::ptr;
+
+pub struct Pages;
+
+// SAFETY: `alloc` returns fresh zeroed mappings, and `free` unmaps exactly what it is given.
+unsafe impl dlmalloc::Allocator for Pages {
+    fn alloc(&self, size: usize) -> (*mut u8, usize, u32) {
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the kernel chooses the address, so nothing is replaced.
+        match unsafe { mm::mmap_anonymous(ptr::null_mut(), size, access, MapFlags::PRIVATE) } {
+            Ok(pages) => (pages.cast(), size, 0),
+            Err(_) => (ptr::null_mut(), 0, 0),
+        }
+    }
+
+    fn remap(&self, _: *mut u8, _: usize, _: usize, _: bool) -> *mut u8 {
+        ptr::null_mut()
+    }
+
+    fn free_part(&self, pages: *mut u8, old_size: usize, new_size: usize) -> bool {
+        self.free(pages.wrapping_add(new_size), old_size - new_size)
+    }
+
+    fn free(&self, pages: *mut u8, size: usize) -> bool {
+        // SAFETY: dlmalloc gives back only pages from `alloc` that it no longer uses.
+        unsafe { mm::munmap(pages.cast(), size) }.is_ok()
+    }
+
+    fn can_release_part(&self, _: u32) -> bool {
+        true
+    }
+
+    fn allocates_zeros(&self) -> bool {
+        true
+    }
+
+    /// A multiple of every page size that Linux uses.
+    fn page_size(&self) -> usize {
+        64 * 1024
+    }
+}
+
+static HEAP: Lock<Dlmalloc<Pages>> = Lock::new(Dlmalloc::new_with_allocator(Pages));
+
+/// The innermost lock of the library. Nothing may allocate while it is held.
+pub fn lock() -> Guard<'static, Dlmalloc<Pages>> {
+    HEAP.lock()
+}
+
+struct Heap;
+
+#[cfg_attr(not(loom), global_allocator)]
+#[cfg_attr(loom, expect(dead_code))]
+static GLOBAL: Heap = Heap;
+
+// SAFETY: every call goes to one dlmalloc instance, under its lock, with the caller's layout.
+unsafe impl GlobalAlloc for Heap {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        // SAFETY: the same contract as this function's.
+        unsafe { lock().malloc(layout.size(), layout.align()) }
+    }
+
+    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        // SAFETY: the same contract as this function's.
+        unsafe { lock().free(block, layout.size(), layout.align()) }
+    }
+
+    unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
+        // SAFETY: the same contract as this function's.
+        unsafe { lock().realloc(block, layout.size(), layout.align(), size) }
+    }
+}

@@ -1,0 +1,131 @@
+//! Descriptors of the library itself.
+//!
+//! Programs expect the lowest free number, and close or `dup2` over descriptors that they never
+//! opened. Ours therefore sit at high numbers, close on exec, are spared by the closing hooks, and
+//! move when the program wants their number.
+#![allow(unsafe_code)]
+
+use super::lock::{Guard, Lock};
+use super::slots::Slots;
+use super::{Errno, Fd, Result};
+use rustix::fd::{AsFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
+use rustix::process::{Resource, getrlimit};
+use std::ops::RangeInclusive;
+use std::ptr;
+use std::sync::atomic::AtomicI32;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
+
+/// Higher numbers would make the kernel's table, which every fork copies, needlessly large.
+const USUAL_FLOOR: u64 = 4096;
+
+/// For each number of ours, the place where its owner reads it.
+static HOMES: Slots<AtomicI32> = Slots::new();
+static CHANGES: Lock<()> = Lock::new(());
+
+/// Held across a fork.
+pub fn lock() -> Guard<'static, ()> {
+    CHANGES.lock()
+}
+
+#[inline]
+pub fn is_private(fd: RawFd) -> bool {
+    HOMES.is_set(fd)
+}
+
+pub fn within(range: RangeInclusive<RawFd>) -> impl Iterator<Item = RawFd> {
+    HOMES.set_within(range)
+}
+
+/// Moves the descriptor in `home` to a high number and records it there.
+fn relocate(home: &AtomicI32) -> Result<()> {
+    let old = home.load(Acquire);
+    let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    let floor = (limit - limit / 4).min(USUAL_FLOOR) as RawFd;
+    let new = rustix::io::fcntl_dupfd_cloexec(Fd(old), floor)?;
+    let slot = HOMES.find_or_add(rustix::fd::AsRawFd::as_raw_fd(&new)).ok_or(Errno::NOMEM)?;
+    slot.store(ptr::from_ref(home).cast_mut(), Release);
+    home.store(new.into_raw_fd(), Release);
+    forget(old);
+    // SAFETY: the owner of `old` now reads the new number.
+    unsafe { rustix::io::close(old) };
+    Ok(())
+}
+
+fn forget(fd: RawFd) {
+    if let Some(slot) = HOMES.find(fd) {
+        slot.swap(ptr::null_mut(), AcqRel);
+    }
+}
+
+/// Frees the number `fd` for the program, if it is one of ours.
+pub fn vacate(fd: RawFd) -> Result<()> {
+    let _changes = lock();
+    // SAFETY: a home stays alive while it is recorded, and the lock keeps it recorded.
+    match HOMES.find(fd).and_then(|slot| unsafe { slot.load(Acquire).as_ref() }) {
+        Some(home) => relocate(home),
+        None => Ok(()),
+    }
+}
+
+/// A descriptor that we own.
+pub struct PrivateFd(Box<AtomicI32>);
+
+impl PrivateFd {
+    pub fn new(fd: OwnedFd) -> Result<Self> {
+        let private = Self(Box::new(AtomicI32::new(fd.into_raw_fd())));
+        let moved = {
+            let _changes = lock();
+            relocate(&private.0)
+        };
+        moved.map(|()| private)
+    }
+
+    /// The current number. Do not keep it: it may change.
+    pub fn raw(&self) -> RawFd {
+        self.0.load(Acquire)
+    }
+}
+
+impl AsFd for PrivateFd {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the number is open for as long as `self` lives.
+        unsafe { BorrowedFd::borrow_raw(self.raw()) }
+    }
+}
+
+impl Drop for PrivateFd {
+    fn drop(&mut self) {
+        let _changes = lock();
+        forget(self.raw());
+        // SAFETY: we own the descriptor, and nothing borrows it any more.
+        unsafe { rustix::io::close(self.raw()) };
+    }
+}
+
+/// A descriptor that a C library owns and keeps in a field of one of its structures. Drop this
+/// just before the library closes the descriptor.
+pub struct PrivateField(&'static AtomicI32);
+
+impl PrivateField {
+    /// # Safety
+    /// `field` must hold an open descriptor, be the only place where its owner keeps the number,
+    /// and outlive the result.
+    pub unsafe fn adopt(field: *mut libc::c_int) -> Result<Self> {
+        // SAFETY: the caller vouches for the field.
+        let home = unsafe { AtomicI32::from_ptr(field) };
+        let _changes = lock();
+        relocate(home).map(|()| Self(home))
+    }
+
+    /// The current number. Do not keep it: it may change.
+    pub fn raw(&self) -> RawFd {
+        self.0.load(Acquire)
+    }
+}
+
+impl Drop for PrivateField {
+    fn drop(&mut self) {
+        let _changes = lock();
+        forget(self.raw());
+    }
+}

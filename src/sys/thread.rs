@@ -1,0 +1,76 @@
+//! The little state that each thread carries, reachable from signal handlers.
+//!
+//! `thread_local!` goes through `__tls_get_addr` in a shared library, which may allocate. This
+//! block uses the initial-exec model instead: it exists, zeroed, before the thread runs.
+#![allow(unsafe_code)]
+
+use std::arch::{asm, global_asm};
+use std::cell::UnsafeCell;
+use std::mem::MaybeUninit;
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+
+/// Fields are atomics because a signal handler may run between any two instructions.
+#[repr(C)]
+pub struct Local {
+    /// How many critical sections are open. Signal handlers wait until it is zero.
+    pub(super) depth: AtomicU32,
+    /// One more than the gate generation that the thread is counted in, or zero.
+    pub gate_ticket: AtomicU32,
+    /// Signals that arrived inside a critical section.
+    pub(super) deferred: AtomicU64,
+    /// Signals that were blocked to keep further ones from arriving.
+    pub(super) held_back: AtomicU64,
+    /// Signals whose handler has run, and those among them without `SA_RESTART`.
+    pub(super) handled: AtomicU64,
+    pub(super) unrestartable: AtomicU64,
+    /// The thread did something that may have made a kernel descriptor ready.
+    pub touched_kernel: AtomicBool,
+    /// The details of the first deferred signal.
+    pub(super) deferred_info: UnsafeCell<MaybeUninit<libc::siginfo_t>>,
+}
+
+global_asm!(
+    ".pushsection .tbss,\"awT\",@nobits",
+    ".balign 16",
+    ".globl rsrs_thread_local",
+    ".hidden rsrs_thread_local",
+    ".type rsrs_thread_local,@tls_object",
+    "rsrs_thread_local:",
+    ".zero {size}",
+    ".popsection",
+    size = const size_of::<Local>(),
+);
+
+/// The calling thread's state. `Local` is not `Sync`, so the reference cannot leave the thread.
+#[inline(always)]
+pub fn local() -> &'static Local {
+    let address: *const Local;
+    // SAFETY: this is the platform's initial-exec sequence for the symbol above, which has the size
+    // and alignment of `Local`; all-zero bytes are a valid `Local`.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!(
+            "mov {0}, qword ptr fs:[0]",
+            "add {0}, qword ptr [rip + rsrs_thread_local@gottpoff]",
+            out(reg) address,
+            options(pure, nomem, nostack),
+        );
+        #[cfg(target_arch = "aarch64")]
+        asm!(
+            "mrs {0}, tpidr_el0",
+            "adrp {1}, :gottprel:rsrs_thread_local",
+            "ldr {1}, [{1}, :gottprel_lo12:rsrs_thread_local]",
+            "add {0}, {0}, {1}",
+            out(reg) address,
+            out(reg) _,
+            options(pure, nomem, nostack),
+        );
+        &*address
+    }
+}
+
+/// The processor that runs the calling thread.
+pub fn current_cpu() -> u32 {
+    // SAFETY: takes no arguments and has no preconditions.
+    unsafe { libc::sched_getcpu() as u32 }
+}
