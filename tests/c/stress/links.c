@@ -1,0 +1,106 @@
+/* The connections between workers and driver, and the path that they are on. */
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+
+#include "api.h"
+#include "stress.h"
+
+enum { SETTLE_LIMIT_MS = 30000, SMALL_BUFFER = 8192 };
+enum message { PING, SETTLED, UNSETTLED };
+
+static void set_option(int socket, int level, int name, int value)
+{
+    CHECK_OK(API(setsockopt)(socket, level, name, &value, sizeof value));
+}
+
+/* Small buffers make back-pressure cheap. Accepted sockets inherit them. */
+static int open_socket(void)
+{
+    int fd = CHECK_OK(API(socket)(test_address().storage.ss_family, SOCK_STREAM, 0));
+    set_option(fd, SOL_SOCKET, SO_SNDBUF, SMALL_BUFFER);
+    set_option(fd, SOL_SOCKET, SO_RCVBUF, SMALL_BUFFER);
+    set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
+    return fd;
+}
+
+void accept_links(struct run *run)
+{
+    struct address *address = &run->stage->address;
+    *address = test_address();
+    int listener = open_socket();
+    CHECK_OK(API(bind)(listener, SOCKADDR(address), address->length));
+    CHECK_OK(API(listen)(listener, MAX_SOCKETS));
+    CHECK_OK(API(getsockname)(listener, SOCKADDR(address), &address->length));
+    for (int i = 0; i < run->scenario.sockets; i++) {
+        /* One at a time, so that both ends number them alike. */
+        counter_raise(&run->stage->listening);
+        run->sockets[i] = CHECK_OK(API(accept)(listener, NULL, NULL));
+    }
+    CHECK_OK(API(close)(listener));
+}
+
+void connect_links(struct run *run)
+{
+    struct address *address = &run->stage->address;
+    for (int i = 0; i < run->scenario.sockets; i++) {
+        counter_await(&run->stage->listening, i + 1);
+        run->sockets[i] = open_socket();
+        CHECK_OK(API(connect)(run->sockets[i], SOCKADDR(address), address->length));
+    }
+}
+
+static void tell(int socket, uint8_t message)
+{
+    CHECK_EQ(API(send)(socket, &message, 1, 0), 1);
+}
+
+static enum message hear(int socket)
+{
+    uint8_t message;
+    CHECK_EQ(API(recv)(socket, &message, 1, 0), 1);
+    return message;
+}
+
+static bool carried_both_ways(int socket, uint64_t sent, uint64_t received)
+{
+    if (path_info(socket).path != path_expected())
+        return false;
+    return path_expected() == PATH_TCP ||
+           (path_fast_sent(socket) > sent && path_fast_received(socket) > received);
+}
+
+static void settle(int socket, bool leads)
+{
+    uint64_t sent = path_fast_sent(socket), received = path_fast_received(socket);
+    if (!leads) {
+        while (hear(socket) == PING)
+            tell(socket, carried_both_ways(socket, sent, received) ? SETTLED : UNSETTLED);
+        return;
+    }
+    for (int64_t deadline = now_ms() + SETTLE_LIMIT_MS; now_ms() < deadline;) {
+        tell(socket, PING);
+        if (hear(socket) == SETTLED && carried_both_ways(socket, sent, received)) {
+            tell(socket, SETTLED);
+            return;
+        }
+    }
+    CHECK_PATH(socket);
+    FAIL("the expected path does not carry a ping-pong");
+}
+
+/* Plays ping-pong until the expected path has carried new bytes each way on every connection. */
+void settle_links(const struct run *run, bool leads)
+{
+    for (int i = 0; i < run->scenario.sockets; i++)
+        settle(run->sockets[i], leads);
+}
+
+uint64_t path_bytes(const struct run *run)
+{
+    uint64_t total = 0;
+    for (int i = 0; i < run->scenario.sockets; i++) {
+        CHECK_PATH(run->sockets[i]);
+        total += path_fast_sent(run->sockets[i]) + path_fast_received(run->sockets[i]);
+    }
+    return total;
+}
