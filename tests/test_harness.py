@@ -4,6 +4,8 @@ import signal
 
 import pytest
 
+from support.apps import rstream
+from support.ends import Ends
 from support.log import Log
 
 LOG = """\
@@ -40,9 +42,6 @@ def test_failures_and_hangs_are_noticed(request, where):
 
 
 def test_upstream_alone_crosses_the_cable(rdma_host, rdma_peer):
-    port, before = rdma_host.free_port(), rdma_peer.rdma_packets_sent()
-    options = ["-p", port, "-S", 64, "-C", 100, "-I", 1, "-T", "b"]
-    server = rdma_host.serve(["rstream", "-b", rdma_host.address, *options], port, rdma=True)
-    rdma_peer.run(["rstream", "-s", rdma_host.address, *options])
-    server.finish()
-    assert rdma_peer.rdma_packets_sent() > before
+    with rdma_peer.sending_rdma(packets=100):
+        result = rstream.run(Ends.on(rdma_host, rdma_peer, "neither"), rstream.Transfer(64, 100, 1))
+    assert result.rate > 0

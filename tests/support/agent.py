@@ -16,6 +16,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 
 # Below the kernel's ephemeral range, so that no outgoing connection takes a port that we chose.
 PORTS = range(20000, 32000)
@@ -70,6 +71,17 @@ class Agent:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(pid, signal.SIGKILL)
         child.wait()
+
+    def cpu_seconds(self, pid: int) -> float:
+        """The CPU time so far of a process, even one that has ended, and of its descendants."""
+        process_clock = ~pid << 3 | 2  # As clock_getcpuclockid(3) computes it.
+        seconds = time.clock_gettime(process_clock)
+        reaped_user, reaped_system = self.read(f"/proc/{pid}/stat").rsplit(")")[-1].split()[13:15]
+        seconds += (int(reaped_user) + int(reaped_system)) / os.sysconf("SC_CLK_TCK")
+        for children in glob.glob(f"/proc/{pid}/task/*/children"):
+            with contextlib.suppress(OSError):
+                seconds += sum(self.cpu_seconds(int(each)) for each in self.read(children).split())
+        return seconds
 
     def read(self, path: str) -> str:
         with open(path, errors="replace") as file:

@@ -1,9 +1,11 @@
 """A machine that runs commands, the same way whether it is this one or a guest."""
 
+import contextlib
 import itertools
 import shlex
 import time
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from signal import SIGTERM
@@ -14,6 +16,7 @@ from .log import Log
 from .project import LIBRARY
 
 HANG_LIMIT = 120.0
+LARGEST_RDMA_PACKET = 4096
 
 Command = Sequence[object]
 Environment = Mapping[str, object]
@@ -176,6 +179,18 @@ class Host:
         names = [name for name in ("sent_pkts", "port_xmit_packets") if name in counters]
         assert names, f"the device counts no packets; it has {sorted(counters)}"
         return counters[names[0]]
+
+    @contextlib.contextmanager
+    def sending_rdma(self, size: float = 0, packets: int = 1) -> Iterator[None]:
+        """Has the device confirm that it sent so many bytes and packets meanwhile."""
+        if not self.counters():
+            warnings.warn("the device has no counters to confirm the traffic", stacklevel=1)
+            yield
+            return
+        before = self.rdma_packets_sent()
+        yield
+        sent, least = self.rdma_packets_sent() - before, max(packets, size / LARGEST_RDMA_PACKET)
+        assert sent >= least, f"the device sent {sent} packets, too few for {least:.0f}"
 
     def report(self) -> str:
         """What to show when a test has failed."""

@@ -1,0 +1,60 @@
+"""PostgreSQL and pgbench."""
+
+from pathlib import Path
+
+from ..ends import End, Server
+from ..host import Host
+from .result import Result, number
+
+NOBODY = 65534
+
+
+def _program(name: str) -> Path:
+    """Debian keeps the server off the PATH, and wraps the clients in Perl."""
+    found = Path("/usr/lib/postgresql").glob(f"*/bin/{name}")
+    return max(found, key=lambda path: float(path.parts[-3]), default=Path(name))
+
+
+def _drop_root(host: Host, data: Path) -> list[object]:
+    """The prefix of a command that must not run as root."""
+    if host.run(["id", "-u"]).strip() != "0":
+        return []
+    host.run(["install", "-d", "-m", "700", "-o", NOBODY, data])
+    return ["setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"]
+
+
+def serve(end: End) -> Server:
+    """A new cluster that holds pgbench's tables."""
+    host, port = end.host, end.host.free_port()
+    data = host.folder / f"postgres-{port}"
+    prefix = _drop_root(host, data)
+    host.run([*prefix, _program("initdb"), "--no-sync", "--no-locale", "-Atrust", "-Utest", data])
+    if prefix and end.preload:
+        # The checkout may be closed to other users.
+        host.run(["install", "-m", "755", host.library, host.folder])
+        prefix = ["env", f"LD_PRELOAD={host.folder / host.library.name}", *prefix]
+    options = ["-D", data, "-h", host.address, "-p", port, "-k", "", "-F"]
+    server = end.serve([*prefix, _program("postgres"), *options], port)
+    server.process.wait_for_output("ready to accept connections")
+    End(host).run(
+        [_program("pgbench"), *_target(server), "--initialize", "-I", "dtGvp", "postgres"]
+    )
+    return server
+
+
+def _target(server: Server) -> list[object]:
+    return ["-h", server.address, "-p", server.port, "-U", "test"]
+
+
+def query(end: End, server: Server, sql: str) -> str:
+    return end.run([_program("psql"), *_target(server), "-XAtc", sql, "postgres"]).strip()
+
+
+def pgbench(end: End, server: Server, *options: object) -> Result:
+    output = end.run([_program("pgbench"), *_target(server), "--no-vacuum", *options, "postgres"])
+    assert number(r"failed transactions: (\d+)", output) == 0, output
+    return Result(
+        number(r"actually processed: (\d+)", output),
+        number(r"tps = ([\d.]+)", output),
+        number(r"latency average = ([\d.]+) ms", output) * 1000,
+    )
