@@ -1,0 +1,90 @@
+"""What is measured and how it is judged. No I/O."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum
+from statistics import median
+from typing import Literal
+
+Metric = Literal["rate", "latency_us", "p99_us", "cpu_us", "server_cpu_us", "fast_share"]
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One run of one variant. CPU times are for each operation."""
+
+    rate: float | None = None
+    latency_us: float | None = None
+    p99_us: float | None = None
+    cpu_us: float | None = None
+    server_cpu_us: float | None = None
+    fast_share: float | None = None
+
+
+def values(samples: Sequence[Sample], metric: Metric) -> list[float]:
+    return [value for sample in samples if (value := getattr(sample, metric)) is not None]
+
+
+def spread(figures: Sequence[float]) -> float:
+    """The range, as a share of the median."""
+    middle = median(figures)
+    return (max(figures) - min(figures)) / middle if middle else 0.0
+
+
+class Rule(Enum):
+    HIGHER = "at least {}x"
+    LOWER = "at least {}x lower"
+    AT_MOST = "at most {}x"
+    AT_MOST_MORE = "at most {} more"
+
+
+@dataclass(frozen=True)
+class Target:
+    metric: Metric
+    rule: Rule
+    bound: float
+    # The variant to compare with, if not the row's baseline.
+    against: str | None = None
+    # Meeting this one instead is enough.
+    alternative: "Target | None" = None
+
+    def figure(self, ours: float, theirs: float) -> float:
+        if self.rule is Rule.AT_MOST_MORE:
+            return ours - theirs
+        return theirs / ours if self.rule is Rule.LOWER else ours / theirs
+
+
+@dataclass(frozen=True)
+class Verdict:
+    target: Target
+    against: str
+    figure: float
+    alternative: "Verdict | None"
+
+    @property
+    def met(self) -> bool:
+        at_least = self.target.rule in (Rule.HIGHER, Rule.LOWER)
+        own = self.figure >= self.target.bound if at_least else self.figure <= self.target.bound
+        return own or (self.alternative is not None and self.alternative.met)
+
+
+def judge(target: Target, samples: dict[str, list[Sample]]) -> Verdict:
+    """The first variant is the baseline and the second is judged: the median over the rounds."""
+    baseline, subject, *_ = samples
+    against = target.against or baseline
+    ours, theirs = (values(samples[name], target.metric) for name in (subject, against))
+    figure = median(target.figure(*pair) for pair in zip(ours, theirs, strict=True))
+    alternative = judge(target.alternative, samples) if target.alternative else None
+    return Verdict(target, against, figure, alternative)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """All rounds of one row, or why they failed."""
+
+    name: str
+    title: str
+    unit: str
+    samples: dict[str, list[Sample]]
+    verdicts: list[Verdict]
+    error: str | None = None
