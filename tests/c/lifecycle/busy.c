@@ -108,7 +108,7 @@ CASE(busy_round_trips)
     struct end end = echoed_end(connect_to(&address), 0);
     warm_up(&end);
     long trips = 0, most = setting_number("TEST_MESSAGES", 100000) / 2;
-    uint64_t carried = path_fast_sent(end.fd) + path_fast_received(end.fd);
+    uint64_t carried = fast_bytes(end.fd);
     int64_t start = now_us();
     mark_trace("begin");
     /* Two spinners that have to share a CPU take a time slice for each message. */
@@ -117,7 +117,7 @@ CASE(busy_round_trips)
     mark_trace("end");
     int64_t elapsed = now_us() - start;
     CHECK_PATH(end.fd);
-    carried = path_fast_sent(end.fd) + path_fast_received(end.fd) - carried;
+    carried = fast_bytes(end.fd) - carried;
     printf("messages=%ld fast_messages=%lu microseconds=%ld\n", 2 * trips, carried / MESSAGE,
            elapsed);
     CHECK_OK(close(end.fd));

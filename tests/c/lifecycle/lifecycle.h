@@ -28,5 +28,8 @@ void echo(int fd);
 /* An end whose peer echoes. */
 struct end echoed_end(int fd, uint64_t key);
 void round_trip(struct end *end, size_t length);
-/* Makes round trips until the expected path is in force and has carried new bytes each way. */
+/* Sent and received on a fast path. */
+uint64_t fast_bytes(int fd);
+/* Makes round trips until the expected path is in force and has carried new bytes. One direction is
+ * enough: two ends that share a CPU may always find the same one asleep. */
 void warm_up(struct end *end);

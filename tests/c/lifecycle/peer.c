@@ -64,16 +64,20 @@ void round_trip(struct end *end, size_t length)
     end_receive(end, length);
 }
 
+uint64_t fast_bytes(int fd)
+{
+    return path_fast_sent(fd) + path_fast_received(fd);
+}
+
 void warm_up(struct end *end)
 {
-    uint64_t sent = path_fast_sent(end->fd), received = path_fast_received(end->fd);
-    for (int64_t deadline = now_ms() + WARM_UP_LIMIT_MS; now_ms() < deadline;) {
+    uint64_t before = fast_bytes(end->fd);
+    int64_t deadline = now_ms() + WARM_UP_LIMIT_MS;
+    bool carried;
+    do {
         round_trip(end, 16);
-        if (path_expected() == PATH_TCP)
-            return;
-        if (path_fast_sent(end->fd) > sent && path_fast_received(end->fd) > received)
-            break;
-    }
+        carried = path_expected() == PATH_TCP || fast_bytes(end->fd) > before;
+    } while (!carried && now_ms() < deadline);
     CHECK_PATH(end->fd);
-    CHECK_CARRIED(end->fd, sent + 1, received + 1);
+    CHECK(carried);
 }

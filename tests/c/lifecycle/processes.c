@@ -43,7 +43,7 @@ static void *serve_client(void *argument)
 {
     int fd = (intptr_t)argument;
     echo(fd);
-    CHECK_CARRIED(fd, 1, 1);
+    CHECK(path_expected() == PATH_TCP || fast_bytes(fd) > 0);
     CHECK_OK(close(fd));
     return NULL;
 }

@@ -113,10 +113,14 @@ static void play_round(struct driver *driver)
     driver->run->stage->drained_at = 0;
     driver->writes_due += scenario->writers + scenario->senders;
     driver->reads_due += driver->run->method == EPOLL_CTL;
+    /* In the first round no reader is waiting yet, so its byte is sure to take the fast path. */
+    bool early = driver->round == 1 && scenario->writers == 0;
+    if (early)
+        feed_readers(driver);
     counter_raise(&driver->run->stage->round);
     if (scenario->writers > 0) {
         play_back_pressure(driver);
-    } else {
+    } else if (!early) {
         feed_readers(driver);
     }
     await_readers(driver);

@@ -49,14 +49,21 @@ void connect_links(struct run *run)
     }
 }
 
-static void tell(int socket, uint8_t message)
+/* The two ends take turns, so that each message finds its reader outside any call: one for a reader
+ * that is asleep would go through the kernel. */
+static uint32_t turns_taken;
+
+static void tell(const struct run *run, int socket, uint8_t message)
 {
     CHECK_EQ(API(send)(socket, &message, 1, 0), 1);
+    turns_taken++;
+    counter_raise(&run->stage->told);
 }
 
-static enum message hear(int socket)
+static enum message hear(const struct run *run, int socket)
 {
     uint8_t message;
+    counter_await(&run->stage->told, ++turns_taken);
     CHECK_EQ(API(recv)(socket, &message, 1, 0), 1);
     return message;
 }
@@ -69,18 +76,18 @@ static bool carried_both_ways(int socket, uint64_t sent, uint64_t received)
            (path_fast_sent(socket) > sent && path_fast_received(socket) > received);
 }
 
-static void settle(int socket, bool leads)
+static void settle(const struct run *run, int socket, bool leads)
 {
     uint64_t sent = path_fast_sent(socket), received = path_fast_received(socket);
     if (!leads) {
-        while (hear(socket) == PING)
-            tell(socket, carried_both_ways(socket, sent, received) ? SETTLED : UNSETTLED);
+        while (hear(run, socket) == PING)
+            tell(run, socket, carried_both_ways(socket, sent, received) ? SETTLED : UNSETTLED);
         return;
     }
     for (int64_t deadline = now_ms() + SETTLE_LIMIT_MS; now_ms() < deadline;) {
-        tell(socket, PING);
-        if (hear(socket) == SETTLED && carried_both_ways(socket, sent, received)) {
-            tell(socket, SETTLED);
+        tell(run, socket, PING);
+        if (hear(run, socket) == SETTLED && carried_both_ways(socket, sent, received)) {
+            tell(run, socket, SETTLED);
             return;
         }
     }
@@ -92,7 +99,7 @@ static void settle(int socket, bool leads)
 void settle_links(const struct run *run, bool leads)
 {
     for (int i = 0; i < run->scenario.sockets; i++)
-        settle(run->sockets[i], leads);
+        settle(run, run->sockets[i], leads);
 }
 
 uint64_t path_bytes(const struct run *run)

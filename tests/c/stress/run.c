@@ -17,9 +17,10 @@ enum { RDMA_JITTER_SCALE = 20 };
 
 static void report(const struct run *run, bool stalled)
 {
-    printf("%s rounds=%u stalls=%d worst_delay_us=%llu seed=%llu\n", case_name(),
+    printf("%s rounds=%u stalls=%d worst_delay_us=%llu fast_bytes=%llu seed=%llu\n", case_name(),
            run->stage->round.value - stalled, stalled,
-           (unsigned long long)run->stage->worst_delay / 1000, (unsigned long long)run->seed);
+           (unsigned long long)run->stage->worst_delay / 1000, (unsigned long long)run->fast_bytes,
+           (unsigned long long)run->seed);
     fflush(stdout);
 }
 
@@ -91,9 +92,9 @@ void run_scenario(struct scenario scenario, enum method method)
     counter_raise(&run.stage->ready);
     watch(&run);
     join_workers(&run);
-    uint64_t after = path_bytes(&run);
+    run.fast_bytes = path_bytes(&run) - before;
     if (path_expected() != PATH_TCP)
-        CHECK_GT(after, before);
+        CHECK_GT(run.fast_bytes, 0);
     counter_raise(&run.stage->ready);
     settle_links(&run, false);
     counter_raise(&run.stage->ready);

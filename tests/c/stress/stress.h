@@ -15,7 +15,7 @@
 
 enum { MAX_SOCKETS = 16, MAX_WORKERS = 64, MAX_WATCHED = 2 };
 
-/* Enough for some bytes to meet a reader that is awake, however short the time allowed. */
+/* Enough for each kind of round to come up, however short the time allowed. */
 enum { FEWEST_ROUNDS = 50 };
 
 enum method { BLOCKING, POLL, SELECT, EPOLL_LEVEL, EPOLL_EDGE, EPOLL_ONESHOT, EPOLL_CTL };
@@ -38,7 +38,7 @@ struct counter {
 
 /* What the two processes share. */
 struct stage {
-    struct counter listening, ready, round, filled, read, written, finished;
+    struct counter listening, told, ready, round, filled, read, written, finished;
     _Atomic uint32_t last_round; /* 0 until the driver has chosen it. */
     _Atomic uint64_t bytes_due;  /* What the driver must receive in this round. */
     _Atomic uint64_t sent_at, drained_at, worst_delay;
@@ -53,6 +53,7 @@ struct run {
     uint32_t duration_ms; /* Ends the run before `rounds` have passed. */
     uint64_t seed;
     uint64_t jitter_scale;
+    uint64_t fast_bytes; /* Carried by the fast path during the rounds. */
     struct stage *stage;
     int sockets[MAX_SOCKETS];
 };
