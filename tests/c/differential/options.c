@@ -1,0 +1,258 @@
+/* ioctl, fcntl and socket options. */
+#include <linux/net_tstamp.h>
+#include <linux/sockios.h>
+#include <sched.h>
+#include <sys/stat.h>
+
+#include "fixture.h"
+
+/* The kernel counts socket timeouts in ticks, and the first tick may be nearly over. */
+enum { LONGEST_TICK_MS = 10 };
+
+DIRECT_CASE(fionread_counts_every_unread_byte)
+{
+    struct pair pair = pair_with_unread();
+    CHECK_EQ(unread_count(pair.server.fd), UNREAD);
+    end_receive(&pair.server, 1);
+    CHECK_EQ(unread_count(pair.server.fd), UNREAD - 1);
+    for (int i = 0; i < 500; i++)
+        end_send(&pair.client, 2);
+    await_unread(pair.server.fd, UNREAD - 1 + 1000);
+    CHECK_EQ(unread_count(pair.server.fd), UNREAD - 1 + 1000);
+    pair_drain(&pair);
+    CHECK_EQ(unread_count(pair.server.fd), 0);
+    finish_fast(&pair);
+}
+
+static void expect_nonblocking(struct pair *pair)
+{
+    char byte;
+    CHECK(fcntl(pair->server.fd, F_GETFL) & O_NONBLOCK);
+    end_receive(&pair->server, UNREAD);
+    CHECK_ERRNO(read(pair->server.fd, &byte, 1), EAGAIN);
+}
+
+static void expect_blocking(struct pair *pair)
+{
+    CHECK(!(fcntl(pair->server.fd, F_GETFL) & O_NONBLOCK));
+    pthread_t writer = once_asleep(send_message, &pair->client);
+    end_receive(&pair->server, MESSAGE);
+    join(writer);
+}
+
+DIRECT_CASE(fionbio_switches_blocking)
+{
+    struct pair pair = pair_with_unread();
+    CHECK_OK(ioctl(pair.server.fd, FIONBIO, &(int){1}));
+    expect_nonblocking(&pair);
+    CHECK_OK(ioctl(pair.server.fd, FIONBIO, &(int){0}));
+    expect_blocking(&pair);
+    finish_fast(&pair);
+}
+
+DIRECT_CASE(fcntl64_switches_blocking)
+{
+    struct pair pair = pair_with_unread();
+    CHECK_OK(fcntl64(pair.server.fd, F_SETFL, O_NONBLOCK));
+    expect_nonblocking(&pair);
+    CHECK_OK(fcntl64(pair.server.fd, F_SETFL, 0));
+    expect_blocking(&pair);
+    finish_fast(&pair);
+}
+
+DIRECT_CASE(duplicates_share_the_blocking_mode)
+{
+    struct pair pair = pair_with_unread();
+    int copy = CHECK_OK(dup(pair.server.fd));
+    set_nonblocking(copy, true);
+    expect_nonblocking(&pair);
+    set_nonblocking(copy, false);
+    expect_blocking(&pair);
+    finish_fast(&pair);
+}
+
+static int unacknowledged(int fd)
+{
+    int count = -1;
+    CHECK_OK(ioctl(fd, SIOCOUTQ, &count));
+    return count;
+}
+
+DIRECT_CASE(siocoutq_shows_a_backlog_and_falls_to_zero)
+{
+    struct pair pair = pair_with_unread();
+    /* Programs wait for this before they close, so it must not depend on the peer reading. */
+    while (unacknowledged(pair.client.fd) != 0)
+        sched_yield();
+    fill_until_full(&pair.client);
+    CHECK_LE(unacknowledged(pair.client.fd), pair.client.out.offset - pair.server.in.offset);
+    if (path_expected() != PATH_RDMA)
+        CHECK_GT(unacknowledged(pair.client.fd), 0);
+    pair_drain(&pair);
+    while (unacknowledged(pair.client.fd) != 0)
+        sched_yield();
+    finish_fast(&pair);
+}
+
+DIRECT_CASE(receive_timeout_expires)
+{
+    struct pair pair = pair_with_unread();
+    set_timeout(pair.server.fd, SO_RCVTIMEO, SHORT_WAIT_MS);
+    end_receive(&pair.server, UNREAD);
+    char byte;
+    int64_t start = now_ms();
+    CHECK_ERRNO(read(pair.server.fd, &byte, 1), EAGAIN);
+    CHECK_GE(now_ms() - start, SHORT_WAIT_MS - LONGEST_TICK_MS);
+    set_timeout(pair.server.fd, SO_RCVTIMEO, LONG_WAIT_MS);
+    expect_blocking(&pair);
+    finish_fast(&pair);
+}
+
+DIRECT_CASE(receive_timeout_is_inherited_from_the_listener)
+{
+    struct address address;
+    int listener = listener_open(&address);
+    set_timeout(listener, SO_RCVTIMEO, 10 * SHORT_WAIT_MS);
+    int client = connect_to(&address);
+    struct pair pair = pair_of(client, CHECK_OK(accept(listener, NULL, NULL)));
+    pair_warm_up(&pair);
+    char byte;
+    CHECK_ERRNO(read(pair.server.fd, &byte, 1), EAGAIN);
+    finish_fast(&pair);
+}
+
+DIRECT_CASE(send_timeout_reports_what_was_sent)
+{
+    struct pair pair = pair_with_unread();
+    static char buffer[BULK];
+    set_timeout(pair.client.fd, SO_SNDTIMEO, SHORT_WAIT_MS);
+    int64_t start = 0;
+    for (ssize_t sent = 0; sent >= 0; sent = write(pair.client.fd, buffer, sizeof buffer)) {
+        pair.client.out.offset += sent;
+        stream_fill(&pair.client.out, buffer, sizeof buffer);
+        start = now_ms();
+    }
+    CHECK_EQ(errno, EAGAIN);
+    CHECK_GE(now_ms() - start, SHORT_WAIT_MS - LONGEST_TICK_MS);
+    set_timeout(pair.client.fd, SO_SNDTIMEO, 0);
+    finish_fast(&pair);
+}
+
+CASE(low_water_mark_holds_back_poll)
+{
+    struct pair pair = pair_with_unread();
+    set_option(pair.server.fd, SOL_SOCKET, SO_RCVLOWAT, UNREAD + MESSAGE);
+    CHECK_EQ(get_option(pair.server.fd, SOL_SOCKET, SO_RCVLOWAT), UNREAD + MESSAGE);
+    CHECK_EQ(poll_one(pair.server.fd, POLLIN, 0), 0);
+    pthread_t writer = once_asleep(send_message, &pair.client);
+    CHECK_EQ(poll_one(pair.server.fd, POLLIN, LONG_WAIT_MS), POLLIN);
+    join(writer);
+    set_option(pair.server.fd, SOL_SOCKET, SO_RCVLOWAT, 1);
+    finish_on_any_path(&pair);
+}
+
+CASE(low_water_mark_holds_back_a_receive)
+{
+    struct pair pair = pair_with_unread();
+    char buffer[2 * UNREAD];
+    /* Linux wakes the reader only once the bytes still queued reach the mark by themselves. */
+    end_receive(&pair.server, UNREAD - 10);
+    set_option(pair.server.fd, SOL_SOCKET, SO_RCVLOWAT, MESSAGE);
+    pthread_t writer = once_asleep(send_message, &pair.client);
+    CHECK_EQ(read(pair.server.fd, buffer, sizeof buffer), 10 + MESSAGE);
+    stream_consume(&pair.server.in, buffer, 10 + MESSAGE);
+    join(writer);
+    set_option(pair.server.fd, SOL_SOCKET, SO_RCVLOWAT, 1);
+    finish_on_any_path(&pair);
+}
+
+DIRECT_CASE(cork_keeps_the_order)
+{
+    struct pair pair = pair_with_unread();
+    for (int round = 0; round < 20; round++) {
+        set_option(pair.client.fd, IPPROTO_TCP, TCP_CORK, 1);
+        CHECK_EQ(get_option(pair.client.fd, IPPROTO_TCP, TCP_CORK), 1);
+        end_send(&pair.client, MESSAGE);
+        end_send(&pair.client, MESSAGE);
+        set_option(pair.client.fd, IPPROTO_TCP, TCP_CORK, 0);
+        end_send(&pair.client, MESSAGE);
+        end_receive(&pair.server, 3 * MESSAGE);
+    }
+    finish_fast(&pair);
+}
+
+DIRECT_CASE(corked_bytes_arrive_without_uncorking)
+{
+    struct pair pair = pair_with_unread();
+    set_option(pair.client.fd, IPPROTO_TCP, TCP_CORK, 1);
+    end_send(&pair.client, MESSAGE);
+    pair_drain(&pair);
+    set_option(pair.client.fd, IPPROTO_TCP, TCP_CORK, 0);
+    finish_fast(&pair);
+}
+
+DIRECT_CASE(nodelay_reads_back_as_the_program_set_it)
+{
+    struct pair pair = pair_with_unread();
+    CHECK_EQ(get_option(pair.client.fd, IPPROTO_TCP, TCP_NODELAY), 0);
+    for (int value = 1; value >= 0; value--) {
+        set_option(pair.client.fd, IPPROTO_TCP, TCP_NODELAY, value);
+        CHECK_EQ(get_option(pair.client.fd, IPPROTO_TCP, TCP_NODELAY), value);
+    }
+    finish_fast(&pair);
+}
+
+DIRECT_CASE(common_options_read_back)
+{
+    struct pair pair = pair_with_unread();
+    int fd = pair.server.fd;
+    CHECK_EQ(get_option(fd, SOL_SOCKET, SO_TYPE), SOCK_STREAM);
+    CHECK_EQ(get_option(fd, SOL_SOCKET, SO_DOMAIN), test_address().storage.ss_family);
+    CHECK_EQ(get_option(fd, SOL_SOCKET, SO_PROTOCOL), IPPROTO_TCP);
+    CHECK_EQ(get_option(fd, SOL_SOCKET, SO_ERROR), 0);
+    CHECK_EQ(get_option(fd, SOL_SOCKET, SO_ACCEPTCONN), 0);
+    CHECK_EQ(get_option(fd, SOL_SOCKET, SO_KEEPALIVE), 0);
+    set_option(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
+    CHECK_EQ(get_option(fd, SOL_SOCKET, SO_KEEPALIVE), 1);
+    set_option(fd, SOL_SOCKET, SO_SNDBUF, 32 * 1024);
+    CHECK_EQ(get_option(fd, SOL_SOCKET, SO_SNDBUF), 64 * 1024);
+    struct stat status;
+    CHECK_OK(fstat(fd, &status));
+    CHECK(S_ISSOCK(status.st_mode));
+    finish_fast(&pair);
+}
+
+static void expect_facing(int near, int far)
+{
+    struct address own = {.length = sizeof own.storage}, seen = {.length = sizeof seen.storage};
+    CHECK_OK(getsockname(near, SOCKADDR(&own), &own.length));
+    CHECK_OK(getpeername(far, SOCKADDR(&seen), &seen.length));
+    CHECK_EQ(own.length, test_address().length);
+    CHECK_EQ(seen.length, own.length);
+    CHECK_EQ(memcmp(&own.storage, &seen.storage, own.length), 0);
+}
+
+DIRECT_CASE(both_ends_agree_on_the_addresses)
+{
+    struct pair pair = pair_with_unread();
+    expect_facing(pair.client.fd, pair.server.fd);
+    expect_facing(pair.server.fd, pair.client.fd);
+    finish_fast(&pair);
+}
+
+CASE(transmit_timestamps_are_delivered)
+{
+    struct pair pair = pair_with_unread();
+    set_option(pair.client.fd, SOL_SOCKET, SO_TIMESTAMPING,
+               SOF_TIMESTAMPING_TX_SCHED | SOF_TIMESTAMPING_SOFTWARE | SOF_TIMESTAMPING_OPT_TSONLY);
+    end_send(&pair.client, MESSAGE);
+    CHECK_EQ(poll_one(pair.client.fd, 0, LONG_WAIT_MS), POLLERR);
+    finish_on_any_path(&pair);
+}
+
+CASE(unknown_upper_layer_protocol_is_refused)
+{
+    struct pair pair = pair_with_unread();
+    CHECK_ERRNO(setsockopt(pair.client.fd, IPPROTO_TCP, TCP_ULP, "none", 4), ENOENT);
+    finish_on_any_path(&pair);
+}

@@ -1,0 +1,1 @@
+differential_LDLIBS = -luring -lseccomp
