@@ -75,13 +75,18 @@ class Agent:
     def cpu_seconds(self, pid: int) -> float:
         """The CPU time so far of a process, even one that has ended, and of its descendants."""
         process_clock = ~pid << 3 | 2  # As clock_getcpuclockid(3) computes it.
-        seconds = time.clock_gettime(process_clock)
-        reaped_user, reaped_system = self.read(f"/proc/{pid}/stat").rsplit(")")[-1].split()[13:15]
-        seconds += (int(reaped_user) + int(reaped_system)) / os.sysconf("SC_CLK_TCK")
-        for children in glob.glob(f"/proc/{pid}/task/*/children"):
-            with contextlib.suppress(OSError):
-                seconds += sum(self.cpu_seconds(int(each)) for each in self.read(children).split())
-        return seconds
+        while True:
+            reaped, living = self._reaped_cpu_seconds(pid), 0.0
+            for children in glob.glob(f"/proc/{pid}/task/*/children"):
+                with contextlib.suppress(OSError):
+                    living += sum(map(self.cpu_seconds, map(int, self.read(children).split())))
+            # A child that was reaped meanwhile would be in neither sum, or in both.
+            if reaped == self._reaped_cpu_seconds(pid):
+                return time.clock_gettime(process_clock) + reaped + living
+
+    def _reaped_cpu_seconds(self, pid: int) -> float:
+        user, system = self.read(f"/proc/{pid}/stat").rsplit(")")[-1].split()[13:15]
+        return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
 
     def read(self, path: str) -> str:
         with open(path, errors="replace") as file:

@@ -1,6 +1,7 @@
 """PostgreSQL and pgbench."""
 
 from pathlib import Path
+from statistics import quantiles
 
 from ..ends import End, Server
 from ..host import Host
@@ -51,10 +52,16 @@ def query(end: End, server: Server, sql: str) -> str:
 
 
 def pgbench(end: End, server: Server, *options: object) -> Result:
-    output = end.run([_program("pgbench"), *_target(server), "--no-vacuum", *options, "postgres"])
+    command = [_program("pgbench"), *_target(server), "--no-vacuum", "--log", *options, "postgres"]
+    process = end.start(command)
+    output = process.finish()
     assert number(r"failed transactions: (\d+)", output) == 0, output
+    # The transactions of its first thread, with the microseconds that each took.
+    lines = end.host.read(f"pgbench_log.{process.pid}").splitlines()
+    percentiles = quantiles((int(line.split()[2]) for line in lines), n=100)
     return Result(
         number(r"actually processed: (\d+)", output),
         number(r"tps = ([\d.]+)", output),
-        number(r"latency average = ([\d.]+) ms", output) * 1000,
+        percentiles[49],
+        percentiles[98],
     )
