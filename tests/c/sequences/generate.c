@@ -1,0 +1,77 @@
+#include "sequence.h"
+#include "support/random.h"
+
+enum { RING_BYTES = 512 * 1024, RING_RECORDS = 128 };
+
+#define AS_ODDS(name, weight, sizing) {weight, sizing},
+static const struct {
+    unsigned weight;
+    enum sizing sizing;
+} odds[] = {ACTIONS(AS_ODDS)};
+
+static enum action draw_action(struct random *random)
+{
+    unsigned total = 0;
+    for (enum action action = 0; action < ACTION_COUNT; action++)
+        total += odds[action].weight;
+    enum action action = 0;
+    for (unsigned ticket = random_below(random, total); ticket >= odds[action].weight; action++)
+        ticket -= odds[action].weight;
+    return action;
+}
+
+static unsigned draw_bytes(struct random *random)
+{
+    unsigned percent = random_below(random, 100);
+    if (percent < 4)
+        return 0;
+    if (percent < 50)
+        return random_between(random, 1, 70);
+    if (percent < 84)
+        return random_between(random, 1, 5000);
+    if (percent < 92)
+        return (1u << random_between(random, 6, 16)) + random_between(random, 0, 2) - 1;
+    if (percent < 98)
+        return random_between(random, 1, 100000);
+    if (percent < 99)
+        return random_between(random, RING_BYTES - 70, RING_BYTES + 70);
+    return random_between(random, 1, MAX_SIZE);
+}
+
+static unsigned draw_size(struct random *random, enum sizing sizing)
+{
+    switch (sizing) {
+    case BYTES:
+        return draw_bytes(random);
+    case REPEATS:
+        return random_between(random, 1, random_one_in(random, 4) ? RING_RECORDS + 40 : 12);
+    case STEPS:
+        return random_below(random, 8);
+    default:
+        return 0;
+    }
+}
+
+static struct step draw_step(struct random *random)
+{
+    /* One statement each, because C leaves the order within an initializer open. */
+    struct step step = {.action = draw_action(random)};
+    step.end = random_below(random, 2);
+    step.size = draw_size(random, odds[step.action].sizing);
+    step.slot = random_below(random, SLOTS);
+    step.pieces = random_one_in(random, 30) ? MAX_PIECES : random_between(random, 1, 9);
+    step.wait = random_one_in(random, 2);
+    return step;
+}
+
+struct sequence sequence_generate(uint64_t seed)
+{
+    struct random random = random_seeded(seed);
+    struct sequence sequence = {.length = random_between(&random, 8, MAX_STEPS)};
+    for (size_t i = 0; i < sequence.length; i++)
+        sequence.steps[i] = draw_step(&random);
+    /* Before this point, the calls so far decide whether and when promotion starts. */
+    size_t point = random_below(&random, sequence.length / 2);
+    sequence.steps[point] = (struct step){.action = DO_promote, .pieces = 1};
+    return sequence;
+}

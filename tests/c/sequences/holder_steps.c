@@ -1,0 +1,183 @@
+/* The steps that change who holds the connection, or its path. */
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "world.h"
+
+/* A child that is about to exit cannot change the descriptors that its parent goes on with. */
+static bool descriptors_are_fixed(void)
+{
+    return world->in_short_lived_child;
+}
+
+static int *spare_slot(const struct step *step)
+{
+    return &world->holders[step->end].fds[step->slot ?: 1];
+}
+
+static void replace(int *slot, int fd)
+{
+    if (*slot >= 0)
+        CHECK_OK(close(*slot));
+    *slot = fd;
+}
+
+void do_dup(const struct step *step)
+{
+    if (descriptors_are_fixed())
+        return;
+    int *slot = spare_slot(step), first = world->holders[step->end].fds[0];
+    if (*slot >= 0)
+        CHECK_EQ(dup2(first, *slot), *slot);
+    else
+        *slot = CHECK_OK(step->wait ? dup(first) : fcntl(first, F_DUPFD_CLOEXEC, 100));
+}
+
+void do_close_dup(const struct step *step)
+{
+    if (!descriptors_are_fixed())
+        replace(spare_slot(step), -1);
+}
+
+void do_shutdown(const struct step *step)
+{
+    int result = shutdown(world_fd(step), SHUT_WR);
+    model_saw_shutdown(&world->model, step->end, result < 0 ? -errno : result);
+}
+
+static void close_descriptors(struct holder holder)
+{
+    for (int slot = 0; slot < SLOTS; slot++)
+        replace(&holder.fds[slot], -1);
+}
+
+void do_close(const struct step *step)
+{
+    if (descriptors_are_fixed())
+        return;
+    close_descriptors(world->holders[step->end]);
+    model_close(&world->model, step->end);
+    world->must_be_fast = false;
+}
+
+/* A child runs the next steps and exits, while its parent keeps everything open. */
+void do_fork(const struct step *step)
+{
+    bool was_in_child = world->in_short_lived_child;
+    world->in_short_lived_child = true;
+    world->must_be_fast = false;
+    pid_t child = CHECK_OK(fork());
+    if (child == 0) {
+        world_run_steps(step->size);
+        exit(EXIT_SUCCESS);
+    }
+    await_success(child);
+    world->in_short_lived_child = was_in_child;
+}
+
+/* The parent lets go, and a child runs the rest of the sequence. */
+void do_move_to_child(const struct step *step)
+{
+    (void)step;
+    if (descriptors_are_fixed())
+        return;
+    world->must_be_fast = false;
+    int parent_done[2];
+    CHECK_OK(pipe(parent_done));
+    pid_t child = CHECK_OK(fork());
+    if (child == 0) {
+        CHECK_OK(close(parent_done[1]));
+        CHECK_EQ(read(parent_done[0], &(char){0}, 1), 1);
+        world_run_steps(MAX_STEPS);
+        world_finish();
+        exit(EXIT_SUCCESS);
+    }
+    for (unsigned end = 0; end < 2; end++)
+        if (!world->model.sides[end].closed)
+            close_descriptors(world->holders[end]);
+    CHECK_EQ(write(parent_done[1], "x", 1), 1);
+    await_success(child);
+    CHECK_OK(close(parent_done[0]));
+    CHECK_OK(close(parent_done[1]));
+}
+
+static bool begin_hand_over(const struct step *step)
+{
+    if (descriptors_are_fixed())
+        return false;
+    model_hand_over(&world->model, step->end);
+    world->handed_over = true;
+    world->must_be_fast = false;
+    return true;
+}
+
+void do_fdopen(const struct step *step)
+{
+    if (!begin_hand_over(step))
+        return;
+    FILE *stream = fdopen(CHECK_OK(dup(world_fd(step))), "r");
+    CHECK(stream);
+    CHECK_EQ(fclose(stream), 0);
+}
+
+void do_dup_to_stdin(const struct step *step)
+{
+    if (!begin_hand_over(step))
+        return;
+    int nothing = CHECK_OK(open("/dev/null", O_RDONLY));
+    CHECK_OK(dup2(world_fd(step), STDIN_FILENO));
+    replace(spare_slot(step), CHECK_OK(dup(STDIN_FILENO)));
+    CHECK_OK(dup2(nothing, STDIN_FILENO));
+    CHECK_OK(close(nothing));
+}
+
+void do_scm_rights(const struct step *step)
+{
+    if (!begin_hand_over(step))
+        return;
+    int channels[2], fd = world_fd(step);
+    CHECK_OK(socketpair(AF_UNIX, SOCK_DGRAM, 0, channels));
+    _Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof fd)] = {0};
+    struct msghdr header = {.msg_control = control, .msg_controllen = sizeof control};
+    struct cmsghdr *rights = CMSG_FIRSTHDR(&header);
+    *rights = (struct cmsghdr){CMSG_LEN(sizeof fd), SOL_SOCKET, SCM_RIGHTS};
+    memcpy(CMSG_DATA(rights), &fd, sizeof fd);
+    CHECK_OK(sendmsg(channels[0], &header, 0));
+    CHECK_OK(recvmsg(channels[1], &header, 0));
+    CHECK_EQ(header.msg_controllen, sizeof control);
+    memcpy(&fd, CMSG_DATA(rights), sizeof fd);
+    replace(spare_slot(step), fd);
+    CHECK_OK(close(channels[0]));
+    CHECK_OK(close(channels[1]));
+}
+
+static struct end drained_end(unsigned end)
+{
+    do_drain(&(struct step){.end = end});
+    world_set_nonblocking(end, false);
+    return (struct end){world->holders[end].fds[0], world_outbound(end), world_inbound(end)};
+}
+
+static void account_for_warm_up(unsigned end, const struct end *after)
+{
+    size_t count = after->out.offset - world_outbound(end).offset;
+    model_saw_send(&world->model, end, count, count);
+    model_saw_receive(&world->model, !end, count, 0, true, count);
+}
+
+/* Keeps the connection busy until it is on the fast path, and fails if it could be but is not. */
+void do_promote(const struct step *step)
+{
+    (void)step;
+    const struct side *sides = world->model.sides;
+    if (world->in_short_lived_child || world->handed_over || sides[0].in.finished ||
+        sides[1].in.finished)
+        return;
+    struct pair pair = {drained_end(0), drained_end(1)};
+    pair_warm_up(&pair);
+    account_for_warm_up(0, &pair.client);
+    account_for_warm_up(1, &pair.server);
+    world->must_be_fast = true;
+}

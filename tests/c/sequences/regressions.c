@@ -1,0 +1,21 @@
+/* Sequences kept by name. Paste a shrunk failure here, and name it for what went wrong. */
+#include "driver.h"
+#include "support/case.h"
+
+#define REGRESSION(name, text)                           \
+    CASE(name)                                           \
+    {                                                    \
+        struct sequence sequence = sequence_parse(text); \
+        run_sequence(&sequence);                         \
+    }
+
+REGRESSION(ring_bytes_come_before_later_kernel_bytes,
+           "promote a; send a size=10; idle a; send a size=10; settle b; peek b size=20")
+REGRESSION(ring_overflows_by_records, "promote a; burst a size=160; settle b; read b size=5000")
+REGRESSION(ring_overflows_by_bytes, "promote a; send a size=10; send a size=600000; send a size=10")
+REGRESSION(edge_follows_a_change_of_path,
+           "epoll_edge b; send a size=1; epoll_wait b wait; promote a; send a size=1; "
+           "epoll_wait b wait; fork a; send a size=1; epoll_wait b wait")
+REGRESSION(child_reads_part_of_a_record,
+           "promote a; send a size=10; fork a size=1; read b size=3 wait; promote a; send a size=9")
+REGRESSION(hand_over_after_the_sender_has_closed, "promote a; send a size=10; close a; fdopen b")
