@@ -107,7 +107,10 @@ def boot(device: str = "rxe") -> Iterator[tuple[Machine, Machine]]:
             for remote in remotes:
                 remote.receive(BOOT_LIMIT)
         except OSError as error:
-            console = (folder / "console").read_text(errors="replace")
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                vm.wait(5)  # For its last words.
+            logs = [folder / "console", *sorted(folder.glob("kernel*.log"))]
+            console = "".join(log.read_text(errors="replace")[-3000:] for log in logs)
             raise OSError(f"the guests did not boot: {error}\n{console}") from error
         first, second = (
             Machine(cast(Agent, remote), f"192.0.2.{number}", f"2001:db8::{number}")
