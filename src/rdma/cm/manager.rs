@@ -1,0 +1,266 @@
+//! The process's one event channel, and the handshakes that run on it.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::os::fd::BorrowedFd;
+use std::sync::{Arc, Weak};
+
+use std::time::Duration;
+
+use super::address::{in_family_of, unmapped};
+use super::destinations::KNOWN_HOST_LIMIT;
+use crate::rdma::Options;
+use crate::rdma::connection::{Connection, Facts};
+use crate::rdma::listener::{AcceptQueue, Place};
+use crate::rdma::protocol::{Hello, Mode};
+use crate::rdma::service::{Service, Token};
+use crate::rdma::transport::{Endpoint, Transport};
+use crate::sys::log::{debug, info};
+use crate::sys::verbs::{Domain, Event, EventChannel, EventKind, Id, Library, QueuePair};
+use crate::sys::{Errno, Result, clock};
+
+/// Requests that the kernel holds until we look. The listener's own backlog is applied after that.
+const KERNEL_BACKLOG: u16 = 1024;
+
+/// What an event means for a connection.
+pub enum Outcome {
+    Nothing,
+    Established {
+        connection: Arc<Connection>,
+        transport: Box<Transport>,
+        addresses: (SocketAddr, SocketAddr),
+        listener: Option<(Arc<AcceptQueue>, Place)>,
+        /// The peer's disconnect overtook the end of the handshake.
+        lost: bool,
+    },
+    Failed(Arc<Connection>, Errno),
+    Lost(Arc<Connection>),
+    DeviceRemoved(Option<Arc<Connection>>),
+}
+
+struct Listening {
+    _id: Id,
+    address: SocketAddr,
+    options: Options,
+    queue: Arc<AcceptQueue>,
+}
+
+struct Link {
+    step: Step,
+    id: Arc<Id>,
+    connection: Arc<Connection>,
+}
+
+enum Step {
+    Resolving,
+    Requested(Box<Endpoint>),
+    Accepted(Box<Transport>, Arc<AcceptQueue>, Place),
+    Done,
+}
+
+/// One protection domain for each device, for as long as a queue pair uses it.
+#[derive(Default)]
+struct Domains(Vec<Weak<Domain>>);
+
+impl Domains {
+    fn of(&mut self, id: &Id) -> Result<Arc<Domain>> {
+        self.0.retain(|domain| domain.strong_count() > 0);
+        if let Some(domain) = self.0.iter().filter_map(Weak::upgrade).find(|domain| domain.serves(id)) {
+            return Ok(domain);
+        }
+        let domain = Arc::new(Domain::new(id)?);
+        self.0.push(Arc::downgrade(&domain));
+        Ok(domain)
+    }
+
+    fn endpoint(&mut self, id: &Arc<Id>, options: &Options) -> Result<Endpoint> {
+        let domain = self.of(id)?;
+        let mode = if id.is_iwarp() { Mode::Send } else { Mode::Immediate };
+        Endpoint::new(options.sizes(domain.max_queue()), mode, |memory, capacity| {
+            QueuePair::new(id, &domain, &memory.mapping, memory.exposed, capacity)
+        })
+        .inspect_err(|error| info!("rdma: cannot set up a queue pair (is `ulimit -l` too low?): {error}"))
+    }
+}
+
+pub struct Manager {
+    library: &'static Library,
+    channel: Arc<EventChannel>,
+    domains: Domains,
+    listeners: BTreeMap<Token, Listening>,
+    links: BTreeMap<Token, Link>,
+}
+
+impl Manager {
+    pub fn new(library: &'static Library) -> Result<Self> {
+        // Opening the devices here keeps the service thread from taking low descriptor numbers for them.
+        if library.refresh_devices().unwrap_or(0) == 0 {
+            info!("rdma: not available: no device can be opened");
+            return Err(Errno::NODEV);
+        }
+        let channel = EventChannel::new(library).map_err(|error| {
+            info!("rdma: not available: cannot open the connection manager: {error}");
+            Errno::NODEV
+        })?;
+        let (listeners, links) = (BTreeMap::new(), BTreeMap::new());
+        Ok(Self { library, channel: Arc::new(channel), domains: Domains::default(), listeners, links })
+    }
+
+    pub fn channel(&self) -> BorrowedFd<'_> {
+        self.channel.fd()
+    }
+
+    fn new_id(&self, token: Token, options: &Options) -> Result<Id> {
+        let id = Id::new(&self.channel, token)?;
+        options.traffic_class.map_or(Ok(()), |class| id.set_traffic_class(class))?;
+        Ok(id)
+    }
+
+    pub fn listen(
+        &mut self,
+        token: Token,
+        address: SocketAddr,
+        options: &Options,
+        queue: Arc<AcceptQueue>,
+    ) -> Result<()> {
+        let id = self.new_id(token, options)?;
+        if unmapped(address).is_ipv6() {
+            id.set_v6_only(options.v6_only)?;
+        }
+        id.bind(unmapped(address))?;
+        id.listen(KERNEL_BACKLOG)?;
+        self.listeners.insert(token, Listening { _id: id, address, options: options.clone(), queue });
+        Ok(())
+    }
+
+    pub fn dial(
+        &mut self,
+        connection: &Arc<Connection>,
+        source: Option<SocketAddr>,
+        remote: SocketAddr,
+        limit: Duration,
+    ) -> Result<()> {
+        let id = Arc::new(self.new_id(connection.token, &connection.facts().options)?);
+        id.resolve_address(source, remote, limit)?;
+        connection.service.adopt(connection)?;
+        self.links.insert(connection.token, Link { step: Step::Resolving, id, connection: connection.clone() });
+        Ok(())
+    }
+
+    /// The destination, if `token` is a connect of ours that is still under way.
+    pub fn dialled(&self, token: Token) -> Option<SocketAddr> {
+        let link = self.links.get(&token)?;
+        matches!(link.step, Step::Resolving | Step::Requested(_)).then(|| unmapped(link.connection.facts().peer))
+    }
+
+    pub fn forget(&mut self, token: Token) {
+        self.listeners.remove(&token);
+        self.links.remove(&token);
+    }
+
+    /// Call it when an id on a removed device has been forgotten.
+    pub fn release_removed_devices(&self) {
+        let unused = self.domains.0.iter().all(|domain| domain.strong_count() == 0);
+        if self.library.refresh_devices() == Err(Errno::NODEV) && unused {
+            self.library.let_go_of_all_devices();
+        }
+    }
+
+    /// `None` if no event is waiting.
+    pub fn handle_event(&mut self, service: &Arc<Service>) -> Option<Outcome> {
+        let Event { token, kind, private_data } = self.channel.next_event()?;
+        Some(match (kind, self.links.get_mut(&token)) {
+            (EventKind::Request(id), _) => {
+                let id = Arc::new(id);
+                if let Err(error) = self.answer(service, token, &id, &private_data) {
+                    debug!("rdma: rejected a connect request: {error}");
+                    id.reject();
+                }
+                Outcome::Nothing
+            }
+            (EventKind::DeviceRemoved, link) => {
+                self.listeners.remove(&token);
+                Outcome::DeviceRemoved(link.map(|link| link.connection.clone()))
+            }
+            (kind, Some(link)) => link.advance(kind, &private_data, &mut self.domains).unwrap_or_else(|error| {
+                debug!("rdma: the handshake with {} failed: {error}", link.connection.facts().peer);
+                Outcome::Failed(link.connection.clone(), error)
+            }),
+            (_, None) => Outcome::Nothing,
+        })
+    }
+
+    fn answer(&mut self, service: &Arc<Service>, listener: Token, id: &Arc<Id>, private_data: &[u8]) -> Result<()> {
+        let token = service.new_token();
+        id.set_token(token);
+        let Listening { address, options, queue, .. } = self.listeners.get(&listener).ok_or(Errno::CONNREFUSED)?;
+        let hello = decode(private_data)?;
+        let place = queue.reserve().ok_or(Errno::NOBUFS)?;
+        let (local, peer) = addresses(id, *address)?;
+        let endpoint = self.domains.endpoint(id, options)?;
+        let reply = endpoint.hello().encode();
+        let facts = Facts { local, peer, options: options.clone() };
+        let connection = Connection::new(service, token, facts, clock::now() + KNOWN_HOST_LIMIT);
+        service.adopt(&connection)?;
+        let step = Step::Accepted(Box::new(Transport::new(endpoint, hello)), queue.clone(), place);
+        self.links.insert(token, Link { step, id: id.clone(), connection: connection.clone() });
+        id.accept(&reply).inspect_err(|_| connection.close(true))
+    }
+}
+
+impl Link {
+    fn advance(&mut self, event: EventKind, private_data: &[u8], domains: &mut Domains) -> Result<Outcome> {
+        match (event, &self.step) {
+            (EventKind::AddressResolved, Step::Resolving) => {
+                if self.id.addresses().is_some_and(|(local, remote)| local.ip() == remote.ip()) {
+                    self.connection.extend_connect(clock::now() + KNOWN_HOST_LIMIT);
+                }
+                self.id.resolve_route(KNOWN_HOST_LIMIT)?;
+            }
+            (EventKind::RouteResolved, Step::Resolving) => {
+                let endpoint = domains.endpoint(&self.id, &self.connection.facts().options)?;
+                let request = endpoint.hello().encode();
+                self.step = Step::Requested(Box::new(endpoint));
+                self.id.connect(&request)?;
+            }
+            (EventKind::Established, _) => return self.establish(private_data, false),
+            (EventKind::Disconnected, Step::Accepted(..)) => return self.establish(private_data, true),
+            (EventKind::Disconnected | EventKind::Rejected | EventKind::Unreachable(_), Step::Done) => {
+                return Ok(Outcome::Lost(self.connection.clone()));
+            }
+            (EventKind::Disconnected, _) => return Err(Errno::CONNRESET),
+            (EventKind::Rejected, _) => return Err(Errno::CONNREFUSED),
+            (EventKind::Unreachable(error), _) => return Err(error),
+            _ => {}
+        }
+        Ok(Outcome::Nothing)
+    }
+
+    fn establish(&mut self, private_data: &[u8], lost: bool) -> Result<Outcome> {
+        let connection = self.connection.clone();
+        let addresses = addresses(&self.id, connection.facts().peer)?;
+        let (transport, listener) = match std::mem::replace(&mut self.step, Step::Done) {
+            Step::Requested(endpoint) => {
+                connection.service.host.destinations.lock().record_success(unmapped(addresses.1));
+                (Box::new(Transport::new(*endpoint, decode(private_data)?)), None)
+            }
+            Step::Accepted(transport, queue, place) => (transport, Some((queue, place))),
+            Step::Resolving => return Err(Errno::PROTO),
+            Step::Done => return Ok(Outcome::Nothing),
+        };
+        Ok(Outcome::Established { connection, transport, addresses, listener, lost })
+    }
+}
+
+fn decode(private_data: &[u8]) -> Result<Hello> {
+    Hello::decode(private_data).map_err(|violation| {
+        debug!("rdma: the peer is no rsocket: {violation:?}");
+        Errno::NOTSUP
+    })
+}
+
+/// The local and the remote address, in the family of `model`.
+fn addresses(id: &Id, model: SocketAddr) -> Result<(SocketAddr, SocketAddr)> {
+    let (local, remote) = id.addresses().ok_or(Errno::AFNOSUPPORT)?;
+    Ok((in_family_of(model, local), in_family_of(model, remote)))
+}

@@ -1,0 +1,117 @@
+//! A listener, and the queue of connections that were completed for it in the background.
+
+use std::collections::VecDeque;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use super::host::Host;
+use super::service::{Lease, Token};
+use super::{Observer, Options, Stream};
+use crate::sys::Result;
+use crate::sys::lock::Lock;
+
+/// Each waiting connection pins its buffers, so the bound is lower than the kernel's.
+const MAX_BACKLOG: u32 = 1024;
+
+pub struct Listener {
+    queue: Arc<AcceptQueue>,
+    token: Token,
+    lease: Arc<Lease>,
+}
+
+impl Listener {
+    pub fn bind(address: SocketAddr, backlog: u32, options: &Options, observer: Arc<dyn Observer>) -> Result<Self> {
+        let host = Host::current();
+        let library = host.library()?;
+        let lease = Arc::new(host.lease()?);
+        let (token, queue) = (lease.service.new_token(), Arc::new(AcceptQueue::new(backlog, observer)));
+        lease.service.with_manager(library, |manager| manager.listen(token, address, options, queue.clone()))?;
+        host.destinations.lock().forget_refusals();
+        Ok(Self { queue, token, lease })
+    }
+
+    pub fn accept(&self) -> Option<Stream> {
+        self.own()?.pop()
+    }
+
+    pub fn pending(&self) -> usize {
+        self.own().map_or(0, AcceptQueue::len)
+    }
+
+    /// How many connections have ever become ready to accept.
+    pub fn arrivals(&self) -> u64 {
+        self.queue.arrivals.load(Ordering::Acquire)
+    }
+
+    pub fn inherited(&self) -> bool {
+        self.lease.service.host.is_inherited()
+    }
+
+    fn own(&self) -> Option<&AcceptQueue> {
+        (!self.inherited()).then_some(&self.queue)
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        if self.inherited() {
+            return std::mem::forget((self.queue.clone(), self.lease.clone()));
+        }
+        // Here and not in the background, so that the port can be bound again at once.
+        self.lease.service.forget_id(self.token);
+        self.queue.close();
+    }
+}
+
+/// A place in the backlog, held from the connect request until the accept.
+pub struct Place {
+    _counted: Arc<()>,
+}
+
+pub struct AcceptQueue {
+    /// `None` once the listener is closed.
+    ready: Lock<Option<VecDeque<(Stream, Place)>>>,
+    places: Arc<()>,
+    backlog: usize,
+    arrivals: AtomicU64,
+    observer: Arc<dyn Observer>,
+}
+
+impl AcceptQueue {
+    pub fn new(backlog: u32, observer: Arc<dyn Observer>) -> Self {
+        let (ready, backlog) = (Lock::new(Some(VecDeque::new())), backlog.min(MAX_BACKLOG) as usize);
+        Self { ready, places: Arc::new(()), backlog, arrivals: AtomicU64::new(0), observer }
+    }
+
+    /// Like Linux, admits one more than the backlog.
+    pub fn reserve(&self) -> Option<Place> {
+        let taken = Arc::strong_count(&self.places) - 1;
+        (taken <= self.backlog).then(|| Place { _counted: self.places.clone() })
+    }
+
+    pub fn push(&self, stream: Stream, place: Place) {
+        let mut guard = self.ready.lock();
+        let Some(ready) = guard.as_mut() else {
+            drop(guard);
+            return stream.reset();
+        };
+        ready.push_back((stream, place));
+        self.arrivals.fetch_add(1, Ordering::Release);
+        drop(guard);
+        self.observer.changed();
+    }
+
+    pub fn pop(&self) -> Option<Stream> {
+        self.ready.lock().as_mut()?.pop_front().map(|(stream, _)| stream)
+    }
+
+    fn len(&self) -> usize {
+        self.ready.lock().as_ref().map_or(0, VecDeque::len)
+    }
+
+    pub fn close(&self) {
+        let unaccepted = self.ready.lock().take();
+        unaccepted.into_iter().flatten().for_each(|(stream, _)| stream.reset());
+    }
+}

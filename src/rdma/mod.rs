@@ -1,0 +1,26 @@
+//! Direct rsockets: streams on RDMA that speak rdma-core's rsocket protocol.
+//!
+//! No call here blocks. From the top: [`Stream`] and [`Listener`]; `connection`, which gives them TCP's
+//! behaviour; `service`, the one background thread; `cm`, which sets connections up; `transport`, which
+//! moves bytes on a queue pair; and `protocol`, which decides what may be sent.
+
+mod cm;
+mod connection;
+mod host;
+mod listener;
+mod options;
+mod protocol;
+mod service;
+#[cfg(test)]
+pub mod sim;
+mod stream;
+#[cfg(test)]
+mod tests;
+mod transport;
+
+pub use cm::is_iwarp;
+pub use connection::{Observer, Readiness, Status};
+pub use host::{finish, forget_after_fork};
+pub use listener::Listener;
+pub use options::Options;
+pub use stream::Stream;

@@ -1,0 +1,85 @@
+//! The 32-bit words that the two ends exchange.
+
+use super::Violation;
+
+const TYPE_SHIFT: u32 = 29;
+const VALUE_MASK: u32 = (1 << TYPE_SHIFT) - 1;
+const DATA: u32 = 0;
+const UNUSED: u32 = 2;
+const UPDATE: u32 = 4;
+const IOMAP: u32 = 6;
+const CONTROL: u32 = 7;
+const DISCONNECT: u32 = 0;
+const KEEPALIVE: u32 = 1;
+const SHUTDOWN: u32 = 2;
+
+/// The most bytes that one data message can announce.
+pub const MAX_DATA: u32 = VALUE_MASK;
+
+/// How messages travel. Each end derives it from its device; it is not negotiated.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    /// As the immediate data of an RDMA Write: InfiniBand and RoCE.
+    Immediate,
+    /// As a 4-byte Send that follows a plain RDMA Write: iWARP.
+    Send,
+}
+
+impl Mode {
+    pub fn encode(self, message: Message) -> [u8; 4] {
+        match self {
+            Self::Immediate => message.word().to_be_bytes(),
+            Self::Send => message.word().to_ne_bytes(),
+        }
+    }
+
+    pub fn decode(self, bytes: [u8; 4]) -> Result<Message, Violation> {
+        Message::from_word(match self {
+            Self::Immediate => u32::from_be_bytes(bytes),
+            Self::Send => u32::from_ne_bytes(bytes),
+        })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Message {
+    /// This many bytes were written into the current buffer.
+    Data(u32),
+    /// The absolute number of messages that may be sent. It may come with an advertisement.
+    Update(u16),
+    /// This entry of the iomap table was written.
+    Iomap(u32),
+    /// The end of the sender's data.
+    Shutdown,
+    /// The end of both directions.
+    Disconnect,
+    /// A keepalive, or a word that a later version may define.
+    Ignored,
+}
+
+impl Message {
+    fn word(self) -> u32 {
+        let (kind, value) = match self {
+            Self::Data(length) => (DATA, length),
+            Self::Update(limit) => (UPDATE, limit.into()),
+            Self::Iomap(index) => (IOMAP, index),
+            Self::Shutdown => (CONTROL, SHUTDOWN),
+            Self::Disconnect => (CONTROL, DISCONNECT),
+            Self::Ignored => (CONTROL, KEEPALIVE),
+        };
+        kind << TYPE_SHIFT | value & VALUE_MASK
+    }
+
+    fn from_word(word: u32) -> Result<Self, Violation> {
+        Ok(match (word >> TYPE_SHIFT, word & VALUE_MASK) {
+            (DATA, length) => Self::Data(length),
+            // Upstream lets the sum carry into bit 16.
+            (UPDATE, limit) => Self::Update(limit as u16),
+            (IOMAP, index) => Self::Iomap(index),
+            (CONTROL, DISCONNECT) => Self::Disconnect,
+            (CONTROL, SHUTDOWN) => Self::Shutdown,
+            (CONTROL | UNUSED, _) => Self::Ignored,
+            _ => return Err(Violation::ReservedMessage),
+        })
+    }
+}

@@ -1,0 +1,106 @@
+//! The incoming direction: one ring, advertised in alternating halves, and the credits that we grant.
+
+use std::ops::Range;
+
+use super::{Buffer, Local, Message, Payload, Table, Transmit, Violation};
+
+pub struct Receiver {
+    halves: [Buffer; 2],
+    size: usize,
+    /// Ring offsets of the next byte to arrive and of the next to be read.
+    write_offset: usize,
+    read_offset: usize,
+    unread: usize,
+    /// Advertised and not yet filled.
+    open: usize,
+    next_half: usize,
+    grant: u16,
+    arrived: u16,
+    limit: u16,
+    peer_table: Table,
+    next_slot: u32,
+}
+
+impl Receiver {
+    pub fn new(local: &Local, peer_table: Table) -> Self {
+        let halves = local.halves();
+        Self {
+            halves,
+            size: local.ring.length as usize,
+            write_offset: 0,
+            read_offset: 0,
+            unread: 0,
+            open: halves[0].length as usize,
+            next_half: 1,
+            grant: local.credits,
+            arrived: 0,
+            limit: local.credits,
+            peer_table,
+            next_slot: 1,
+        }
+    }
+
+    pub fn unread(&self) -> usize {
+        self.unread
+    }
+
+    /// The unread bytes as ranges of the ring. The second is empty unless they wrap.
+    pub fn readable(&self) -> [Range<usize>; 2] {
+        let first = self.unread.min(self.size - self.read_offset);
+        [self.read_offset..self.read_offset + first, 0..self.unread - first]
+    }
+
+    pub fn consume(&mut self, length: usize) {
+        let length = length.min(self.unread);
+        self.unread -= length;
+        self.read_offset = self.wrap(self.read_offset + length);
+    }
+
+    pub fn spend_credit(&mut self) -> Result<(), Violation> {
+        if self.arrived == self.limit {
+            return Err(Violation::CreditsExceeded);
+        }
+        self.arrived = self.arrived.wrapping_add(1);
+        Ok(())
+    }
+
+    pub fn handle_data(&mut self, length: u32) -> Result<(), Violation> {
+        let (length, middle) = (length as usize, self.halves[0].length as usize);
+        let buffer_end = if self.write_offset < middle { middle } else { self.size };
+        if length == 0 || length > self.open.min(buffer_end - self.write_offset) {
+            return Err(Violation::BadDataLength);
+        }
+        self.spend_credit()?;
+        self.open -= length;
+        self.unread += length;
+        self.write_offset = self.wrap(self.write_offset + length);
+        Ok(())
+    }
+
+    /// Credits return when a message arrives, not when it is read: unread bytes occupy only the ring.
+    pub fn update_due(&self) -> bool {
+        self.half_is_free() || self.limit.wrapping_sub(self.arrived) <= self.grant / 2
+    }
+
+    pub fn update(&mut self) -> Transmit {
+        self.limit = self.arrived.wrapping_add(self.grant);
+        let payload = if self.half_is_free() { self.advertise() } else { Payload::None };
+        Transmit { message: Message::Update(self.limit), payload }
+    }
+
+    fn advertise(&mut self) -> Payload {
+        let (half, target) = (self.next_half, self.peer_table.slot(self.next_slot));
+        self.open += self.halves[half].length as usize;
+        self.next_half ^= 1;
+        self.next_slot = (self.next_slot + 1) % self.peer_table.slots;
+        Payload::Advertisement { half, bytes: self.halves[half].encode(self.peer_table.order), target }
+    }
+
+    fn half_is_free(&self) -> bool {
+        self.size - self.unread - self.open >= self.halves[self.next_half].length as usize
+    }
+
+    fn wrap(&self, offset: usize) -> usize {
+        if offset >= self.size { offset - self.size } else { offset }
+    }
+}

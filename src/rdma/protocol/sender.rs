@@ -1,0 +1,83 @@
+//! The outgoing direction: the credits and buffers that the peer has granted.
+
+use std::collections::VecDeque;
+
+use super::message::MAX_DATA;
+use super::{Buffer, Hello, Mode, SlotTable, Table, Violation};
+
+/// Enough for the updates, shutdown and disconnect that can be under way at once.
+const SEND_MODE_RESERVE: u16 = 6;
+
+pub struct Sender {
+    sent: u16,
+    limit: u16,
+    /// Credits left unused. Upstream posts no spare receives, and iWARP has no retry for a message without one.
+    reserve: u16,
+    /// Advertised and not yet filled, in order of use.
+    buffers: VecDeque<Buffer>,
+    room: u64,
+    table: Table,
+    next_slot: u32,
+}
+
+impl Sender {
+    pub fn new(table: Table, peer: &Hello, mode: Mode) -> Self {
+        let mut buffers = VecDeque::with_capacity(table.slots as usize);
+        buffers.push_back(peer.first_buffer);
+        Self {
+            sent: 0,
+            limit: peer.credits,
+            reserve: if mode == Mode::Send { SEND_MODE_RESERVE.min(peer.credits / 4) } else { 0 },
+            buffers,
+            room: peer.first_buffer.length.into(),
+            table,
+            // The first buffer counts as having come through slot 0.
+            next_slot: 1,
+        }
+    }
+
+    pub fn credits(&self) -> u16 {
+        self.limit.wrapping_sub(self.sent).saturating_sub(self.reserve)
+    }
+
+    pub fn room(&self) -> u64 {
+        self.room
+    }
+
+    pub fn handle_limit(&mut self, limit: u16) -> Result<(), Violation> {
+        if limit.wrapping_sub(self.sent) < self.limit.wrapping_sub(self.sent) {
+            return Err(Violation::WindowShrank);
+        }
+        self.limit = limit;
+        Ok(())
+    }
+
+    /// Moves the next advertisement, if there is one, out of the peer's reach.
+    pub fn collect_advertisement(&mut self, slots: &mut impl SlotTable) -> Result<(), Violation> {
+        let Some(bytes) = slots.take(self.next_slot) else { return Ok(()) };
+        let buffer = Buffer::decode(bytes, self.table.order).validated()?;
+        if self.buffers.len() >= self.table.slots as usize {
+            return Err(Violation::TooManyBuffers);
+        }
+        self.buffers.push_back(buffer);
+        self.room += u64::from(buffer.length);
+        self.next_slot = (self.next_slot + 1) % self.table.slots;
+        Ok(())
+    }
+
+    /// Spends a credit on the place for at most `wanted` bytes.
+    pub fn place(&mut self, wanted: u32) -> Option<Buffer> {
+        if wanted == 0 || self.credits() == 0 {
+            return None;
+        }
+        let current = self.buffers.front_mut()?;
+        let (target, rest) = current.split_at(wanted.min(current.length).min(MAX_DATA));
+        *current = rest;
+        if rest.length == 0 {
+            self.buffers.pop_front();
+        }
+        self.sent = self.sent.wrapping_add(1);
+        self.room -= u64::from(target.length);
+        Some(target)
+    }
+}

@@ -1,0 +1,98 @@
+//! Wake-ups, coalescing, and what the service thread does and leaves alone.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use super::*;
+
+#[test]
+fn a_completion_between_poll_and_arm_is_not_missed() {
+    let (a, b, fabric) = connect();
+    let bell = Bell::on(&b);
+    fabric.pause(0, true);
+    send(&a, b"x").unwrap();
+    assert_eq!(b.readiness().events, PollFlags::OUT);
+    bell.rang();
+    let cable = fabric.clone();
+    fabric.at(1, Point::BeforeRequestEvent, move || cable.pause(0, false));
+    b.arm();
+    assert!(bell.rang(), "arm did not poll again");
+    assert!(!is_readable(Fd(b.wake_fd().unwrap())));
+}
+
+#[test]
+fn only_arm_consumes_events_and_it_leaves_the_queue_armed() {
+    let (a, b, _) = connect();
+    let channel = Fd(b.wake_fd().unwrap());
+    b.arm();
+    for _ in 0..3 {
+        assert!(!is_readable(channel));
+        send(&a, b"x").unwrap();
+        receive(&b, 9).unwrap();
+        assert!(is_readable(channel));
+        b.arm();
+    }
+}
+
+#[test]
+fn the_observer_hears_of_completions_with_no_lock_held_and_of_nothing_else() {
+    struct Reentrant(std::sync::Weak<Stream>, AtomicUsize);
+    impl Observer for Reentrant {
+        fn changed(&self) {
+            self.1.fetch_add(self.0.upgrade().unwrap().unread(), Ordering::Relaxed);
+        }
+    }
+    let (a, b, _) = connect();
+    let b = Arc::new(b);
+    let observer = Arc::new(Reentrant(Arc::downgrade(&b), AtomicUsize::new(0)));
+    b.observe(observer.clone());
+    send(&a, b"abc").unwrap();
+    for _ in 0..3 {
+        b.readiness();
+        b.arm();
+    }
+    assert_eq!(observer.1.load(Ordering::Relaxed), 3);
+}
+
+#[test]
+fn a_reply_may_arrive_before_the_send_returns() {
+    let (a, b, fabric) = connect();
+    let b = Arc::new(b);
+    let peer = b.clone();
+    fabric.at(0, Point::AfterPostSend, move || {
+        assert_eq!(receive(&peer, 1 << 20).unwrap().len(), 1 << 16);
+        send(&peer, b"reply").unwrap();
+    });
+    assert_eq!((send(&a, &[0; 1 << 16]), receive(&a, 9)), (Ok(1 << 16), Ok(b"reply".into())));
+    assert_eq!(send(&a, &[0; 1 << 20]), Ok(1 << 17), "the half that was advertised meanwhile is usable");
+}
+
+#[test]
+fn small_writes_are_coalesced_and_leave_without_another_call() {
+    let (a, b, fabric) = connect();
+    let bell = Bell::on(&b);
+    fabric.pause(0, true);
+    (0..200).for_each(|_| assert_eq!(send(&a, &[1; 64]), Ok(64)));
+    fabric.pause(0, false);
+    assert_eq!(bell.drain(&b, 200 * 64), (200 * 64, Ok(())));
+    assert!(fabric.wire.lock().ports[0].messages < 200);
+}
+
+#[test]
+fn a_backlog_and_the_shutdown_behind_it_leave_without_another_call() {
+    let (a, b, _) = Setup::new(&Options { receive_buffer: Some(64), ..Options::default() }).connect();
+    let total = overfill(&a);
+    a.shutdown(Shutdown::Write).unwrap();
+    assert_eq!(Bell::on(&b).drain(&b, usize::MAX), (total, Ok(())));
+}
+
+#[test]
+fn the_service_thread_leaves_a_connection_without_backlog_alone() {
+    let (a, b, fabric) = connect();
+    let polls = || fabric.wire.lock().ports[0].polls;
+    let before = polls();
+    for _ in 0..10_000 {
+        assert_eq!((send(&a, b"ping"), receive(&b, 9).map(drop)), (Ok(4), Ok(())));
+        assert_eq!((send(&b, b"pong"), receive(&a, 9).map(drop)), (Ok(4), Ok(())));
+    }
+    assert_eq!(polls() - before, 20_000);
+}

@@ -1,0 +1,132 @@
+//! One end's queue pair and memory: turns messages into work requests, and completions into messages.
+
+use std::ops::Range;
+
+use super::memory::Memory;
+use super::queue_pair::QueuePair;
+use super::send_queue::SendQueue;
+use crate::rdma::options::{SPARE_RECEIVES, Sizes};
+use crate::rdma::protocol::{Buffer, Hello, Local, Message, Mode, Payload, Transmit, Violation};
+use crate::sys::Errno;
+use crate::sys::verbs::{Capacity, Completion, Operation, ReceiveRequest, Remote, SendRequest};
+
+/// Marks the id of a receive, whose other bits are the index of its word.
+const RECEIVE: u64 = 1 << 63;
+
+pub struct Endpoint {
+    /// `None` once the device is released. The memory stays, for the bytes that are still unread.
+    pub(super) queue_pair: Option<Box<dyn QueuePair>>,
+    pub(super) memory: Memory,
+    pub(super) sends: SendQueue,
+    pub(super) local: Local,
+    pub(super) mode: Mode,
+    pub(super) sizes: Sizes,
+    used_receives: Vec<ReceiveRequest>,
+}
+
+impl Endpoint {
+    /// Posts every receive, so the peer may send as soon as it has our hello.
+    pub fn new<Q: QueuePair + 'static>(
+        sizes: Sizes,
+        mode: Mode,
+        create: impl FnOnce(&Memory, Capacity) -> Result<Q, Errno>,
+    ) -> Result<Self, Errno> {
+        let memory = Memory::new(sizes, mode)?;
+        let receives = u32::from(sizes.credits) + SPARE_RECEIVES;
+        let mut queue_pair =
+            create(&memory, Capacity { sends: sizes.send_queue.into(), receives, inline: sizes.inline })?;
+        let request = |index| ReceiveRequest { id: RECEIVE | index as u64, bytes: memory.receive_word(index) };
+        queue_pair.post_receives(&(0..receives as usize).map(request).collect::<Vec<_>>())?;
+        Ok(Self {
+            local: memory.offer(sizes, queue_pair.remote_key()),
+            sizes: Sizes { inline: queue_pair.max_inline(), ..sizes },
+            queue_pair: Some(Box::new(queue_pair)),
+            memory,
+            sends: SendQueue::new(sizes),
+            mode,
+            used_receives: Vec::new(),
+        })
+    }
+
+    pub fn hello(&self) -> Hello {
+        self.local.hello()
+    }
+
+    /// How many completions can be queued at once.
+    pub(super) fn max_completions(&self) -> usize {
+        usize::from(self.sizes.send_queue) + usize::from(self.sizes.credits) + SPARE_RECEIVES as usize
+    }
+
+    /// Takes a successful completion. For a receive, returns its message and whether bytes may have come with it.
+    pub(super) fn complete(&mut self, completion: &Completion) -> Result<Option<(Message, bool)>, Violation> {
+        if completion.id & RECEIVE == 0 {
+            self.sends.complete(completion.id);
+            return Ok(None);
+        }
+        let bytes = self.memory.receive_word((completion.id & !RECEIVE) as usize);
+        let (word, may_have_written) = match (self.mode, completion.immediate) {
+            (Mode::Immediate, Some(word)) => (word, completion.length > 0),
+            (Mode::Send, None) if completion.length == 4 => {
+                let mut word = [0; 4];
+                self.memory.span(&bytes).read(&mut word);
+                (word, true)
+            }
+            _ => return Err(Violation::MissingMessage),
+        };
+        self.used_receives.push(ReceiveRequest { id: completion.id, bytes });
+        Ok(Some((self.mode.decode(word)?, may_have_written)))
+    }
+
+    pub(super) fn replace_receives(&mut self) -> Result<(), Errno> {
+        if self.used_receives.is_empty() {
+            return Ok(());
+        }
+        let posted = self.queue_pair.as_mut().ok_or(Errno::NODEV)?.post_receives(&self.used_receives);
+        self.used_receives.clear();
+        posted
+    }
+
+    /// Whether the send queue has room for any message.
+    pub(super) fn can_transmit(&self) -> bool {
+        self.sends.free_entries() >= 2
+    }
+
+    pub(super) fn transmit(&mut self, Transmit { message, payload }: Transmit) -> Result<(), Errno> {
+        let (bytes, target, data) = match payload {
+            Payload::None => (0..0, Buffer::default(), 0),
+            Payload::Data { target } => {
+                let (start, length) = (self.memory.send_ring + self.sends.next_piece().start, target.length as usize);
+                (start..start + length, target, length)
+            }
+            Payload::Advertisement { half, bytes, target } => {
+                let place = self.memory.advertisement(half);
+                self.memory.span(&place).write(&bytes);
+                (place, target, 0)
+            }
+        };
+        let (remote, word) = (Remote { address: target.address, key: target.key }, self.mode.encode(message));
+        // Teardown waits for the disconnect message to complete.
+        let must_signal = message == Message::Disconnect;
+        if self.mode == Mode::Immediate {
+            return self.post(Operation::WriteWithImmediate(remote, word), bytes, data, must_signal);
+        }
+        if !bytes.is_empty() {
+            self.post(Operation::Write(remote), bytes, data, false)?;
+        }
+        let place = self.memory.send_word(self.sends.next_entry());
+        self.memory.span(&place).write(&word);
+        self.post(Operation::Send, place, 0, must_signal)
+    }
+
+    /// Posts an empty write that the peer's software never sees. Its completion stands for all before it.
+    pub(super) fn probe(&mut self) -> Result<(), Errno> {
+        self.post(Operation::Write(Remote::default()), 0..0, 0, true)
+    }
+
+    fn post(&mut self, operation: Operation, bytes: Range<usize>, data: usize, must_signal: bool) -> Result<(), Errno> {
+        let (id, signalled) = self.sends.record(data, must_signal);
+        let inline = (1..=self.sizes.inline as usize).contains(&bytes.len());
+        let request = SendRequest { id, operation, bytes, inline, signalled };
+        self.queue_pair.as_mut().ok_or(Errno::NODEV)?.post_send(&request)
+    }
+}

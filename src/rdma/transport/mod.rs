@@ -1,0 +1,261 @@
+//! Moves a stream's bytes: joins the protocol to a queue pair. One thread at a time uses it.
+
+mod endpoint;
+mod memory;
+mod queue_pair;
+mod send_queue;
+
+use std::fmt::Debug;
+use std::os::fd::BorrowedFd;
+
+pub use endpoint::Endpoint;
+#[cfg(test)]
+pub use memory::Memory;
+pub use queue_pair::QueuePair;
+
+use super::options::Sizes;
+use super::protocol::{Ending, Hello, Protocol};
+use crate::sys::buffer::{Sink, Source};
+use crate::sys::log::debug;
+use crate::sys::verbs::{BATCH, Completion};
+
+/// A write of up to this size is taken whole or not at all.
+const SMALL_WRITE: usize = 4096;
+/// From this size on, waiting bytes are worth a message of their own.
+const FULL_MESSAGE: usize = 16 * 1024;
+/// A large write is posted in pieces, so that the device sends one while we copy the next.
+const COPY_PIECE: usize = 64 * 1024;
+
+/// Whether small writes may wait for company.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Pace {
+    Coalesce,
+    Flush,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    Running,
+    /// To end without a disconnect message, once what was posted has completed.
+    Aborting {
+        probed: bool,
+    },
+    Failed,
+}
+
+pub struct Transport {
+    end: Endpoint,
+    protocol: Protocol,
+    phase: Phase,
+    peer: Hello,
+    batch: Vec<Completion>,
+}
+
+impl Transport {
+    pub fn new(end: Endpoint, peer: Hello) -> Self {
+        let protocol = Protocol::new(&end.local, &peer, end.mode);
+        Self { end, protocol, phase: Phase::Running, peer, batch: Vec::with_capacity(BATCH) }
+    }
+
+    pub fn sizes(&self) -> Sizes {
+        self.end.sizes
+    }
+
+    pub fn protocol(&self) -> &Protocol {
+        &self.protocol
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.phase == Phase::Failed
+    }
+
+    pub fn channel(&self) -> Option<BorrowedFd<'_>> {
+        self.end.queue_pair.as_ref().map(|queue_pair| queue_pair.channel())
+    }
+
+    pub fn unsent(&self) -> usize {
+        self.end.sends.waiting()
+    }
+
+    /// Accepted bytes that are not known to have arrived.
+    pub fn undelivered(&self) -> usize {
+        self.end.sizes.send_buffer as usize - self.end.sends.free_bytes()
+    }
+
+    /// Whether something has yet to be posted.
+    pub fn has_backlog(&self) -> bool {
+        self.phase == Phase::Running
+            && !self.protocol.is_disconnected()
+            && (self.unsent() > 0 || self.protocol.owes_message())
+    }
+
+    /// Whether the queue pair can be destroyed without the peer missing anything.
+    pub fn is_finished(&self) -> bool {
+        let all_completed = self.end.sends.in_flight() == 0;
+        match self.phase {
+            _ if self.protocol.peer_ending() == Ending::Disconnected => true,
+            Phase::Running => self.protocol.is_disconnected() && all_completed,
+            Phase::Aborting { .. } => all_completed,
+            Phase::Failed => true,
+        }
+    }
+
+    /// Handles at least the completions that were queued at the call. Returns whether there were any.
+    pub fn poll(&mut self) -> bool {
+        let (mut handled, mut failure) = (0, None);
+        // A peer can send messages that cost no credit for ever.
+        while handled < self.end.max_completions()
+            && let Some(queue_pair) = &mut self.end.queue_pair
+        {
+            self.batch.clear();
+            if let Err(error) = queue_pair.poll(&mut self.batch) {
+                self.fail(error);
+            }
+            handled += self.batch.len();
+            if !self.batch.is_empty() && !self.has_failed() {
+                failure = failure.or(self.handle_batch());
+            }
+            if self.batch.len() < BATCH {
+                break;
+            }
+        }
+        // Only now: data and the disconnect message may be queued behind a failed send.
+        if let Some(reason) = failure {
+            self.fail(reason);
+        }
+        handled > 0
+    }
+
+    /// Returns the reason of the first failed completion.
+    fn handle_batch(&mut self) -> Option<&'static str> {
+        let Self { end, protocol, batch, .. } = self;
+        let handled =
+            batch.iter().filter(|completion| completion.failure.is_none()).try_for_each(|completion| {
+                match end.complete(completion)? {
+                    Some((message, may_have_written)) => {
+                        protocol.handle_message(message, may_have_written, &mut end.memory)
+                    }
+                    None => Ok(()),
+                }
+            });
+        if let Err(violation) = handled {
+            self.fail(violation);
+        }
+        let replaced = self.end.replace_receives();
+        self.batch.iter().find_map(|completion| completion.failure).or(replaced.err().map(|_| "cannot post a receive"))
+    }
+
+    /// Empties the channel and asks for an event. Poll afterwards: earlier completions cause none.
+    pub fn arm(&mut self) {
+        let Some(queue_pair) = &mut self.end.queue_pair else { return };
+        while queue_pair.take_event() {}
+        if let Err(error) = queue_pair.request_event() {
+            self.fail(error);
+        }
+    }
+
+    /// Posts what may be posted.
+    pub fn transmit(&mut self, pace: Pace) {
+        while self.phase == Phase::Running && self.end.can_transmit() {
+            let hold = pace == Pace::Coalesce && self.should_coalesce();
+            let ready = if hold { 0 } else { self.end.sends.next_piece().len() as u32 };
+            let Some(transmit) = self.protocol.poll_transmit(self.unsent(), ready) else { return };
+            if let Err(error) = self.end.transmit(transmit) {
+                self.fail(error);
+            }
+        }
+        if self.phase == (Phase::Aborting { probed: false }) && self.end.can_transmit() {
+            self.phase = Phase::Aborting { probed: true };
+            if let Err(error) = self.end.probe() {
+                self.fail(error);
+            }
+        }
+    }
+
+    /// Waiting costs no latency while the device or the peer is far behind, and it saves the last credits.
+    fn should_coalesce(&self) -> bool {
+        self.unsent() < FULL_MESSAGE && (self.end.sends.is_busy() || self.protocol.credits() < self.peer.credits / 8)
+    }
+
+    pub fn is_writable(&self) -> bool {
+        self.protocol.window() > self.unsent() && self.end.sends.free_bytes() >= self.small_write()
+    }
+
+    fn small_write(&self) -> usize {
+        SMALL_WRITE.min(self.end.sizes.send_buffer as usize / 2)
+    }
+
+    /// How much of a write to take.
+    ///
+    /// Bytes beyond the peer's window leave only when its application reads, and an exit would have to wait
+    /// for that. So only small writes, which must not be split, may go beyond it.
+    fn allowance(&self, wanted: usize) -> usize {
+        let (window, free) = (self.protocol.window(), self.end.sends.free_bytes());
+        if wanted > self.small_write() {
+            wanted.min(free).min(window.saturating_sub(self.unsent()))
+        } else if wanted <= free && self.unsent() + wanted <= window.saturating_add(SMALL_WRITE) {
+            wanted
+        } else {
+            0
+        }
+    }
+
+    pub fn write(&mut self, source: &mut Source) -> usize {
+        let (allowed, mut taken) = (self.allowance(source.remaining()), 0);
+        while taken < allowed {
+            let (piece, ring) = (self.end.sends.append((allowed - taken).min(COPY_PIECE)), self.end.memory.send_ring);
+            source.copy_to(self.end.memory.span(&(ring + piece.start..ring + piece.end)));
+            taken += piece.len();
+            self.transmit(Pace::Coalesce);
+        }
+        taken
+    }
+
+    pub fn read(&mut self, sink: &mut Sink, peek: bool) -> usize {
+        let (memory, ring) = (&self.end.memory, self.end.memory.receive_ring);
+        let pieces = self.protocol.readable().map(|piece| memory.span(&(ring + piece.start..ring + piece.end)));
+        let copied = pieces.into_iter().map(|piece| sink.copy_from(piece)).sum();
+        if !peek {
+            self.protocol.consume(copied);
+            self.transmit(Pace::Coalesce);
+        }
+        copied
+    }
+
+    pub fn end(&mut self, ending: Ending) {
+        self.protocol.end(ending);
+        self.transmit(Pace::Flush);
+    }
+
+    /// Winds the connection up for an application that has gone. Call it again after each poll.
+    ///
+    /// As on TCP, unread bytes turn the close into a reset. Upstream would not notice one, so there they are
+    /// discarded, which also lets two ends finish that each closed with bytes to send.
+    pub fn close(&mut self, reset: bool) {
+        let reset = (reset || self.protocol.unread() > 0) && self.peer.notices_reset;
+        if reset && self.phase == Phase::Running && !self.protocol.is_disconnected() {
+            self.transmit(Pace::Flush);
+            if !self.has_failed() {
+                self.phase = Phase::Aborting { probed: false };
+            }
+        }
+        self.protocol.consume(usize::MAX);
+        self.end(Ending::Disconnected);
+    }
+
+    #[cold]
+    pub fn fail(&mut self, reason: impl Debug) {
+        if std::mem::replace(&mut self.phase, Phase::Failed) != Phase::Failed
+            && let Some(queue_pair) = &mut self.end.queue_pair
+        {
+            debug!("rdma: a queue pair stops: {reason:?}");
+            queue_pair.disconnect();
+        }
+    }
+
+    /// Gives up the device. Unread bytes stay readable.
+    pub fn release(&mut self) -> Option<Box<dyn QueuePair>> {
+        self.fail("closed");
+        self.end.queue_pair.take()
+    }
+}

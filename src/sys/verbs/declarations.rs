@@ -1,0 +1,282 @@
+//! The part of libibverbs' and librdmacm's ABI that we use, under its C names.
+//!
+//! A structure that only the libraries allocate is declared up to the last field that we need.
+
+#![allow(non_camel_case_types)]
+
+use std::ffi::{c_char, c_int, c_uint, c_void};
+
+use libc::{sockaddr, sockaddr_storage};
+
+pub const IBV_TRANSPORT_IWARP: c_int = 1;
+pub const IBV_ACCESS_LOCAL_WRITE: c_int = 1;
+pub const IBV_ACCESS_REMOTE_WRITE: c_int = 2;
+pub const IBV_QPT_RC: c_uint = 2;
+pub const IBV_WR_RDMA_WRITE: c_uint = 0;
+pub const IBV_WR_RDMA_WRITE_WITH_IMM: c_uint = 1;
+pub const IBV_WR_SEND: c_uint = 2;
+pub const IBV_SEND_SIGNALED: c_uint = 2;
+pub const IBV_SEND_INLINE: c_uint = 8;
+pub const IBV_WC_SUCCESS: c_uint = 0;
+pub const IBV_WC_WITH_IMM: c_uint = 2;
+
+pub const RDMA_PS_TCP: c_uint = 0x0106;
+pub const RDMA_OPTION_ID: c_int = 0;
+pub const RDMA_OPTION_ID_TOS: c_int = 0;
+pub const RDMA_OPTION_ID_AFONLY: c_int = 2;
+pub const RDMA_CM_EVENT_ADDR_RESOLVED: c_uint = 0;
+pub const RDMA_CM_EVENT_ADDR_ERROR: c_uint = 1;
+pub const RDMA_CM_EVENT_ROUTE_RESOLVED: c_uint = 2;
+pub const RDMA_CM_EVENT_ROUTE_ERROR: c_uint = 3;
+pub const RDMA_CM_EVENT_CONNECT_REQUEST: c_uint = 4;
+pub const RDMA_CM_EVENT_CONNECT_ERROR: c_uint = 6;
+pub const RDMA_CM_EVENT_UNREACHABLE: c_uint = 7;
+pub const RDMA_CM_EVENT_REJECTED: c_uint = 8;
+pub const RDMA_CM_EVENT_ESTABLISHED: c_uint = 9;
+pub const RDMA_CM_EVENT_DISCONNECTED: c_uint = 10;
+pub const RDMA_CM_EVENT_DEVICE_REMOVAL: c_uint = 11;
+
+#[repr(C)]
+pub struct ibv_device {
+    pub _ops: [usize; 2],
+    pub node_type: c_int,
+    pub transport_type: c_int,
+}
+
+#[repr(C)]
+pub struct ibv_context {
+    pub device: *mut ibv_device,
+    pub ops: ibv_context_ops,
+    pub cmd_fd: c_int,
+    pub async_fd: c_int,
+}
+
+/// The data path is not exported: the C header calls it through this table.
+#[repr(C)]
+pub struct ibv_context_ops {
+    _before: [usize; 11],
+    pub poll_cq: Option<unsafe extern "C" fn(*mut ibv_cq, c_int, *mut ibv_wc) -> c_int>,
+    pub req_notify_cq: Option<unsafe extern "C" fn(*mut ibv_cq, c_int) -> c_int>,
+    _between: [usize; 12],
+    pub post_send: Option<unsafe extern "C" fn(*mut ibv_qp, *mut ibv_send_wr, *mut *mut ibv_send_wr) -> c_int>,
+    pub post_recv: Option<unsafe extern "C" fn(*mut ibv_qp, *mut ibv_recv_wr, *mut *mut ibv_recv_wr) -> c_int>,
+    _after: [usize; 5],
+}
+
+#[repr(C)]
+#[derive(Default)]
+pub struct ibv_device_attr {
+    _identity: [u64; 12],
+    _versions: [u32; 4],
+    pub max_qp_wr: c_int,
+    _between: [c_int; 4],
+    pub max_cqe: c_int,
+    _after: [u32; 24],
+}
+
+#[repr(C)]
+pub struct ibv_pd {
+    pub context: *mut ibv_context,
+}
+
+#[repr(C)]
+pub struct ibv_cq {
+    pub context: *mut ibv_context,
+}
+
+#[repr(C)]
+pub struct ibv_qp {
+    pub context: *mut ibv_context,
+}
+
+#[repr(C)]
+pub struct ibv_comp_channel {
+    pub context: *mut ibv_context,
+    pub fd: c_int,
+}
+
+#[repr(C)]
+pub struct ibv_mr {
+    pub context: *mut ibv_context,
+    pub pd: *mut ibv_pd,
+    pub addr: *mut c_void,
+    pub length: usize,
+    pub handle: u32,
+    pub lkey: u32,
+    pub rkey: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct ibv_qp_cap {
+    pub max_send_wr: u32,
+    pub max_recv_wr: u32,
+    pub max_send_sge: u32,
+    pub max_recv_sge: u32,
+    pub max_inline_data: u32,
+}
+
+#[repr(C)]
+pub struct ibv_qp_init_attr {
+    pub qp_context: *mut c_void,
+    pub send_cq: *mut ibv_cq,
+    pub recv_cq: *mut ibv_cq,
+    pub srq: *mut c_void,
+    pub cap: ibv_qp_cap,
+    pub qp_type: c_uint,
+    pub sq_sig_all: c_int,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct ibv_sge {
+    pub addr: u64,
+    pub length: u32,
+    pub lkey: u32,
+}
+
+/// With the `rdma` arm of its unions.
+#[repr(C)]
+pub struct ibv_send_wr {
+    pub wr_id: u64,
+    pub next: *mut ibv_send_wr,
+    pub sg_list: *mut ibv_sge,
+    pub num_sge: c_int,
+    pub opcode: c_uint,
+    pub send_flags: c_uint,
+    pub imm_data: [u8; 4],
+    pub remote_addr: u64,
+    pub rkey: u32,
+    pub _other_arms: [u64; 9],
+}
+
+#[repr(C)]
+pub struct ibv_recv_wr {
+    pub wr_id: u64,
+    pub next: *mut ibv_recv_wr,
+    pub sg_list: *mut ibv_sge,
+    pub num_sge: c_int,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct ibv_wc {
+    pub wr_id: u64,
+    pub status: c_uint,
+    pub opcode: c_uint,
+    pub vendor_err: u32,
+    pub byte_len: u32,
+    pub imm_data: [u8; 4],
+    pub qp_num: u32,
+    pub src_qp: u32,
+    pub wc_flags: c_uint,
+    pub _path: [u16; 3],
+}
+
+#[repr(C)]
+pub struct rdma_event_channel {
+    pub fd: c_int,
+}
+
+/// With the first fields of its `route` in place.
+#[repr(C)]
+pub struct rdma_cm_id {
+    pub verbs: *mut ibv_context,
+    pub channel: *mut rdma_event_channel,
+    pub context: *mut c_void,
+    pub qp: *mut ibv_qp,
+    pub src_addr: sockaddr_storage,
+    pub dst_addr: sockaddr_storage,
+}
+
+#[repr(C)]
+pub struct rdma_conn_param {
+    pub private_data: *const c_void,
+    pub private_data_len: u8,
+    pub responder_resources: u8,
+    pub initiator_depth: u8,
+    pub flow_control: u8,
+    pub retry_count: u8,
+    pub rnr_retry_count: u8,
+    pub srq: u8,
+    pub qp_num: u32,
+}
+
+#[repr(C)]
+pub struct rdma_cm_event {
+    pub id: *mut rdma_cm_id,
+    pub listen_id: *mut rdma_cm_id,
+    pub event: c_uint,
+    pub status: c_int,
+    pub param: rdma_conn_param,
+}
+
+/// Hands the list of functions to a macro, so that loading and checking share one list.
+macro_rules! with_functions {
+    ($consumer:ident) => {
+        $consumer! {
+            fn ibv_fork_init() -> c_int;
+            fn ibv_query_device(*mut ibv_context, *mut ibv_device_attr) -> c_int;
+            fn ibv_alloc_pd(*mut ibv_context) -> *mut ibv_pd;
+            fn ibv_dealloc_pd(*mut ibv_pd) -> c_int;
+            fn ibv_reg_mr(*mut ibv_pd, *mut c_void, usize, c_int) -> *mut ibv_mr;
+            fn ibv_dereg_mr(*mut ibv_mr) -> c_int;
+            fn ibv_create_comp_channel(*mut ibv_context) -> *mut ibv_comp_channel;
+            fn ibv_destroy_comp_channel(*mut ibv_comp_channel) -> c_int;
+            fn ibv_create_cq(*mut ibv_context, c_int, *mut c_void, *mut ibv_comp_channel, c_int) -> *mut ibv_cq;
+            fn ibv_destroy_cq(*mut ibv_cq) -> c_int;
+            fn ibv_get_cq_event(*mut ibv_comp_channel, *mut *mut ibv_cq, *mut *mut c_void) -> c_int;
+            fn ibv_ack_cq_events(*mut ibv_cq, c_uint) -> ();
+            fn ibv_wc_status_str(c_uint) -> *const c_char;
+            fn rdma_get_devices(*mut c_int) -> *mut *mut ibv_context;
+            fn rdma_free_devices(*mut *mut ibv_context) -> ();
+            fn rdma_create_event_channel() -> *mut rdma_event_channel;
+            fn rdma_destroy_event_channel(*mut rdma_event_channel) -> ();
+            fn rdma_get_cm_event(*mut rdma_event_channel, *mut *mut rdma_cm_event) -> c_int;
+            fn rdma_ack_cm_event(*mut rdma_cm_event) -> c_int;
+            fn rdma_create_id(*mut rdma_event_channel, *mut *mut rdma_cm_id, *mut c_void, c_uint) -> c_int;
+            fn rdma_destroy_id(*mut rdma_cm_id) -> c_int;
+            fn rdma_set_option(*mut rdma_cm_id, c_int, c_int, *mut c_void, usize) -> c_int;
+            fn rdma_bind_addr(*mut rdma_cm_id, *mut sockaddr) -> c_int;
+            fn rdma_listen(*mut rdma_cm_id, c_int) -> c_int;
+            fn rdma_resolve_addr(*mut rdma_cm_id, *mut sockaddr, *mut sockaddr, c_int) -> c_int;
+            fn rdma_resolve_route(*mut rdma_cm_id, c_int) -> c_int;
+            fn rdma_create_qp(*mut rdma_cm_id, *mut ibv_pd, *mut ibv_qp_init_attr) -> c_int;
+            fn rdma_destroy_qp(*mut rdma_cm_id) -> ();
+            fn rdma_connect(*mut rdma_cm_id, *mut rdma_conn_param) -> c_int;
+            fn rdma_accept(*mut rdma_cm_id, *mut rdma_conn_param) -> c_int;
+            fn rdma_reject(*mut rdma_cm_id, *const c_void, u8) -> c_int;
+            fn rdma_disconnect(*mut rdma_cm_id) -> c_int;
+        }
+    };
+}
+#[cfg(all(test, feature = "check-declarations"))]
+pub(super) use with_functions;
+
+macro_rules! function_table {
+    ($(fn $name:ident($($argument:ty),*) -> $result:ty;)*) => {
+        pub struct Functions {
+            $(pub $name: unsafe extern "C" fn($($argument),*) -> $result,)*
+        }
+
+        impl Functions {
+            /// Fails with the name of a missing function.
+            ///
+            /// # Safety
+            /// `find` must return null or the RDMA libraries' function of the NUL-terminated name.
+            #[allow(unsafe_code)]
+            pub unsafe fn resolve(find: impl Fn(*const c_char) -> *mut c_void) -> Result<Self, &'static str> {
+                Ok(Self {
+                    $($name: {
+                        type Function = unsafe extern "C" fn($($argument),*) -> $result;
+                        let address = find(concat!(stringify!($name), "\0").as_ptr().cast());
+                        // SAFETY: null or the function of this name, whose signature a test checks.
+                        let function = unsafe { std::mem::transmute::<*mut c_void, Option<Function>>(address) };
+                        function.ok_or(stringify!($name))?
+                    },)*
+                })
+            }
+        }
+    };
+}
+with_functions!(function_table);

@@ -1,0 +1,43 @@
+//! Owning wrappers around libibverbs and librdmacm, which are opened on first need and never linked.
+
+#[cfg(all(test, feature = "check-declarations"))]
+mod check;
+mod cm;
+mod completion_queue;
+mod declarations;
+mod descriptor;
+mod domain;
+mod library;
+mod queue_pair;
+pub mod sysfs;
+mod work;
+
+use std::ffi::c_int;
+use std::ptr::NonNull;
+
+pub use cm::{Event, EventChannel, EventKind, Id};
+pub use descriptor::{Uninherited, close_inherited};
+pub use domain::Domain;
+pub use library::Library;
+pub use queue_pair::QueuePair;
+use rustix::io::Errno;
+pub use work::{BATCH, Capacity, Completion, Operation, ReceiveRequest, Remote, SendRequest};
+
+use super::errno;
+
+fn last_errno() -> Errno {
+    errno::from_code(errno::get())
+}
+
+/// librdmacm returns -1 and sets errno, while most verbs return the error number.
+fn check(result: c_int) -> Result<(), Errno> {
+    match result {
+        0 => Ok(()),
+        -1 => Err(last_errno()),
+        number => Err(errno::from_code(number.saturating_abs())),
+    }
+}
+
+fn created<T>(object: *mut T) -> Result<NonNull<T>, Errno> {
+    NonNull::new(object).ok_or_else(last_errno)
+}

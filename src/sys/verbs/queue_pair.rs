@@ -1,0 +1,151 @@
+//! A reliable connected queue pair, with its completion queue and registered memory.
+
+#![allow(unsafe_code)]
+
+use std::ffi::c_int;
+use std::os::fd::BorrowedFd;
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+
+use rustix::io::Errno;
+use rustix::mm::{Advice, madvise};
+
+use super::completion_queue::CompletionQueue;
+use super::declarations::*;
+use super::domain::Region;
+use super::{BATCH, Capacity, Completion, Domain, Id, Operation, ReceiveRequest, Remote, SendRequest, check};
+use crate::sys::memory::Mapping;
+
+pub struct QueuePair {
+    raw: NonNull<ibv_qp>,
+    inline: u32,
+    completions: CompletionQueue,
+    exposed: Region,
+    local: Region,
+    /// Last, because it keeps the device open for the others.
+    id: Arc<Id>,
+}
+
+// SAFETY: verbs objects belong to no thread.
+unsafe impl Send for QueuePair {}
+
+impl QueuePair {
+    /// The peer may write the first `exposed` bytes of `memory`. Work requests use the rest.
+    pub fn new(
+        id: &Arc<Id>,
+        domain: &Arc<Domain>,
+        memory: &Arc<Mapping>,
+        exposed: usize,
+        capacity: Capacity,
+    ) -> Result<Self, Errno> {
+        let span = memory.span();
+        // The device would go on using the old page if a fork made the parent copy it on write.
+        // SAFETY: the advice covers exactly the mapping, which a child never touches.
+        unsafe { madvise(span.as_ptr().cast(), span.len(), Advice::LinuxDontFork) }?;
+        let local = Region::new(domain, memory, exposed..span.len(), IBV_ACCESS_LOCAL_WRITE)?;
+        let exposed = Region::new(domain, memory, 0..exposed, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE)?;
+        let completions = CompletionQueue::new(domain, capacity.sends + capacity.receives)?;
+        let create = |inline| {
+            let mut attributes = ibv_qp_init_attr {
+                qp_context: ptr::null_mut(),
+                send_cq: completions.raw.as_ptr(),
+                recv_cq: completions.raw.as_ptr(),
+                srq: ptr::null_mut(),
+                cap: ibv_qp_cap {
+                    max_send_wr: capacity.sends,
+                    max_recv_wr: capacity.receives,
+                    max_send_sge: 1,
+                    max_recv_sge: 1,
+                    max_inline_data: inline,
+                },
+                qp_type: IBV_QPT_RC,
+                sq_sig_all: 0,
+            };
+            // SAFETY: the completion queue and the regions, which hold the domain, outlive the queue pair.
+            let raw = unsafe { id.create_queue_pair(domain, &mut attributes) }?;
+            Ok::<_, Errno>((raw, attributes.cap.max_inline_data))
+        };
+        // No query tells how much a device can inline.
+        let (raw, inline) = create(capacity.inline).or_else(|_| create(0))?;
+        Ok(Self { raw, inline, completions, exposed, local, id: id.clone() })
+    }
+
+    pub fn remote_key(&self) -> u32 {
+        self.exposed.remote_key()
+    }
+
+    pub fn max_inline(&self) -> u32 {
+        self.inline
+    }
+
+    pub fn post_send(&mut self, request: &SendRequest) -> Result<(), Errno> {
+        let post = self.completions.operations().post_send.ok_or(Errno::NOSYS)?;
+        let (opcode, remote, imm_data) = match request.operation {
+            Operation::Write(remote) => (IBV_WR_RDMA_WRITE, remote, [0; 4]),
+            Operation::WriteWithImmediate(remote, word) => (IBV_WR_RDMA_WRITE_WITH_IMM, remote, word),
+            Operation::Send => (IBV_WR_SEND, Remote::default(), [0; 4]),
+        };
+        let mut element = self.local.element(&request.bytes)?;
+        let mut work = ibv_send_wr {
+            wr_id: request.id,
+            next: ptr::null_mut(),
+            num_sge: c_int::from(element.length > 0),
+            sg_list: &mut element,
+            opcode,
+            send_flags: if request.inline { IBV_SEND_INLINE } else { 0 }
+                | if request.signalled { IBV_SEND_SIGNALED } else { 0 },
+            imm_data,
+            remote_addr: remote.address,
+            rkey: remote.key,
+            _other_arms: [0; 9],
+        };
+        // SAFETY: the request is valid during the call, and its bytes lie in a region that outlives the queue pair.
+        check(unsafe { post(self.raw.as_ptr(), &mut work, &mut ptr::null_mut()) })
+    }
+
+    pub fn post_receives(&mut self, requests: &[ReceiveRequest]) -> Result<(), Errno> {
+        let post = self.completions.operations().post_recv.ok_or(Errno::NOSYS)?;
+        for batch in requests.chunks(BATCH) {
+            let unused = || ibv_recv_wr { wr_id: 0, next: ptr::null_mut(), sg_list: ptr::null_mut(), num_sge: 0 };
+            let mut chain: [_; BATCH] = std::array::from_fn(|_| (unused(), ibv_sge::default()));
+            let mut next = ptr::null_mut();
+            for (request, (work, element)) in batch.iter().zip(&mut chain).rev() {
+                *element = self.local.element(&request.bytes)?;
+                *work =
+                    ibv_recv_wr { wr_id: request.id, next, num_sge: c_int::from(element.length > 0), sg_list: element };
+                next = work;
+            }
+            // SAFETY: the chain is valid during the call, and its buffers lie in a region that outlives the queue pair.
+            check(unsafe { post(self.raw.as_ptr(), next, &mut ptr::null_mut()) })?;
+        }
+        Ok(())
+    }
+
+    /// Appends at most [`BATCH`] completions.
+    pub fn poll(&mut self, completions: &mut Vec<Completion>) -> Result<(), Errno> {
+        self.completions.poll(completions)
+    }
+
+    pub fn take_event(&mut self) -> bool {
+        self.completions.take_event()
+    }
+
+    pub fn request_event(&mut self) -> Result<(), Errno> {
+        self.completions.request_event()
+    }
+
+    pub fn channel(&self) -> BorrowedFd<'_> {
+        self.completions.fd()
+    }
+
+    pub fn disconnect(&mut self) {
+        self.id.disconnect();
+    }
+}
+
+impl Drop for QueuePair {
+    fn drop(&mut self) {
+        // SAFETY: this is the id's queue pair, and `raw` is not used again.
+        unsafe { self.id.destroy_queue_pair() };
+    }
+}
