@@ -137,7 +137,8 @@ DIRECT_CASE(bad_option_arguments_are_refused)
     CHECK_ERRNO(setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &value, 1), EINVAL);
     CHECK_ERRNO(setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, null, sizeof value), EFAULT);
     CHECK_ERRNO(setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &value, sizeof value), EINVAL);
-    CHECK_ERRNO(setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &(struct timeval){0, 1000000}, sizeof(struct timeval)),
+    CHECK_ERRNO(setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &(struct timeval){0, 1000000},
+                           sizeof(struct timeval)),
                 EDOM);
     CHECK_ERRNO(setsockopt(fd, SOL_SOCKET, 9999, &value, sizeof value), ENOPROTOOPT);
     CHECK_ERRNO(getsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &value, null), EFAULT);
@@ -195,11 +196,13 @@ DIRECT_CASE(bad_epoll_arguments_are_refused)
     CHECK_ERRNO(epoll_ctl(set, 99, fd, &event), EINVAL);
     CHECK_ERRNO(epoll_ctl(-1, EPOLL_CTL_ADD, fd, &event), EBADF);
     CHECK_ERRNO(epoll_ctl(pair.client.fd, EPOLL_CTL_ADD, fd, &event), EINVAL);
-    CHECK_ERRNO(epoll_ctl(set, EPOLL_CTL_ADD, fd, &(struct epoll_event){.events = EPOLLEXCLUSIVE | EPOLLONESHOT}),
+    CHECK_ERRNO(epoll_ctl(set, EPOLL_CTL_ADD, fd,
+                          &(struct epoll_event){.events = EPOLLEXCLUSIVE | EPOLLONESHOT}),
                 EINVAL);
     CHECK_OK(epoll_ctl(set, EPOLL_CTL_ADD, fd, &event));
     CHECK_ERRNO(epoll_ctl(set, EPOLL_CTL_ADD, fd, &event), EEXIST);
-    CHECK_ERRNO(epoll_ctl(set, EPOLL_CTL_MOD, fd, &(struct epoll_event){.events = EPOLLEXCLUSIVE}), EINVAL);
+    CHECK_ERRNO(epoll_ctl(set, EPOLL_CTL_MOD, fd, &(struct epoll_event){.events = EPOLLEXCLUSIVE}),
+                EINVAL);
     CHECK_ERRNO(epoll_wait(set, &event, minus_one + 1, 0), EINVAL);
     CHECK_ERRNO(epoll_wait(set, &event, minus_one, 0), EINVAL);
     CHECK_ERRNO(epoll_wait(set, null, 1, 0), EFAULT);

@@ -21,10 +21,12 @@ DIRECT_CASE(vectors_of_1024_pieces)
     for (int by_header = 0; by_header < 2; by_header++) {
         for (int i = 0; i < PIECES; i++)
             stream_produce(&pair.client.out, vector[i].iov_base, PIECE);
-        CHECK_EQ(by_header ? sendmsg(pair.client.fd, &header, 0) : writev(pair.client.fd, vector, PIECES),
+        CHECK_EQ(by_header ? sendmsg(pair.client.fd, &header, 0)
+                           : writev(pair.client.fd, vector, PIECES),
                  sizeof pieces);
         await_unread(pair.server.fd, UNREAD + sizeof pieces);
-        CHECK_EQ(by_header ? recvmsg(pair.server.fd, &header, 0) : readv(pair.server.fd, vector, PIECES),
+        CHECK_EQ(by_header ? recvmsg(pair.server.fd, &header, 0)
+                           : readv(pair.server.fd, vector, PIECES),
                  sizeof pieces);
         for (int i = 0; i < PIECES; i++)
             stream_consume(&pair.server.in, vector[i].iov_base, PIECE);
@@ -88,14 +90,18 @@ DIRECT_CASE(receive_reports_no_address_control_or_flags)
     struct pair pair = pair_with_unread();
     char buffer[10], control[64];
     struct address from = {.length = sizeof from.storage};
-    CHECK_EQ(recvfrom(pair.server.fd, buffer, sizeof buffer, 0, SOCKADDR(&from), &from.length), sizeof buffer);
+    CHECK_EQ(recvfrom(pair.server.fd, buffer, sizeof buffer, 0, SOCKADDR(&from), &from.length),
+             sizeof buffer);
     CHECK_EQ(from.length, 0);
     stream_consume(&pair.server.in, buffer, sizeof buffer);
 
     struct msghdr header = {
-        .msg_name = &from.storage, .msg_namelen = sizeof from.storage,
-        .msg_iov = &(struct iovec){buffer, sizeof buffer}, .msg_iovlen = 1,
-        .msg_control = control, .msg_controllen = sizeof control,
+        .msg_name = &from.storage,
+        .msg_namelen = sizeof from.storage,
+        .msg_iov = &(struct iovec){buffer, sizeof buffer},
+        .msg_iovlen = 1,
+        .msg_control = control,
+        .msg_controllen = sizeof control,
         .msg_flags = MSG_TRUNC,
     };
     CHECK_EQ(recvmsg(pair.server.fd, &header, 0), sizeof buffer);
@@ -116,7 +122,8 @@ static void batch_prepare(struct batch *batch)
 {
     for (int i = 0; i < BATCH; i++) {
         batch->vectors[i] = (struct iovec){batch->parts[i], PART};
-        batch->messages[i] = (struct mmsghdr){.msg_hdr = {.msg_iov = &batch->vectors[i], .msg_iovlen = 1}};
+        batch->messages[i] =
+            (struct mmsghdr){.msg_hdr = {.msg_iov = &batch->vectors[i], .msg_iovlen = 1}};
     }
 }
 

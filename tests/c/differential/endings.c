@@ -190,7 +190,8 @@ static void close_lingering(struct pair *pair, int seconds)
 {
     struct linger linger = {.l_onoff = 1, .l_linger = seconds}, stored;
     CHECK_OK(setsockopt(pair->client.fd, SOL_SOCKET, SO_LINGER, &linger, sizeof linger));
-    CHECK_OK(getsockopt(pair->client.fd, SOL_SOCKET, SO_LINGER, &stored, &(socklen_t){sizeof stored}));
+    CHECK_OK(
+        getsockopt(pair->client.fd, SOL_SOCKET, SO_LINGER, &stored, &(socklen_t){sizeof stored}));
     CHECK_EQ(memcmp(&stored, &linger, sizeof linger), 0);
     end_receive(&pair->client, UNREAD);
     CHECK_PATH(pair->client.fd);

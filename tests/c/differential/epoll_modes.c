@@ -262,6 +262,7 @@ DIRECT_CASE(exclusive_sees_unread_bytes_and_cannot_be_modified)
     struct pair pair = pair_with_unread();
     int fd = pair.server.fd, set = set_with(fd, EPOLLIN | EPOLLEXCLUSIVE);
     EXPECT_EVENT(set, fd, EPOLLIN);
-    CHECK_ERRNO(epoll_ctl(set, EPOLL_CTL_MOD, fd, &(struct epoll_event){.events = EPOLLIN}), EINVAL);
+    CHECK_ERRNO(epoll_ctl(set, EPOLL_CTL_MOD, fd, &(struct epoll_event){.events = EPOLLIN}),
+                EINVAL);
     finish_fast(&pair);
 }

@@ -42,7 +42,8 @@ DIRECT_CASE(set_made_by_epoll_create_or_syscall_works)
     int fd = pair.server.fd;
     int sets[] = {CHECK_OK(epoll_create(1)), CHECK_OK(syscall(SYS_epoll_create1, 0))};
     for (size_t i = 0; i < COUNT(sets); i++) {
-        CHECK_OK(syscall(SYS_epoll_ctl, sets[i], EPOLL_CTL_ADD, fd, &(struct epoll_event){EPOLLIN, {.fd = fd}}));
+        CHECK_OK(syscall(SYS_epoll_ctl, sets[i], EPOLL_CTL_ADD, fd,
+                         &(struct epoll_event){EPOLLIN, {.fd = fd}}));
         EXPECT_EVENT(sets[i], fd, EPOLLIN);
     }
     finish_fast(&pair);
@@ -51,7 +52,8 @@ DIRECT_CASE(set_made_by_epoll_create_or_syscall_works)
 DIRECT_CASE(each_set_has_its_own_edge)
 {
     struct pair pair = pair_with_unread();
-    int fd = pair.server.fd, first = set_with(fd, EPOLLIN | EPOLLET), second = set_with(fd, EPOLLIN | EPOLLET);
+    int fd = pair.server.fd, first = set_with(fd, EPOLLIN | EPOLLET),
+        second = set_with(fd, EPOLLIN | EPOLLET);
     for (int round = 0; round < 3; round++) {
         AWAIT_EVENT(first, fd, EPOLLIN);
         EXPECT_NO_EVENT(first);
@@ -200,7 +202,8 @@ DIRECT_CASE(socket_added_during_a_sleep_wakes_it_later)
 {
     struct pair pair = pair_with_unread();
     end_receive(&pair.server, UNREAD);
-    await_change((struct change){CHECK_OK(epoll_create1(0)), EPOLL_CTL_ADD, pair.server.fd, &pair.client});
+    await_change(
+        (struct change){CHECK_OK(epoll_create1(0)), EPOLL_CTL_ADD, pair.server.fd, &pair.client});
     finish_fast(&pair);
 }
 
@@ -215,7 +218,8 @@ DIRECT_CASE(socket_deleted_during_a_sleep_is_not_reported)
 {
     struct pair pair = pair_with_unread();
     end_receive(&pair.server, UNREAD);
-    struct change change = {set_with(pair.server.fd, EPOLLIN), EPOLL_CTL_DEL, pair.server.fd, &pair.client};
+    struct change change = {set_with(pair.server.fd, EPOLLIN), EPOLL_CTL_DEL, pair.server.fd,
+                            &pair.client};
     pthread_t other = once_asleep(delete_then_wake_otherwise, &change);
     AWAIT_EVENT(change.set, pair.client.fd, EPOLLOUT);
     join(other);

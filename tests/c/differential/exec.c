@@ -25,7 +25,8 @@
     }                                                                         \
     SUCCESSION_CASES(name##_by_the_only_holder, check_succession)
 
-#define LISTED argv[0], argv[1], argv[2], argv[3], argv[4], argv[5], argv[6], argv[7], argv[8], argv[9], NULL
+#define LISTED \
+    argv[0], argv[1], argv[2], argv[3], argv[4], argv[5], argv[6], argv[7], argv[8], argv[9], NULL
 
 EXEC_CASES(execve, execve(argv[0], argv, environ))
 EXEC_CASES(execv, execv(argv[0], argv))
@@ -75,7 +76,8 @@ static void by_vfork_dup_and_exec(struct end *end)
 }
 SUCCESSION_CASES(vfork_dup_and_exec, check_succession)
 
-static void spawn_with_file_action(struct end *end, __typeof__(posix_spawn) spawn, int input, int output)
+static void spawn_with_file_action(struct end *end, __typeof__(posix_spawn) spawn, int input,
+                                   int output)
 {
     char **argv = successor_command(end, input, output, UNREAD)->argv;
     posix_spawn_file_actions_t actions;

@@ -112,7 +112,8 @@ CASE(splice_into_a_socket_keeps_the_order)
     CHECK_OK(pipe(pipes));
     for (int round = 0; round < 10; round++) {
         stream_write(&pair.client.out, pipes[1], MESSAGE);
-        CHECK_EQ(splice(pipes[0], NULL, pair.client.fd, NULL, BULK, round % 2 ? SPLICE_F_MORE : 0), MESSAGE);
+        CHECK_EQ(splice(pipes[0], NULL, pair.client.fd, NULL, BULK, round % 2 ? SPLICE_F_MORE : 0),
+                 MESSAGE);
         end_send(&pair.client, MESSAGE);
         end_receive(&pair.server, 2 * MESSAGE);
     }

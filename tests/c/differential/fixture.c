@@ -125,7 +125,8 @@ static void note_signal(int signal)
 
 void count_signal(int signal, int flags)
 {
-    CHECK_OK(sigaction(signal, &(struct sigaction){.sa_handler = note_signal, .sa_flags = flags}, NULL));
+    CHECK_OK(
+        sigaction(signal, &(struct sigaction){.sa_handler = note_signal, .sa_flags = flags}, NULL));
 }
 
 void block_signal(int signal)

@@ -42,7 +42,8 @@ struct pair pair_with_unread(void);
 
 /* The ends of a case. Each verifies what is unread and that traffic still flows. */
 void finish_fast(struct pair *pair);
-void finish_fast_again(struct pair *pair); /* after a fork, which leaves the fast path for a while */
+void finish_fast_again(
+    struct pair *pair); /* after a fork, which leaves the fast path for a while */
 void finish_on_any_path(struct pair *pair); /* after a call that may demote */
 
 void ping_pong(struct pair *pair, int rounds);

@@ -21,7 +21,8 @@ static void library_set_up(void)
 
 static void library_set_up_with_parameters(void)
 {
-    CHECK_EQ(io_uring_queue_init_params(RING_ENTRIES, &library_ring, &(struct io_uring_params){0}), 0);
+    CHECK_EQ(io_uring_queue_init_params(RING_ENTRIES, &library_ring, &(struct io_uring_params){0}),
+             0);
 }
 
 static int library_run(const struct io_uring_sqe *request)
@@ -54,7 +55,8 @@ static void raw_set_up(void)
 {
     raw.fd = CHECK_OK(syscall(SYS_io_uring_setup, RING_ENTRIES, &raw.layout));
     CHECK(raw.layout.features & IORING_FEAT_SINGLE_MMAP);
-    raw.queues = map_ring(raw.layout.sq_off.array + RING_ENTRIES * sizeof(unsigned), IORING_OFF_SQ_RING);
+    raw.queues =
+        map_ring(raw.layout.sq_off.array + RING_ENTRIES * sizeof(unsigned), IORING_OFF_SQ_RING);
     raw.requests = map_ring(RING_ENTRIES * sizeof *raw.requests, IORING_OFF_SQES);
 }
 
@@ -63,7 +65,8 @@ static int raw_run(const struct io_uring_sqe *request)
 {
     struct io_uring_cqe *completions = (void *)(raw.queues + raw.layout.cq_off.cqes);
     raw.requests[0] = *request;
-    __atomic_store_n((unsigned *)(raw.queues + raw.layout.sq_off.tail), raw.done + 1, __ATOMIC_RELEASE);
+    __atomic_store_n((unsigned *)(raw.queues + raw.layout.sq_off.tail), raw.done + 1,
+                     __ATOMIC_RELEASE);
     CHECK_EQ(syscall(SYS_io_uring_enter, raw.fd, 1, 1, IORING_ENTER_GETEVENTS, NULL, 0), 1);
     int result = completions[raw.done++ % raw.layout.cq_entries].res;
     __atomic_store_n((unsigned *)(raw.queues + raw.layout.cq_off.head), raw.done, __ATOMIC_RELEASE);

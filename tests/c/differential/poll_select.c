@@ -1,4 +1,6 @@
 /* The particulars of poll and select. */
+#include <stdatomic.h>
+
 #include "fixture.h"
 
 DIRECT_CASE(poll_fills_in_each_entry)
@@ -113,6 +115,37 @@ DIRECT_CASE(timeouts_below_a_millisecond_are_not_cut_short)
         CHECK_GE(now_us() - middle, microseconds);
     }
     finish_fast(&pair);
+}
+
+static atomic_bool waits_are_over;
+
+static void keep_busy(void *pair)
+{
+    pair_drain(pair);
+    while (!waits_are_over)
+        ping_pong(pair, 1);
+}
+
+DIRECT_CASE(other_traffic_neither_shortens_nor_renews_a_timeout)
+{
+    struct pair idle = pair_with_unread(), busy = pair_with_unread();
+    int fd = idle.server.fd, set = CHECK_OK(epoll_create1(0));
+    struct epoll_event event = {.events = EPOLLIN};
+    CHECK_OK(epoll_ctl(set, EPOLL_CTL_ADD, fd, &event));
+    end_receive(&idle.server, UNREAD);
+    pthread_t other = once_asleep(keep_busy, &busy);
+
+    int64_t start = now_ms();
+    CHECK_EQ(poll_one(fd, POLLIN, SHORT_WAIT_MS), 0);
+    int64_t middle = now_ms();
+    CHECK_GE(middle - start, SHORT_WAIT_MS);
+    CHECK_EQ(epoll_wait(set, &event, 1, SHORT_WAIT_MS), 0);
+    CHECK_GE(now_ms() - middle, SHORT_WAIT_MS);
+
+    waits_are_over = true;
+    join(other);
+    finish_fast(&idle);
+    finish_fast(&busy);
 }
 
 DIRECT_CASE(nonblocking_connection_is_promoted_under_poll)

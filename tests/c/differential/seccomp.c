@@ -22,9 +22,11 @@ static struct sock_fprog *program_allowing(const int *allowed, size_t count)
 {
     static struct sock_filter code[2 * MAX_ALLOWED + 2];
     static struct sock_fprog program = {.filter = code};
-    code[program.len++] = (struct sock_filter)BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr));
+    code[program.len++] =
+        (struct sock_filter)BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr));
     for (size_t i = 0; i < count; i++) {
-        code[program.len++] = (struct sock_filter)BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, allowed[i], 0, 1);
+        code[program.len++] =
+            (struct sock_filter)BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, allowed[i], 0, 1);
         code[program.len++] = (struct sock_filter)BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW);
     }
     code[program.len++] = (struct sock_filter)BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_KILL_PROCESS);
@@ -95,7 +97,8 @@ static void check_filter(void (*install)(const int *, size_t), int wait_call, bo
     plan.install = install;
     plan.wait_call = wait_call;
     plan.unread = promoted ? UNREAD : 0;
-    struct remote remote = promoted ? remote_start(serve_filtered) : remote_start_cold(serve_filtered);
+    struct remote remote =
+        promoted ? remote_start(serve_filtered) : remote_start_cold(serve_filtered);
     filtered_process = remote.process;
     check_failure_hook = report_filtered_process;
     signal(SIGPIPE, SIG_IGN);

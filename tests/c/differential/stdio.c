@@ -99,7 +99,8 @@ CASE(fdopen_after_the_peer_has_closed)
 CASE(hand_over_keeps_duplicates_flags_and_epoll_entries)
 {
     struct pair pair = pair_with_unread();
-    int fd = pair.server.fd, copy = CHECK_OK(fcntl(fd, F_DUPFD_CLOEXEC, 0)), set = set_with(copy, EPOLLIN);
+    int fd = pair.server.fd, copy = CHECK_OK(fcntl(fd, F_DUPFD_CLOEXEC, 0)),
+        set = set_with(copy, EPOLLIN);
     set_nonblocking(fd, true);
     open_stream(fd, "r");
     CHECK_EQ(fcntl(fd, F_GETFD), 0);

@@ -29,7 +29,8 @@ struct command *successor_command(struct end *end, int input, int output, size_t
     const unsigned long long numbers[] = {
         input, end->in.key, end->in.offset, output, end->out.key, end->out.offset, unread,
     };
-    size_t used = snprintf(command.line, sizeof command.line, "'%s' --role successor", own_program());
+    size_t used =
+        snprintf(command.line, sizeof command.line, "'%s' --role successor", own_program());
     for (size_t i = 0; i < COUNT(numbers); i++) {
         CHECK_LT(used + sizeof command.numbers[i], sizeof command.line);
         sprintf(command.numbers[i], "%llu", numbers[i]);

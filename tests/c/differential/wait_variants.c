@@ -25,7 +25,8 @@ static struct selection selection_of(const struct pollfd *fds, int count)
     return selection;
 }
 
-static int report_selection(int result, const struct selection *selection, struct pollfd *fds, int count)
+static int report_selection(int result, const struct selection *selection, struct pollfd *fds,
+                            int count)
 {
     for (int i = 0; i < count; i++)
         fds[i].revents = (FD_ISSET(fds[i].fd, &selection->in) ? POLLIN : 0) |
@@ -37,7 +38,8 @@ static int epoll_set_of(struct pollfd *fds, int count)
 {
     int set = CHECK_OK(epoll_create1(0));
     for (int i = 0; i < count; i++) {
-        CHECK_OK(epoll_ctl(set, EPOLL_CTL_ADD, fds[i].fd, &(struct epoll_event){fds[i].events, {.u32 = i}}));
+        CHECK_OK(epoll_ctl(set, EPOLL_CTL_ADD, fds[i].fd,
+                           &(struct epoll_event){fds[i].events, {.u32 = i}}));
         fds[i].revents = 0;
     }
     return set;
@@ -103,7 +105,8 @@ static void check_wake_ups(waiter wait)
 
     count_signal(SIGUSR1, SA_RESTART);
     other = once_asleep(interrupt_main_thread, NULL);
-    CHECK_ERRNO(wait(&(struct pollfd){.fd = pair.server.fd, .events = POLLIN}, 1, LONG_WAIT_MS), EINTR);
+    CHECK_ERRNO(wait(&(struct pollfd){.fd = pair.server.fd, .events = POLLIN}, 1, LONG_WAIT_MS),
+                EINTR);
     join(other);
 
     fill_until_full(&pair.client);
@@ -176,11 +179,12 @@ WAITER(epoll_pwait, BY_EPOLL(epoll_pwait(set, events, MAX_WAITED, timeout_ms, NU
 WAITER(epoll_pwait2, BY_EPOLL(epoll_pwait2(set, events, MAX_WAITED, TIMESPEC, NULL)))
 
 WAITER(syscall_ppoll, syscall(SYS_ppoll, fds, count, TIMESPEC, NULL, KERNEL_SIGSET_BYTES))
-WAITER(syscall_pselect6, BY_SELECT(syscall(SYS_pselect6, s.limit, &s.in, &s.out, NULL, TIMESPEC, NULL)))
-WAITER(syscall_epoll_pwait,
-       BY_EPOLL(syscall(SYS_epoll_pwait, set, events, MAX_WAITED, timeout_ms, NULL, KERNEL_SIGSET_BYTES)))
-WAITER(syscall_epoll_pwait2,
-       BY_EPOLL(syscall(SYS_epoll_pwait2, set, events, MAX_WAITED, TIMESPEC, NULL, KERNEL_SIGSET_BYTES)))
+WAITER(syscall_pselect6,
+       BY_SELECT(syscall(SYS_pselect6, s.limit, &s.in, &s.out, NULL, TIMESPEC, NULL)))
+WAITER(syscall_epoll_pwait, BY_EPOLL(syscall(SYS_epoll_pwait, set, events, MAX_WAITED, timeout_ms,
+                                             NULL, KERNEL_SIGSET_BYTES)))
+WAITER(syscall_epoll_pwait2, BY_EPOLL(syscall(SYS_epoll_pwait2, set, events, MAX_WAITED, TIMESPEC,
+                                              NULL, KERNEL_SIGSET_BYTES)))
 #ifdef SYS_poll
 WAITER(syscall_poll, syscall(SYS_poll, fds, count, timeout_ms))
 WAITER(syscall_select, BY_SELECT(syscall(SYS_select, s.limit, &s.in, &s.out, NULL, TIMEVAL)))

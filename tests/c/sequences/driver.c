@@ -108,9 +108,11 @@ void run_sequence(const struct sequence *sequence)
 static void report_failure(uint64_t seed)
 {
     struct sequence sequence = sequence_generate(seed);
-    fprintf(stderr, "seed %" PRIu64 " failed. Replay it with: --role seeds %" PRIu64 " 1\n", seed, seed);
+    fprintf(stderr, "seed %" PRIu64 " failed. Replay it with: --role seeds %" PRIu64 " 1\n", seed,
+            seed);
     bool shrunk = shrink_failure(&sequence);
-    fputs(shrunk ? "Shrunk, for regressions.c or --role replay:\n" : "It did not fail again alone:\n",
+    fputs(shrunk ? "Shrunk, for regressions.c or --role replay:\n"
+                 : "It did not fail again alone:\n",
           stderr);
     fprintf(stderr, "REGRESSION(seed_%" PRIu64 ", \"", seed);
     sequence_print(&sequence, stderr);
@@ -122,7 +124,8 @@ static void report_failure(uint64_t seed)
 
 static void report_success(const struct tally *tally, uint64_t count)
 {
-    printf("%" PRIu64 " sequences, %" PRIu64 " steps, no difference\n", tally->sequences, tally->steps);
+    printf("%" PRIu64 " sequences, %" PRIu64 " steps, no difference\n", tally->sequences,
+           tally->steps);
     printf("fast path: %" PRIu64 " sequences, %" PRIu64 " of %" PRIu64 " sends, %" PRIu64
            " of %" PRIu64 " bytes\n",
            tally->fast_sequences, tally->fast_sends, tally->sends, tally->fast_bytes, tally->bytes);

@@ -14,7 +14,8 @@ static const struct timespec *timeout_of(const struct step *step, bool sure_to_r
 
 void do_poll(const struct step *step)
 {
-    const struct timespec *timeout = timeout_of(step, model_receive_returns(&world->model, step->end));
+    const struct timespec *timeout =
+        timeout_of(step, model_receive_returns(&world->model, step->end));
     struct pollfd entry = {world_fd(step), POLLIN | POLLRDHUP, -1};
     int ready = step->wait ? ppoll(&entry, 1, timeout, NULL) : poll(&entry, 1, 0);
     CHECK_EQ(ready, entry.revents != 0);
@@ -97,7 +98,8 @@ void do_epoll_delete(const struct step *step)
 
 void do_epoll_wait(const struct step *step)
 {
-    const struct timespec *timeout = timeout_of(step, model_epoll_returns(&world->model, step->end));
+    const struct timespec *timeout =
+        timeout_of(step, model_epoll_returns(&world->model, step->end));
     int set = world->holders[step->end].epoll;
     struct epoll_event events[2];
     int ready = CHECK_OK(step->wait && timeout ? epoll_pwait2(set, events, 2, timeout, NULL)

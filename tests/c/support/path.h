@@ -1,4 +1,4 @@
-/* Which path a connection is on. TEST_PATH (tcp, shm or rdma; default tcp) names the expected one. */
+/* The path of a connection. TEST_PATH (tcp, shm or rdma; default tcp) names the expected one. */
 #pragma once
 
 #include <stdbool.h>

@@ -72,6 +72,8 @@ void await_asleep(pid_t thread)
         const char *name_end = strrchr(stat, ')');
         if (name_end && name_end[2] == 'S')
             break;
+        if (name_end && name_end[2] == 'Z')
+            FAIL("%d has ended instead of going to sleep", thread);
         sched_yield();
     }
     CHECK_OK(close(fd));
