@@ -155,7 +155,7 @@ ROWS = [
     ),
     Row(
         "busy-connections",
-        "1,000 busy connections",
+        "1,000 busy connections against 100",
         {f"{n:,} busy": partial(workloads.echo, preloaded="both", busy=n) for n in (100, 1000)},
         [rate(0.7)],
     ),
