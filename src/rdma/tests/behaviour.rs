@@ -78,13 +78,12 @@ fn closing_with_unread_bytes_resets_only_a_peer_that_would_notice() {
 
 #[test]
 fn small_writes_are_whole_and_large_ones_stop_at_the_window() {
-    let (a, _b, _) = Setup::new(&Options { receive_buffer: Some(10_000), ..Options::default() }).connect();
-    assert_eq!(
-        (send(&a, &[0; 9_990]), send(&a, &[0; 5_000]), send(&a, &[0; 5_000])),
-        (Ok(9_990), Ok(10), Err(Errno::AGAIN))
-    );
-    assert_eq!(a.readiness().events, PollFlags::empty());
-    assert_eq!((send(&a, &[0; 3_000]), send(&a, &[0; 3_000]), a.unsent()), (Ok(3_000), Err(Errno::AGAIN), 3_000));
+    let setup = Setup::new(&Options { receive_buffer: Some(10_000), ..Options::default() });
+    for (size, taken, unsent) in [(5_000, 10, 0), (3_000, 3_000, 2_990)] {
+        let (a, _b, _) = setup.connect();
+        assert_eq!((send(&a, &[0; 9_990]), send(&a, &vec![0; size]), a.unsent()), (Ok(9_990), Ok(taken), unsent));
+        assert_eq!((send(&a, b"x"), a.readiness().events), (Err(Errno::AGAIN), PollFlags::empty()));
+    }
 }
 
 #[test]

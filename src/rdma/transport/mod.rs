@@ -187,17 +187,16 @@ impl Transport {
 
     /// How much of a write to take.
     ///
-    /// Bytes beyond the peer's window leave only when its application reads, and an exit would have to wait
-    /// for that. So only small writes, which must not be split, may go beyond it.
+    /// Bytes beyond the peer's window leave only when its application reads, so they need the service thread,
+    /// and an exit would have to wait for them. Only a small write, which must not be split, goes beyond it.
     fn allowance(&self, wanted: usize) -> usize {
-        let (window, free) = (self.protocol.window(), self.end.sends.free_bytes());
+        let (room, free) = (self.protocol.window().saturating_sub(self.unsent()), self.end.sends.free_bytes());
         if wanted > self.small_write() {
-            wanted.min(free).min(window.saturating_sub(self.unsent()))
-        } else if wanted <= free && self.unsent() + wanted <= window.saturating_add(SMALL_WRITE) {
-            wanted
-        } else {
-            0
+            return wanted.min(free).min(room);
         }
+        // TCP buffers this much however small the peer's buffer is.
+        let cushioned = (self.peer.first_buffer.length as usize) < SMALL_WRITE && self.unsent() + wanted <= SMALL_WRITE;
+        if wanted <= free && (room > 0 || cushioned) { wanted } else { 0 }
     }
 
     pub fn write(&mut self, source: &mut Source) -> usize {
