@@ -31,6 +31,8 @@ impl Deadline {
 pub struct Ticks(u64);
 
 impl Ticks {
+    pub const ZERO: Self = Self(0);
+
     #[inline(always)]
     pub fn now() -> Self {
         // SAFETY: the instructions only read a counter that Linux leaves open to programs.

@@ -52,8 +52,10 @@ unsafe impl dlmalloc::Allocator for Pages {
 
 static HEAP: Lock<Dlmalloc<Pages>> = Lock::new(Dlmalloc::new_with_allocator(Pages));
 
+pub type Held = Guard<'static, Dlmalloc<Pages>>;
+
 /// The innermost lock of the library. Nothing may allocate while it is held.
-pub fn lock() -> Guard<'static, Dlmalloc<Pages>> {
+pub fn lock() -> Held {
     HEAP.lock()
 }
 

@@ -1,7 +1,7 @@
 //! One line for each event, on stderr or in `RSRS_LOG_FILE`.
 
 use super::private::PrivateFd;
-use super::{Fd, Result, process};
+use super::{Fd, Result, kernel, process};
 use once_cell::race::OnceBox;
 use rustix::fs::{self, Mode, OFlags};
 use std::ffi::OsStr;
@@ -28,16 +28,13 @@ const STDERR: Fd = Fd(2);
 static LEVEL: AtomicU8 = AtomicU8::new(Level::Off as u8);
 static TARGET: OnceBox<Target> = OnceBox::new();
 
-fn stderr_identity() -> Result<(u64, u64)> {
-    fs::fstat(STDERR).map(|status| (status.st_dev, status.st_ino))
-}
-
 /// Chooses where lines go. If the file cannot be opened they go to stderr.
 pub fn open(file: Option<&OsStr>) -> Result<()> {
     let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::APPEND | OFlags::CLOEXEC | OFlags::NOCTTY;
     let opened = file.map(|path| PrivateFd::new(fs::open(path, flags, Mode::from_raw_mode(0o666))?)).transpose();
     let outcome = opened.as_ref().map(drop).map_err(|&error| error);
-    if let Some(target) = opened.ok().flatten().map(Target::File).or_else(|| stderr_identity().ok().map(Target::Stderr))
+    if let Some(target) =
+        opened.ok().flatten().map(Target::File).or_else(|| kernel::identity(STDERR).ok().map(Target::Stderr))
     {
         let _ = TARGET.set(Box::new(target));
     }
@@ -67,7 +64,7 @@ pub fn write(level: Level, message: Arguments) {
     line.push('\n');
     let _ = match TARGET.get() {
         Some(Target::File(file)) => rustix::io::write(file, line.as_bytes()),
-        Some(Target::Stderr(identity)) if stderr_identity() == Ok(*identity) => {
+        Some(Target::Stderr(identity)) if kernel::identity(STDERR) == Ok(*identity) => {
             rustix::io::write(STDERR, line.as_bytes())
         }
         _ => return,

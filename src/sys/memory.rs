@@ -6,6 +6,7 @@ use rustix::fd::AsFd;
 use rustix::mm::{self, MapFlags, ProtFlags};
 use std::marker::PhantomData;
 use std::ptr;
+use std::sync::atomic::AtomicU32;
 
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
@@ -42,6 +43,12 @@ impl Mapping {
         // SAFETY: the kernel chooses the address, so nothing is replaced.
         let start = unsafe { mm::mmap(ptr::null_mut(), len, READ_WRITE, MapFlags::SHARED, file, 0) }?;
         Ok(Self { start: start.cast(), len })
+    }
+
+    /// The pages as words that other processes may change.
+    pub fn words(&self) -> &[AtomicU32] {
+        // SAFETY: the pages are aligned and initialised, and any bits are a valid atomic.
+        unsafe { std::slice::from_raw_parts(self.start.cast(), self.len / size_of::<AtomicU32>()) }
     }
 
     pub fn span(&self) -> Span<'_> {

@@ -3,17 +3,25 @@
 pub mod buffer;
 pub mod clock;
 pub mod critical;
+pub mod detach;
+pub mod diag;
 pub mod errno;
 pub mod heap;
+pub mod kernel;
 pub mod lock;
 pub mod log;
 pub mod memory;
 pub mod private;
 pub mod process;
 pub mod real;
+pub mod settings;
 pub mod signal;
 pub mod slots;
+pub mod sync;
+pub mod table;
+pub mod tcp;
 pub mod thread;
+pub mod verbs;
 
 use rustix::fd::{AsFd, BorrowedFd, RawFd};
 pub use rustix::io::{Errno, Result};

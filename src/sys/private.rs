@@ -15,8 +15,10 @@ use std::ptr;
 use std::sync::atomic::AtomicI32;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 
-/// Higher numbers would make the kernel's table, which every fork copies, needlessly large.
-const USUAL_FLOOR: u64 = 4096;
+/// Where our numbers start while the program has few descriptors. Beyond `FD_SETSIZE` they would
+/// grow the kernel's table, and `select(getdtablesize(), ..)` would read past its sets.
+const LOW_FLOOR: u64 = 768;
+const HIGH_FLOOR: u64 = 4096;
 
 /// For each number of ours, the place where its owner reads it.
 static HOMES: Slots<AtomicI32> = Slots::new();
@@ -40,7 +42,8 @@ pub fn within(range: RangeInclusive<RawFd>) -> impl Iterator<Item = RawFd> {
 fn relocate(home: &AtomicI32) -> Result<()> {
     let old = home.load(Acquire);
     let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-    let floor = (limit - limit / 4).min(USUAL_FLOOR) as RawFd;
+    let wanted = if old < 512 { LOW_FLOOR } else { HIGH_FLOOR.max(2 * old as u64) };
+    let floor = wanted.min(limit - limit / 4) as RawFd;
     let new = rustix::io::fcntl_dupfd_cloexec(Fd(old), floor)?;
     let slot = HOMES.find_or_add(rustix::fd::AsRawFd::as_raw_fd(&new)).ok_or(Errno::NOMEM)?;
     slot.store(ptr::from_ref(home).cast_mut(), Release);

@@ -1,5 +1,10 @@
 //! Facts about the calling process.
+#![allow(unsafe_code)]
 
+use super::kernel;
+use once_cell::race::OnceBool;
+use std::ffi::{CStr, OsString};
+use std::os::unix::ffi::OsStringExt;
 use std::sync::atomic::AtomicI32;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -22,4 +27,36 @@ pub fn owner() -> i32 {
 /// False in a vfork child, whose descriptors are its own but whose memory is its parent's.
 pub fn owns_memory() -> bool {
     [0, pid()].contains(&owner())
+}
+
+/// An environment variable, unless the program runs with more privilege than its caller.
+pub fn trusted_variable(name: &str) -> Option<OsString> {
+    // SAFETY: has no preconditions.
+    let privileged = unsafe { libc::getauxval(libc::AT_SECURE) } != 0;
+    if privileged { None } else { std::env::var_os(name) }
+}
+
+fn file_name(path: &[u8]) -> &[u8] {
+    path.rsplit(|&byte| byte == b'/').next().unwrap_or(path)
+}
+
+fn own_path() -> Option<&'static [u8]> {
+    // SAFETY: all-zero bytes are a valid `Dl_info`, and the name lives as long as this library.
+    unsafe {
+        let mut info: libc::Dl_info = std::mem::zeroed();
+        let found = libc::dladdr(own_path as *const libc::c_void, &raw mut info) != 0 && !info.dli_fname.is_null();
+        found.then(|| CStr::from_ptr(info.dli_fname).to_bytes())
+    }
+}
+
+/// Whether the user preloaded the library, as opposed to the program only linking it.
+pub fn is_preloaded() -> bool {
+    static PRELOADED: OnceBool = OnceBool::new();
+    PRELOADED.get_or_init(|| {
+        let own = own_path().map(file_name);
+        let names_us =
+            |list: Vec<u8>| list.split(|byte| b" :\t\n".contains(byte)).any(|path| Some(file_name(path)) == own);
+        std::env::var_os("LD_PRELOAD").map(OsString::into_vec).is_some_and(names_us)
+            || kernel::read_file("/etc/ld.so.preload").is_ok_and(names_us)
+    })
 }

@@ -177,12 +177,12 @@ fn is_function(handler: sighandler_t) -> bool {
 }
 
 /// `sigaction` as the program sees it: installs a wrapped handler and returns the unwrapped one.
-pub fn install(signal: c_int, new: Option<sigaction>) -> Result<sigaction> {
+pub fn install(signal: c_int, new: Option<sigaction>, wraps: bool) -> Result<sigaction> {
     let Some(slot) = slot(signal) else { return exchange(signal, new.as_ref()) };
     let mut previous = Handler(slot.load(Acquire));
     let new = new.map(|mut action| {
         // A vfork child shares the table with its parent.
-        if is_function(action.sa_sigaction) && process::owns_memory() {
+        if wraps && is_function(action.sa_sigaction) && process::owns_memory() {
             previous = Handler(slot.swap(Handler::new(action.sa_sigaction, action.sa_flags).0, AcqRel));
             action.sa_sigaction = wrapper_address();
             action.sa_flags |= libc::SA_SIGINFO;
@@ -196,11 +196,11 @@ pub fn install(signal: c_int, new: Option<sigaction>) -> Result<sigaction> {
 
 /// Catches up with a libc function that changed the action behind the `sigaction` hook, and
 /// unwraps the earlier handler that it returned.
-pub fn rewrap(signal: c_int, returned: sighandler_t) -> sighandler_t {
+pub fn rewrap(signal: c_int, returned: sighandler_t, wraps: bool) -> sighandler_t {
     let Some(slot) = slot(signal) else { return returned };
     let (previous, saved_errno) = (Handler(slot.load(Acquire)), errno::get());
     match exchange(signal, None) {
-        Ok(action) if is_function(action.sa_sigaction) => drop(install(signal, Some(action))),
+        Ok(action) if is_function(action.sa_sigaction) => drop(install(signal, Some(action), wraps)),
         Ok(mut action) if action.sa_sigaction == wrapper_address() => {
             previous.unwrap_into(&mut action);
             slot.store(Handler::new(action.sa_sigaction, action.sa_flags).0, Release);
@@ -237,6 +237,10 @@ impl Interruptions {
     pub fn occurred(self) -> bool {
         let signals = if self.restartable { &local().unrestartable } else { &local().handled };
         signals.load(Relaxed) & !self.ignored != 0
+    }
+
+    pub fn has_any_run(self) -> bool {
+        local().handled.load(Relaxed) != 0
     }
 
     /// Whether a call that the kernel ended with `EINTR` goes on.

@@ -7,7 +7,8 @@
 use std::arch::{asm, global_asm};
 use std::cell::UnsafeCell;
 use std::mem::MaybeUninit;
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
 
 /// Fields are atomics because a signal handler may run between any two instructions.
 #[repr(C)]
@@ -16,6 +17,8 @@ pub struct Local {
     pub(super) depth: AtomicU32,
     /// One more than the gate generation that the thread is counted in, or zero.
     pub gate_ticket: AtomicU32,
+    /// The address of the audience whose socket the thread is arming or re-checking, or zero.
+    pub own_audience: AtomicUsize,
     /// Signals that arrived inside a critical section.
     pub(super) deferred: AtomicU64,
     /// Signals that were blocked to keep further ones from arriving.
@@ -23,8 +26,7 @@ pub struct Local {
     /// Signals whose handler has run, and those among them without `SA_RESTART`.
     pub(super) handled: AtomicU64,
     pub(super) unrestartable: AtomicU64,
-    /// The thread did something that may have made a kernel descriptor ready.
-    pub touched_kernel: AtomicBool,
+    kernel_calls: AtomicU32,
     /// The details of the first deferred signal.
     pub(super) deferred_info: UnsafeCell<MaybeUninit<libc::siginfo_t>>,
 }
@@ -67,6 +69,17 @@ pub fn local() -> &'static Local {
         );
         &*address
     }
+}
+
+/// Records a call that may have made a kernel descriptor ready, which the thread's next wait must see.
+#[inline(always)]
+pub fn note_kernel_call() {
+    local().kernel_calls.store(kernel_calls().wrapping_add(1), Relaxed);
+}
+
+#[inline(always)]
+pub fn kernel_calls() -> u32 {
+    local().kernel_calls.load(Relaxed)
 }
 
 /// The processor that runs the calling thread.

@@ -1,0 +1,144 @@
+//! The `RSRS_*` settings.
+
+use super::log::{self, Level};
+use super::process;
+use once_cell::race::OnceBox;
+use std::time::Duration;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Connect {
+    TcpFirst,
+    RdmaFirst,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum GateMode {
+    Always,
+    Shared,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Transports {
+    pub shm: bool,
+    pub rdma: bool,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Settings {
+    pub transports: Transports,
+    /// Without a value, the call that made the socket decides.
+    pub connect: Option<Connect>,
+    pub promote_after: Option<u64>,
+    pub spin: Option<Duration>,
+    pub rdma_tos: Option<u8>,
+    pub gate: GateMode,
+    pub log: Level,
+}
+
+fn one_of<T: Copy>(text: &str, choices: &[(&str, T)]) -> Option<T> {
+    choices.iter().find(|(name, _)| *name == text).map(|&(_, value)| value)
+}
+
+fn transports(text: &str) -> Option<Transports> {
+    let names: Vec<_> = text.split(',').map(str::trim).collect();
+    (names == ["none"] || names.iter().all(|name| ["shm", "rdma"].contains(name)))
+        .then(|| Transports { shm: names.contains(&"shm"), rdma: names.contains(&"rdma") })
+}
+
+fn byte(text: &str) -> Option<u8> {
+    text.strip_prefix("0x").map_or_else(|| text.parse(), |digits| u8::from_str_radix(digits, 16)).ok()
+}
+
+struct Parser<F> {
+    variable: F,
+    complaints: Vec<String>,
+}
+
+impl<F: Fn(&str) -> Option<String>> Parser<F> {
+    fn read<T>(&mut self, name: &str, allowed: &str, parse: impl FnOnce(&str) -> Option<T>) -> Option<T> {
+        let given = (self.variable)(name).filter(|text| !text.trim().is_empty())?;
+        let value = parse(&given.trim().to_ascii_lowercase());
+        if value.is_none() {
+            self.complaints.push(format!("ignoring {name}={given:?}: expected {allowed}"));
+        }
+        value
+    }
+}
+
+impl Settings {
+    /// Returns the settings, and a complaint about each value that the default replaced.
+    fn parse(variable: impl Fn(&str) -> Option<String>) -> (Self, Vec<String>) {
+        let mut parser = Parser { variable, complaints: Vec::new() };
+        let connects = [("tcp-first", Connect::TcpFirst), ("rdma-first", Connect::RdmaFirst)];
+        let gates = [("always", GateMode::Always), ("shared", GateMode::Shared)];
+        let levels = [("off", Level::Off), ("warn", Level::Warn), ("info", Level::Info), ("debug", Level::Debug)];
+        let settings = Self {
+            transports: parser
+                .read("RSRS_TRANSPORTS", "shm, rdma, both with a comma, or none", transports)
+                .unwrap_or(Transports { shm: true, rdma: true }),
+            connect: parser.read("RSRS_CONNECT", "tcp-first or rdma-first", |text| one_of(text, &connects)),
+            promote_after: parser.read("RSRS_PROMOTE_AFTER", "a number of calls", |text| text.parse().ok()),
+            spin: parser.read("RSRS_SPIN_US", "a number of microseconds below 2^32", |text| {
+                text.parse::<u32>().ok().map(|microseconds| Duration::from_micros(microseconds.into()))
+            }),
+            rdma_tos: parser.read("RSRS_RDMA_TOS", "a number from 0 to 255", byte),
+            gate: parser.read("RSRS_GATE", "always or shared", |text| one_of(text, &gates)).unwrap_or(GateMode::Always),
+            log: parser
+                .read("RSRS_LOG", "off, warn, info or debug", |text| one_of(text, &levels))
+                .unwrap_or(Level::Off),
+        };
+        (settings, parser.complaints)
+    }
+}
+
+#[cold]
+fn load() -> Box<Settings> {
+    let (settings, mut complaints) =
+        Settings::parse(|name| Some(process::trusted_variable(name)?.to_string_lossy().into_owned()));
+    if settings.log != Level::Off || !complaints.is_empty() {
+        let file = process::trusted_variable("RSRS_LOG_FILE").filter(|path| !path.is_empty());
+        if let Err(error) = log::open(file.as_deref()) {
+            complaints.push(format!("ignoring RSRS_LOG_FILE={:?}: {error}", file.unwrap_or_default()));
+        }
+        log::set_level(settings.log);
+        complaints.iter().for_each(|complaint| log::write(Level::Warn, format_args!("{complaint}")));
+    }
+    Box::new(settings)
+}
+
+#[inline]
+pub fn settings() -> &'static Settings {
+    static SETTINGS: OnceBox<Settings> = OnceBox::new();
+    SETTINGS.get_or_init(load)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(name: &str, value: &str) -> (Settings, Vec<String>) {
+        Settings::parse(|asked| (asked == name).then(|| value.to_owned()))
+    }
+
+    #[test]
+    fn case_and_spaces_do_not_matter() {
+        let (settings, complaints) = parse("RSRS_TRANSPORTS", " RDMA , Shm\t");
+        assert_eq!((settings.transports, complaints), (Transports { shm: true, rdma: true }, vec![]));
+        assert_eq!(parse("RSRS_TRANSPORTS", "None").0.transports, Transports { shm: false, rdma: false });
+        assert_eq!(parse("RSRS_RDMA_TOS", "0X68").0.rdma_tos, Some(104));
+    }
+
+    #[test]
+    fn an_empty_value_is_the_default() {
+        assert_eq!(parse("RSRS_GATE", " "), parse("", ""));
+    }
+
+    #[test]
+    fn a_bad_value_is_reported_by_name_and_the_default_applies() {
+        for (name, value) in [("RSRS_GATE", "never"), ("RSRS_SPIN_US", "-1"), ("RSRS_TRANSPORTS", "shm,none")] {
+            let (settings, complaints) = parse(name, value);
+            assert_eq!(settings, parse("", "").0);
+            assert!(matches!(&complaints[..], [only] if only.contains(name) && only.contains("expected")));
+        }
+    }
+}
