@@ -1,0 +1,299 @@
+//! One end of the lane: two rings, and their order against the kernel's stream. It does no I/O.
+//!
+//! The rule that keeps bytes in order: a record is added only when the reader has consumed every
+//! byte ever written to the kernel socket. So whatever is in the ring comes before whatever is in
+//! the kernel, and while the kernel holds anything the ring does not grow. A count that is off,
+//! after I/O that we did not see, keeps the connection on TCP.
+
+use super::ring::{Corrupt, Reader, Refusal, Writer};
+use super::segment::Segment;
+use crate::sys::buffer::{Sink, Source};
+use crate::sys::clock::{MILLISECOND, Ticks};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+/// The writer follows the protocol. Without it, as after a fork, any kernel write may happen.
+const HERE: u64 = 1;
+/// A kernel write has begun whose bytes are not in the count yet.
+const WRITING: u64 = 2;
+/// No record will ever follow, and a FIN may.
+const FINISHED: u64 = 4;
+/// The writer is back on TCP for good.
+const LEFT: u64 = 8;
+const COUNT_SHIFT: u32 = 4;
+
+/// What the peer has announced about the kernel socket.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum KernelNews {
+    Nothing,
+    /// A write is under way. The ring may still grow until the kernel is seen to be readable.
+    Perhaps,
+    /// Bytes are there or on their way, and the ring will not grow before they are read.
+    Bytes,
+    Finished,
+}
+
+/// Why a write did not go through the ring.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Obstacle {
+    /// The reader is not looking, or seems dead.
+    NoReader,
+    /// The reader has to catch up first, with the ring or with the kernel.
+    Behind,
+}
+
+/// What the inbound side looked like. Spinning on it takes no lock.
+#[derive(Clone, Copy, Default)]
+pub struct Expectation {
+    stamp: u64,
+    news: u64,
+}
+
+impl Expectation {
+    #[inline(always)]
+    pub fn is_outdated(self, segment: &Segment) -> bool {
+        let ring = segment.inbound();
+        ring.slot(self.stamp as u32).stamp.load(Relaxed) == self.stamp
+            || ring.shared.bulletin.news.load(Relaxed) != self.news
+    }
+}
+
+pub struct Lane {
+    segment: Arc<Segment>,
+    reader: Reader,
+    writer: Writer,
+    /// Our flags as announced.
+    flags: u64,
+    /// Our count as announced, and whether the reader was seen to have reached it.
+    kernel_sent: u64,
+    kernel_drained: bool,
+    /// The peer's news at the start of the current look.
+    news: u64,
+    /// When the reader's progress was last checked, with its head and our tail at that time.
+    checked: (Ticks, u32, u32),
+    cpu: u32,
+}
+
+impl Lane {
+    pub fn new(segment: Arc<Segment>) -> Self {
+        let (reader, writer, checked) = (Reader::NEW, Writer::NEW, Default::default());
+        Self {
+            segment,
+            reader,
+            writer,
+            flags: 0,
+            kernel_sent: 0,
+            kernel_drained: false,
+            news: 0,
+            checked,
+            cpu: u32::MAX,
+        }
+    }
+
+    fn announce(&mut self, set: u64, clear: u64) {
+        self.flags = self.flags & !clear | set;
+        self.segment.outbound().shared.bulletin.news.store(self.kernel_sent << COUNT_SHIFT | self.flags, Release);
+    }
+
+    pub fn is_here(&self) -> bool {
+        self.flags & HERE != 0
+    }
+
+    /// Starts to follow the protocol.
+    pub fn arrive(&mut self, kernel_sent: u64, writing: bool) {
+        self.flags |= HERE;
+        self.announce_kernel(kernel_sent, writing);
+    }
+
+    /// Stops until the next `arrive`.
+    pub fn step_away(&mut self) {
+        self.close();
+        if self.is_here() {
+            self.announce(0, HERE);
+        }
+    }
+
+    /// Stops for good.
+    pub fn leave(&mut self) {
+        self.close();
+        self.announce(LEFT, HERE);
+    }
+
+    /// Promises that no record follows. Comes before the FIN.
+    pub fn finish(&mut self) {
+        if self.is_here() {
+            self.announce(FINISHED, 0);
+        }
+    }
+
+    /// Comes before each kernel write, with `writing`, and after it, with the new count.
+    pub fn announce_kernel(&mut self, kernel_sent: u64, writing: bool) {
+        if self.is_here() {
+            (self.kernel_sent, self.kernel_drained) = (kernel_sent, false);
+            self.announce(if writing { WRITING } else { 0 }, WRITING);
+        }
+    }
+
+    /// Reads the peer's news, which must come before a look at the ring. Returns `is_active`.
+    #[inline(always)]
+    pub fn listen(&mut self) -> bool {
+        self.news = self.segment.inbound().shared.bulletin.news.load(Acquire);
+        self.is_active()
+    }
+
+    /// Whether both ends follow the protocol.
+    #[inline(always)]
+    pub fn is_active(&self) -> bool {
+        self.flags & self.news & HERE != 0
+    }
+
+    pub fn has_peer_left(&self) -> bool {
+        self.news & LEFT != 0
+    }
+
+    #[inline(always)]
+    pub fn kernel_news(&self, kernel_received: u64) -> KernelNews {
+        match self.news {
+            news if news >> COUNT_SHIFT > kernel_received => KernelNews::Bytes,
+            news if news & FINISHED != 0 => KernelNews::Finished,
+            news if news & WRITING != 0 => KernelNews::Perhaps,
+            _ => KernelNews::Nothing,
+        }
+    }
+
+    /// Tells the writer how much was read from the kernel. Fails if that is more than it wrote,
+    /// which proves that it writes unseen.
+    pub fn acknowledge_kernel(&mut self, kernel_received: u64) -> bool {
+        self.listen();
+        if self.news & (HERE | WRITING) == HERE && kernel_received > self.news >> COUNT_SHIFT {
+            return false;
+        }
+        self.segment.inbound().shared.progress.kernel_bytes.store(kernel_received, Release);
+        true
+    }
+
+    #[inline(always)]
+    pub fn is_open(&self) -> bool {
+        self.reader.is_open()
+    }
+
+    pub fn open(&mut self) {
+        self.reader.open(self.segment.inbound());
+    }
+
+    pub fn close(&mut self) {
+        self.reader.close(self.segment.inbound());
+    }
+
+    #[inline]
+    pub fn has_unread(&mut self) -> bool {
+        self.reader.notice(self.segment.inbound())
+    }
+
+    /// Changes whenever `has_unread` has noticed a record.
+    pub fn arrivals(&self) -> u32 {
+        self.reader.tail()
+    }
+
+    #[inline]
+    pub fn expectation(&self) -> Expectation {
+        Expectation { stamp: self.reader.awaited_stamp(), news: self.news }
+    }
+
+    #[inline]
+    pub fn read(&mut self, sink: &mut Sink) -> Result<(), Corrupt> {
+        // With the door closed the writer has no use for room, and `open` releases it.
+        self.reader.read(self.segment.inbound(), sink, self.reader.is_open())
+    }
+
+    /// Copies what follows the first `skipped` unread bytes, and leaves it unread.
+    pub fn peek(&mut self, skipped: usize, sink: &mut Sink) -> Result<(), Corrupt> {
+        self.has_unread();
+        let (mut reader, ring) = (self.reader, self.segment.inbound());
+        reader.read(ring, &mut Sink::discarding(skipped), false)?;
+        let result = reader.read(ring, sink, false);
+        // What was shown must stay, even if it arrived just now and the door closes next.
+        self.has_unread();
+        result
+    }
+
+    pub fn discard_unread(&mut self) {
+        self.reader.discard();
+    }
+
+    /// Whether the reader has consumed all that we wrote to the kernel, which is then writable.
+    #[inline(always)]
+    pub fn is_kernel_drained(&mut self) -> bool {
+        if !self.kernel_drained {
+            let consumed = self.segment.outbound().shared.progress.kernel_bytes.load(Acquire);
+            self.kernel_drained = self.flags == HERE && consumed == self.kernel_sent;
+        }
+        self.kernel_drained && self.flags == HERE
+    }
+
+    /// Whether the peer has gone without a word, and left records of ours unread.
+    pub fn was_abandoned(&mut self) -> bool {
+        self.listen()
+            && self.news & FINISHED == 0
+            && self.writer.refresh_head(self.segment.outbound()) != self.writer.tail()
+    }
+
+    pub fn has_peer_finished(&self) -> bool {
+        self.news & FINISHED != 0
+    }
+
+    /// A reader can die with its door open. Only a kernel write finds out.
+    #[inline(always)]
+    fn is_reader_stalled(&mut self, now: Ticks) -> bool {
+        let (then, old_head, old_tail) = self.checked;
+        let elapsed = now.since(then);
+        if elapsed < MILLISECOND {
+            return false;
+        }
+        let (head, tail) = (self.writer.refresh_head(self.segment.outbound()), self.writer.tail());
+        self.checked = (now, head, tail);
+        head == old_head && head != tail && (old_head != old_tail || elapsed >= 2 * MILLISECOND)
+    }
+
+    /// Whether we may write to the ring and the reader has its door open.
+    pub fn has_reader(&self) -> bool {
+        self.flags == HERE && self.segment.outbound().is_open()
+    }
+
+    /// Whether a write of `len` bytes would still meet `Obstacle::Behind`.
+    pub fn is_behind(&mut self, len: usize) -> bool {
+        self.has_reader() && !(self.is_kernel_drained() && self.writer.has_room(self.segment.outbound(), len))
+    }
+
+    #[inline]
+    pub fn write(&mut self, source: &mut Source, now: Ticks) -> Result<(), Obstacle> {
+        if !self.is_kernel_drained() {
+            return Err(if self.has_reader() { Obstacle::Behind } else { Obstacle::NoReader });
+        }
+        if self.is_reader_stalled(now) {
+            return Err(Obstacle::NoReader);
+        }
+        self.writer.write(self.segment.outbound(), source).map_err(|refusal| match refusal {
+            Refusal::Closed => Obstacle::NoReader,
+            Refusal::Full => Obstacle::Behind,
+        })
+    }
+
+    /// Publishes our processor, and tells whether the peer was last seen on another.
+    #[inline]
+    pub fn runs_apart(&mut self, cpu: u32) -> bool {
+        if self.cpu != cpu {
+            self.cpu = cpu;
+            self.segment.outbound().shared.bulletin.cpu.store(cpu, Relaxed);
+        }
+        self.segment.inbound().shared.bulletin.cpu.load(Relaxed) != cpu
+    }
+}
+
+impl Segment {
+    /// A value that changes whenever a waiting writer should try again.
+    pub fn reader_progress(&self) -> impl PartialEq + Copy + use<> {
+        let ring = self.outbound();
+        (ring.shared.progress.head.load(Relaxed), ring.shared.progress.kernel_bytes.load(Relaxed), ring.is_open())
+    }
+}

@@ -1,0 +1,14 @@
+//! The shared-memory lane that runs beside a TCP connection within one host.
+
+mod lane;
+mod layout;
+#[cfg(all(test, loom))]
+mod model;
+pub mod rendezvous;
+mod ring;
+mod segment;
+#[cfg(all(test, not(loom)))]
+mod tests;
+
+pub use lane::{Expectation, KernelNews, Lane, Obstacle};
+pub use segment::Segment;

@@ -1,0 +1,95 @@
+//! The process's wake-up gate: no thread sleeps through a completion that another has taken.
+
+use super::bell::SocketPair;
+pub use super::protocol::Audience;
+use super::protocol::{Gate, Place};
+use crate::sys::settings::{GateMode, settings};
+use crate::sys::thread::local;
+use crate::sys::{Errno, Result};
+use libc::pollfd;
+use once_cell::race::OnceBox;
+use std::ptr;
+use std::sync::atomic::Ordering::Relaxed;
+
+static GATE: OnceBox<Gate<SocketPair>> = OnceBox::new();
+
+/// Called before a socket goes on RDMA, so that a process without one has no gate.
+pub fn prepare() -> Result<()> {
+    GATE.get_or_try_init(|| Gate::new().map(Box::new))?.replenish()
+}
+
+pub fn exists() -> bool {
+    GATE.get().is_some()
+}
+
+fn own_place() -> Option<Place> {
+    (local().gate_ticket.load(Relaxed) as usize).checked_sub(1).map(Place)
+}
+
+pub fn raise() {
+    if let Some(gate) = GATE.get() {
+        gate.raise(own_place());
+    }
+}
+
+/// Called after completions have changed the socket that `audience` sleeps on.
+pub fn announce(audience: &Audience) {
+    let is_own = local().own_audience.load(Relaxed) == ptr::from_ref(audience).addr();
+    if settings().gate == GateMode::Always || audience.has_others(is_own) {
+        raise();
+    }
+}
+
+/// Runs a member's own arming and re-check, whose completions need not wake the member.
+pub fn as_member_of<R>(audience: &Audience, body: impl FnOnce() -> R) -> R {
+    local().own_audience.store(ptr::from_ref(audience).addr(), Relaxed);
+    let result = body();
+    local().own_audience.store(0, Relaxed);
+    result
+}
+
+/// Held across a fork.
+#[cfg(not(loom))]
+pub fn freeze() -> impl Sized {
+    GATE.get().map(Gate::freeze)
+}
+
+pub fn reset_after_fork() {
+    if let Some(gate) = GATE.get() {
+        gate.reset();
+    }
+}
+
+/// A thread's place in the poll count. The order is: take a ticket, arm, re-check, sleep.
+pub struct Ticket {
+    gate: &'static Gate<SocketPair>,
+    place: Place,
+    owner: i32,
+}
+
+impl Ticket {
+    /// Fails with `ENOMEM`, as `poll` may, if every generation is suspended and no socketpair can be made.
+    pub fn take() -> Result<Self> {
+        let gate = GATE.get().ok_or(Errno::NOMEM)?;
+        let place = gate.enter().map_err(|_| Errno::NOMEM)?;
+        local().gate_ticket.store(place.0 as u32 + 1, Relaxed);
+        Ok(Self { gate, place, owner: crate::sys::process::owner() })
+    }
+
+    /// Ends the re-check, and gives the entry to sleep on. From here on a change that this thread
+    /// makes, in a signal handler, wakes it like any other.
+    pub fn bell(&self) -> pollfd {
+        local().gate_ticket.store(0, Relaxed);
+        pollfd { fd: self.gate.with_bell(self.place, |bell| bell.watched.raw()), events: libc::POLLIN, revents: 0 }
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        local().gate_ticket.store(0, Relaxed);
+        // A signal handler may have forked, and the child's gate starts empty.
+        if self.owner == crate::sys::process::owner() {
+            self.gate.leave(self.place);
+        }
+    }
+}
