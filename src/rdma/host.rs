@@ -107,6 +107,11 @@ pub fn finish() {
     }
 }
 
+/// Whether there is a device, and libraries to use it with. If not, the reason is logged.
+pub fn has_device() -> bool {
+    Host::current().library().is_ok()
+}
+
 /// In a forked child, once the locks that were held across the fork are free again.
 pub fn forget_after_fork() {
     if let Some(host) = Host::slot().get() {

@@ -87,7 +87,7 @@ impl AcceptQueue {
     /// Like Linux, admits one more than the backlog.
     pub fn reserve(&self) -> Option<Place> {
         let taken = Arc::strong_count(&self.places) - 1;
-        (taken <= self.backlog).then(|| Place { _counted: self.places.clone() })
+        (taken <= self.backlog && self.observer.is_welcoming()).then(|| Place { _counted: self.places.clone() })
     }
 
     pub fn push(&self, stream: Stream, place: Place) {

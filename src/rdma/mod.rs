@@ -20,7 +20,7 @@ mod transport;
 
 pub use cm::is_iwarp;
 pub use connection::{Observer, Readiness, Status};
-pub use host::{finish, forget_after_fork};
+pub use host::{finish, forget_after_fork, has_device};
 pub use listener::Listener;
 pub use options::Options;
 pub use stream::Stream;

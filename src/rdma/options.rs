@@ -40,6 +40,11 @@ pub struct Sizes {
 }
 
 impl Options {
+    /// The values that a connection would ask a device for.
+    pub fn or_defaults(&self) -> Self {
+        self.with_sizes(self.sizes(u32::MAX))
+    }
+
     /// The nearest sizes that work on a device whose queues hold `max_queue` entries.
     pub(super) fn sizes(&self, max_queue: u32) -> Sizes {
         let within = |wanted: u32, range: RangeInclusive<u32>| wanted.clamp(*range.start(), *range.end());

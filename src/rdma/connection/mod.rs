@@ -26,6 +26,11 @@ pub trait Observer: Send + Sync {
     /// Completions or connection events were handled, or a shutdown changed the state. It is called by
     /// the thread that did the work, after the state was recorded and with no lock of this module held.
     fn changed(&self);
+
+    /// Whether a listener's connect requests will be accepted by anybody.
+    fn is_welcoming(&self) -> bool {
+        true
+    }
 }
 
 /// The outcome of the connect, whatever happened later.

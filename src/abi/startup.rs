@@ -1,0 +1,69 @@
+//! What happens when the library is loaded.
+
+use crate::mux::process::{after_fork_in_child, after_fork_in_parent, before_exit, before_fork};
+use crate::sys::log::{self, Level};
+use crate::sys::settings::settings;
+use crate::sys::{process, real};
+use libc::{c_int, c_void};
+use std::ptr::null_mut;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+unsafe extern "C" {
+    fn __cxa_atexit(handler: extern "C" fn(*mut c_void), argument: *mut c_void, library: *mut c_void) -> c_int;
+}
+
+#[cfg(not(test))]
+#[ctor::ctor(unsafe)]
+fn at_load() {
+    ensure();
+}
+
+/// Another library's constructor may open a socket before ours has run.
+#[inline]
+pub fn ensure() {
+    static STARTED: AtomicBool = AtomicBool::new(false);
+    if !STARTED.load(Relaxed) && !STARTED.swap(true, Relaxed) {
+        start();
+    }
+}
+
+#[cold]
+fn start() {
+    extern "C" fn at_exit(_: *mut c_void) {
+        before_exit();
+    }
+    process::claim_memory();
+    real::resolve_all();
+    // A panic cannot be caught at the boundary, because that would catch `pthread_cancel` too.
+    std::panic::set_hook(Box::new(|panic| {
+        let _ = log::open(None);
+        log::write(Level::Warn, format_args!("internal error: {panic}"));
+        std::process::abort();
+    }));
+    settings();
+    // Decided now, before the program can change its environment.
+    process::is_preloaded();
+    register_fork_handlers();
+    // SAFETY: the library is never unloaded. Belonging to no library, the handler runs after every
+    // destructor, so those can still use their sockets.
+    unsafe { __cxa_atexit(at_exit, null_mut(), null_mut()) };
+}
+
+/// Safe to call while an allocator starts up.
+pub fn register_fork_handlers() {
+    static REGISTERED: AtomicBool = AtomicBool::new(false);
+    extern "C" fn prepare() {
+        before_fork();
+    }
+    extern "C" fn parent() {
+        after_fork_in_parent();
+    }
+    extern "C" fn child() {
+        after_fork_in_child();
+    }
+    if !REGISTERED.swap(true, Relaxed) {
+        // SAFETY: the handlers live as long as the process.
+        unsafe { real::__register_atfork(Some(prepare), Some(parent), Some(child), null_mut()) };
+    }
+}

@@ -1,0 +1,318 @@
+//! A set's registrations of our sockets, and keeping the kernel's in step with them.
+
+use super::control::Interest;
+use super::{Set, inbox};
+use crate::mux::pace::Pace;
+use crate::socket::Socket;
+use crate::socket::readiness::{INPUT, Kernel, OUTPUT, Outlook};
+use crate::sys::clock::Ticks;
+use crate::sys::table::Handle;
+use crate::sys::{Errno, Fd, kernel};
+use crate::wait::spin::Habit;
+use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD};
+use std::collections::BTreeSet;
+use std::sync::Weak;
+
+/// The state of a one-shot registration. Others are always armed.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Trigger {
+    Armed,
+    SpentInKernel,
+    /// The kernel does not know, and must not report it again.
+    SpentByUs,
+}
+
+pub struct Entry {
+    pub socket: Handle<Socket>,
+    pub fd: Fd,
+    /// What the program has asked for. `None` after a removal that the kernel has yet to hear of.
+    pub wanted: Option<Interest>,
+    pub in_kernel: Option<Interest>,
+    pub trigger: Trigger,
+    /// The kernel's registration needs re-arming even if its flags are right.
+    pub must_modify: bool,
+    /// The kernel socket must not be registered: it is a placeholder, or about to be exchanged.
+    pub is_replaced: bool,
+    pub is_suspended: bool,
+    /// The keys under which the entry is in the index: the program's data, and our token.
+    keys: [Option<u64>; 2],
+    is_dirty: bool,
+    pub is_active: bool,
+    pub outlook: Outlook,
+    /// For edge triggering: the socket's counters at the last report.
+    pub reported_edges: Option<[u64; 2]>,
+    /// The number of the last batch of events that included the entry.
+    pub batch: u32,
+    pub last_busy: Ticks,
+}
+
+impl Entry {
+    pub fn new(socket: Handle<Socket>, fd: Fd) -> Self {
+        Self {
+            socket,
+            fd,
+            wanted: None,
+            in_kernel: None,
+            trigger: Trigger::Armed,
+            must_modify: false,
+            is_replaced: false,
+            is_suspended: false,
+            keys: [None; 2],
+            is_dirty: false,
+            is_active: false,
+            outlook: Outlook::KERNEL_ONLY,
+            reported_edges: None,
+            batch: 0,
+            last_busy: Ticks::ZERO,
+        }
+    }
+
+    pub fn interest(&self) -> u32 {
+        self.wanted.map_or(0, |wanted| wanted.events)
+    }
+
+    /// Whether the last outlook has something to report.
+    #[inline]
+    pub fn fires(&self) -> bool {
+        let events = self.outlook.events;
+        let Some(wanted) = self.wanted.filter(|_| events != 0 && self.trigger == Trigger::Armed) else { return false };
+        let moved = |edge: usize| self.reported_edges.is_none_or(|reported| reported[edge] != self.outlook.edges[edge]);
+        // Beside a lane, output edges are the kernel's business.
+        !wanted.has(libc::EPOLLET)
+            || (events & !OUTPUT != 0 && moved(0))
+            || (events & OUTPUT != 0 && self.is_replaced && moved(1))
+    }
+
+    /// Whether the entry must stay active even though its next event would reach the kernel.
+    pub fn holds_events(&self) -> bool {
+        self.fires() || (self.outlook.events & INPUT != 0 && !self.is_replaced)
+    }
+
+    /// Whether the kernel would judge a change as the program expects.
+    pub fn is_in_step(&self) -> bool {
+        self.wanted == self.in_kernel && !self.is_dirty && !self.is_replaced
+    }
+}
+
+pub struct Entries {
+    /// This process's descriptors for the set.
+    pub fds: Vec<Fd>,
+    pub slots: Vec<Option<Entry>>,
+    vacant: Vec<u32>,
+    pub active: Vec<u32>,
+    dirty: Vec<u32>,
+    /// Finds the entries behind a kernel event. Holds only those whose events we must know of.
+    index: BTreeSet<(u64, u32)>,
+    pub nested: Vec<Weak<Set>>,
+    pub has_rdma: bool,
+    pub batch: u32,
+    /// Where the next report starts among the active entries.
+    pub turn: usize,
+    pub pace: Pace,
+    pub habit: Habit,
+}
+
+impl Entries {
+    pub fn new(fd: Fd) -> Self {
+        Self {
+            fds: vec![fd],
+            slots: Vec::new(),
+            vacant: Vec::new(),
+            active: Vec::new(),
+            dirty: Vec::new(),
+            index: BTreeSet::new(),
+            nested: Vec::new(),
+            has_rdma: false,
+            batch: 0,
+            turn: 0,
+            pace: Pace::NEW,
+            habit: Habit::NEW,
+        }
+    }
+
+    pub fn fd(&self) -> Fd {
+        self.fds.first().copied().unwrap_or(Fd(-1))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.slots.len() == self.vacant.len()
+    }
+
+    #[inline(always)]
+    pub fn get(&mut self, id: u32) -> Option<&mut Entry> {
+        self.slots.get_mut(id as usize)?.as_mut()
+    }
+
+    /// Like `get`, for a name that another thread may have freed and reused.
+    pub fn find(&mut self, id: u32, socket: &Socket) -> Option<&mut Entry> {
+        self.get(id).filter(|entry| std::ptr::eq::<Socket>(&*entry.socket, socket))
+    }
+
+    pub fn insert(&mut self, entry: Entry) -> u32 {
+        let id = self.vacant.pop().unwrap_or_else(|| {
+            self.slots.push(None);
+            self.slots.len() as u32 - 1
+        });
+        self.slots[id as usize] = Some(entry);
+        id
+    }
+
+    pub fn remove(&mut self, set: &Set, id: u32) {
+        let Some(entry) = self.slots.get_mut(id as usize).and_then(Option::take) else { return };
+        entry.socket.unregister(set, id);
+        for key in entry.keys.into_iter().flatten() {
+            self.index.remove(&(key, id));
+        }
+        if entry.is_active {
+            self.active.retain(|&active| active != id);
+        }
+        self.vacant.push(id);
+    }
+
+    pub fn clear(&mut self, set: &Set) {
+        self.active.clear();
+        (0..self.slots.len() as u32).for_each(|id| self.remove(set, id));
+    }
+
+    fn set_key(&mut self, id: u32, which: usize, key: u64) {
+        let Some(entry) = self.get(id).filter(|entry| entry.keys[which] != Some(key)) else { return };
+        if let Some(old) = entry.keys[which].replace(key) {
+            self.index.remove(&(old, id));
+        }
+        self.index.insert((key, id));
+    }
+
+    /// Makes the entry's kernel events traceable.
+    pub fn index(&mut self, id: u32) {
+        if let Some(wanted) = self.get(id).and_then(|entry| entry.wanted) {
+            self.set_key(id, 0, wanted.data);
+        }
+    }
+
+    pub fn behind(&self, data: u64) -> impl Iterator<Item = u32> {
+        self.index.range((data, 0)..=(data, u32::MAX)).map(|&(_, id)| id)
+    }
+
+    pub fn activate(&mut self, id: u32, now: Ticks) {
+        let Some(entry) = self.get(id) else { return };
+        entry.last_busy = now;
+        if !std::mem::replace(&mut entry.is_active, true) {
+            self.active.push(id);
+        }
+        self.index(id);
+    }
+
+    #[inline]
+    pub fn collect_mail(&mut self, set: &Set, now: Ticks) {
+        if set.inbox.has_mail() {
+            set.inbox.collect(|id| self.activate(id, now));
+        }
+    }
+
+    /// Stores a fresh outlook, and follows a socket that has moved to or from RDMA.
+    #[inline(always)]
+    pub fn observe(&mut self, id: u32, look: impl FnOnce(&Socket, Fd, u32) -> Outlook) -> Option<&mut Entry> {
+        let entry = self.get(id)?;
+        entry.outlook = look(&entry.socket, entry.fd, entry.interest());
+        if entry.outlook.on_rdma || entry.is_replaced {
+            self.follow_rdma(id);
+        }
+        self.get(id)
+    }
+
+    fn follow_rdma(&mut self, id: u32) {
+        let set = self.fd();
+        self.has_rdma = true;
+        let Some(entry) = self.get(id) else { return };
+        let is_replaced = entry.outlook.kernel == Kernel::Replaced;
+        let wake_fd = entry.socket.wake_fd().filter(|&fd| is_replaced && entry.keys[1] != Some(inbox::token(fd)));
+        if std::mem::replace(&mut entry.is_replaced, is_replaced) != is_replaced {
+            self.mark_dirty(id);
+            self.pace.hurry();
+        }
+        // It stays in the kernel's set until it closes, since duplicates of the socket share it.
+        if let Some(fd) = wake_fd {
+            let events = (libc::EPOLLIN | libc::EPOLLET) as u32;
+            if matches!(
+                kernel::epoll_control(set, EPOLL_CTL_ADD, Fd(fd), events, inbox::token(fd)),
+                Ok(()) | Err(Errno::EXIST)
+            ) {
+                self.set_key(id, 1, inbox::token(fd));
+            }
+        }
+    }
+
+    pub fn mark_dirty(&mut self, id: u32) {
+        if self.get(id).is_some_and(|entry| !std::mem::replace(&mut entry.is_dirty, true)) {
+            self.dirty.push(id);
+        }
+    }
+
+    /// Writes the postponed changes to the kernel. Comes before every question to it.
+    #[inline]
+    pub fn sync(&mut self, set: &Set) {
+        while let Some(id) = self.dirty.pop() {
+            self.sync_one(set, id);
+        }
+    }
+
+    pub fn sync_one(&mut self, set: &Set, id: u32) {
+        let set_fd = self.fd();
+        let Some(entry) = self.get(id) else { return };
+        entry.is_dirty = false;
+        let desired = match entry.trigger {
+            _ if entry.is_replaced || entry.is_suspended => None,
+            Trigger::Armed => entry.wanted,
+            Trigger::SpentInKernel => entry.wanted.and(entry.in_kernel),
+            Trigger::SpentByUs => None,
+        };
+        let operation = match (entry.in_kernel, desired) {
+            (None, Some(_)) => Some(EPOLL_CTL_ADD),
+            (Some(_), None) => Some(EPOLL_CTL_DEL),
+            (Some(old), Some(new)) if old != new || entry.must_modify => Some(EPOLL_CTL_MOD),
+            _ => None,
+        };
+        // A registration outlives its number while a duplicate is open, but cannot be named.
+        if let Some(operation) = operation.filter(|_| entry.socket.has_descriptor(entry.fd)) {
+            let Interest { events, data } = desired.unwrap_or_default();
+            if let Err(error) = kernel::epoll_control(set_fd, operation, entry.fd, events, data) {
+                crate::sys::log::warn!("epoll set {}: cannot update descriptor {}: {error}", set_fd.0, entry.fd.0);
+            }
+            entry.in_kernel = desired;
+        }
+        entry.must_modify = false;
+        if entry.wanted.is_none() {
+            self.remove(set, id);
+        }
+    }
+
+    /// Makes the next event of each active entry reach the kernel's set, and drops those that
+    /// `keeps` has no use for. Returns whether any has something to report already.
+    pub fn park(&mut self, mut keeps: impl FnMut(&Entry) -> bool) -> bool {
+        let (mut any_fires, mut position) = (false, 0);
+        while let Some(&id) = self.active.get(position) {
+            let stays = self.observe(id, Socket::park_and_examine).is_some_and(|entry| {
+                any_fires |= entry.fires();
+                entry.is_active = entry.holds_events() || keeps(entry);
+                entry.is_active
+            });
+            if stays {
+                position += 1;
+            } else {
+                self.active.swap_remove(position);
+            }
+        }
+        any_fires
+    }
+
+    /// Makes an exposed set's descriptor readable exactly if the overlay has something to report.
+    pub fn mirror(&mut self, set: &Set) {
+        set.inbox.put_out_beacon();
+        self.collect_mail(set, Ticks::ZERO);
+        let fires = self.park(|_| false);
+        self.sync(set);
+        if fires {
+            set.inbox.wake();
+        }
+    }
+}

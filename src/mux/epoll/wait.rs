@@ -1,0 +1,300 @@
+//! `epoll_wait`.
+
+use super::Set;
+use super::entries::{Entries, Entry, Trigger};
+use super::inbox::{self, Sleep};
+use crate::mux::Terms;
+use crate::mux::survey::{Survey, Vigil};
+use crate::socket::readiness::{Expectation, Kernel, Purpose, Spinning, note_kernel_events};
+use crate::socket::{Original, Socket};
+use crate::sys::clock::{MILLISECOND, Ticks};
+use crate::sys::lock::Guard;
+use crate::sys::{Errno, Result, critical, kernel};
+use crate::wait::{self, gate::Ticket};
+use libc::{EPOLLET, EPOLLONESHOT, epoll_event, pollfd};
+use smallvec::SmallVec;
+use std::cell::Cell;
+
+/// An entry that has had nothing to report for this long goes back to the kernel's care.
+const IDLE_AFTER: u64 = 8 * MILLISECOND;
+/// With more active entries than this, a spin takes full looks and watches none by itself.
+const MOST_WATCHED: usize = 8;
+
+/// The program's array, as it fills.
+struct Batch<'a> {
+    events: &'a [Cell<epoll_event>],
+    len: usize,
+}
+
+impl Batch<'_> {
+    fn push(&mut self, events: u32, data: u64) {
+        self.events[self.len].set(epoll_event { events, u64: data });
+        self.len += 1;
+    }
+}
+
+struct Sleeper<'a> {
+    set: &'a Set,
+    kind: Sleep,
+    ticket: Option<Ticket>,
+}
+
+impl Drop for Sleeper<'_> {
+    fn drop(&mut self) {
+        self.set.inbox.end_sleep(self.kind);
+    }
+}
+
+/// Waits like `epoll_wait`. `precise` keeps a timeout's nanoseconds.
+pub fn wait(
+    set: &Set,
+    events: &[Cell<epoll_event>],
+    terms: &mut Terms,
+    precise: bool,
+    original: Original,
+) -> Result<usize> {
+    critical::interruption_point();
+    set.refresh_nested();
+    let (mut batch, mut vigil) = (Batch { events, len: 0 }, Vigil::new(terms));
+    loop {
+        let (mut entries, now) = (set.entries.lock(), Ticks::now());
+        entries.batch = entries.batch.wrapping_add(1);
+        entries.collect_mail(set, now);
+        let purpose = vigil.purpose(entries.habit, Purpose::Watch);
+        let survey = entries.survey(purpose, now);
+        // With nothing to add, even a wait without a timeout is the program's own call.
+        let is_kernels_alone = entries.active.is_empty() && !entries.has_rdma && !vigil.has_waited();
+        let mut has_kernel_said_all = false;
+        if is_kernels_alone || vigil.must_sleep(&survey, terms, &mut entries.habit) {
+            terms.start_clock();
+            let Some(count) = sleep(set, entries, batch.events, terms, &mut vigil, precise, original)? else {
+                continue;
+            };
+            entries = set.entries.lock();
+            entries.habit.slept(now);
+            entries.pace.hurry();
+            entries.batch = entries.batch.wrapping_add(1);
+            entries.digest(&mut batch, count, now);
+            if batch.len == 0 && (count != 0 || entries.has_rdma || !terms.has_expired()) {
+                continue;
+            }
+        } else {
+            let has_expired = survey.ready == 0 && terms.has_expired();
+            if survey.must_ask_kernel || has_expired || entries.pace.is_due(now) {
+                has_kernel_said_all = entries.ask_kernel(set, &mut batch, survey.ready, now)?;
+            }
+            entries.report(&mut batch, has_kernel_said_all, now);
+            if batch.len == 0 && !(has_expired && has_kernel_said_all && !set.inbox.has_mail()) {
+                if !has_expired && survey.ready == 0 {
+                    spin(set, entries, &survey, terms, &mut vigil)?;
+                }
+                continue;
+            }
+            vigil.note_success(&mut entries.habit);
+        }
+        entries.pass_on(set);
+        return Ok(batch.len);
+    }
+}
+
+fn spin(set: &Set, entries: Guard<Entries>, survey: &Survey, terms: &mut Terms, vigil: &mut Vigil) -> Result<()> {
+    let (pause, watches_all) = (entries.pace.idle_pause(), entries.active.len() <= MOST_WATCHED);
+    let active = entries.active.iter().take(MOST_WATCHED).filter_map(|&id| entries.slots[id as usize].as_ref());
+    let watched: SmallVec<[(_, Expectation); MOST_WATCHED]> = active
+        .filter_map(|entry| match entry.outlook.spinning {
+            Spinning::OnLane { expectation, .. } if watches_all => Some((entry.socket.clone(), expectation)),
+            _ => None,
+        })
+        .collect();
+    drop(entries);
+    let has_paused = critical::guarded(watched, |watched| {
+        let changed =
+            || !watches_all || set.inbox.has_mail() || watched.iter().any(|(socket, seen)| socket.has_changed(*seen));
+        vigil.spin(survey, terms, pause, changed)
+    })?;
+    if has_paused {
+        set.entries.lock().pace.hurry();
+    }
+    Ok(())
+}
+
+/// Returns how many events the kernel put into `events`, or `None` if an entry was ready instead.
+fn sleep(
+    set: &Set,
+    mut entries: Guard<Entries>,
+    events: &[Cell<epoll_event>],
+    terms: &Terms,
+    vigil: &mut Vigil,
+    precise: bool,
+    original: Original,
+) -> Result<Option<usize>> {
+    let ticket = entries.has_rdma.then(Ticket::take).transpose()?;
+    let kind = if ticket.is_some() { Sleep::Gated } else { Sleep::Plain };
+    set.inbox.begin_sleep(kind);
+    let (sleeper, now) = (Sleeper { set, kind, ticket }, Ticks::now());
+    entries.collect_mail(set, now);
+    // Busy lanes stay listed, to open again with the next spin.
+    let stays_listed = |entry: &Entry| {
+        entry.socket.count_sleep();
+        !entry.outlook.on_rdma && now.since(entry.last_busy) < IDLE_AFTER
+    };
+    if entries.park(stays_listed) {
+        return Ok(None);
+    }
+    entries.sync(set);
+    let fd = entries.fd();
+    drop(entries);
+    let bell = sleeper.ticket.as_ref().map(Ticket::bell);
+    let (has_waited, interruptions) = (vigil.has_waited(), vigil.interruptions);
+    vigil.note_sleep();
+    wait::sleep(sleeper, |_| match bell {
+        _ if has_waited && interruptions.occurred() => Err(Errno::INTR),
+        Some(bell) => {
+            let mut fds = [pollfd { fd: fd.0, events: libc::POLLIN, revents: 0 }, bell];
+            kernel::poll(&mut fds, terms.remaining(), terms.mask)?;
+            if fds[0].revents == 0 { Ok(0) } else { kernel::epoll_now(fd, events) }
+        }
+        None if has_waited => kernel::epoll(fd, events, terms.remaining(), terms.mask, precise),
+        None => original(),
+    })
+    .map(Some)
+}
+
+impl Entry {
+    /// Records that the batch now has the entry's events.
+    #[inline]
+    fn note_reported(&mut self, batch: u32, now: Ticks) {
+        (self.batch, self.last_busy, self.reported_edges) = (batch, now, Some(self.outlook.edges));
+    }
+}
+
+impl Entries {
+    #[inline]
+    fn survey(&mut self, purpose: Purpose, now: Ticks) -> Survey {
+        let (mut survey, mut position) = (Survey::default(), 0);
+        while let Some(&id) = self.active.get(position) {
+            position += 1;
+            let Some(entry) = self.observe(id, |socket, fd, interest| socket.examine(fd, interest, purpose)) else {
+                continue;
+            };
+            let fires = entry.fires();
+            let is_futile =
+                entry.outlook.kernel != Kernel::Quiet && matches!(entry.outlook.spinning, Spinning::Useless);
+            let is_idle = is_futile || now.since(entry.last_busy) >= IDLE_AFTER;
+            if fires || !is_idle || entry.holds_events() {
+                survey.add(&entry.outlook, fires);
+            } else if let Some(entry) = self.observe(id, Socket::park_and_examine) {
+                entry.is_active = entry.holds_events();
+                if entry.is_active {
+                    survey.add(&entry.outlook, entry.fires());
+                } else {
+                    position -= 1;
+                    self.active.swap_remove(position);
+                    self.pace.hurry();
+                }
+            }
+        }
+        survey
+    }
+
+    /// Returns whether the kernel had room for all its events.
+    fn ask_kernel(&mut self, set: &Set, batch: &mut Batch, ready: usize, now: Ticks) -> Result<bool> {
+        // Both sides get half of a small array, and take turns for the odd place.
+        let room = batch.events.len() - ready.min((batch.events.len() + (self.batch as usize & 1)) / 2);
+        if room == 0 {
+            return Ok(false);
+        }
+        let start = Ticks::now();
+        self.sync(set);
+        let count = kernel::epoll_now(self.fd(), &batch.events[..room])?;
+        let had_news = self.digest(batch, count, now);
+        self.pace.asked(start, had_news || count == room);
+        Ok(count < room)
+    }
+
+    /// Takes our tokens out of the kernel's events and adds what we know to the others. Returns
+    /// whether the kernel knew more than we did.
+    fn digest(&mut self, batch: &mut Batch, count: usize, now: Ticks) -> bool {
+        let mut had_news = false;
+        for index in 0..count {
+            let epoll_event { events, u64: data } = batch.events[index].get();
+            let candidates: SmallVec<[u32; 4]> = self.behind(data).collect();
+            if inbox::is_token(data) {
+                for id in candidates {
+                    self.activate(id, now);
+                    self.observe(id, |socket, fd, interest| socket.examine(fd, interest, Purpose::Glance));
+                }
+            } else if let Some(ours) = self.claim(&candidates, now) {
+                had_news |= events & !ours != 0;
+                batch.push(events | ours, data);
+            }
+        }
+        if had_news && !self.active.is_empty() {
+            note_kernel_events();
+        }
+        had_news
+    }
+
+    /// Matches a kernel event with the entry behind it, and returns that entry's own events.
+    /// `None` drops the event.
+    fn claim(&mut self, candidates: &[u32], now: Ticks) -> Option<u32> {
+        let batch = self.batch;
+        let fits = |entry: &Entry| {
+            let is_possible = entry.batch != batch && !entry.is_replaced && entry.trigger != Trigger::SpentInKernel;
+            // Only the kernel can tell registrations with equal data apart.
+            is_possible && (candidates.len() == 1 || kernel::events_now(entry.fd, entry.interest() & 0xffff) != 0)
+        };
+        let Some(&id) = candidates.iter().find(|&&id| self.slots[id as usize].as_ref().is_some_and(fits)) else {
+            return Some(0);
+        };
+        let entry = self.observe(id, |socket, fd, interest| socket.examine(fd, interest, Purpose::Glance))?;
+        if entry.wanted.is_some_and(|wanted| wanted.has(EPOLLONESHOT)) {
+            // Another thread has reported it while this event was on its way.
+            if entry.trigger == Trigger::SpentByUs {
+                return None;
+            }
+            entry.trigger = Trigger::SpentInKernel;
+        }
+        entry.note_reported(batch, now);
+        Some(entry.outlook.events)
+    }
+
+    /// Adds the active entries that fire, starting where the last full batch ended.
+    #[inline]
+    fn report(&mut self, batch: &mut Batch, has_kernel_said_all: bool, now: Ticks) {
+        let (number, count, first) = (self.batch, self.active.len(), self.turn);
+        for position in (first..first + count).map(|position| position % count) {
+            if batch.len == batch.events.len() {
+                self.turn = position;
+                break;
+            }
+            let id = self.active[position];
+            let Some(entry) = self.get(id).filter(|entry| entry.batch != number && entry.fires()) else { continue };
+            let (mut events, wanted) = (entry.outlook.events, entry.wanted.unwrap_or_default());
+            // An edge-triggered event carries the whole state, also what the kernel has reported.
+            if entry.outlook.kernel == Kernel::Ask && (!has_kernel_said_all || wanted.has(EPOLLET)) {
+                events |= kernel::events_now(entry.fd, wanted.events & 0xffff) & !(libc::POLLNVAL as u32);
+            }
+            batch.push(events, wanted.data);
+            entry.note_reported(number, now);
+            if wanted.has(EPOLLONESHOT) {
+                entry.trigger = Trigger::SpentByUs;
+                self.mark_dirty(id);
+            }
+        }
+    }
+
+    /// Like the kernel, a thread that leaves events behind wakes the next sleeper.
+    #[inline]
+    fn pass_on(&mut self, set: &Set) {
+        if set.inbox.is_exposed() {
+            self.mirror(set);
+        } else if !self.active.is_empty() && set.inbox.has_sleepers() {
+            let fires = self.park(|entry| !entry.outlook.on_rdma);
+            self.sync(set);
+            if fires {
+                set.inbox.wake();
+            }
+        }
+    }
+}

@@ -1,0 +1,122 @@
+//! What one look at a wait's sockets found, and the spin that may follow. Shared by poll and epoll.
+
+use super::Terms;
+use crate::socket::readiness::{Kernel, Outlook, Purpose, Spinning};
+use crate::sys::clock::Ticks;
+use crate::sys::signal::Interruptions;
+use crate::sys::{Errno, Result};
+use crate::wait::spin::{Habit, Spin};
+use std::time::Duration;
+
+#[derive(Default)]
+pub struct Survey {
+    /// Sockets with something to report.
+    pub ready: usize,
+    pub must_ask_kernel: bool,
+    can_spin: bool,
+    has_peer_elsewhere: bool,
+    /// A socket cannot be watched by its expectation alone.
+    needs_full_looks: bool,
+}
+
+impl Survey {
+    #[inline]
+    pub fn add(&mut self, outlook: &Outlook, is_ready: bool) {
+        self.ready += usize::from(is_ready);
+        self.must_ask_kernel |= outlook.kernel == Kernel::Ask;
+        match outlook.spinning {
+            Spinning::Useless => {}
+            Spinning::OnLane { runs_apart, .. } => {
+                self.can_spin = true;
+                self.has_peer_elsewhere |= runs_apart;
+            }
+            Spinning::OnQueue => (self.can_spin, self.has_peer_elsewhere, self.needs_full_looks) = (true, true, true),
+        }
+    }
+}
+
+/// The state of one wait between its first look and its end.
+pub struct Vigil {
+    spin: Option<Spin>,
+    pub interruptions: Interruptions,
+    has_slept: bool,
+}
+
+impl Vigil {
+    pub fn new(terms: &Terms) -> Self {
+        Self { spin: None, interruptions: Interruptions::watch(false, terms.mask), has_slept: false }
+    }
+
+    /// Lanes are opened only for a spin. A read opens its own anyway.
+    pub fn purpose(&self, habit: Habit, watching: Purpose) -> Purpose {
+        if self.has_slept || habit.budget(true).is_zero() { Purpose::Glance } else { watching }
+    }
+
+    pub fn has_waited(&self) -> bool {
+        self.has_slept || self.has_spun()
+    }
+
+    fn has_spun(&self) -> bool {
+        self.spin.as_ref().is_some_and(Spin::has_begun)
+    }
+
+    /// Whether it is time to sleep. A wait with a mask always ends that way if nothing is ready,
+    /// because only the kernel can let the signals in.
+    pub fn must_sleep(&mut self, survey: &Survey, terms: &Terms, habit: &mut Habit) -> bool {
+        if survey.ready != 0 {
+            return false;
+        }
+        if terms.has_expired() {
+            return terms.mask.is_some() && !self.has_slept;
+        }
+        let budget = || habit.budget(survey.has_peer_elsewhere).min(terms.timeout.unwrap_or(Duration::MAX));
+        let spin = self.spin.get_or_insert_with(|| Spin::new(budget()));
+        if survey.can_spin && !spin.is_over() && !self.has_slept {
+            return false;
+        }
+        if spin.has_begun() && !self.has_slept {
+            habit.spin_failed();
+        }
+        true
+    }
+
+    pub fn note_sleep(&mut self) {
+        self.has_slept = true;
+    }
+
+    pub fn note_success(&self, habit: &mut Habit) {
+        if self.has_spun() && !self.has_slept {
+            habit.spin_succeeded();
+        }
+    }
+
+    /// Spins until `changed`, or for `pause` ticks. Returns whether the pause ran out.
+    #[inline(always)]
+    pub fn spin(
+        &mut self,
+        survey: &Survey,
+        terms: &mut Terms,
+        pause: u64,
+        mut changed: impl FnMut() -> bool,
+    ) -> Result<bool> {
+        let (Some(spin), start) = (&mut self.spin, Ticks::now()) else { return Ok(false) };
+        let looks_again = survey.needs_full_looks || survey.must_ask_kernel;
+        loop {
+            let is_first = !spin.has_begun();
+            let found = spin.round(|| looks_again || changed());
+            if found && is_first && !looks_again {
+                return Ok(false);
+            }
+            terms.start_clock();
+            if self.interruptions.occurred() {
+                return Err(Errno::INTR);
+            }
+            if found || spin.is_over() {
+                return Ok(false);
+            }
+            if Ticks::now().since(start) >= pause {
+                return Ok(true);
+            }
+        }
+    }
+}

@@ -1,0 +1,233 @@
+//! Making and ending connections.
+
+use super::direct::Accepted;
+use super::lifetime::{self, Heritage};
+use super::path::Reason;
+use super::{Original, Socket, with};
+use crate::rdma;
+use crate::sys::critical::shielded;
+use crate::sys::log::{self, Level};
+use crate::sys::settings::settings;
+use crate::sys::tcp::{self, Addresses};
+use crate::sys::{Errno, Fd, Result};
+use crate::wait;
+use libc::c_int;
+use rustix::fd::IntoRawFd;
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
+use std::net::{IpAddr, Shutdown, SocketAddr};
+
+pub enum Destination {
+    Address(SocketAddr),
+    /// `AF_UNSPEC`, which dissolves a connection.
+    Nowhere,
+    /// For the kernel to judge.
+    Other,
+}
+
+fn is_loopback(address: IpAddr) -> bool {
+    address.to_canonical().is_loopback()
+}
+
+impl Socket {
+    /// The options for a direct attempt, if one is to be made.
+    fn direct_options(&self, fd: Fd) -> Option<rdma::Options> {
+        let state = self.state.lock();
+        let may_try = state.share.is_none() && state.pinned.is_none() && settings().transports.rdma;
+        let options = state.rdma_first.as_deref().filter(|_| may_try)?;
+        let own_class = || tcp::integer_option(fd, libc::IPPROTO_IP, libc::IP_TOS).ok().filter(|&class| class != 0);
+        Some(rdma::Options {
+            traffic_class: settings().rdma_tos.or_else(|| own_class().map(|class| class as u8)),
+            ..*options
+        })
+    }
+
+    fn note_connected(&self, fd: Fd) {
+        let mut state = self.state.lock();
+        if log::enabled(Level::Info) {
+            state.addresses(fd);
+        }
+        if settings().promote_after == Some(0) && state.express.is_none() {
+            state.count_call(self, fd, 0);
+        }
+    }
+}
+
+pub fn connect(socket: &Socket, fd: Fd, destination: Destination, original: Original) -> Result<usize> {
+    if let Some(direct) = socket.direct(fd) {
+        return match direct.is_connected() {
+            true => direct.report_connected(),
+            false if socket.state.lock().nonblocking => Err(Errno::ALREADY),
+            false => await_direct(socket, fd),
+        };
+    }
+    match destination {
+        Destination::Address(address) if socket.direct.get().is_none() && is_remote(address.ip()) => {
+            let options = socket.direct_options(fd).filter(|_| can_connect(fd, address));
+            if options.is_some_and(|options| socket.begin_direct(fd, address, &options)) {
+                return if socket.state.lock().nonblocking { Err(Errno::INPROGRESS) } else { await_direct(socket, fd) };
+            }
+        }
+        Destination::Nowhere => {
+            let mut state = socket.state.lock();
+            state.addresses = None;
+            if state.express.is_some() {
+                state.pin(fd, Reason::Closing);
+                state.express.iter_mut().for_each(|express| express.lane.discard_unread());
+            }
+        }
+        _ => {}
+    }
+    wait::sleep((), |()| original()).inspect(|_| socket.note_connected(fd))
+}
+
+fn is_remote(address: IpAddr) -> bool {
+    !is_loopback(address) && !address.is_unspecified()
+}
+
+/// Whatever else the program has asked for, the kernel has the right error for it.
+fn can_connect(fd: Fd, address: SocketAddr) -> bool {
+    tcp::is_unused(fd) && tcp::local_address(fd).is_ok_and(|local| local.is_ipv4() == address.is_ipv4())
+}
+
+fn await_direct(socket: &Socket, fd: Fd) -> Result<usize> {
+    match socket.connected_direct(fd, 0) {
+        Ok(Some(direct)) => direct.report_connected().or(Ok(0)),
+        // The TCP connect has begun, and a second call waits for its outcome.
+        Ok(None) => {
+            let (fd, destination) =
+                (socket.state.lock().live(fd), socket.direct.get().ok_or(Errno::NOTCONN)?.destination);
+            match wait::sleep((), |()| crate::sys::kernel::connect(fd, destination)) {
+                Ok(_) | Err(Errno::ISCONN) => Ok(0).inspect(|_| socket.note_connected(fd)),
+                Err(Errno::ALREADY) => Err(Errno::INPROGRESS),
+                failure => failure,
+            }
+        }
+        Err(Errno::AGAIN) => Err(Errno::INPROGRESS),
+        Err(error) => Err(error),
+    }
+}
+
+pub fn listen(socket: &Socket, fd: Fd, backlog: c_int, original: Original) -> Result<usize> {
+    if socket.direct(fd).is_some() {
+        return Err(Errno::INVAL);
+    }
+    let is_new = socket.state.lock().listening.is_none();
+    let options = socket.direct_options(fd).filter(|_| is_new);
+    let address =
+        options.as_ref().and_then(|_| tcp::local_address(fd).ok()).filter(|address| !is_loopback(address.ip()));
+    if let Some(options) = options {
+        socket.state.lock().rdma_first = Some(Box::new(options));
+    }
+    let takes_tcp_port =
+        address.is_some_and(|address| address.port() != 0 && shielded(|| rdma::is_iwarp(address.ip())));
+    if takes_tcp_port {
+        // The device's own TCP socket must be able to bind beside ours.
+        let _ = net::sockopt::set_socket_reuseaddr(fd, true);
+        if socket.listen_direct(fd, backlog as u32, true) {
+            return Ok(0);
+        }
+    }
+    if socket.state.lock().listening.as_ref().is_some_and(|listening| listening.is_only_one) {
+        return Ok(0);
+    }
+    original()?;
+    socket.state.lock().is_listener = true;
+    if address.is_some() && !takes_tcp_port {
+        socket.listen_direct(fd, backlog as u32, false);
+    }
+    Ok(0)
+}
+
+/// Returns the new descriptor, and the peer's address if the kernel has not reported it.
+pub fn accept(
+    listener: &Socket,
+    fd: Fd,
+    flags: c_int,
+    original: &mut dyn FnMut(Fd) -> Result<usize>,
+) -> Result<(Fd, Option<SocketAddr>)> {
+    let is_valid = flags & !(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC) == 0;
+    let accepted = match listener.notifier.get() {
+        Some(_) if is_valid => listener.accept_either(fd, original)?,
+        _ => Accepted::Kernel(wait::sleep((), |()| original(fd))?),
+    };
+    let (heritage, fd) = {
+        let state = listener.state.lock();
+        (Heritage::of(&state, flags), state.live(fd))
+    };
+    match accepted {
+        Accepted::Kernel(number) => Ok((adopt_accepted(Fd(number as c_int), heritage), None)),
+        Accepted::Direct(stream) => shielded(|| {
+            let peer = stream.peer_address();
+            let family = if tcp::local_address(fd)?.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+            let placeholder =
+                net::socket_with(family, SocketType::STREAM, SocketFlags::from_bits_retain(flags as u32), None)?;
+            tcp::copy_options(fd, &placeholder);
+            let new = Fd(rustix::fd::AsRawFd::as_raw_fd(&placeholder));
+            lifetime::track(new, heritage);
+            let adopt = |socket: &Socket| {
+                socket.adopt_stream(new, stream, peer)
+                    && socket.direct(new).is_some_and(|direct| direct.report_connected().is_ok())
+            };
+            if with(new, |socket| adopt(socket)) != Some(true) {
+                lifetime::closing(new);
+                return Err(Errno::CONNABORTED);
+            }
+            Ok((Fd(placeholder.into_raw_fd()), Some(peer)))
+        }),
+    }
+}
+
+pub fn adopt_accepted(fd: Fd, heritage: Heritage) -> Fd {
+    lifetime::track(fd, heritage);
+    if log::enabled(Level::Info) || settings().promote_after == Some(0) {
+        with(fd, |socket| socket.note_connected(fd));
+    }
+    fd
+}
+
+pub fn shutdown(socket: &Socket, fd: Fd, how: c_int, original: Original) -> Result<usize> {
+    let how = match how {
+        libc::SHUT_RD => Shutdown::Read,
+        libc::SHUT_WR => Shutdown::Write,
+        libc::SHUT_RDWR => Shutdown::Both,
+        _ => return original(),
+    };
+    if let Some(direct) = socket.direct(fd) {
+        return direct.shutdown(how).map(|()| 0);
+    }
+    let mut state = socket.state.lock();
+    state.tend(fd);
+    let closed_listener = state.listening.take_if(|_| how != Shutdown::Write);
+    state.end_meeting(socket, fd);
+    if how != Shutdown::Write {
+        state.keep_receiving_on_tcp();
+    }
+    let is_listener = state.is_listener;
+    match &mut state.express {
+        Some(express) if express.lane.is_here() => {
+            if how != Shutdown::Read {
+                express.lane.finish();
+            }
+        }
+        // Whoever takes the lane up later could not know of the shutdown.
+        _ if is_listener || tcp::is_unused(fd) => {}
+        _ => state.pin(fd, Reason::Closing),
+    }
+    let result = original();
+    drop(state);
+    if closed_listener.is_some() {
+        drop(closed_listener);
+        socket.notifier.get().inspect(|notifier| rdma::Observer::changed(&***notifier));
+    }
+    result
+}
+
+/// The connection's addresses, if the kernel socket does not have them. The peer's is `None` while
+/// a direct connect is under way.
+pub fn addresses(socket: &Socket, fd: Fd) -> Option<(SocketAddr, Option<SocketAddr>)> {
+    if let Some(direct) = socket.direct(fd) {
+        return direct.addresses().map(|Addresses { local, peer }| (local, direct.is_connected().then_some(peer)));
+    }
+    let state = socket.state.lock();
+    state.addresses.as_ref().filter(|_| state.relayed).map(|addresses| (addresses.local, Some(addresses.peer)))
+}

@@ -1,0 +1,119 @@
+//! Blocking calls on sockets whose events the kernel does not know.
+
+use crate::socket::Socket;
+use crate::socket::readiness::{Asleep, Kernel, Purpose, Spinning};
+use crate::sys::clock::{Deadline, Ticks};
+use crate::sys::signal::Interruptions;
+use crate::sys::{Errno, Fd, Result, critical, kernel};
+use crate::wait::gate::Ticket;
+use crate::wait::spin::{Habit, Spin};
+use crate::wait::{self};
+use libc::{POLLIN, pollfd};
+use rustix::net::sockopt::{self, Timeout};
+use std::cell::Cell;
+
+thread_local! {
+    static HABIT: Cell<Habit> = const { Cell::new(Habit::NEW) };
+}
+
+struct Sleeper<'a> {
+    socket: &'a Socket,
+    asleep: Asleep,
+    ticket: Ticket,
+    woken_by_gate: bool,
+}
+
+impl Drop for Sleeper<'_> {
+    fn drop(&mut self) {
+        self.socket.end_sleep(self.asleep, self.woken_by_gate);
+    }
+}
+
+fn learn(lesson: impl FnOnce(&mut Habit)) {
+    let mut habit = HABIT.get();
+    lesson(&mut habit);
+    HABIT.set(habit);
+}
+
+/// Calls `attempt` whenever the socket may have the `interest`, until it gives anything but
+/// `EAGAIN`. `attempt` is told to set its flag once it has moved bytes, after which no signal lets
+/// the call restart. Timeouts and signals end the wait as they end the kernel's.
+pub fn wait_for<T>(
+    socket: &Socket,
+    fd: Fd,
+    interest: u32,
+    mut attempt: impl FnMut(&mut bool) -> Result<T>,
+) -> Result<T> {
+    let live = || socket.state.lock().live(fd);
+    let mut interruptions = Interruptions::watch(true, None);
+    let (mut spin, mut has_moved) = (Spin::new(HABIT.get().budget(true)), false);
+    let mut deadline = None;
+    loop {
+        match attempt(&mut has_moved) {
+            Err(Errno::AGAIN) => {}
+            result => {
+                if spin.has_begun() && !spin.is_over() {
+                    learn(Habit::spin_succeeded);
+                }
+                return result;
+            }
+        }
+        let can_spin =
+            !spin.is_over() && matches!(socket.examine(fd, interest, Purpose::Glance).spinning, Spinning::OnQueue);
+        // Most calls end during a short spin, and never pay for reading the option.
+        if deadline.is_none() && (!can_spin || spin.is_long() || interruptions.has_any_run()) {
+            let kind = if interest & POLLIN as u32 != 0 { Timeout::Recv } else { Timeout::Send };
+            let timeout = sockopt::socket_timeout(live(), kind).ok().flatten();
+            has_moved |= timeout.is_some();
+            deadline = Some(Deadline::after(timeout));
+        }
+        if has_moved {
+            interruptions.forbid_restart();
+        }
+        if interruptions.occurred() {
+            return Err(Errno::INTR);
+        }
+        if deadline.is_some_and(Deadline::has_passed) {
+            return Err(Errno::AGAIN);
+        }
+        if can_spin {
+            spin.round(|| true);
+            if spin.is_over() {
+                learn(Habit::spin_failed);
+            }
+            continue;
+        }
+        let start = Ticks::now();
+        match sleep(socket, live(), interest, deadline.and_then(Deadline::remaining), interruptions) {
+            Err(Errno::INTR) | Ok(()) => learn(|habit| habit.slept(start)),
+            Err(error) => return Err(error),
+        }
+    }
+}
+
+fn sleep(
+    socket: &Socket,
+    fd: Fd,
+    interest: u32,
+    timeout: Option<std::time::Duration>,
+    interruptions: Interruptions,
+) -> Result<()> {
+    let sleeper =
+        Sleeper { ticket: Ticket::take()?, socket, asleep: socket.begin_sleep(interest), woken_by_gate: false };
+    let outlook = socket.arm_and_examine(fd, interest, sleeper.asleep);
+    if outlook.events != 0 || !outlook.on_rdma {
+        drop(sleeper);
+        critical::interruption_point();
+        return Ok(());
+    }
+    let own = match outlook.kernel {
+        Kernel::Replaced => pollfd { fd: socket.wake_fd().unwrap_or(-1), events: POLLIN, revents: 0 },
+        _ => pollfd { fd: fd.0, events: interest as i16, revents: 0 },
+    };
+    let mut fds = [own, sleeper.ticket.bell()];
+    wait::sleep(sleeper, |sleeper| {
+        let result = if interruptions.occurred() { Err(Errno::INTR) } else { kernel::poll(&mut fds, timeout, None) };
+        sleeper.woken_by_gate = fds[1].revents != 0;
+        result.map(drop)
+    })
+}

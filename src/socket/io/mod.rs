@@ -1,0 +1,116 @@
+//! The calls that move bytes.
+
+mod files;
+mod receive;
+mod send;
+
+pub use files::{send_file, splice_in, splice_out};
+pub use receive::{receive, unread};
+pub use send::send;
+
+use super::Socket;
+use super::state::State;
+use crate::sys::clock::Ticks;
+use crate::sys::lock::Guard;
+use crate::sys::{Errno, Fd, Result};
+use crate::wait;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Transfer {
+    Send,
+    Receive,
+    Peek,
+}
+
+/// A read or write on the kernel socket, from before it starts until it is counted.
+struct KernelCall<'a> {
+    socket: &'a Socket,
+    fd: Fd,
+    transfer: Transfer,
+    /// When a blocking read on a connection with a lane began.
+    asleep_since: Option<Ticks>,
+    /// Stays `None` if the call never returns.
+    moved: Option<usize>,
+}
+
+/// Makes a call that the kernel serves and that may block. For a read, the caller has closed the
+/// lane and emptied the ring.
+fn through_kernel(
+    socket: &Socket,
+    mut state: Guard<State>,
+    fd: Fd,
+    transfer: Transfer,
+    call: impl FnOnce() -> Result<usize>,
+) -> Result<usize> {
+    let mut asleep_since = None;
+    if transfer == Transfer::Send {
+        state.sent.calls += 1;
+        state.announce_kernel_writes();
+    } else {
+        state.received.calls += 1;
+        if state.express.is_some() && !state.nonblocking {
+            state.sleeps += 1;
+            asleep_since = Some(Ticks::now());
+        }
+    }
+    drop(state);
+    wait::sleep(KernelCall { socket, fd, transfer, asleep_since, moved: None }, |registration| {
+        let result = call();
+        registration.moved = Some(result.unwrap_or(0));
+        result
+    })
+}
+
+impl Drop for KernelCall<'_> {
+    fn drop(&mut self) {
+        let mut state = self.socket.state.lock();
+        let fd = state.live(self.fd);
+        match self.transfer {
+            Transfer::Send => state.sent.end_call(self.moved),
+            Transfer::Receive => state.received.end_call(self.moved),
+            Transfer::Peek => state.received.end_call(Some(0)),
+        }
+        let Some(express) = &mut state.express else {
+            return state.count_call(self.socket, fd, self.moved.unwrap_or(0));
+        };
+        express.runs_apart();
+        if let Some(start) = self.asleep_since {
+            express.receive_habit.slept(start);
+        }
+        if self.transfer == Transfer::Send {
+            if express.lane.is_here() {
+                state.recount_sent(fd);
+            }
+            state.announce_kernel_writes();
+        }
+        state.tend(fd);
+        state.open_lane(fd);
+    }
+}
+
+impl State {
+    fn announce_kernel_writes(&mut self) {
+        if let Some(express) = &mut self.express {
+            express.lane.announce_kernel(self.sent.bytes, self.sent.calls != 0 || !self.sent.exact);
+        }
+    }
+}
+
+/// What a call returns that has moved `done` bytes before it met `last`.
+fn conclude(socket: &Socket, done: usize, last: Result<usize>) -> Result<usize> {
+    match last {
+        Ok(more) => Ok(done + more),
+        Err(error) if done == 0 => Err(error),
+        Err(error) => {
+            defer(socket, error);
+            Ok(done)
+        }
+    }
+}
+
+/// Keeps an error for the next call, since the kernel reports a connection's error only once.
+pub fn defer(socket: &Socket, error: Errno) {
+    if [Errno::CONNRESET, Errno::TIMEDOUT, Errno::HOSTUNREACH, Errno::NETUNREACH].contains(&error) {
+        socket.state.lock().deferred_error = Some(error);
+    }
+}

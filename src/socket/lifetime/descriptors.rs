@@ -1,0 +1,142 @@
+//! Descriptors that appear, multiply and close. Every function runs inside a critical section.
+
+use super::handover::{self, hand_over};
+use crate::rdma;
+use crate::socket::path::Reason;
+use crate::socket::state::State;
+use crate::socket::{SOCKETS, Socket, report};
+use crate::sys::private::{self, PrivateFd};
+use crate::sys::table::Handle;
+use crate::sys::{Fd, process, tcp};
+use libc::c_int;
+
+/// What a new socket starts with.
+pub struct Heritage {
+    nonblocking: bool,
+    rdma_first: Option<Box<rdma::Options>>,
+    pinned: Option<Reason>,
+}
+
+impl Heritage {
+    /// `flags` are those of `socket` or `accept4`.
+    pub fn new(flags: c_int, rdma_first: bool) -> Self {
+        Self { nonblocking: flags & libc::SOCK_NONBLOCK != 0, rdma_first: rdma_first.then(Box::default), pinned: None }
+    }
+
+    pub(in crate::socket) fn of(listener: &State, flags: c_int) -> Self {
+        // The kernel passes options on to accepted sockets. Other reasons are the listener's own.
+        let pinned = listener.pinned.filter(|&reason| reason == Reason::SocketOption);
+        Self { rdma_first: listener.rdma_first.clone(), pinned, ..Self::new(flags, false) }
+    }
+}
+
+/// stdio reads and writes these behind our hooks.
+fn is_standard(fd: Fd) -> bool {
+    fd.0 <= 2
+}
+
+/// Starts to follow a new TCP socket.
+pub fn track(fd: Fd, heritage: Heritage) {
+    if handover::is_retired() || !process::owns_memory() {
+        return;
+    }
+    forget(fd);
+    // The program's next descriptor should get the number that it expects.
+    if private::is_private(fd.0 + 1) {
+        let _ = private::vacate(fd.0 + 1);
+    }
+    let pinned = heritage.pinned.or(is_standard(fd).then_some(Reason::Stdio)).or(handover::general_reason());
+    SOCKETS
+        .insert(fd.0, SOCKETS.create(Socket::new(State::new(fd, heritage.nonblocking, heritage.rdma_first, pinned))));
+}
+
+/// `new` has just become another number for the socket at `fd`.
+pub fn duplicated(socket: &Handle<Socket>, fd: Fd, new: Fd) {
+    if !process::owns_memory() {
+        return handover::hand_over_duplicate(socket, new);
+    }
+    forget(new);
+    socket.state.lock().fds.push(new);
+    if !SOCKETS.insert(new.0, socket.clone()) {
+        hand_over(socket, fd, Reason::HandedOver);
+        socket.state.lock().fds.retain(|known| *known != new);
+    } else if is_standard(new) {
+        handover::hand_over_duplicate(socket, new);
+    }
+}
+
+/// Called just before `fd` is closed or replaced.
+pub fn closing(fd: Fd) {
+    if SOCKETS.contains(fd.0) && process::owns_memory() {
+        release(fd, true);
+    }
+}
+
+/// Drops what is known about a number that no longer refers to that socket.
+pub fn forget(fd: Fd) {
+    if SOCKETS.contains(fd.0) {
+        release(fd, false);
+    }
+}
+
+fn release(fd: Fd, is_still_open: bool) {
+    let Some(socket) = SOCKETS.remove(fd.0) else { return };
+    let (registrations, is_last) = {
+        let state = socket.state.lock();
+        (state.registrations.clone(), state.fds.iter().all(|&known| known == fd))
+    };
+    for registration in registrations.iter().filter(|registration| is_last || registration.fd == fd) {
+        registration.watcher.closing(registration.entry, &socket, is_last);
+    }
+    let mut state = socket.state.lock();
+    state.fds.retain(|known| *known != fd);
+    if !state.fds.is_empty() {
+        return;
+    }
+    let fd = if is_still_open { fd } else { Fd(-1) };
+    if socket.is_attended() && !socket.is_only_one() {
+        state.keeper = rustix::io::fcntl_dupfd_cloexec(fd, 0).and_then(PrivateFd::new).ok();
+    }
+    if state.keeper.is_none() {
+        state.depart(&socket, fd);
+    }
+}
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        let mut state = self.state.lock();
+        if let Some(keeper) = state.keeper.take() {
+            state.depart(self, Fd(keeper.raw()));
+        }
+    }
+}
+
+impl State {
+    /// This process lets go of the socket, whose descriptor `fd` closes next.
+    pub(super) fn depart(&mut self, socket: &Socket, fd: Fd) {
+        if self.departing {
+            return;
+        }
+        self.end_meeting(socket, fd);
+        let is_last = self.release_hold();
+        report::log_closed(socket, self, fd);
+        if let Some(express) = &mut self.express {
+            express.lane.close();
+            express.lane.finish();
+        }
+        if is_last && self.has_unread_in_ring() {
+            tcp::reset_on_close(fd);
+        }
+    }
+
+    /// Returns whether no other process holds the socket.
+    pub(super) fn release_hold(&mut self) -> bool {
+        self.departing = true;
+        let Some(share) = &mut self.share else { return true };
+        let is_last = share.release();
+        if let Some(express) = &mut self.express {
+            share.catch_up(&mut express.lane);
+        }
+        is_last
+    }
+}

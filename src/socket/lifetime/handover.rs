@@ -1,0 +1,117 @@
+//! Returns a socket to TCP before it goes where our hooks cannot follow.
+
+use super::relay;
+use crate::socket::path::Reason;
+use crate::socket::state::State;
+use crate::socket::{SOCKETS, Socket};
+use crate::sys::buffer::Sink;
+use crate::sys::log::warn;
+use crate::sys::{Fd, Result, kernel, process};
+use rustix::fd::AsRawFd;
+use smallvec::SmallVec;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+/// The number of the reason for which the whole process stays on TCP.
+static GENERAL_REASON: AtomicUsize = AtomicUsize::new(usize::MAX);
+
+pub(super) fn general_reason() -> Option<Reason> {
+    Reason::ALL.get(GENERAL_REASON.load(Acquire)).copied()
+}
+
+/// Under a seccomp filter we follow no sockets, so that we make no calls of our own.
+#[inline]
+pub fn is_retired() -> bool {
+    general_reason() == Some(Reason::Seccomp)
+}
+
+/// Hands every socket over, and keeps later ones on TCP.
+pub fn give_up(reason: Reason) {
+    if is_retired() {
+        return;
+    }
+    if !process::owns_memory() {
+        return super::process::before_spawn();
+    }
+    GENERAL_REASON.store(reason as usize, Release);
+    for socket in SOCKETS.objects() {
+        let fds = socket.state.lock().fds.clone();
+        let Some(&fd) = fds.first().filter(|_| socket.notifier.get().is_none()) else { continue };
+        if socket.state.lock().is_shared(fd) {
+            // A relay would take the bytes away from the other holder, which is the usual user.
+            demote(&socket, fd, reason);
+        } else {
+            hand_over(&socket, fd, reason);
+        }
+        if reason == Reason::Seccomp && !socket.state.lock().has_unread_in_ring() {
+            fds.into_iter().for_each(super::forget);
+        }
+    }
+}
+
+/// For a user that only writes, or that our hooks still serve: unread bytes can stay in the ring.
+pub fn demote(socket: &Socket, fd: Fd, reason: Reason) {
+    if socket.direct(fd).is_some() {
+        warn!("descriptor {} is a direct rsocket, which only hooked calls can use ({})", fd.0, reason.code());
+        return;
+    }
+    let mut state = socket.state.lock();
+    state.tend(fd);
+    state.end_meeting(socket, fd);
+    state.pin(fd, reason);
+}
+
+/// For a user that reads the kernel socket. If the ring holds unread bytes, every descriptor of the
+/// socket becomes one end of a loopback connection that a relay feeds.
+pub fn hand_over(socket: &Socket, fd: Fd, reason: Reason) {
+    demote(socket, fd, reason);
+    let registrations = {
+        let mut state = socket.state.lock();
+        if !state.has_unread_in_ring() {
+            return;
+        }
+        state.registrations.clone()
+    };
+    // A vfork child shares the sets with its parent, whose descriptors stay as they are.
+    let registrations = if process::owns_memory() { &registrations[..] } else { &[] };
+    registrations.iter().for_each(|known| known.watcher.set_suspended(known.entry, socket, true));
+    if let Err(error) = socket.state.lock().substitute(fd) {
+        warn!("descriptor {}: cannot start a relay, so only hooked calls see its unread bytes: {error}", fd.0);
+    }
+    registrations.iter().for_each(|known| known.watcher.set_suspended(known.entry, socket, false));
+}
+
+/// `new` is a standard descriptor, or any that a vfork child has made.
+pub(super) fn hand_over_duplicate(socket: &Socket, new: Fd) {
+    let reason = if new.0 <= 2 { Reason::Stdio } else { Reason::Exec };
+    // A child that only writes must not take the unread bytes away from its parent.
+    let is_output = new.0 == 1 || new.0 == 2;
+    if is_output && (!process::owns_memory() || socket.state.lock().is_shared(new)) {
+        demote(socket, new, reason);
+    } else {
+        hand_over(socket, new, reason);
+    }
+}
+
+impl State {
+    pub(super) fn is_shared(&mut self, fd: Fd) -> bool {
+        self.tend(fd);
+        self.share.is_some()
+    }
+
+    fn substitute(&mut self, fd: Fd) -> Result<()> {
+        let mut unread = vec![0; self.unread_in_ring(fd)];
+        self.take_from_ring(fd, &mut Sink::from_slice(&mut unread), libc::MSG_PEEK)?;
+        let (len, identity) = (unread.len(), kernel::identity(fd)?);
+        self.addresses(fd);
+        let replacement = relay::start(fd, unread)?;
+        self.take_from_ring(fd, &mut Sink::discarding(len), 0)?;
+        self.relayed = true;
+        // A vfork child's numbers are not in the table, so the files themselves are compared.
+        let candidates: SmallVec<[Fd; 8]> = self.fds.iter().copied().chain([fd, Fd(0), Fd(1), Fd(2)]).collect();
+        for number in candidates.into_iter().filter(|&number| kernel::identity(number) == Ok(identity)) {
+            kernel::duplicate_onto(Fd(replacement.as_raw_fd()), number, !kernel::is_inheritable(number))?;
+        }
+        Ok(())
+    }
+}

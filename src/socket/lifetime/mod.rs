@@ -1,0 +1,9 @@
+//! Follows a socket through its descriptors, and through fork, exec and exit.
+
+mod descriptors;
+mod handover;
+pub mod process;
+mod relay;
+
+pub use descriptors::{Heritage, closing, duplicated, forget, track};
+pub use handover::{demote, give_up, hand_over, is_retired};

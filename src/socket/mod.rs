@@ -1,0 +1,62 @@
+//! POSIX socket behaviour, once for both APIs and every path.
+//!
+//! The program's descriptor is always a real kernel socket. [`Socket`] is what we know beside it.
+//! `path` decides where bytes travel, `io` moves them, `direct` serves connections that exist only
+//! on RDMA, `readiness` answers the waits, and `lifetime` follows descriptors and processes.
+
+pub mod connection;
+mod direct;
+pub mod io;
+pub mod lifetime;
+pub mod options;
+mod path;
+pub mod readiness;
+pub mod report;
+mod state;
+
+pub use path::Reason;
+
+use crate::shm::Segment;
+use crate::sys::critical;
+use crate::sys::lock::Lock;
+use crate::sys::table::{Handle, Table};
+use crate::sys::{Fd, Result};
+use direct::{Direct, Notifier};
+use once_cell::sync::OnceCell;
+use state::State;
+use std::sync::Arc;
+
+pub static SOCKETS: Table<Socket> = Table::new();
+
+/// The call that the program made, ready to go to libc unchanged.
+pub type Original<'a> = &'a mut dyn FnMut() -> Result<usize>;
+
+/// One TCP socket of this process, however many descriptors it has.
+pub struct Socket {
+    state: Lock<State>,
+    // Each cell is set at most once, under the state's lock, and then read without it.
+    segment: OnceCell<Arc<Segment>>,
+    direct: OnceCell<Box<Direct>>,
+    notifier: OnceCell<Arc<Notifier>>,
+}
+
+impl Socket {
+    fn new(state: State) -> Self {
+        Self { state: Lock::new(state), segment: OnceCell::new(), direct: OnceCell::new(), notifier: OnceCell::new() }
+    }
+
+    /// Whether the socket has ever had more to it than the kernel knows.
+    #[inline]
+    pub fn is_attended(&self) -> bool {
+        self.segment.get().is_some() || self.notifier.get().is_some()
+    }
+}
+
+/// Runs `body` as a critical section if `fd` is a socket of ours.
+#[inline(always)]
+pub fn with<R>(fd: Fd, body: impl FnOnce(&Handle<Socket>) -> R) -> Option<R> {
+    if !SOCKETS.contains(fd.0) {
+        return None;
+    }
+    critical::section(|| SOCKETS.get(fd.0).map(|socket| critical::guarded(socket, |socket| body(socket))))
+}

@@ -1,0 +1,133 @@
+//! Options and flags that the fast paths must know of, or must hide.
+
+use super::lifetime::hand_over;
+use super::path::Reason;
+use super::{Original, Socket};
+use crate::rdma;
+use crate::sys::{Errno, Fd, Result};
+use libc::{IPPROTO_TCP, SOL_SOCKET, c_int};
+
+pub const SOL_RDMA: c_int = 0x10000;
+
+const SO_TIMESTAMP_NEW: c_int = 63;
+const SO_TIMESTAMPNS_NEW: c_int = 64;
+const SO_TIMESTAMPING_NEW: c_int = 65;
+const SO_RCVTIMEO_NEW: c_int = 66;
+const SO_PEEK_OFF: c_int = 42;
+const SO_ZEROCOPY: c_int = 60;
+const TCP_INQ: c_int = 36;
+
+fn rdma_field(options: &mut rdma::Options, name: c_int) -> Result<&mut Option<u32>> {
+    match name {
+        0 => Ok(&mut options.send_queue),
+        1 => Ok(&mut options.receive_queue),
+        2 => Ok(&mut options.inline),
+        3 => Ok(&mut options.iomap_entries),
+        _ => Err(Errno::NOPROTOOPT),
+    }
+}
+
+/// `value` is the option's first integer, if the program gave one.
+pub fn set(
+    socket: &Socket,
+    fd: Fd,
+    level: c_int,
+    name: c_int,
+    value: Result<c_int>,
+    original: Original,
+) -> Result<usize> {
+    match (level, name, value) {
+        (SOL_RDMA, ..) => {
+            let is_connected = socket.direct(fd).is_some();
+            let mut state = socket.state.lock();
+            let field = rdma_field(state.rdma_first.as_mut().ok_or(Errno::NOPROTOOPT)?, name)?;
+            *field = Some(value.and_then(|value| if is_connected { Err(Errno::INVAL) } else { Ok(value as u32) })?);
+            return Ok(0);
+        }
+        // These change how unread bytes are read, so the kernel must have all of them.
+        (SOL_SOCKET, libc::SO_RCVLOWAT, Ok(..0 | 2..))
+        | (SOL_SOCKET, SO_PEEK_OFF, Ok(0..))
+        | (IPPROTO_TCP, libc::TCP_ULP, _) => {
+            hand_over(socket, fd, Reason::SocketOption);
+        }
+        (
+            SOL_SOCKET,
+            libc::SO_TIMESTAMP
+            | libc::SO_TIMESTAMPNS
+            | libc::SO_TIMESTAMPING
+            | SO_TIMESTAMP_NEW
+            | SO_TIMESTAMPNS_NEW
+            | SO_TIMESTAMPING_NEW
+            | SO_ZEROCOPY,
+            Ok(..=-1 | 1..),
+        )
+        | (IPPROTO_TCP, TCP_INQ | libc::TCP_REPAIR, Ok(..=-1 | 1..)) => {
+            socket.state.lock().pin(fd, Reason::SocketOption)
+        }
+        _ => {}
+    }
+    let mut state = socket.state.lock();
+    let forced_nodelay = state.express.as_mut().and_then(|express| express.own_nodelay.as_mut());
+    if let (IPPROTO_TCP, libc::TCP_NODELAY, Ok(value), Some(own)) = (level, name, value, forced_nodelay) {
+        *own = value != 0;
+        if value == 0 {
+            return Ok(0);
+        }
+    }
+    // Under the lock, so that a promotion sees the option either before or after.
+    original()?;
+    let state = &mut *state;
+    // Like the kernel, rsockets double a buffer size.
+    let doubled = value.ok().map(|value| (value as u32).saturating_mul(2));
+    match (level, name, &mut state.express, &mut state.rdma_first) {
+        (SOL_SOCKET, libc::SO_RCVTIMEO | SO_RCVTIMEO_NEW, Some(express), _) => express.read_timeout(fd),
+        (SOL_SOCKET, libc::SO_SNDBUF, _, Some(options)) => options.send_buffer = doubled,
+        (SOL_SOCKET, libc::SO_RCVBUF, _, Some(options)) => options.receive_buffer = doubled,
+        _ => {}
+    }
+    Ok(0)
+}
+
+/// The value of a `SOL_RDMA` option.
+pub fn get_rdma(socket: &Socket, fd: Fd, name: c_int) -> Result<c_int> {
+    let own = socket.state.lock().rdma_first.as_deref().cloned().ok_or(Errno::NOPROTOOPT)?;
+    let mut options = socket.direct(fd).and_then(|direct| direct.options()).unwrap_or_else(|| own.or_defaults());
+    Ok(rdma_field(&mut options, name)?.unwrap_or(0) as c_int)
+}
+
+/// The value that replaces the one that the kernel has just given.
+pub fn correction(socket: &Socket, fd: Fd, level: c_int, name: c_int) -> Option<c_int> {
+    match (level, name) {
+        (IPPROTO_TCP, libc::TCP_NODELAY) => socket.state.lock().express.as_ref()?.own_nodelay.map(c_int::from),
+        (SOL_SOCKET, libc::SO_ACCEPTCONN) => socket.state.lock().listening.as_ref().map(|_| 1),
+        (SOL_SOCKET, libc::SO_ERROR) => {
+            let deferred = socket.state.lock().deferred_error.take();
+            deferred.or_else(|| socket.direct(fd)?.take_error()).map(Errno::raw_os_error)
+        }
+        _ => None,
+    }
+}
+
+/// Lets a direct connect that has failed start its TCP connect, whose state the caller asks for.
+pub fn settle(socket: &Socket, fd: Fd) {
+    socket.direct(fd);
+}
+
+/// Wraps a call that may change `O_NONBLOCK` or `O_ASYNC`.
+pub fn set_status(
+    socket: &Socket,
+    nonblocking: Option<bool>,
+    signals_input: bool,
+    original: Original,
+) -> Result<usize> {
+    let mut state = socket.state.lock();
+    if signals_input {
+        state.keep_receiving_on_tcp();
+    }
+    original().inspect(|_| state.nonblocking = nonblocking.unwrap_or(state.nonblocking))
+}
+
+/// The bytes that `SIOCOUTQ` must add to the kernel's. Those in a ring count as delivered.
+pub fn unsent(socket: &Socket, fd: Fd) -> usize {
+    socket.direct(fd).map_or(0, |direct| direct.unsent())
+}

@@ -1,0 +1,97 @@
+//! What a connection has only once it has a lane.
+
+use crate::shm::{Lane, Segment};
+use crate::sys::clock::{MILLISECOND, Ticks};
+use crate::sys::{Fd, thread};
+use crate::wait::spin::Habit;
+use rustix::net::sockopt::{self, Timeout};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+/// Moves whenever the kernel has reported events to a wait that included a lane. The program then
+/// expects its next read to find what the kernel had, even if the peer announced nothing.
+static KERNEL_EVENTS: AtomicU32 = AtomicU32::new(0);
+
+pub fn note_kernel_events() {
+    KERNEL_EVENTS.fetch_add(1, Relaxed);
+}
+
+pub struct Express {
+    pub lane: Lane,
+    /// Both ends were using the lane at the last look.
+    pub in_force: bool,
+    /// The program's `TCP_NODELAY`, while we force it on.
+    pub own_nodelay: Option<bool>,
+    pub receive_timeout: Option<Duration>,
+    pub receive_habit: Habit,
+    pub send_habit: Habit,
+    pub sent: u64,
+    pub received: u64,
+    read_confirmed: (Ticks, u32),
+    poll_confirmed: Ticks,
+}
+
+impl Express {
+    pub fn new(segment: Arc<Segment>) -> Self {
+        Self {
+            lane: Lane::new(segment),
+            in_force: false,
+            own_nodelay: None,
+            receive_timeout: None,
+            receive_habit: Habit::NEW,
+            send_habit: Habit::NEW,
+            sent: 0,
+            received: 0,
+            read_confirmed: Default::default(),
+            poll_confirmed: Ticks::default(),
+        }
+    }
+
+    pub(super) fn arrive(&mut self, fd: Fd, kernel_sent: u64, writing: bool) {
+        // Replies through the ring carry no ACK, so Nagle would hold a kernel write back for 40 ms.
+        self.own_nodelay = sockopt::tcp_nodelay(fd).ok();
+        if self.own_nodelay == Some(false) {
+            let _ = sockopt::set_tcp_nodelay(fd, true);
+        }
+        self.read_timeout(fd);
+        self.runs_apart();
+        self.lane.arrive(kernel_sent, writing);
+        self.lane.listen();
+    }
+
+    pub(super) fn restore_nagle(&mut self, fd: Fd) {
+        if self.own_nodelay.take() == Some(false) {
+            let _ = sockopt::set_tcp_nodelay(fd, false);
+        }
+    }
+
+    pub fn read_timeout(&mut self, fd: Fd) {
+        self.receive_timeout = sockopt::socket_timeout(fd, Timeout::Recv).ok().flatten();
+    }
+
+    #[inline]
+    pub fn runs_apart(&mut self) -> bool {
+        self.lane.runs_apart(thread::current_cpu())
+    }
+
+    /// Whether a read that finds nothing must ask the kernel, which alone knows of a peer's death.
+    pub fn must_confirm_read(&mut self) -> bool {
+        let (now, events) = (Ticks::now(), KERNEL_EVENTS.load(Relaxed));
+        let is_due = events != self.read_confirmed.1 || now.since(self.read_confirmed.0) >= MILLISECOND;
+        if is_due {
+            self.read_confirmed = (now, events);
+        }
+        is_due
+    }
+
+    /// The same for a poll.
+    pub fn must_confirm_poll(&mut self, now: Ticks) -> bool {
+        let is_due = now.since(self.poll_confirmed) >= MILLISECOND;
+        if is_due {
+            self.poll_confirmed = now;
+        }
+        is_due
+    }
+}

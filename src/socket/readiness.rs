@@ -1,0 +1,256 @@
+//! What the waits need from a socket: its events beyond the kernel's, and a safe way to sleep.
+
+pub use super::path::note_kernel_events;
+pub use crate::shm::Expectation;
+
+use super::Socket;
+use crate::shm::KernelNews;
+use crate::sys::Fd;
+use crate::sys::clock::Ticks;
+use crate::wait::gate;
+use std::os::fd::RawFd;
+use std::sync::Arc;
+
+// poll and epoll give these bits the same values.
+pub const INPUT: u32 = (libc::POLLIN | libc::POLLRDNORM) as u32;
+pub const OUTPUT: u32 = (libc::POLLOUT | libc::POLLWRNORM) as u32;
+pub const ALWAYS: u32 = (libc::POLLERR | libc::POLLHUP) as u32;
+
+/// The kernel's part in a socket's readiness.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kernel {
+    /// It has nothing to add, unless the peer has died.
+    Quiet,
+    Ask,
+    /// The socket is like any descriptor that is not ours: only the kernel can tell when to ask.
+    Unknown,
+    /// The kernel socket is a placeholder, whose events mean nothing.
+    Replaced,
+}
+
+/// What a spin for the socket can watch.
+#[derive(Clone, Copy)]
+pub enum Spinning {
+    Useless,
+    OnLane {
+        expectation: Expectation,
+        runs_apart: bool,
+    },
+    /// Only another look at the socket shows a change.
+    OnQueue,
+}
+
+#[derive(Clone, Copy)]
+pub struct Outlook {
+    /// Events that the kernel may not know of, limited to those asked for.
+    pub events: u32,
+    pub kernel: Kernel,
+    /// Counters that move with each new input and output event, for edge triggering.
+    pub edges: [u64; 2],
+    pub spinning: Spinning,
+    /// A sleeper must pass the gate.
+    pub on_rdma: bool,
+}
+
+impl Outlook {
+    pub const KERNEL_ONLY: Self =
+        Self { events: 0, kernel: Kernel::Unknown, edges: [0; 2], spinning: Spinning::Useless, on_rdma: false };
+}
+
+/// How a look at a socket is meant.
+#[derive(Clone, Copy)]
+pub enum Purpose {
+    /// Changes nothing.
+    Glance,
+    /// The caller is about to spin, so the lane may open.
+    Watch,
+    /// Like `Watch`, for a caller that leaves it to the socket when to confirm with the kernel.
+    Poll(Ticks),
+}
+
+pub struct Admission {
+    pub is_waited_on: bool,
+}
+
+/// An epoll set, as its sockets see it. `entry` is the set's name for the registration.
+pub trait Watcher: Send + Sync {
+    /// The lane is about to open, and the set must close it before it sleeps. `None` forbids it.
+    /// Called with the socket's lock held.
+    fn admit(&self, entry: u32) -> Option<Admission>;
+    /// The socket has changed without the kernel's knowledge. Called with any lock held.
+    fn stir(&self, entry: u32);
+    /// A descriptor of the socket is about to close. After the last, the registration is gone.
+    fn closing(&self, entry: u32, socket: &Socket, is_last: bool);
+    /// Takes the registration out of the kernel, or puts it back for the file now at its number.
+    fn set_suspended(&self, entry: u32, socket: &Socket, suspended: bool);
+}
+
+#[derive(Clone)]
+pub struct Registration {
+    pub watcher: Arc<dyn Watcher>,
+    pub entry: u32,
+    pub fd: Fd,
+    pub wants_input: bool,
+}
+
+impl Registration {
+    fn belongs_to(&self, watcher: &dyn Watcher) -> bool {
+        std::ptr::addr_eq(Arc::as_ptr(&self.watcher), watcher)
+    }
+}
+
+/// What `begin_sleep` did, for `end_sleep` to undo.
+#[derive(Clone, Copy)]
+pub struct Asleep {
+    holds_lane_closed: bool,
+    joined_audience: bool,
+}
+
+impl Socket {
+    pub fn examine(&self, fd: Fd, interest: u32, purpose: Purpose) -> Outlook {
+        if self.notifier.get().is_some()
+            && let Some(outlook) = self.examine_rdma(fd)
+        {
+            return Outlook { events: outlook.events & (interest | ALWAYS), ..outlook };
+        }
+        if self.segment.get().is_none() {
+            return Outlook::KERNEL_ONLY;
+        }
+        let mut state = self.state.lock();
+        let (fd, wants_input) = (state.live(fd), interest & INPUT != 0);
+        state.tend(fd);
+        if wants_input && !matches!(purpose, Purpose::Glance) {
+            state.waits_seen = true;
+            state.open_lane(fd);
+        }
+        let (received, is_troubled) = (state.received.bytes, state.receives_on_tcp || state.deferred_error.is_some());
+        let mut events = if state.deferred_error.is_some() { libc::POLLERR as u32 } else { 0 };
+        let Some(express) = &mut state.express else { return Outlook::KERNEL_ONLY };
+        let lane = &mut express.lane;
+        let mut is_quiet = express.in_force && !is_troubled && !lane.has_peer_finished();
+        if wants_input {
+            is_quiet &= lane.is_open() && lane.kernel_news(received) == KernelNews::Nothing;
+            events |= if lane.has_unread() { INPUT } else { 0 };
+        }
+        if interest & OUTPUT != 0 {
+            let is_writable = express.in_force && lane.is_kernel_drained();
+            is_quiet &= is_writable;
+            events |= if is_writable { OUTPUT } else { 0 };
+        }
+        let (edges, expectation) = ([lane.arrivals().into(), 0], lane.expectation());
+        let spinning = match wants_input && events == 0 && lane.is_open() && !lane.has_peer_finished() {
+            true => Spinning::OnLane { expectation, runs_apart: express.runs_apart() },
+            false => Spinning::Useless,
+        };
+        if let Purpose::Poll(now) = purpose {
+            is_quiet &= !express.must_confirm_poll(now);
+        }
+        let kernel = if is_quiet { Kernel::Quiet } else { Kernel::Ask };
+        Outlook { events: events & (interest | ALWAYS), kernel, edges, spinning, on_rdma: false }
+    }
+
+    #[inline(always)]
+    pub fn has_changed(&self, expectation: Expectation) -> bool {
+        self.segment.get().is_none_or(|segment| expectation.is_outdated(segment))
+    }
+
+    /// Announces a sleeper. Afterwards `arm_and_examine` tells whether it may sleep.
+    pub fn begin_sleep(&self, interest: u32) -> Asleep {
+        let holds_lane_closed = interest & INPUT != 0;
+        let mut state = self.state.lock();
+        state.sleeps += 1;
+        if holds_lane_closed {
+            state.waits_seen = true;
+            state.received.calls += 1;
+            state.close_lane();
+        }
+        let joined_audience = self.notifier.get().inspect(|notifier| notifier.audience.join()).is_some();
+        Asleep { holds_lane_closed, joined_audience }
+    }
+
+    pub fn arm_and_examine(&self, fd: Fd, interest: u32, asleep: Asleep) -> Outlook {
+        let look = || {
+            self.arm(fd);
+            self.examine(fd, interest, Purpose::Glance)
+        };
+        match self.notifier.get().filter(|_| asleep.joined_audience) {
+            Some(notifier) => gate::as_member_of(&notifier.audience, look),
+            None => look(),
+        }
+    }
+
+    pub fn end_sleep(&self, asleep: Asleep, woken_by_gate: bool) {
+        if let Some(notifier) = self.notifier.get().filter(|_| asleep.joined_audience) {
+            notifier.audience.part();
+        }
+        let mut state = self.state.lock();
+        state.gate_wakeups += u64::from(woken_by_gate && asleep.joined_audience);
+        if asleep.holds_lane_closed {
+            state.received.end_call(Some(0));
+        }
+    }
+
+    /// Makes the next event reach the kernel, or `wake_fd`. For an epoll set, which keeps the lane
+    /// from opening again through `Watcher::admit`.
+    pub fn park_and_examine(&self, fd: Fd, interest: u32) -> Outlook {
+        if interest & INPUT != 0 {
+            self.state.lock().close_lane();
+        }
+        self.arm(fd);
+        self.examine(fd, interest, Purpose::Glance)
+    }
+
+    pub fn has_descriptor(&self, fd: Fd) -> bool {
+        self.state.lock().fds.contains(&fd)
+    }
+
+    /// Counts a sleep of an epoll set that was watching the socket.
+    pub fn count_sleep(&self) {
+        self.state.lock().sleeps += 1;
+    }
+
+    fn arm(&self, fd: Fd) {
+        if let Some(direct) = self.direct(fd) {
+            direct.arm();
+        }
+    }
+
+    /// What to sleep on when the kernel socket is replaced.
+    pub fn wake_fd(&self) -> Option<RawFd> {
+        self.direct.get()?.wake_fd()
+    }
+
+    /// Whether the socket is on the lane, with no other process to see its epoll registrations.
+    pub fn is_on_lane(&self) -> bool {
+        self.segment.get().is_some() && self.state.lock().express.as_ref().is_some_and(|express| express.in_force)
+    }
+
+    pub fn entry_in(&self, watcher: &dyn Watcher, fd: Fd) -> Option<u32> {
+        let state = self.state.lock();
+        state.registrations.iter().find(|known| known.fd == fd && known.belongs_to(watcher)).map(|known| known.entry)
+    }
+
+    pub fn register(&self, registration: Registration) {
+        self.change_registrations(|registrations| registrations.push(registration));
+    }
+
+    pub fn unregister(&self, watcher: &dyn Watcher, entry: u32) {
+        self.change_registrations(|all| all.retain(|known| !(known.entry == entry && known.belongs_to(watcher))));
+    }
+
+    pub fn set_wants_input(&self, watcher: &dyn Watcher, entry: u32, wants_input: bool) {
+        for known in &mut self.state.lock().registrations {
+            if known.entry == entry && known.belongs_to(watcher) {
+                known.wants_input = wants_input;
+            }
+        }
+    }
+
+    fn change_registrations(&self, change: impl FnOnce(&mut smallvec::SmallVec<[Registration; 1]>)) {
+        let mut state = self.state.lock();
+        change(&mut state.registrations);
+        if let Some(notifier) = self.notifier.get() {
+            notifier.follow(&state.registrations);
+        }
+    }
+}

@@ -1,0 +1,58 @@
+//! What a socket tells about itself.
+
+use super::state::State;
+use super::{Reason, Socket};
+use crate::sys::Fd;
+use crate::sys::log::{self, Level, info};
+use std::sync::atomic::Ordering::Relaxed;
+
+#[derive(Clone, Copy)]
+pub enum Path {
+    Tcp(Reason),
+    Shm,
+    Rdma,
+}
+
+pub struct Report {
+    pub path: Path,
+    /// Bytes sent and received.
+    pub tcp: [u64; 2],
+    pub shm: [u64; 2],
+    pub rdma: [u64; 2],
+    pub sleeps: u64,
+    pub gate_wakeups: u64,
+}
+
+impl Report {
+    fn new(socket: &Socket, state: &State) -> Self {
+        let direct = socket.direct.get().filter(|direct| direct.is_connected());
+        Self {
+            path: if direct.is_some() { Path::Rdma } else { state.reason().map_or(Path::Shm, Path::Tcp) },
+            tcp: [state.sent.bytes, state.received.bytes],
+            shm: state.express.as_ref().map_or([0; 2], |express| [express.sent, express.received]),
+            rdma: direct.map_or([0; 2], |direct| [direct.sent.load(Relaxed), direct.received.load(Relaxed)]),
+            sleeps: state.sleeps,
+            gate_wakeups: state.gate_wakeups,
+        }
+    }
+
+    pub fn of(socket: &Socket, fd: Fd) -> Self {
+        socket.direct(fd);
+        let mut state = socket.state.lock();
+        state.tend(fd);
+        Self::new(socket, &state)
+    }
+}
+
+pub(super) fn log_closed(socket: &Socket, state: &mut State, fd: Fd) {
+    let Some(addresses) = log::enabled(Level::Info).then(|| state.addresses(fd)).flatten() else { return };
+    let Report { path, tcp, shm, rdma, .. } = Report::new(socket, state);
+    let path = match path {
+        Path::Tcp(reason) => format!("tcp reason={}", reason.code()),
+        Path::Shm => "shm".into(),
+        Path::Rdma => "rdma".into(),
+    };
+    let counts = [("tcp", tcp), ("shm", shm), ("rdma", rdma)]
+        .map(|(name, [sent, received])| format!("{name}_sent={sent} {name}_received={received}"));
+    info!("closed {addresses} path={path} {}", counts.join(" "));
+}

@@ -1,0 +1,100 @@
+//! What a socket's lock protects.
+
+use super::direct::Listening;
+use super::path::{Express, Promotion, Reason, Share, Tally};
+use super::readiness::Registration;
+use crate::rdma;
+use crate::sys::private::PrivateFd;
+use crate::sys::tcp::Addresses;
+use crate::sys::{Errno, Fd};
+use smallvec::SmallVec;
+
+pub struct State {
+    /// This process's descriptors for the socket.
+    pub fds: SmallVec<[Fd; 2]>,
+    /// Keeps the socket open for calls that were under way at its last close, as Linux does.
+    pub keeper: Option<PrivateFd>,
+    pub registrations: SmallVec<[Registration; 1]>,
+
+    pub nonblocking: bool,
+    /// Connect and listen try RDMA before TCP, with these options.
+    pub rdma_first: Option<Box<rdma::Options>>,
+    pub is_listener: bool,
+    pub listening: Option<Box<Listening>>,
+    /// Known once the connection has needed them.
+    pub addresses: Option<Box<Addresses>>,
+    /// The kernel socket is a relay's, so its addresses are not the connection's.
+    pub relayed: bool,
+    /// An error that a read took from the kernel when it already had bytes to return.
+    pub deferred_error: Option<Errno>,
+
+    /// Kernel writes.
+    pub sent: Tally,
+    /// Kernel reads. Its calls include waits: the lane stays closed while any is under way.
+    pub received: Tally,
+    /// We have seen the program wait for this socket, so it is unlikely to wait where we cannot see.
+    pub waits_seen: bool,
+    /// Something other than our hooks watches for input, so all of it must pass through the kernel.
+    pub receives_on_tcp: bool,
+    /// The process is closing the socket, by close, exec or exit.
+    pub departing: bool,
+
+    /// Why the socket is on TCP for good.
+    pub pinned: Option<Reason>,
+    pub promotion: Promotion,
+    pub share: Option<Share>,
+    pub express: Option<Box<Express>>,
+
+    pub sleeps: u64,
+    pub gate_wakeups: u64,
+}
+
+impl State {
+    pub fn new(fd: Fd, nonblocking: bool, rdma_first: Option<Box<rdma::Options>>, pinned: Option<Reason>) -> Self {
+        Self {
+            fds: SmallVec::from_elem(fd, 1),
+            keeper: None,
+            registrations: SmallVec::new(),
+            nonblocking,
+            rdma_first,
+            is_listener: false,
+            listening: None,
+            addresses: None,
+            relayed: false,
+            deferred_error: None,
+            sent: Tally::ZERO,
+            received: Tally::ZERO,
+            waits_seen: false,
+            receives_on_tcp: false,
+            departing: false,
+            pinned,
+            promotion: Promotion::new(),
+            share: None,
+            express: None,
+            sleeps: 0,
+            gate_wakeups: 0,
+        }
+    }
+
+    /// A number that still refers to this socket: `fd`, unless another thread has closed that.
+    #[inline]
+    pub fn live(&self, fd: Fd) -> Fd {
+        if self.fds.contains(&fd) {
+            return fd;
+        }
+        self.fds.first().copied().or(self.keeper.as_ref().map(|keeper| Fd(keeper.raw()))).unwrap_or(fd)
+    }
+
+    #[inline]
+    pub fn blocks(&self, flags: libc::c_int) -> bool {
+        !self.nonblocking && flags & libc::MSG_DONTWAIT == 0
+    }
+
+    /// Looks the addresses up on first need. A connection that was reset no longer has any.
+    pub fn addresses(&mut self, fd: Fd) -> Option<Addresses> {
+        if self.addresses.is_none() {
+            self.addresses = Addresses::of(fd).ok().map(Box::new);
+        }
+        self.addresses.as_deref().copied()
+    }
+}
