@@ -25,10 +25,17 @@ impl Listener {
         let host = Host::current();
         let library = host.library()?;
         let lease = Arc::new(host.lease()?);
-        let (token, queue) = (lease.service.new_token(), Arc::new(AcceptQueue::new(backlog, observer)));
-        lease.service.with_manager(library, |manager| manager.listen(token, address, options, queue.clone()))?;
+        let (token, queue) = (lease.service.new_token(), Arc::new(AcceptQueue::new(backlog, options, observer)));
+        lease.service.with_manager(library, |manager| manager.listen(token, address, queue.clone()))?;
         host.destinations.lock().forget_refusals();
         Ok(Self { queue, token, lease })
+    }
+
+    /// Changes the sizes for connections that are still to come. Programs such as rstream set them after `listen`.
+    pub fn set_options(&self, options: &Options) {
+        if let Some(queue) = self.own() {
+            *queue.options.lock() = options.clone();
+        }
     }
 
     pub fn accept(&self) -> Option<Stream> {
@@ -74,14 +81,20 @@ pub struct AcceptQueue {
     ready: Lock<Option<VecDeque<(Stream, Place)>>>,
     places: Arc<()>,
     backlog: usize,
+    options: Lock<Options>,
     arrivals: AtomicU64,
     observer: Arc<dyn Observer>,
 }
 
 impl AcceptQueue {
-    pub fn new(backlog: u32, observer: Arc<dyn Observer>) -> Self {
+    pub fn new(backlog: u32, options: &Options, observer: Arc<dyn Observer>) -> Self {
         let (ready, backlog) = (Lock::new(Some(VecDeque::new())), backlog.min(MAX_BACKLOG) as usize);
-        Self { ready, places: Arc::new(()), backlog, arrivals: AtomicU64::new(0), observer }
+        let options = Lock::new(options.clone());
+        Self { ready, places: Arc::new(()), backlog, options, arrivals: AtomicU64::new(0), observer }
+    }
+
+    pub fn options(&self) -> Options {
+        self.options.lock().clone()
     }
 
     /// Like Linux, admits one more than the backlog.

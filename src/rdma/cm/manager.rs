@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
 use std::sync::{Arc, Weak};
-
 use std::time::Duration;
 
 use super::address::{in_family_of, unmapped};
@@ -41,7 +40,6 @@ pub enum Outcome {
 struct Listening {
     _id: Id,
     address: SocketAddr,
-    options: Options,
     queue: Arc<AcceptQueue>,
 }
 
@@ -116,20 +114,15 @@ impl Manager {
         Ok(id)
     }
 
-    pub fn listen(
-        &mut self,
-        token: Token,
-        address: SocketAddr,
-        options: &Options,
-        queue: Arc<AcceptQueue>,
-    ) -> Result<()> {
-        let id = self.new_id(token, options)?;
+    pub fn listen(&mut self, token: Token, address: SocketAddr, queue: Arc<AcceptQueue>) -> Result<()> {
+        let options = queue.options();
+        let id = self.new_id(token, &options)?;
         if unmapped(address).is_ipv6() {
             id.set_v6_only(options.v6_only)?;
         }
         id.bind(unmapped(address))?;
         id.listen(KERNEL_BACKLOG)?;
-        self.listeners.insert(token, Listening { _id: id, address, options: options.clone(), queue });
+        self.listeners.insert(token, Listening { _id: id, address, queue });
         Ok(())
     }
 
@@ -193,13 +186,14 @@ impl Manager {
     fn answer(&mut self, service: &Arc<Service>, listener: Token, id: &Arc<Id>, private_data: &[u8]) -> Result<()> {
         let token = service.new_token();
         id.set_token(token);
-        let Listening { address, options, queue, .. } = self.listeners.get(&listener).ok_or(Errno::CONNREFUSED)?;
+        let Listening { address, queue, .. } = self.listeners.get(&listener).ok_or(Errno::CONNREFUSED)?;
         let hello = decode(private_data)?;
         let place = queue.reserve().ok_or(Errno::NOBUFS)?;
         let (local, peer) = addresses(id, *address)?;
-        let endpoint = self.domains.endpoint(id, options)?;
+        let options = queue.options();
+        let endpoint = self.domains.endpoint(id, &options)?;
         let reply = endpoint.hello().encode();
-        let facts = Facts { local, peer, options: options.clone() };
+        let facts = Facts { local, peer, options };
         let connection = Connection::new(service, token, facts, clock::now() + KNOWN_HOST_LIMIT);
         service.adopt(&connection)?;
         let step = Step::Accepted(Box::new(Transport::new(endpoint, hello)), queue.clone(), place);

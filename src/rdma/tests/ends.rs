@@ -119,7 +119,7 @@ fn an_inherited_stream_fails_and_touches_nothing() {
 #[test]
 fn the_backlog_is_bounded_and_closing_the_listener_resets_it() {
     let arrival = Bell::new();
-    let queue = AcceptQueue::new(1, arrival.clone());
+    let queue = AcceptQueue::new(1, &Options::default(), arrival.clone());
     let [first, second] = [(); 2].map(|()| queue.reserve().unwrap());
     assert!(queue.reserve().is_none());
     let [(a, early, _), (b, late, _)] = [(); 2].map(|()| connect());
