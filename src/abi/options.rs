@@ -30,6 +30,7 @@ export! {
         let original = || real::setsockopt(fd, level, name, value, len);
         socket::with(Fd(fd), |socket| {
             options::set(socket, Fd(fd), level, name, read_integer(value.cast(), len as usize), &mut || check(original()))
+                .inspect(|_| socket.pass_options_to_listener())
         })
         .map_or_else(original, to_int)
     }

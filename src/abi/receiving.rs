@@ -81,7 +81,7 @@ export! {
     }
 
     fn recv | rrecv(fd: c_int, buffer: *mut c_void, len: usize, flags: c_int) -> isize {
-        receive(fd, Buffers::One(buffer.cast(), len), flags, || real::recv(fd, buffer, len, flags), || {})
+        receive(fd, Buffers::cut(buffer, len), flags, || real::recv(fd, buffer, len, flags), || {})
     }
 
     fn __recv_chk(fd: c_int, buffer: *mut c_void, len: usize, room: usize, flags: c_int) -> isize {
@@ -94,7 +94,7 @@ export! {
     ) -> isize {
         let original = || real::recvfrom(fd, buffer, len, flags, from, from_len);
         // TCP reports no sender.
-        receive(fd, Buffers::One(buffer.cast(), len), flags, original, || {
+        receive(fd, Buffers::cut(buffer, len), flags, original, || {
             if !from.is_null() && is_plausible(from_len) {
                 from_len.write_unaligned(0);
             }

@@ -102,13 +102,13 @@ export! {
     }
 
     fn send | rsend(fd: c_int, buffer: *const c_void, len: usize, flags: c_int) -> isize {
-        transmit(fd, Ok(Buffers::One(buffer.cast_mut().cast(), len)), flags, || real::send(fd, buffer, len, flags))
+        transmit(fd, Ok(Buffers::cut(buffer, len)), flags, || real::send(fd, buffer, len, flags))
     }
 
     fn sendto | rsendto(fd: c_int, buffer: *const c_void, len: usize, flags: c_int, to: *const sockaddr, to_len: socklen_t) -> isize {
         // A connected socket ignores the address, once the kernel has copied it.
         let buffers = match to.is_null() || to_len as usize <= size_of::<libc::sockaddr_storage>() {
-            true => Ok(Buffers::One(buffer.cast_mut().cast(), len)),
+            true => Ok(Buffers::cut(buffer, len)),
             false => Err(Errno::INVAL),
         };
         transmit(fd, buffers, flags, || real::sendto(fd, buffer, len, flags, to, to_len))

@@ -37,7 +37,7 @@ pub fn before_fork() {
     let mut held = Held(vec![Box::new((SOCKETS.freeze(), SETS.freeze()))]);
     let (all_sockets, sets) = (SOCKETS.objects(), SETS.objects());
     sockets::prepare_fork(&all_sockets);
-    epoll::sync(&sets);
+    epoll::prepare_fork(&sets);
     held.0.extend(sets.iter().map(epoll::hold_entries));
     held.0.extend(all_sockets.iter().map(sockets::hold_state));
     held.0.extend(all_sockets.iter().map(sockets::hold_notifier));

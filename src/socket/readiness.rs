@@ -225,6 +225,11 @@ impl Socket {
         self.segment.get().is_some() && self.state.lock().express.as_ref().is_some_and(|express| express.in_force)
     }
 
+    /// Warns the other holders that a set which they have too is about to change.
+    pub fn note_shared_set_edit(&self) {
+        self.state.lock().share.iter().for_each(super::path::Share::note_epoll_edit);
+    }
+
     pub fn entry_in(&self, watcher: &dyn Watcher, fd: Fd) -> Option<u32> {
         let state = self.state.lock();
         state.registrations.iter().find(|known| known.fd == fd && known.belongs_to(watcher)).map(|known| known.entry)

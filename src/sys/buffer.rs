@@ -40,6 +40,7 @@ impl<'a> Cursor<'a> {
             _ => Err(Errno::FAULT),
         };
         let rest = match buffers {
+            Buffers::One(_, len) if len > isize::MAX as usize => return Err(Errno::FAULT),
             Buffers::One(start, len) => return Ok(Self::single(start, check(start, len)?)),
             Buffers::Many(_, 0) => &[],
             Buffers::Many(_, count) if count > MOST_PARTS => return Err(Errno::INVAL),
@@ -90,6 +91,13 @@ impl<'a> Cursor<'a> {
 pub enum Buffers {
     One(*mut u8, usize),
     Many(*const iovec, usize),
+}
+
+impl Buffers {
+    /// `send` and `recv` cut a length that `read` and `write` refuse.
+    pub fn cut(start: *const libc::c_void, len: usize) -> Self {
+        Self::One(start.cast_mut().cast(), len.min(MOST_BYTES))
+    }
 }
 
 /// What is left of a cursor, in the kernel's form.

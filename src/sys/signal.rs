@@ -126,10 +126,14 @@ pub(super) fn deliver_deferred() {
     let (local, saved_errno) = (local(), errno::get());
     let deferred = local.deferred.swap(0, Relaxed);
     let held_back = local.held_back.swap(0, Relaxed);
+    // SAFETY: `defer` wrote the record before the caller saw a deferred signal.
+    let mut info = unsafe { (*local.deferred_info.get()).assume_init() };
+    if deferred == bit(info.si_signo) && run_in_place(&mut info, held_back) {
+        errno::set(saved_errno);
+        return;
+    }
     let pid = rustix::process::getpid().as_raw_pid() as usize;
     let tid = rustix::thread::gettid().as_raw_pid() as usize;
-    // SAFETY: `defer` wrote the record before the caller saw a deferred signal.
-    let info = unsafe { (*local.deferred_info.get()).assume_init() };
     for signal in (1..=64).filter(|&signal| deferred & bit(signal) != 0) {
         // Several arrive only under emulators that ignore a changed context, such as valgrind.
         let first = signal == info.si_signo;
@@ -139,6 +143,34 @@ pub(super) fn deliver_deferred() {
     }
     errno::set(saved_errno);
     change_mask(libc::SIG_UNBLOCK, held_back);
+}
+
+/// Sent again, a real-time signal would queue behind later ones of its number. So its handler is
+/// called from here, unless it needs the kernel for its stack or to be reset.
+fn run_in_place(info: &mut siginfo_t, held_back: u64) -> bool {
+    let signal = info.si_signo;
+    let is_plain = |action: &sigaction| {
+        action.sa_sigaction == wrapper_address() && action.sa_flags & (libc::SA_ONSTACK | libc::SA_RESETHAND) == 0
+    };
+    let Some(action) = (signal >= libc::SIGRTMIN()).then(|| exchange(signal, None).ok()).flatten().filter(is_plain)
+    else {
+        return false;
+    };
+    let blocked = first_word(&action.sa_mask) | bit(signal);
+    change_mask(libc::SIG_UNBLOCK, held_back & !blocked);
+    let mut context = std::mem::MaybeUninit::<libc::ucontext_t>::zeroed();
+    // SAFETY: the context is filled and never resumed, and both records outlive the handler.
+    unsafe {
+        libc::getcontext(context.as_mut_ptr());
+        wrapper(signal, info, context.as_mut_ptr().cast());
+    }
+    change_mask(libc::SIG_UNBLOCK, held_back);
+    true
+}
+
+fn first_word(signals: &libc::sigset_t) -> u64 {
+    // SAFETY: a `sigset_t` starts with the word that holds all 64 signals.
+    unsafe { *ptr::from_ref(signals).cast::<u64>() }
 }
 
 fn change_mask(how: c_int, signals: u64) -> u64 {
@@ -224,9 +256,7 @@ impl Interruptions {
     pub fn watch(restartable: bool, mask: Option<&libc::sigset_t>) -> Self {
         local().handled.store(0, Relaxed);
         local().unrestartable.store(0, Relaxed);
-        // SAFETY: a `sigset_t` starts with the word that holds all 64 signals.
-        let ignored = mask.map_or(0, |mask| unsafe { *ptr::from_ref(mask).cast::<u64>() });
-        Self { restartable, ignored }
+        Self { restartable, ignored: mask.map_or(0, first_word) }
     }
 
     /// Once bytes have moved, any handler ends a call.

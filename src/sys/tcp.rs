@@ -73,6 +73,12 @@ pub fn unread(fd: Fd) -> usize {
     rustix::io::ioctl_fionread(fd).map_or(0, |count| count as usize)
 }
 
+/// Whether the next byte is the urgent one, before which a read stops.
+pub fn is_at_mark(fd: Fd) -> bool {
+    // SAFETY: takes no pointers.
+    unsafe { super::real::sockatmark(fd.0) == 1 }
+}
+
 /// The start of `struct tcp_info`, as of Linux 4.19.
 struct Info([u8; 216]);
 

@@ -4,7 +4,6 @@ use super::entries::{Entries, Entry, Trigger};
 use super::{SETS, Set, track, with};
 use crate::socket::readiness::{INPUT, Kernel, Purpose, Registration};
 use crate::socket::{Original, SOCKETS, Socket};
-use crate::sys::clock::Ticks;
 use crate::sys::table::Handle;
 use crate::sys::{Errno, Fd, Result, thread};
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, EPOLLET, EPOLLEXCLUSIVE, EPOLLONESHOT, c_int};
@@ -93,6 +92,9 @@ impl Entries {
             self.sync_one(set, id);
             known = socket.entry_in(&**set, fd);
         }
+        if self.has_been_forked {
+            socket.note_shared_set_edit();
+        }
         let is_attended = socket.is_attended();
         let is_watched = is_attended && set.inbox.is_watched();
         let (old, is_in_step, can_wait) = match known.and_then(|id| self.get(id)) {
@@ -139,7 +141,7 @@ impl Entries {
         }
         // Asked again: a promotion before the registration did not know of the set.
         if wanted.is_some() && socket.is_attended() {
-            self.activate(id, Ticks::now());
+            self.activate(id);
             if !can_wait
                 && set.inbox.is_watched()
                 && self.observe(id, Socket::park_and_examine).is_some_and(|entry| entry.fires())

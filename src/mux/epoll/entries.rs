@@ -5,13 +5,15 @@ use super::{Set, inbox};
 use crate::mux::pace::Pace;
 use crate::socket::Socket;
 use crate::socket::readiness::{INPUT, Kernel, OUTPUT, Outlook};
-use crate::sys::clock::Ticks;
+use crate::sys::clock::{MILLISECOND, Ticks};
 use crate::sys::table::Handle;
 use crate::sys::{Errno, Fd, kernel};
 use crate::wait::spin::Habit;
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD};
 use std::collections::BTreeSet;
 use std::sync::Weak;
+
+const IDLE_AFTER: u64 = 8 * MILLISECOND;
 
 /// The state of a one-shot registration. Others are always armed.
 #[derive(Clone, Copy, PartialEq)]
@@ -43,7 +45,8 @@ pub struct Entry {
     pub reported_edges: Option<[u64; 2]>,
     /// The number of the last batch of events that included the entry.
     pub batch: u32,
-    pub last_busy: Ticks,
+    last_busy: Ticks,
+    has_had_traffic: bool,
 }
 
 impl Entry {
@@ -64,11 +67,27 @@ impl Entry {
             reported_edges: None,
             batch: 0,
             last_busy: Ticks::ZERO,
+            has_had_traffic: false,
         }
     }
 
     pub fn interest(&self) -> u32 {
         self.wanted.map_or(0, |wanted| wanted.events)
+    }
+
+    /// Whether nothing has arrived for so long that the kernel should watch the socket alone.
+    #[inline]
+    pub fn is_idle(&mut self, now: Ticks) -> bool {
+        if std::mem::take(&mut self.has_had_traffic) {
+            self.last_busy = now;
+        }
+        now.since(self.last_busy) >= IDLE_AFTER
+    }
+
+    /// Records that the batch now has the entry's events.
+    #[inline]
+    pub fn note_reported(&mut self, batch: u32) {
+        (self.batch, self.has_had_traffic, self.reported_edges) = (batch, true, Some(self.outlook.edges));
     }
 
     /// Whether the last outlook has something to report.
@@ -104,6 +123,7 @@ pub struct Entries {
     /// Finds the entries behind a kernel event. Holds only those whose events we must know of.
     index: BTreeSet<(u64, u32)>,
     pub nested: Vec<Weak<Set>>,
+    pub has_been_forked: bool,
     pub has_rdma: bool,
     pub batch: u32,
     /// Where the next report starts among the active entries.
@@ -122,6 +142,7 @@ impl Entries {
             dirty: Vec::new(),
             index: BTreeSet::new(),
             nested: Vec::new(),
+            has_been_forked: false,
             has_rdma: false,
             batch: 0,
             turn: 0,
@@ -193,9 +214,9 @@ impl Entries {
         self.index.range((data, 0)..=(data, u32::MAX)).map(|&(_, id)| id)
     }
 
-    pub fn activate(&mut self, id: u32, now: Ticks) {
+    pub fn activate(&mut self, id: u32) {
         let Some(entry) = self.get(id) else { return };
-        entry.last_busy = now;
+        entry.has_had_traffic = true;
         if !std::mem::replace(&mut entry.is_active, true) {
             self.active.push(id);
         }
@@ -203,9 +224,9 @@ impl Entries {
     }
 
     #[inline]
-    pub fn collect_mail(&mut self, set: &Set, now: Ticks) {
+    pub fn collect_mail(&mut self, set: &Set) {
         if set.inbox.has_mail() {
-            set.inbox.collect(|id| self.activate(id, now));
+            set.inbox.collect(|id| self.activate(id));
         }
     }
 
@@ -213,7 +234,9 @@ impl Entries {
     #[inline(always)]
     pub fn observe(&mut self, id: u32, look: impl FnOnce(&Socket, Fd, u32) -> Outlook) -> Option<&mut Entry> {
         let entry = self.get(id)?;
-        entry.outlook = look(&entry.socket, entry.fd, entry.interest());
+        let outlook = look(&entry.socket, entry.fd, entry.interest());
+        entry.has_had_traffic |= outlook.edges != entry.outlook.edges;
+        entry.outlook = outlook;
         if entry.outlook.on_rdma || entry.is_replaced {
             self.follow_rdma(id);
         }
@@ -288,7 +311,7 @@ impl Entries {
 
     /// Makes the next event of each active entry reach the kernel's set, and drops those that
     /// `keeps` has no use for. Returns whether any has something to report already.
-    pub fn park(&mut self, mut keeps: impl FnMut(&Entry) -> bool) -> bool {
+    pub fn park(&mut self, mut keeps: impl FnMut(&mut Entry) -> bool) -> bool {
         let (mut any_fires, mut position) = (false, 0);
         while let Some(&id) = self.active.get(position) {
             let stays = self.observe(id, Socket::park_and_examine).is_some_and(|entry| {
@@ -308,7 +331,7 @@ impl Entries {
     /// Makes an exposed set's descriptor readable exactly if the overlay has something to report.
     pub fn mirror(&mut self, set: &Set) {
         set.inbox.put_out_beacon();
-        self.collect_mail(set, Ticks::ZERO);
+        self.collect_mail(set);
         let fires = self.park(|_| false);
         self.sync(set);
         if fires {

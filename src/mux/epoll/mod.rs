@@ -90,6 +90,11 @@ pub(super) fn sync(sets: &[Handle<Arc<Set>>]) {
     sets.iter().for_each(|set| set.entries.lock().sync(set));
 }
 
+pub(super) fn prepare_fork(sets: &[Handle<Arc<Set>>]) {
+    sync(sets);
+    sets.iter().for_each(|set| set.entries.lock().has_been_forked = true);
+}
+
 /// Stops following the sets that have no sockets of ours.
 pub(super) fn release_unused() {
     for fd in SETS.numbers(0..=i32::MAX) {

@@ -7,7 +7,7 @@ use crate::mux::Terms;
 use crate::mux::survey::{Survey, Vigil};
 use crate::socket::readiness::{Expectation, Kernel, Purpose, Spinning, note_kernel_events};
 use crate::socket::{Original, Socket};
-use crate::sys::clock::{MILLISECOND, Ticks};
+use crate::sys::clock::Ticks;
 use crate::sys::lock::Guard;
 use crate::sys::{Errno, Result, critical, kernel};
 use crate::wait::{self, gate::Ticket};
@@ -15,8 +15,6 @@ use libc::{EPOLLET, EPOLLONESHOT, epoll_event, pollfd};
 use smallvec::SmallVec;
 use std::cell::Cell;
 
-/// An entry that has had nothing to report for this long goes back to the kernel's care.
-const IDLE_AFTER: u64 = 8 * MILLISECOND;
 /// With more active entries than this, a spin takes full looks and watches none by itself.
 const MOST_WATCHED: usize = 8;
 
@@ -59,7 +57,7 @@ pub fn wait(
     loop {
         let (mut entries, now) = (set.entries.lock(), Ticks::now());
         entries.batch = entries.batch.wrapping_add(1);
-        entries.collect_mail(set, now);
+        entries.collect_mail(set);
         let purpose = vigil.purpose(entries.habit, Purpose::Watch);
         let survey = entries.survey(purpose, now);
         // With nothing to add, even a wait without a timeout is the program's own call.
@@ -74,16 +72,16 @@ pub fn wait(
             entries.habit.slept(now);
             entries.pace.hurry();
             entries.batch = entries.batch.wrapping_add(1);
-            entries.digest(&mut batch, count, now);
+            entries.digest(&mut batch, count);
             if batch.len == 0 && (count != 0 || entries.has_rdma || !terms.has_expired()) {
                 continue;
             }
         } else {
             let has_expired = survey.ready == 0 && terms.has_expired();
             if survey.must_ask_kernel || has_expired || entries.pace.is_due(now) {
-                has_kernel_said_all = entries.ask_kernel(set, &mut batch, survey.ready, now)?;
+                has_kernel_said_all = entries.ask_kernel(set, &mut batch, survey.ready)?;
             }
-            entries.report(&mut batch, has_kernel_said_all, now);
+            entries.report(&mut batch, has_kernel_said_all);
             if batch.len == 0 && !(has_expired && has_kernel_said_all && !set.inbox.has_mail()) {
                 if !has_expired && survey.ready == 0 {
                     spin(set, entries, &survey, terms, &mut vigil)?;
@@ -132,11 +130,11 @@ fn sleep(
     let kind = if ticket.is_some() { Sleep::Gated } else { Sleep::Plain };
     set.inbox.begin_sleep(kind);
     let (sleeper, now) = (Sleeper { set, kind, ticket }, Ticks::now());
-    entries.collect_mail(set, now);
+    entries.collect_mail(set);
     // Busy lanes stay listed, to open again with the next spin.
-    let stays_listed = |entry: &Entry| {
+    let stays_listed = |entry: &mut Entry| {
         entry.socket.count_sleep();
-        !entry.outlook.on_rdma && now.since(entry.last_busy) < IDLE_AFTER
+        !entry.outlook.on_rdma && !entry.is_idle(now)
     };
     if entries.park(stays_listed) {
         return Ok(None);
@@ -160,14 +158,6 @@ fn sleep(
     .map(Some)
 }
 
-impl Entry {
-    /// Records that the batch now has the entry's events.
-    #[inline]
-    fn note_reported(&mut self, batch: u32, now: Ticks) {
-        (self.batch, self.last_busy, self.reported_edges) = (batch, now, Some(self.outlook.edges));
-    }
-}
-
 impl Entries {
     #[inline]
     fn survey(&mut self, purpose: Purpose, now: Ticks) -> Survey {
@@ -180,7 +170,7 @@ impl Entries {
             let fires = entry.fires();
             let is_futile =
                 entry.outlook.kernel != Kernel::Quiet && matches!(entry.outlook.spinning, Spinning::Useless);
-            let is_idle = is_futile || now.since(entry.last_busy) >= IDLE_AFTER;
+            let is_idle = is_futile || entry.is_idle(now);
             if fires || !is_idle || entry.holds_events() {
                 survey.add(&entry.outlook, fires);
             } else if let Some(entry) = self.observe(id, Socket::park_and_examine) {
@@ -198,7 +188,7 @@ impl Entries {
     }
 
     /// Returns whether the kernel had room for all its events.
-    fn ask_kernel(&mut self, set: &Set, batch: &mut Batch, ready: usize, now: Ticks) -> Result<bool> {
+    fn ask_kernel(&mut self, set: &Set, batch: &mut Batch, ready: usize) -> Result<bool> {
         // Both sides get half of a small array, and take turns for the odd place.
         let room = batch.events.len() - ready.min((batch.events.len() + (self.batch as usize & 1)) / 2);
         if room == 0 {
@@ -207,24 +197,24 @@ impl Entries {
         let start = Ticks::now();
         self.sync(set);
         let count = kernel::epoll_now(self.fd(), &batch.events[..room])?;
-        let had_news = self.digest(batch, count, now);
+        let had_news = self.digest(batch, count);
         self.pace.asked(start, had_news || count == room);
         Ok(count < room)
     }
 
     /// Takes our tokens out of the kernel's events and adds what we know to the others. Returns
     /// whether the kernel knew more than we did.
-    fn digest(&mut self, batch: &mut Batch, count: usize, now: Ticks) -> bool {
+    fn digest(&mut self, batch: &mut Batch, count: usize) -> bool {
         let mut had_news = false;
         for index in 0..count {
             let epoll_event { events, u64: data } = batch.events[index].get();
             let candidates: SmallVec<[u32; 4]> = self.behind(data).collect();
             if inbox::is_token(data) {
                 for id in candidates {
-                    self.activate(id, now);
+                    self.activate(id);
                     self.observe(id, |socket, fd, interest| socket.examine(fd, interest, Purpose::Glance));
                 }
-            } else if let Some(ours) = self.claim(&candidates, now) {
+            } else if let Some(ours) = self.claim(&candidates) {
                 had_news |= events & !ours != 0;
                 batch.push(events | ours, data);
             }
@@ -237,7 +227,7 @@ impl Entries {
 
     /// Matches a kernel event with the entry behind it, and returns that entry's own events.
     /// `None` drops the event.
-    fn claim(&mut self, candidates: &[u32], now: Ticks) -> Option<u32> {
+    fn claim(&mut self, candidates: &[u32]) -> Option<u32> {
         let batch = self.batch;
         let fits = |entry: &Entry| {
             let is_possible = entry.batch != batch && !entry.is_replaced && entry.trigger != Trigger::SpentInKernel;
@@ -255,13 +245,13 @@ impl Entries {
             }
             entry.trigger = Trigger::SpentInKernel;
         }
-        entry.note_reported(batch, now);
+        entry.note_reported(batch);
         Some(entry.outlook.events)
     }
 
     /// Adds the active entries that fire, starting where the last full batch ended.
     #[inline]
-    fn report(&mut self, batch: &mut Batch, has_kernel_said_all: bool, now: Ticks) {
+    fn report(&mut self, batch: &mut Batch, has_kernel_said_all: bool) {
         let (number, count, first) = (self.batch, self.active.len(), self.turn);
         for position in (first..first + count).map(|position| position % count) {
             if batch.len == batch.events.len() {
@@ -276,7 +266,7 @@ impl Entries {
                 events |= kernel::events_now(entry.fd, wanted.events & 0xffff) & !(libc::POLLNVAL as u32);
             }
             batch.push(events, wanted.data);
-            entry.note_reported(number, now);
+            entry.note_reported(number);
             if wanted.has(EPOLLONESHOT) {
                 entry.trigger = Trigger::SpentByUs;
                 self.mark_dirty(id);

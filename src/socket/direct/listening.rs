@@ -99,6 +99,16 @@ impl Socket {
         }
     }
 
+    /// Programs such as rstream size their buffers after `listen`.
+    pub fn pass_options_to_listener(&self) {
+        let state = self.state.lock();
+        let listener = state.listening.as_ref().and_then(|listening| listening.listener.clone());
+        if let (Some(listener), Some(options)) = (listener, state.rdma_first.clone()) {
+            drop(state);
+            listener.0.iter().for_each(|listener| listener.set_options(&options));
+        }
+    }
+
     /// Runs `body` on the RDMA listener, as the process that serves it.
     fn serve<R>(&self, fd: Fd, body: impl FnOnce(&rdma::Listener, &Duty, bool) -> R) -> Option<R> {
         self.notifier.get()?;

@@ -11,7 +11,7 @@ use crate::sys::lock::Guard;
 use crate::sys::signal::Interruptions;
 use crate::sys::{Errno, Fd, Result, critical, tcp};
 use crate::wait::{self, spin::Spin};
-use libc::{MSG_ERRQUEUE, MSG_OOB, MSG_PEEK, MSG_TRUNC, MSG_WAITALL, c_int};
+use libc::{MSG_ERRQUEUE, MSG_OOB, MSG_PEEK, MSG_TRUNC, MSG_WAITALL, POLLIN, c_int, pollfd};
 
 /// How a look at the ring and the kernel ended.
 enum Look {
@@ -135,11 +135,18 @@ fn receive_with_lane<'a>(
             taken.and(state.deferred_error.take().map_or(Ok(0), Err))
         };
     }
-    let done = sink.done();
+    let (done, timeout) = (sink.done(), state.express.as_ref().and_then(|express| express.receive_timeout));
     let interruptions = waiting.filter(|(spin, _)| spin.has_begun()).map(|(_, interruptions)| interruptions);
     let last = critical::guarded((done != 0 || live != fd).then(|| Rest::of_sink(sink)), |rest| {
         through_kernel(socket, state, live, transfer(flags), || match rest {
             _ if interruptions.is_some_and(Interruptions::occurred) => Err(Errno::INTR),
+            // With bytes in hand any signal ends the call, but the kernel would restart a recv that has none.
+            Some(rest) if done != 0 => {
+                match kernel::poll(&mut [pollfd { fd: live.0, events: POLLIN, revents: 0 }], timeout, None)? {
+                    0 => Err(Errno::AGAIN),
+                    _ => rest.receive(live, flags),
+                }
+            }
             Some(rest) => rest.receive(live, flags),
             None => original(),
         })
@@ -184,12 +191,14 @@ impl State {
         }
         let Some(express) = self.express.as_mut().filter(|_| sink.remaining() != 0) else { return Look::Drained };
         let is_empty_handed = sink.done() == 0;
-        let is_readable = || kernel::events_now(fd, libc::POLLIN as u32) != 0;
+        let is_readable = || kernel::events_now(fd, POLLIN as u32) != 0;
         // With bytes in hand only bytes count: an error must stay in the kernel for the next call.
         // A short read tells an edge-triggered reader that nothing is left, so they do count.
         let (ask_kernel, otherwise) = match express.lane.kernel_news(self.received.bytes) {
             _ if self.deferred_error.is_some() => (false, Look::KernelIsNext),
-            _ if !express.lane.is_open() => (!is_empty_handed && tcp::unread(fd) != 0, Look::KernelIsNext),
+            _ if !express.lane.is_open() => {
+                (!is_empty_handed && tcp::unread(fd) != 0 && !tcp::is_at_mark(fd), Look::KernelIsNext)
+            }
             KernelNews::Nothing => {
                 (is_empty_handed && confirms && express.must_confirm_read() && is_readable(), Look::Drained)
             }

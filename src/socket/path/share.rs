@@ -5,9 +5,9 @@
 
 use super::Reason;
 use crate::shm::Lane;
-use crate::sys::Result;
 use crate::sys::buffer::Sink;
 use crate::sys::memory::Mapping;
+use crate::sys::{Result, process};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
@@ -17,7 +17,10 @@ const HOLDERS: usize = 0;
 const PINNED: usize = 1;
 /// Ring bytes that any holder has read since the fork.
 const TAKEN: usize = 2;
-const WORDS: usize = 3;
+/// The process that has changed the socket's registration in an inherited epoll set.
+const EDITOR: usize = 3;
+const SEVERAL: u32 = u32::MAX;
+const WORDS: usize = 4;
 
 pub struct Share {
     page: Arc<Mapping>,
@@ -76,6 +79,18 @@ impl Share {
 
     pub fn pinned(&self) -> Option<Reason> {
         Reason::ALL.get((self.word(PINNED).load(Acquire) as usize).checked_sub(1)?).copied()
+    }
+
+    pub fn note_epoll_edit(&self) {
+        let own = process::owner() as u32;
+        if self.word(EDITOR).compare_exchange(0, own, AcqRel, Acquire).is_err_and(|editor| editor != own) {
+            self.word(EDITOR).store(SEVERAL, Release);
+        }
+    }
+
+    /// Whether the socket may be in one of this process's sets without its knowledge.
+    pub fn has_foreign_epoll_edit(&self) -> bool {
+        ![0, process::owner() as u32].contains(&self.word(EDITOR).load(Acquire))
     }
 
     /// Moves this process's reader past what any holder has read.

@@ -161,6 +161,8 @@ CASE(inherited_epoll_set_reports_unread_bytes)
     EXPECT_EVENT(set, fd, EPOLLIN);
     finish_fast_again(pair);
     EXPECT_NO_EVENT(set);
+    /* That wait slept, and a reader that has slept gets its next bytes through the kernel. */
+    pair_warm_up(pair);
     pair_leave_unread(pair, UNREAD);
     EXPECT_EVENT(set, fd, EPOLLIN);
     finish_fast(pair);

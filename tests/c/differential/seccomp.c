@@ -112,8 +112,7 @@ static void check_filter(void (*install)(const int *, size_t), int wait_call, bo
     }
     end_send(&remote.end, BULK);
     end_receive(&remote.end, BULK);
-    if (promoted)
-        CHECK_PATH(remote.end.fd);
+    /* A filter cannot be read, so the fast path, which needs calls of its own, ends with it. */
     shut_down_writing(&remote.end);
     check_failure_hook = NULL;
     remote_finish(&remote);
