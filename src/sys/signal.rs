@@ -162,6 +162,7 @@ fn run_in_place(info: &mut siginfo_t, held_back: u64) -> bool {
     // SAFETY: the context is filled and never resumed, and both records outlive the handler.
     unsafe {
         libc::getcontext(context.as_mut_ptr());
+        *(&raw mut (*context.as_mut_ptr()).uc_sigmask).cast::<u64>() &= !held_back;
         wrapper(signal, info, context.as_mut_ptr().cast());
     }
     change_mask(libc::SIG_UNBLOCK, held_back);

@@ -69,6 +69,10 @@ fn receive_with_lane<'a>(
     flags: c_int,
     original: Original,
 ) -> Result<usize> {
+    if state.share.is_some() {
+        // Another holder may have changed the mode.
+        state.read_status_flags(fd);
+    }
     let blocks = state.blocks(flags);
     let wants_all = blocks && flags & MSG_WAITALL != 0;
     let is_satisfied = |sink: &Sink| sink.remaining() == 0 || (sink.done() != 0 && !wants_all);

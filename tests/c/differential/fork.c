@@ -168,6 +168,19 @@ CASE(inherited_epoll_set_reports_unread_bytes)
     finish_fast(pair);
 }
 
+CASE(registration_by_a_child_reports_later_bytes)
+{
+    struct pair pair = pair_fast();
+    int fd = pair.server.fd, set = CHECK_OK(epoll_create1(0));
+    struct epoll_event event = {.events = EPOLLIN, .data.fd = fd};
+    await_success(IN_CHILD(CHECK_OK(epoll_ctl(set, EPOLL_CTL_ADD, fd, &event))));
+    ping_pong(&pair, BUSY_ROUNDS);
+    end_send(&pair.client, UNREAD);
+    CHECK_EQ(epoll_wait(set, &event, 1, -1), 1);
+    CHECK_EQ(event.data.fd, fd);
+    finish_on_any_path(&pair);
+}
+
 CASE(child_makes_fast_connections_of_its_own)
 {
     struct pair pair = pair_with_unread();

@@ -19,3 +19,6 @@ REGRESSION(edge_follows_a_change_of_path,
 REGRESSION(child_reads_part_of_a_record,
            "promote a; send a size=10; fork a size=1; read b size=3 wait; promote a; send a size=9")
 REGRESSION(hand_over_after_the_sender_has_closed, "promote a; send a size=10; close a; fdopen b")
+REGRESSION(child_makes_the_socket_blocking,
+           "write a size=1; drain b; read b size=1; fork a size=1; sendmsg b size=1 wait; "
+           "concurrent a size=1")

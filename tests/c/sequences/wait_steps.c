@@ -63,8 +63,16 @@ void do_select(const struct step *step)
     CHECK_EQ(ready, 0);
 }
 
+/* Two processes that both go on with one epoll set must not change it: a listed limit. */
+static bool set_is_borrowed(void)
+{
+    return world->in_short_lived_child;
+}
+
 static void watch(const struct step *step, enum trigger trigger, uint32_t mode)
 {
+    if (set_is_borrowed())
+        return;
     const struct holder *holder = &world->holders[step->end];
     bool watched = world->model.sides[step->end].watch.trigger != UNWATCHED;
     struct epoll_event event = {EPOLLIN | EPOLLRDHUP | mode, {.u64 = ~world->key}};
@@ -98,6 +106,9 @@ void do_epoll_delete(const struct step *step)
 
 void do_epoll_wait(const struct step *step)
 {
+    /* Reporting a one-shot registration changes it. */
+    if (set_is_borrowed() && world->model.sides[step->end].watch.trigger == ONE_SHOT)
+        return;
     const struct timespec *timeout =
         timeout_of(step, model_epoll_returns(&world->model, step->end));
     int set = world->holders[step->end].epoll;
