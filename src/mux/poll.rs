@@ -216,7 +216,7 @@ impl Poll {
         let mut members = self.members.iter().peekable();
         let (mut count, mut had_news) = (0, false);
         for (index, entry) in fds.iter().enumerate() {
-            let ours = members.next_if(|member| member.index == index).map_or(0, |member| member.outlook.events as i16);
+            let ours = members.next_if(|member| member.index == index).map_or(0, Member::events);
             let kernels = self.kernel_fds.get(index).map_or(0, |answer| answer.revents);
             entry.update(|entry| pollfd { revents: ours | kernels, ..entry });
             count += usize::from(ours | kernels != 0);
@@ -239,6 +239,16 @@ impl Member {
     #[inline(always)]
     fn has_changed(&self) -> bool {
         matches!(self.outlook.spinning, Spinning::OnLane { expectation, .. } if self.socket.has_changed(expectation))
+    }
+
+    /// Like the kernel, a poll that wakes to find its descriptor closed reports only that.
+    #[inline]
+    fn events(&self) -> i16 {
+        if self.outlook.events != 0 && !SOCKETS.contains(self.fd.0) {
+            libc::POLLNVAL
+        } else {
+            self.outlook.events as i16
+        }
     }
 
     /// A wake-up descriptor's events are not the socket's.

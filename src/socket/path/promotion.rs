@@ -64,6 +64,9 @@ impl State {
     pub fn count_call(&mut self, socket: &Socket, fd: Fd, bytes: usize) {
         let extra = if settings().promote_after.is_none() { bytes / BYTES_PER_CALL } else { 0 };
         self.promotion.calls += 1 + extra as u64;
+        if bytes != 0 && log::enabled(Level::Info) {
+            self.addresses(fd);
+        }
         if self.share.is_some() {
             self.tend(fd);
             // Counting afresh now lets the check before promotion catch unseen I/O from here on.
