@@ -67,6 +67,13 @@ export! {
         open(domain, kind, protocol, Connect::TcpFirst)
     }
 
+    fn bind | rbind(fd: c_int, address: *const sockaddr, len: socklen_t) -> c_int {
+        match sockets::with(Fd(fd), |socket| connection::is_direct(socket, Fd(fd))) {
+            Some(true) => to_int(Err(Errno::INVAL)),
+            _ => real::bind(fd, address, len),
+        }
+    }
+
     fn listen | rlisten(fd: c_int, backlog: c_int) -> c_int {
         let original = || real::listen(fd, backlog);
         sockets::with(Fd(fd), |socket| connection::listen(socket, Fd(fd), backlog, &mut || check(original())))

@@ -5,8 +5,8 @@ use crate::socket;
 use crate::socket::report::{Path, Report};
 use crate::sys::buffer::is_plausible;
 use crate::sys::settings::Connect;
-use crate::sys::{Errno, Fd, real};
-use libc::{c_int, c_void, off_t, sockaddr, socklen_t};
+use crate::sys::{Errno, Fd};
+use libc::{c_int, c_void, off_t};
 use zerocopy::{Immutable, IntoBytes};
 
 /// `struct rsrs_socket_info`. Fields may be added at the end only.
@@ -37,10 +37,6 @@ impl From<Report> for SocketInfo {
 export! {
     fn rsocket(domain: c_int, kind: c_int, protocol: c_int) -> c_int {
         connections::open(domain, kind, protocol, Connect::RdmaFirst)
-    }
-
-    fn rbind(fd: c_int, address: *const sockaddr, len: socklen_t) -> c_int {
-        real::bind(fd, address, len)
     }
 
     fn riomap(_fd: c_int, _buffer: *mut c_void, _len: usize, _access: c_int, _flags: c_int, _offset: off_t) -> off_t {

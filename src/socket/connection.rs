@@ -107,6 +107,11 @@ fn await_direct(socket: &Socket, fd: Fd) -> Result<usize> {
     }
 }
 
+/// Whether the kernel socket is only a placeholder, which would still let itself be bound.
+pub fn is_direct(socket: &Socket, fd: Fd) -> bool {
+    socket.direct(fd).is_some()
+}
+
 pub fn listen(socket: &Socket, fd: Fd, backlog: c_int, original: Original) -> Result<usize> {
     if socket.direct(fd).is_some() {
         return Err(Errno::INVAL);

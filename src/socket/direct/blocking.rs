@@ -47,7 +47,7 @@ pub fn wait_for<T>(
     let live = || socket.state.lock().live(fd);
     let mut interruptions = Interruptions::watch(true, None);
     let (mut spin, mut has_moved) = (Spin::new(HABIT.get().budget(true)), false);
-    let mut deadline = None;
+    let (mut deadline, mut tried) = (None, None);
     loop {
         match attempt(&mut has_moved) {
             Err(Errno::AGAIN) => {}
@@ -84,24 +84,28 @@ pub fn wait_for<T>(
             continue;
         }
         let start = Ticks::now();
-        match sleep(socket, live(), interest, deadline.and_then(Deadline::remaining), interruptions) {
+        match sleep(socket, live(), interest, deadline.and_then(Deadline::remaining), interruptions, &mut tried) {
             Err(Errno::INTR) | Ok(()) => learn(|habit| habit.slept(start)),
             Err(error) => return Err(error),
         }
     }
 }
 
+/// `tried` holds the readiness that last kept the caller awake. If an attempt has failed in spite of
+/// it, as a peek that wants more does, only a change is worth waking for.
 fn sleep(
     socket: &Socket,
     fd: Fd,
     interest: u32,
     timeout: Option<std::time::Duration>,
     interruptions: Interruptions,
+    tried: &mut Option<(u32, [u64; 2])>,
 ) -> Result<()> {
     let sleeper =
         Sleeper { ticket: Ticket::take()?, socket, asleep: socket.begin_sleep(interest), woken_by_gate: false };
     let outlook = socket.arm_and_examine(fd, interest, sleeper.asleep);
-    if outlook.events != 0 || !outlook.on_rdma {
+    let readiness = (outlook.events, outlook.edges);
+    if (tried.replace(readiness) != Some(readiness) && outlook.events != 0) || !outlook.on_rdma {
         drop(sleeper);
         critical::interruption_point();
         return Ok(());

@@ -36,6 +36,9 @@ pub fn send_file(
         let start = match start.and_then(|start| read(chunk, start, len).map(|()| start)) {
             Ok(start) => start,
             Err(_) if len == 0 && socket.direct(fd).is_some() => return Ok(0),
+            Err(Errno::SPIPE | Errno::ISDIR) if offset.is_none() && socket.direct(fd).is_some() => {
+                return Err(Errno::INVAL);
+            }
             Err(error) if socket.direct(fd).is_some() => return Err(error),
             // The kernel knows best how to fail, and which odd files it can send after all.
             Err(_) => return through_kernel(socket, socket.state.lock(), fd, Transfer::Send, original),

@@ -31,7 +31,14 @@ pub fn receive(socket: &Socket, fd: Fd, sink: Result<Sink>, flags: c_int, origin
         return wait::sleep((), |()| original());
     }
     if let Some(direct) = socket.connected_direct(fd, flags)? {
-        return direct.receive(socket, fd, &mut sink?, flags);
+        return match sink {
+            // A bad buffer is noticed only once there is something to put into it.
+            Err(Errno::FAULT) => match direct.receive(socket, fd, &mut Sink::discarding(1), flags | MSG_PEEK) {
+                Ok(1..) => Err(Errno::FAULT),
+                other => other,
+            },
+            sink => direct.receive(socket, fd, &mut sink?, flags),
+        };
     }
     let mut state = socket.state.lock();
     state.waits_seen |= state.blocks(flags);
