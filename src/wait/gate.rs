@@ -3,7 +3,7 @@
 use super::bell::SocketPair;
 pub use super::protocol::Audience;
 use super::protocol::{Gate, Place};
-use crate::sys::settings::{GateMode, settings};
+use crate::sys::settings::settings;
 use crate::sys::thread::local;
 use crate::sys::{Errno, Result};
 use libc::pollfd;
@@ -35,8 +35,8 @@ pub fn raise() {
 /// Called after completions have changed the socket that `audience` sleeps on.
 pub fn announce(audience: &Audience) {
     let is_own = local().own_audience.load(Relaxed) == ptr::from_ref(audience).addr();
-    if settings().gate == GateMode::Always || audience.has_others(is_own) {
-        raise();
+    if let Some(gate) = GATE.get() {
+        gate.announce(settings().gate, audience, own_place(), is_own);
     }
 }
 

@@ -1,6 +1,7 @@
 //! The gate's protocol, apart from any descriptor. `docs/gate.md` explains why it is right.
 
 use crate::sys::Result;
+use crate::sys::settings::GateMode;
 use crate::sys::sync::{AtomicU32, Lock};
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -76,6 +77,14 @@ impl<B: Bell> Gate<B> {
         }
     }
 
+    /// Follows a change of the socket that `audience` sleeps on. A caller that is itself counted, at
+    /// `own` or as a member, must look at that socket again before it sleeps.
+    pub fn announce(&self, mode: GateMode, audience: &Audience, own: Option<Place>, is_member: bool) {
+        if mode == GateMode::Always || audience.has_others(is_member) {
+            self.raise(own);
+        }
+    }
+
     /// Sends every other counted thread back to re-check its sockets.
     pub fn raise(&self, own: Option<Place>) {
         if cfg!(mute_gate) || self.sleepers.load(Relaxed) <= u32::from(own.is_some()) {
@@ -130,7 +139,7 @@ impl Audience {
     }
 
     /// Whether anybody but the caller is there.
-    pub fn has_others(&self, caller_joined: bool) -> bool {
+    fn has_others(&self, caller_joined: bool) -> bool {
         self.sleepers.load(Relaxed) > u32::from(caller_joined)
     }
 }
