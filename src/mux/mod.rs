@@ -6,6 +6,8 @@ mod pace;
 pub mod poll;
 pub mod process;
 pub mod select;
+#[cfg(all(test, not(loom)))]
+mod stress;
 mod survey;
 
 use crate::sys::clock::Deadline;

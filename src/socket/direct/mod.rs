@@ -5,6 +5,8 @@
 
 mod blocking;
 mod listening;
+#[cfg(test)]
+mod simulated;
 mod stream;
 
 pub use blocking::wait_for;

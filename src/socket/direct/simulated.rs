@@ -1,0 +1,17 @@
+//! Real sockets on simulated verbs, for tests.
+
+use crate::rdma::{self, sim};
+use crate::socket::lifetime::{self, Heritage};
+use crate::socket::{self, Socket};
+use crate::sys::{Fd, critical};
+
+impl Socket {
+    /// Follows the new TCP socket `placeholder` as a direct connection, and returns the far end.
+    pub fn connect_simulated(placeholder: Fd, options: &rdma::Options) -> rdma::Stream {
+        let (near, far) = sim::pair(options);
+        let destination = near.peer_address();
+        critical::section(|| lifetime::track(placeholder, Heritage::new(0, true)));
+        assert_eq!(socket::with(placeholder, |socket| socket.adopt_stream(placeholder, near, destination)), Some(true));
+        far
+    }
+}
