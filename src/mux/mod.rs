@@ -6,7 +6,8 @@ mod pace;
 pub mod poll;
 pub mod process;
 pub mod select;
-#[cfg(all(test, not(loom)))]
+#[cfg(test)]
+#[cfg(not(loom))]
 mod stress;
 mod survey;
 

@@ -1,4 +1,5 @@
 //! The ring and the segment, with both ends on one thread.
+#![allow(clippy::unwrap_used)]
 
 use super::layout::{BULK_BYTES, HEADER_BYTES, INLINE_BYTES, SEGMENT_BYTES, SLOTS};
 use super::ring::{Corrupt, Reader, Refusal, Writer};
