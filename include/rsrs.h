@@ -21,6 +21,7 @@
 #include <poll.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <sys/epoll.h>
 #include <sys/mman.h>
 #include <sys/select.h>
 #include <sys/socket.h>
@@ -43,7 +44,7 @@ enum {
   RDMA_SQSIZE,    /* depth of the send queue */
   RDMA_RQSIZE,    /* depth of the receive queue */
   RDMA_INLINE,    /* largest message that is sent inline, in bytes */
-  RDMA_IOMAPSIZE, /* how many buffers riomap() can expose at once */
+  RDMA_IOMAPSIZE, /* how many buffers the peer's riomap() can expose at once */
   RDMA_ROUTE      /* array of struct ibv_path_data that replaces route resolution */
 };
 #endif
@@ -121,7 +122,7 @@ ssize_t rwrite(int socket, const void *buf, size_t count);
 ssize_t rwritev(int socket, const struct iovec *iov, int iovcnt);
 
 /* ---- Waiting ----
- * Both take any mix of rsockets and other descriptors, and return 0 when the time is up.
+ * All take any mix of rsockets and other descriptors, and return 0 when the time is up.
  * Several threads may wait for the same socket at once. */
 
 /* Waits up to `timeout` milliseconds, or for ever if it is negative. Returns the number of
@@ -132,6 +133,17 @@ int rpoll(struct pollfd *fds, nfds_t nfds, int timeout);
  * and returns how many bits remain set. */
 int rselect(int nfds, fd_set *readfds, fd_set *writefds, fd_set *exceptfds,
             struct timeval *timeout);
+
+/* Makes an epoll set, which rclose() closes. `flags` is 0 or EPOLL_CLOEXEC, as for
+ * epoll_create1(). */
+int repoll_create(int flags);
+
+/* Adds, changes or removes a descriptor. EPOLLET, EPOLLONESHOT and EPOLLRDHUP work too. */
+int repoll_ctl(int epfd, int op, int fd, struct epoll_event *event);
+
+/* Waits up to `timeout` milliseconds, or for ever if it is negative. Returns the number of
+ * events stored, at most `maxevents`. */
+int repoll_wait(int epfd, struct epoll_event *events, int maxevents, int timeout);
 
 /* ---- Addresses and options ---- */
 
@@ -152,18 +164,21 @@ int rfcntl(int socket, int cmd, ...);
 
 /* ---- Direct placement ----
  * The peer writes straight into a buffer of ours, with no receive call. All three fail with
- * ENOTSUP on a socket that is not on RDMA. */
+ * ENOTSUP unless the connection was made directly over RDMA. */
 
-/* Exposes `len` bytes at `buf` to the peer's riowrite() if `prot` has PROT_WRITE; that needs
- * RDMA_IOMAPSIZE to have been set. The buffer appears at `offset`, or at one that the library picks
- * if that is -1. Returns the offset, or -1. `flags` is unused. */
+/* Exposes `len` bytes at `buf` to the peer's riowrite() if `prot` is PROT_WRITE, and not if it is
+ * PROT_NONE. The peer's RDMA_IOMAPSIZE bounds how many buffers are exposed at once (ENOMEM). The
+ * buffer appears at `offset`, or at its own address if that is -1, and the peer knows of it before
+ * it receives any later byte. Returns the offset, or -1. `flags` is unused. */
 off_t riomap(int socket, void *buf, size_t len, int prot, int flags, off_t offset);
 
-/* Withdraws a buffer, named as it was to riomap(). */
+/* Withdraws a buffer, named exactly as it was to riomap(). So does the last rclose(). A write that
+ * is under way then ends the connection. */
 int riounmap(int socket, void *buf, size_t len);
 
-/* Writes into the peer's buffer at `offset`. The peer is not told: follow it with rsend().
- * Returns the number of bytes written, or (size_t)-1. */
+/* Writes into the peer's buffers at `offset`. The peer is not told: follow it with rsend().
+ * Returns the number of bytes written, which is short or 0 where no buffer is mapped, or
+ * (size_t)-1. It blocks as rsend() does, takes MSG_DONTWAIT, and raises no SIGPIPE. */
 size_t riowrite(int socket, const void *buf, size_t count, off_t offset, int flags);
 
 /* ---- Which path carries a connection ---- */

@@ -78,7 +78,7 @@ def test_header_compiles_where_rdma_core_is_not_installed(host, standard):
 
 def test_header_documents_and_covers_the_rsocket_api():
     upstream = Path("/usr/include/rdma/rsocket.h").read_text()
-    assert set(re.findall(r"^\w+ (r(?!epoll)\w+)\(", upstream, re.MULTILINE)) <= RSOCKET_CALLS
+    assert set(re.findall(r"^\w+ (r\w+)\(", upstream, re.MULTILINE)) <= RSOCKET_CALLS
     assert set(re.findall(r"\*/\n\w+ (\w+)\(", HEADER)) == CALLS
 
 
@@ -124,12 +124,16 @@ def test_preloading_a_linked_program_accelerates_plain_sockets_too(host):
 
 def test_preloading_takes_the_r_calls_from_librdmacm_and_no_others(host, library):
     kept = {"rdma_create_id", "rdma_getaddrinfo", "rdma_freeaddrinfo", "rdma_connect"}
-    source = user_of_everything([UPSTREAM, OURS], kept).replace("(call)rsrs_socket_info", "0")
+    # Only recent versions of librdmacm have the repoll calls.
+    taken = {name for name in RSOCKET_CALLS if not name.startswith("repoll_")}
+    source = user_of_everything([UPSTREAM, OURS], kept)
+    for name in CALLS - taken:
+        source = source.replace(f"(call){name}", "0")
     host.run([*C, INCLUDE, host.write("user.c", source), "-o", "user", "-lrdmacm"])
     env = host.preload(LD_DEBUG="bindings", LD_BIND_NOW=1).env
     pattern = r"binding file \./user \[0\] to (\S+) \[0\]: normal symbol `(\w+)'"
     owners = {name: owner for owner, name in re.findall(pattern, host.run(["./user"], env))}
-    assert {owners[name] for name in RSOCKET_CALLS} == {str(library)}
+    assert {owners[name] for name in taken} == {str(library)}
     assert {Path(owners[name]).name for name in kept} == {"librdmacm.so.1"}
 
 

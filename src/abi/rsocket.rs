@@ -1,11 +1,12 @@
 //! The calls of `rsrs.h` that are no libc hook under another name.
 
 use super::{connections, to_int, to_size};
-use crate::socket;
 use crate::socket::report::{Path, Report};
-use crate::sys::buffer::is_plausible;
+use crate::socket::{self, Socket};
+use crate::sys::buffer::{Buffers, Source, is_plausible};
 use crate::sys::settings::Connect;
-use crate::sys::{Errno, Fd};
+use crate::sys::verbs::Loan;
+use crate::sys::{Errno, Fd, Result};
 use libc::{c_int, c_void, off_t};
 use zerocopy::{Immutable, IntoBytes};
 
@@ -34,21 +35,34 @@ impl From<Report> for SocketInfo {
     }
 }
 
+fn with_socket(fd: c_int, body: impl FnOnce(&Socket) -> Result<usize>) -> Result<usize> {
+    socket::with(Fd(fd), |socket| body(socket))
+        .unwrap_or_else(|| rustix::io::fcntl_getfd(Fd(fd)).and(Err(Errno::NOTSUP)))
+}
+
 export! {
     fn rsocket(domain: c_int, kind: c_int, protocol: c_int) -> c_int {
         connections::open(domain, kind, protocol, Connect::RdmaFirst)
     }
 
-    fn riomap(_fd: c_int, _buffer: *mut c_void, _len: usize, _access: c_int, _flags: c_int, _offset: off_t) -> off_t {
-        to_size(Err(Errno::NOTSUP)) as off_t
+    fn riomap(fd: c_int, buffer: *mut c_void, len: usize, access: c_int, _flags: c_int, offset: off_t) -> off_t {
+        let offset = if offset == -1 { buffer.addr() as off_t } else { offset };
+        to_size(with_socket(fd, |socket| {
+            let length = u32::try_from(len).ok().filter(|&length| length != 0);
+            let is_valid = access & !libc::PROT_WRITE == 0 && offset >= 0;
+            let loan = Loan::new(buffer, length.filter(|_| is_valid).ok_or(Errno::INVAL)?);
+            socket.map(Fd(fd), loan, (access != libc::PROT_NONE).then_some(offset as u64)).map(|()| offset as usize)
+        })) as off_t
     }
 
-    fn riounmap(_fd: c_int, _buffer: *mut c_void, _len: usize) -> c_int {
-        to_int(Err(Errno::NOTSUP))
+    fn riounmap(fd: c_int, buffer: *mut c_void, len: usize) -> c_int {
+        to_int(with_socket(fd, |socket| socket.unmap(Fd(fd), buffer.addr() as u64, len).map(|()| 0)))
     }
 
-    fn riowrite(_fd: c_int, _buffer: *const c_void, _len: usize, _offset: off_t, _flags: c_int) -> usize {
-        to_size(Err(Errno::NOTSUP)) as usize
+    fn riowrite(fd: c_int, buffer: *const c_void, len: usize, offset: off_t, flags: c_int) -> usize {
+        to_size(with_socket(fd, |socket| {
+            socket.place(Fd(fd), &mut Source::new(Buffers::cut(buffer, len))?, offset as u64, flags)
+        })) as usize
     }
 
     fn rsrs_socket_info(fd: c_int, target: *mut u8, size: usize) -> c_int {

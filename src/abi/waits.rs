@@ -190,11 +190,11 @@ export! {
         note_set(real::epoll_create(size))
     }
 
-    fn epoll_create1(flags: c_int) -> c_int {
+    fn epoll_create1 | repoll_create(flags: c_int) -> c_int {
         note_set(real::epoll_create1(flags))
     }
 
-    fn epoll_ctl(set: c_int, operation: c_int, fd: c_int, event: *mut epoll_event) -> c_int {
+    fn epoll_ctl | repoll_ctl(set: c_int, operation: c_int, fd: c_int, event: *mut epoll_event) -> c_int {
         let original = || real::epoll_ctl(set, operation, fd, event);
         if !SOCKETS.contains(fd) && !epoll::is_set(Fd(fd)) {
             thread::note_kernel_call();
@@ -207,7 +207,7 @@ export! {
         to_int(critical::section(|| epoll::control(Fd(set), operation, Fd(fd), interest, &mut || check(original()))))
     }
 
-    fn epoll_wait(set: c_int, events: *mut epoll_event, room: c_int, timeout: c_int) -> c_int {
+    fn epoll_wait | repoll_wait(set: c_int, events: *mut epoll_event, room: c_int, timeout: c_int) -> c_int {
         let original = || real::epoll_wait(set, events, room, timeout);
         plain(milliseconds(timeout), std::ptr::null(), original).epoll(set, events, room, false)
     }

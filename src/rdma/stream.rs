@@ -10,6 +10,7 @@ use super::connection::Connection;
 use super::host::Host;
 use super::{Observer, Options, Readiness, Status, cm};
 use crate::sys::buffer::{Sink, Source};
+use crate::sys::verbs::Loan;
 use crate::sys::{Errno, Result};
 
 /// A direct rsocket. Every method is thread-safe and none blocks.
@@ -53,6 +54,20 @@ impl Stream {
     /// Takes all that is there, up to the sink's room. `Ok(0)` is the end of file.
     pub fn receive(&self, sink: &mut Sink, peek: bool) -> Result<usize> {
         self.own().ok_or(Errno::OPNOTSUPP)?.receive(sink, peek)
+    }
+
+    /// With an `offset`, the peer may write the buffer there until `unmap` or the close.
+    pub fn map(&self, loan: Loan, offset: Option<u64>) -> Result<()> {
+        self.own().ok_or(Errno::OPNOTSUPP)?.map(loan, offset)
+    }
+
+    pub fn unmap(&self, address: u64, length: u32) -> Result<()> {
+        self.own().ok_or(Errno::OPNOTSUPP)?.unmap(address, length)
+    }
+
+    /// Writes into the peer's mappings. `Ok(0)` means that none contains `offset`.
+    pub fn place(&self, source: &mut Source, offset: u64) -> Result<usize> {
+        self.own().ok_or(Errno::OPNOTSUPP)?.place(source, offset)
     }
 
     pub fn readiness(&self) -> Readiness {

@@ -1,6 +1,7 @@
 //! One connection, shared by the application's threads and the service thread.
 
 mod care;
+mod iomap;
 mod state;
 
 use std::net::{Shutdown, SocketAddr};
@@ -44,6 +45,7 @@ pub enum Status {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Readiness {
     /// IN, OUT, RDHUP, HUP and ERR as Linux TCP reports them. Empty while connecting.
+    /// Once bytes have been placed, WRBAND tells that more can be.
     pub events: PollFlags,
     /// Grows with each arrival of data, end of file or an error.
     pub input_edge: u64,

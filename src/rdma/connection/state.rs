@@ -21,7 +21,9 @@ pub struct State {
     /// Both directions were cut short, as by TCP's RST.
     reset: bool,
     /// A send was short, so becoming writable is an edge.
-    awaits_room: bool,
+    pub(super) awaits_room: bool,
+    /// The application uses direct placement.
+    pub(super) places: bool,
     input_edge: u64,
     output_edge: u64,
 }
@@ -37,6 +39,7 @@ impl State {
             write_shut: false,
             reset: false,
             awaits_room: true,
+            places: false,
             input_edge: 0,
             output_edge: 0,
         }
@@ -84,7 +87,7 @@ impl State {
     }
 
     /// Draws the consequences of what the transport has just done.
-    fn settle(&mut self) {
+    pub(super) fn settle(&mut self) {
         let Some(transport) = &self.transport else { return };
         let peer_done = self.peer_ending() != Ending::Open;
         let cut_short = if transport.protocol().is_disconnected() {
@@ -114,7 +117,7 @@ impl State {
         self.output_edge += 1;
     }
 
-    fn peer_ending(&self) -> Ending {
+    pub(super) fn peer_ending(&self) -> Ending {
         self.transport.as_ref().map_or(Ending::Open, |transport| transport.protocol().peer_ending())
     }
 
@@ -122,7 +125,7 @@ impl State {
         self.read_shut || self.reset || self.peer_ending() != Ending::Open
     }
 
-    fn output_ended(&self) -> bool {
+    pub(super) fn output_ended(&self) -> bool {
         self.write_shut || self.reset
     }
 
@@ -177,6 +180,7 @@ impl State {
         let mut events = PollFlags::empty();
         events.set(PollFlags::IN, self.input_ended() || self.unread() > 0);
         events.set(PollFlags::OUT, self.is_writable());
+        events.set(PollFlags::WRBAND, self.is_ready_to_place());
         events.set(PollFlags::RDHUP, self.input_ended());
         events.set(PollFlags::HUP, self.input_ended() && self.output_ended());
         events.set(PollFlags::ERR, self.error.is_some());

@@ -60,9 +60,17 @@ impl Table {
         Buffer { address, key: self.key, length: SLOT_SIZE as u32 }
     }
 
+    /// Where an iomap entry lies, counted from the first slot.
+    pub fn iomap_offset(&self, index: u32) -> u64 {
+        u64::from(self.slots) * SLOT_SIZE as u64 + u64::from(index) * IOMAP_ENTRY_SIZE as u64
+    }
+
+    pub(super) fn iomap_entry(&self, index: u32) -> Buffer {
+        Buffer { address: self.address + self.iomap_offset(index), key: self.key, length: IOMAP_ENTRY_SIZE as u32 }
+    }
+
     fn validated(self) -> Result<Self, Violation> {
-        let size = u64::from(self.slots) * SLOT_SIZE as u64 + u64::from(self.iomap.entries()) * IOMAP_ENTRY_SIZE as u64;
-        match self.address.checked_add(size) {
+        match self.address.checked_add(self.iomap_offset(self.iomap.entries())) {
             Some(_) if self.slots >= 2 => Ok(self),
             _ => Err(Violation::BadTable),
         }

@@ -4,6 +4,7 @@
 
 mod buffer;
 mod hello;
+mod iomap;
 mod message;
 mod receiver;
 mod sender;
@@ -14,6 +15,7 @@ use std::ops::Range;
 
 pub use buffer::{Buffer, ByteOrder, SLOT_LENGTH_OFFSET, SLOT_SIZE};
 pub use hello::{Hello, IOMAP_ENTRY_SIZE, IomapSize, Table};
+pub use iomap::{Iomap, IomapEntry};
 pub use message::{Message, Mode};
 use receiver::Receiver;
 use sender::Sender;
@@ -80,6 +82,12 @@ pub enum Payload {
         bytes: [u8; SLOT_SIZE],
         target: Buffer,
     },
+    /// Unless `is_announced`, the bytes go without their message.
+    IomapEntry {
+        bytes: [u8; IOMAP_ENTRY_SIZE],
+        target: Buffer,
+        is_announced: bool,
+    },
 }
 
 /// How far one end has gone in ending the connection.
@@ -95,7 +103,10 @@ pub enum Ending {
 pub struct Protocol {
     sender: Sender,
     receiver: Receiver,
+    pub iomap: Iomap,
     iomap_entries: u32,
+    /// Upstream never returns the credit of an iomap message, and needs none: it reads its table at each write.
+    announces_entries: bool,
     wanted: Ending,
     announced: Ending,
     peer: Ending,
@@ -106,6 +117,8 @@ impl Protocol {
         Self {
             sender: Sender::new(local.table, peer, mode),
             receiver: Receiver::new(local, peer.table),
+            iomap: Iomap::new(local.table, peer.table),
+            announces_entries: peer.notices_reset,
             iomap_entries: local.table.iomap.entries(),
             wanted: Ending::Open,
             announced: Ending::Open,
@@ -161,6 +174,13 @@ impl Protocol {
             let target = self.sender.place(ready)?;
             return Some(Transmit { message: Message::Data(target.length), payload: Payload::Data { target } });
         }
+        if self.iomap.owes_entry() && self.wanted != Ending::Disconnected {
+            if self.announces_entries && !self.sender.spend_credit() {
+                return None;
+            }
+            let (index, payload) = self.iomap.next_owed(self.announces_entries)?;
+            return Some(Transmit { message: Message::Iomap(index), payload });
+        }
         if self.announced == self.wanted {
             return None;
         }
@@ -171,7 +191,8 @@ impl Protocol {
 
     /// Whether a message other than data has yet to be sent.
     pub fn owes_message(&self) -> bool {
-        !self.is_disconnected() && (self.receiver.update_due() || self.announced != self.wanted)
+        !self.is_disconnected()
+            && (self.receiver.update_due() || self.announced != self.wanted || self.iomap.owes_entry())
     }
 
     /// Whether either end has sent its disconnect message.

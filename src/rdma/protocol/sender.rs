@@ -65,6 +65,13 @@ impl Sender {
         Ok(())
     }
 
+    /// False if there is none.
+    pub fn spend_credit(&mut self) -> bool {
+        let has_credit = self.credits() > 0;
+        self.sent = self.sent.wrapping_add(has_credit.into());
+        has_credit
+    }
+
     /// Spends a credit on the place for at most `wanted` bytes.
     pub fn place(&mut self, wanted: u32) -> Option<Buffer> {
         if wanted == 0 || self.credits() == 0 {

@@ -12,7 +12,7 @@ use crate::rdma::protocol::Mode;
 use crate::rdma::transport::{Memory, QueuePair};
 use crate::sys::Errno;
 use crate::sys::memory::{Mapping, Span};
-use crate::sys::verbs::{BATCH, Capacity, Completion, Operation, ReceiveRequest, Remote, SendRequest};
+use crate::sys::verbs::{BATCH, Capacity, Completion, Loan, Operation, ReceiveRequest, Remote, SendRequest};
 
 const FLUSHED: &str = "work request flushed";
 
@@ -274,6 +274,13 @@ impl QueuePair for Simulated {
     fn channel(&self) -> BorrowedFd<'_> {
         self.channel.as_fd()
     }
+
+    /// The program's own memory is registered only on real devices.
+    fn expose(&mut self, _: Loan) -> Result<u32, Errno> {
+        Err(Errno::NOTSUP)
+    }
+
+    fn withdraw(&mut self, _: u32) {}
 
     fn disconnect(&mut self) {
         self.wire.lock().fail(self.side);

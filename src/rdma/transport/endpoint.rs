@@ -6,7 +6,7 @@ use super::memory::Memory;
 use super::queue_pair::QueuePair;
 use super::send_queue::SendQueue;
 use crate::rdma::options::{SPARE_RECEIVES, Sizes};
-use crate::rdma::protocol::{Buffer, Hello, Local, Message, Mode, Payload, Transmit, Violation};
+use crate::rdma::protocol::{Buffer, Hello, IOMAP_ENTRY_SIZE, Local, Message, Mode, Payload, Transmit, Violation};
 use crate::sys::Errno;
 use crate::sys::verbs::{Capacity, Completion, Operation, ReceiveRequest, Remote, SendRequest};
 
@@ -103,6 +103,15 @@ impl Endpoint {
                 self.memory.span(&place).write(&bytes);
                 (place, target, 0)
             }
+            Payload::IomapEntry { bytes, target, is_announced } => {
+                let piece = self.sends.append_whole(bytes.len());
+                let place = self.memory.send_ring + piece.start..self.memory.send_ring + piece.end;
+                self.memory.span(&place).write(&bytes);
+                if !is_announced {
+                    return self.place(place, target);
+                }
+                (place, target, self.sends.waiting())
+            }
         };
         let (remote, word) = (Remote { address: target.address, key: target.key }, self.mode.encode(message));
         // Teardown waits for the disconnect message to complete.
@@ -116,6 +125,19 @@ impl Endpoint {
         let place = self.memory.send_word(self.sends.next_entry());
         self.memory.span(&place).write(&word);
         self.post(Operation::Send, place, 0, must_signal)
+    }
+
+    /// Writes `bytes`, the only ones that wait in the send ring, with no message.
+    pub(super) fn place(&mut self, bytes: Range<usize>, target: Buffer) -> Result<(), Errno> {
+        let remote = Remote { address: target.address, key: target.key };
+        self.post(Operation::Write(remote), bytes, self.sends.waiting(), false)
+    }
+
+    /// A copy of an entry of our iomap table.
+    pub(super) fn iomap_entry(&self, index: u32) -> [u8; IOMAP_ENTRY_SIZE] {
+        let (start, mut bytes) = (self.local.table.iomap_offset(index) as usize, [0; IOMAP_ENTRY_SIZE]);
+        self.memory.span(&(start..start + IOMAP_ENTRY_SIZE)).read(&mut bytes);
+        bytes
     }
 
     /// Posts an empty write that the peer's software never sees. Its completion stands for all before it.

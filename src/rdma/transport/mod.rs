@@ -2,6 +2,7 @@
 
 mod endpoint;
 mod memory;
+mod placement;
 mod queue_pair;
 mod send_queue;
 
@@ -11,10 +12,11 @@ use std::os::fd::BorrowedFd;
 pub use endpoint::Endpoint;
 #[cfg(test)]
 pub use memory::Memory;
+use placement::Mappings;
 pub use queue_pair::QueuePair;
 
 use super::options::Sizes;
-use super::protocol::{Ending, Hello, Protocol};
+use super::protocol::{Ending, Hello, IOMAP_ENTRY_SIZE, Message, Protocol};
 use crate::sys::buffer::{Sink, Source};
 use crate::sys::log::debug;
 use crate::sys::verbs::{BATCH, Completion};
@@ -49,12 +51,20 @@ pub struct Transport {
     phase: Phase,
     peer: Hello,
     batch: Vec<Completion>,
+    mappings: Mappings,
 }
 
 impl Transport {
     pub fn new(end: Endpoint, peer: Hello) -> Self {
         let protocol = Protocol::new(&end.local, &peer, end.mode);
-        Self { end, protocol, phase: Phase::Running, peer, batch: Vec::with_capacity(BATCH) }
+        Self {
+            end,
+            protocol,
+            phase: Phase::Running,
+            peer,
+            batch: Vec::with_capacity(BATCH),
+            mappings: Mappings::default(),
+        }
     }
 
     pub fn sizes(&self) -> Sizes {
@@ -133,7 +143,9 @@ impl Transport {
             batch.iter().filter(|completion| completion.failure.is_none()).try_for_each(|completion| {
                 match end.complete(completion)? {
                     Some((message, may_have_written)) => {
-                        protocol.handle_message(message, may_have_written, &mut end.memory)
+                        protocol.handle_message(message, may_have_written, &mut end.memory)?;
+                        let Message::Iomap(index) = message else { return Ok(()) };
+                        protocol.iomap.learn(index, end.iomap_entry(index))
                     }
                     None => Ok(()),
                 }
@@ -156,7 +168,7 @@ impl Transport {
 
     /// Posts what may be posted.
     pub fn transmit(&mut self, pace: Pace) {
-        while self.phase == Phase::Running && self.end.can_transmit() {
+        while self.phase == Phase::Running && self.end.can_transmit() && !self.entry_lacks_room() {
             let hold = pace == Pace::Coalesce && self.should_coalesce();
             let ready = if hold { 0 } else { self.end.sends.next_piece().len() as u32 };
             let Some(transmit) = self.protocol.poll_transmit(self.unsent(), ready) else { return };
@@ -172,13 +184,23 @@ impl Transport {
         }
     }
 
+    /// An iomap entry travels through the send ring, after the bytes that were accepted before it.
+    fn entry_lacks_room(&self) -> bool {
+        self.protocol.iomap.owes_entry() && self.unsent() == 0 && self.end.sends.free_bytes() < 2 * IOMAP_ENTRY_SIZE
+    }
+
+    /// Later bytes must not overtake an iomap entry, so the window counts as shut until that has gone.
+    fn room(&self) -> usize {
+        if self.protocol.iomap.owes_entry() { 0 } else { self.protocol.window().saturating_sub(self.unsent()) }
+    }
+
     /// Waiting costs no latency while the device or the peer is far behind, and it saves the last credits.
     fn should_coalesce(&self) -> bool {
         self.unsent() < FULL_MESSAGE && (self.end.sends.is_busy() || self.protocol.credits() < self.peer.credits / 8)
     }
 
     pub fn is_writable(&self) -> bool {
-        self.protocol.window() > self.unsent() && self.end.sends.free_bytes() >= self.small_write()
+        self.room() > 0 && self.end.sends.free_bytes() >= self.small_write()
     }
 
     fn small_write(&self) -> usize {
@@ -190,13 +212,13 @@ impl Transport {
     /// Bytes beyond the peer's window leave only when its application reads, so they need the service thread,
     /// and an exit would have to wait for them. Only a small write, which must not be split, goes beyond it.
     fn allowance(&self, wanted: usize) -> usize {
-        let (room, free) = (self.protocol.window().saturating_sub(self.unsent()), self.end.sends.free_bytes());
+        let (room, free) = (self.room(), self.end.sends.free_bytes());
         if wanted > self.small_write() {
             return wanted.min(free).min(room);
         }
         // TCP buffers this much however small the peer's buffer is.
         let cushioned = (self.peer.first_buffer.length as usize) < SMALL_WRITE && self.unsent() + wanted <= SMALL_WRITE;
-        if wanted <= free && (room > 0 || cushioned) { wanted } else { 0 }
+        if wanted <= free && (room > 0 || (cushioned && !self.protocol.iomap.owes_entry())) { wanted } else { 0 }
     }
 
     pub fn write(&mut self, source: &mut Source) -> usize {
@@ -231,6 +253,7 @@ impl Transport {
     /// As on TCP, unread bytes turn the close into a reset. Upstream would not notice one, so there they are
     /// discarded, which also lets two ends finish that each closed with bytes to send.
     pub fn close(&mut self, reset: bool) {
+        self.withdraw_mappings();
         let reset = (reset || self.protocol.unread() > 0) && self.peer.notices_reset;
         if reset && self.phase == Phase::Running && !self.protocol.is_disconnected() {
             self.transmit(Pace::Flush);

@@ -3,7 +3,7 @@
 use std::os::fd::BorrowedFd;
 
 use crate::sys::Result;
-use crate::sys::verbs::{self, Completion, ReceiveRequest, SendRequest};
+use crate::sys::verbs::{self, Completion, Loan, ReceiveRequest, SendRequest};
 
 /// A queue pair with one completion queue, one completion channel and its registered memory.
 pub trait QueuePair: Send {
@@ -18,6 +18,9 @@ pub trait QueuePair: Send {
     /// Asks for one event at the next completion. Those already queued cause none.
     fn request_event(&mut self) -> Result<()>;
     fn channel(&self) -> BorrowedFd<'_>;
+    /// Lets the peer write the buffer under the returned key, until `withdraw`.
+    fn expose(&mut self, loan: Loan) -> Result<u32>;
+    fn withdraw(&mut self, key: u32);
     /// Fails all work and tells the peer's connection manager.
     fn disconnect(&mut self);
 }
@@ -53,6 +56,14 @@ impl QueuePair for verbs::QueuePair {
 
     fn channel(&self) -> BorrowedFd<'_> {
         self.channel()
+    }
+
+    fn expose(&mut self, loan: Loan) -> Result<u32> {
+        self.expose(loan)
+    }
+
+    fn withdraw(&mut self, key: u32) {
+        self.withdraw(key);
     }
 
     fn disconnect(&mut self) {

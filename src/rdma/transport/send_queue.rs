@@ -70,6 +70,12 @@ impl SendQueue {
         tail..tail + length
     }
 
+    /// Takes `length` bytes in one piece, after padding if the ring ends too soon. Twice as many must be free.
+    pub fn append_whole(&mut self, length: usize) -> Range<usize> {
+        let piece = self.append(length);
+        if piece.len() == length { piece } else { self.append(length) }
+    }
+
     /// The waiting bytes up to the end of the ring.
     pub fn next_piece(&self) -> Range<usize> {
         self.head..self.size.min(self.head + self.waiting)

@@ -7,6 +7,7 @@ mod blocking;
 mod listening;
 #[cfg(test)]
 mod simulated;
+mod placement;
 mod stream;
 
 pub use blocking::wait_for;

@@ -139,7 +139,7 @@ impl Direct {
         self.stream.as_ref().map(|stream| shielded(|| call(stream)))
     }
 
-    fn try_call<R>(&self, call: impl FnOnce(&rdma::Stream) -> Result<R>) -> Result<R> {
+    pub(super) fn try_call<R>(&self, call: impl FnOnce(&rdma::Stream) -> Result<R>) -> Result<R> {
         self.call(call).unwrap_or(Err(Errno::NOTCONN))
     }
 

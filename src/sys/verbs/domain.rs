@@ -60,7 +60,7 @@ impl Drop for Domain {
 pub(super) struct Region {
     raw: NonNull<ibv_mr>,
     range: Range<usize>,
-    domain: Arc<Domain>,
+    pub domain: Arc<Domain>,
     memory: Arc<Mapping>,
 }
 

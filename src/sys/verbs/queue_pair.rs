@@ -13,6 +13,7 @@ use rustix::mm::{Advice, madvise};
 use super::completion_queue::CompletionQueue;
 use super::declarations::*;
 use super::domain::Region;
+use super::loan::{Exposure, Loan};
 use super::{BATCH, Capacity, Completion, Domain, Id, Operation, ReceiveRequest, Remote, SendRequest, check};
 use crate::sys::memory::Mapping;
 
@@ -22,6 +23,7 @@ pub struct QueuePair {
     completions: CompletionQueue,
     exposed: Region,
     local: Region,
+    loans: Vec<Exposure>,
     /// Last, because it keeps the device open for the others.
     id: Arc<Id>,
 }
@@ -67,7 +69,7 @@ impl QueuePair {
         };
         // No query tells how much a device can inline.
         let (raw, inline) = create(capacity.inline).or_else(|_| create(0))?;
-        Ok(Self { raw, inline, completions, exposed, local, id: id.clone() })
+        Ok(Self { raw, inline, completions, exposed, local, loans: Vec::new(), id: id.clone() })
     }
 
     pub fn remote_key(&self) -> u32 {
@@ -136,6 +138,14 @@ impl QueuePair {
 
     pub fn channel(&self) -> BorrowedFd<'_> {
         self.completions.fd()
+    }
+
+    pub fn expose(&mut self, loan: Loan) -> Result<u32, Errno> {
+        Ok(self.loans.push_mut(Exposure::new(&self.local.domain, loan)?).key())
+    }
+
+    pub fn withdraw(&mut self, key: u32) {
+        self.loans.retain(|exposure| exposure.key() != key);
     }
 
     pub fn disconnect(&mut self) {

@@ -1,4 +1,5 @@
 mod exchange;
+mod iomap;
 mod upstream;
 mod wire;
 

@@ -1,0 +1,60 @@
+//! Memory of the program's that a peer may write.
+
+#![allow(unsafe_code)]
+
+use std::ffi::c_void;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use rustix::io::Errno;
+
+use super::declarations::{IBV_ACCESS_LOCAL_WRITE, IBV_ACCESS_REMOTE_WRITE, ibv_mr};
+use super::{Domain, created};
+
+/// A buffer that the program has given up to a peer.
+pub struct Loan {
+    start: *mut c_void,
+    length: u32,
+}
+
+impl Loan {
+    /// # Safety
+    /// The bytes may change at any moment until their registration ends, so nothing may assume otherwise.
+    pub unsafe fn new(start: *mut c_void, length: u32) -> Self {
+        Self { start, length }
+    }
+
+    pub fn address(&self) -> u64 {
+        self.start.addr() as u64
+    }
+
+    pub fn length(&self) -> u32 {
+        self.length
+    }
+}
+
+pub(super) struct Exposure {
+    raw: NonNull<ibv_mr>,
+    domain: Arc<Domain>,
+}
+
+impl Exposure {
+    pub fn new(domain: &Arc<Domain>, Loan { start, length }: Loan) -> Result<Self, Errno> {
+        let (register, access) = (domain.library.call.ibv_reg_mr, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE);
+        // SAFETY: the kernel checks the range, and the loan permits the writes.
+        let raw = created(unsafe { register(domain.raw.as_ptr(), start, length as usize, access) })?;
+        Ok(Self { raw, domain: domain.clone() })
+    }
+
+    pub fn key(&self) -> u32 {
+        // SAFETY: the registration is alive and its fields never change.
+        unsafe { self.raw.as_ref() }.rkey
+    }
+}
+
+impl Drop for Exposure {
+    fn drop(&mut self) {
+        // SAFETY: the registration is ours and is not used again.
+        unsafe { (self.domain.library.call.ibv_dereg_mr)(self.raw.as_ptr()) };
+    }
+}

@@ -1,0 +1,2 @@
+# The library is preloaded, as for any program of rdma-core's.
+rsockets_LDLIBS = -lrdmacm

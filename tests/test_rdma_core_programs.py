@@ -1,0 +1,41 @@
+"""The other programs of rdma-core, unchanged, on its rsockets or on ours."""
+
+import pytest
+
+from support.apps.result import number
+from support.ends import Ends
+
+each_preloaded = pytest.mark.parametrize("preloaded", ["server", "client", "both"])
+
+
+def run_pair(ends, program, server_options, client_options):
+    """Runs a program that prints its figures only after a good transfer."""
+    port, address = ends.server.host.free_port(), ends.server.host.address
+    server = ends.server.serve([program, "-p", port, *server_options], port, rdma=True)
+    output = ends.client.run([program, "-s", address, "-p", port, *client_options])
+    for each in (output, server.process.finish()):
+        number(r"(?m)^custom .* ([\d.]+)$", each)
+
+
+@each_preloaded
+def test_riostream(rdma_host, rdma_peer, preloaded, full):
+    shapes = [(64, 1, 20), (4099, 30, 2), (1 << 20, 2, 1)]
+    for index, mode in enumerate(["blocking", "async", "nonblocking"]):
+        for size, count, iterations in shapes if full else [shapes[index]]:
+            ends = Ends.on(rdma_host, rdma_peer, preloaded)
+            options = ["-S", size, "-C", count, "-I", iterations, "-T", "verify"]
+            # rdma-core's polling client takes its own early POLLHUP for an error.
+            client_mode = "blocking" if mode == "async" and preloaded == "server" else mode
+            run_pair(ends, "riostream", [*options, "-T", mode], [*options, "-T", client_mode])
+            ends.assert_carried("rdma", share=1.0)
+
+
+@each_preloaded
+def test_rcopy(rdma_host, rdma_peer, preloaded):
+    ends, port = Ends.on(rdma_host, rdma_peer, preloaded), rdma_host.free_port()
+    text = "".join(f"{line}\n" for line in range(60_000))
+    source, copy = rdma_peer.write("source", text), rdma_host.folder / "copy"
+    ends.server.serve(["rcopy", "-p", port], port, rdma=True)
+    ends.client.run(["rcopy", source, f"{rdma_host.address}:{copy}", "-p", port])
+    ends.assert_carried("rdma", share=1.0)
+    assert rdma_host.read(copy) == text
