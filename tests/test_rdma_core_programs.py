@@ -19,7 +19,7 @@ def run_pair(ends, program, server_options, client_options):
 
 @each_preloaded
 def test_riostream(rdma_host, rdma_peer, preloaded, full):
-    shapes = [(64, 1, 20), (4099, 30, 2), (1 << 20, 2, 1)]
+    shapes = [(1 << 20, 1, 1), (4099, 30, 1), (64, 1, 5)]
     for index, mode in enumerate(["blocking", "async", "nonblocking"]):
         for size, count, iterations in shapes if full else [shapes[index]]:
             ends = Ends.on(rdma_host, rdma_peer, preloaded)

@@ -9,6 +9,7 @@ use std::ffi::{c_char, c_int, c_uint, c_void};
 use libc::{sockaddr, sockaddr_storage};
 
 pub const IBV_TRANSPORT_IWARP: c_int = 1;
+pub const IBV_FORK_UNNEEDED: c_uint = 2;
 pub const IBV_ACCESS_LOCAL_WRITE: c_int = 1;
 pub const IBV_ACCESS_REMOTE_WRITE: c_int = 2;
 pub const IBV_QPT_RC: c_uint = 2;

@@ -2,7 +2,7 @@
 
 #![allow(unsafe_code)]
 
-use std::ffi::{CStr, CString, c_void};
+use std::ffi::{CStr, CString, c_uint, c_void};
 use std::fs::File;
 use std::os::fd::AsRawFd;
 use std::ptr::{self, NonNull};
@@ -13,7 +13,7 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::io::Errno;
 
 use super::created;
-use super::declarations::{Functions, ibv_context};
+use super::declarations::{Functions, IBV_FORK_UNNEEDED, ibv_context};
 use super::descriptor::Adopted;
 
 /// Counts the loads of this process and its ancestors.
@@ -21,6 +21,8 @@ static LOADS: AtomicUsize = AtomicUsize::new(0);
 
 pub struct Library {
     pub(super) call: Functions,
+    /// The kernel gives a forked child its own copy of pinned pages, as Linux does from 5.12.
+    pub(super) copies_on_fork: bool,
     devices: Mutex<Devices>,
 }
 
@@ -54,7 +56,11 @@ impl Library {
         // program has registered memory already, and then the choice was the program's.
         // SAFETY: it has no preconditions.
         unsafe { (call.ibv_fork_init)() };
-        Ok(Box::leak(Box::new(Self { call, devices: Mutex::default() })))
+        // SAFETY: null in old versions, or else the function of this name, which has no preconditions.
+        let fork_status: Option<extern "C" fn() -> c_uint> =
+            unsafe { std::mem::transmute(find(c"ibv_is_fork_initialized".as_ptr())) };
+        let copies_on_fork = fork_status.is_some_and(|status| status() == IBV_FORK_UNNEEDED);
+        Ok(Box::leak(Box::new(Self { call, copies_on_fork, devices: Mutex::default() })))
     }
 
     /// Opens the devices that have appeared and lets go of those that were removed. Returns how many there are.

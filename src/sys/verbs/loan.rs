@@ -7,6 +7,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use rustix::io::Errno;
+use rustix::mm::{Advice, madvise};
 
 use super::declarations::{IBV_ACCESS_LOCAL_WRITE, IBV_ACCESS_REMOTE_WRITE, ibv_mr};
 use super::{Domain, created};
@@ -43,6 +44,13 @@ impl Exposure {
         let (register, access) = (domain.library.call.ibv_reg_mr, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE);
         // SAFETY: the kernel checks the range, and the loan permits the writes.
         let raw = created(unsafe { register(domain.raw.as_ptr(), start, length as usize, access) })?;
+        if domain.library.copies_on_fork {
+            // libibverbs has hidden the pages from children, and with them whatever else the program keeps there.
+            // SAFETY: it has no preconditions.
+            let before = start.addr() % unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+            // SAFETY: the advice restores the default.
+            let _ = unsafe { madvise(start.wrapping_byte_sub(before), before + length as usize, Advice::LinuxDoFork) };
+        }
         Ok(Self { raw, domain: domain.clone() })
     }
 

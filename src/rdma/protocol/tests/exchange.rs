@@ -74,6 +74,7 @@ impl Host {
             return false;
         };
         match payload {
+            Payload::IomapEntry { .. } => unreachable!("nothing is mapped"),
             Payload::None => {}
             Payload::Data { target } => {
                 assert_eq!(target.key, 9);
