@@ -5,9 +5,9 @@
 
 mod blocking;
 mod listening;
+mod placement;
 #[cfg(test)]
 mod simulated;
-mod placement;
 mod stream;
 
 pub use blocking::wait_for;
