@@ -4,6 +4,7 @@ use super::to_int;
 use crate::mux::descriptors::{closing, closing_all, duplicated};
 use crate::mux::poll::concerns_us;
 use crate::sys::{Errno, Fd, private, process, real, thread};
+use crate::wait::gate;
 use libc::{c_int, c_uint};
 
 /// Passes on the result of a call that duplicates `fd`.
@@ -18,12 +19,16 @@ fn duplicate_onto(fd: c_int, target: c_int, original: impl FnOnce() -> c_int) ->
     thread::note_kernel_call();
     let is_open = || rustix::io::fcntl_getfd(Fd(fd)).is_ok();
     if fd != target && private::is_private(target) && process::owns_memory() {
-        if private::vacate(target).is_err() {
-            return to_int(Err(Errno::BUSY));
+        let Ok(old) = private::vacate(target) else { return to_int(Err(Errno::BUSY)) };
+        // A poll looks its numbers up again at each wake-up, so sleepers must leave before the change.
+        gate::clear();
+        let result = original();
+        if result >= 0 {
+            std::mem::forget(old);
         }
-        // Sleepers must learn the new number.
-        crate::wait::gate::raise();
-    } else if fd != target && concerns_us(Fd(target)) && is_open() {
+        return note_duplicate(fd, result);
+    }
+    if fd != target && concerns_us(Fd(target)) && is_open() {
         closing(Fd(target));
     }
     note_duplicate(fd, original())

@@ -177,6 +177,10 @@ impl Poll {
                 may_sleep &= member.outlook.events == 0 && (self.ticket.is_some() || !member.outlook.on_rdma);
             }
         }
+        // Arming a socket that is listed twice may have taken a completion that its other entry wants.
+        if may_sleep && self.members.iter().filter(|member| member.outlook.on_rdma).count() > 1 {
+            may_sleep = self.survey(Purpose::Glance).ready == 0;
+        }
         if !may_sleep {
             self.end_sleep(false);
             return Ok(false);

@@ -4,7 +4,7 @@ use super::epoll::{self, SETS};
 use crate::rdma;
 use crate::socket::lifetime::{self, process as sockets};
 use crate::socket::{Reason, SOCKETS};
-use crate::sys::{critical, heap, private, process};
+use crate::sys::{critical, heap, private, process, signal};
 use crate::wait::gate;
 use std::any::Any;
 use std::cell::Cell;
@@ -56,6 +56,7 @@ pub fn after_fork_in_parent() {
 pub fn after_fork_in_child() {
     let Some(frozen) = FROZEN.with(|frozen| frozen.take()) else { return };
     critical::section(|| {
+        signal::forget_deferred();
         process::claim_memory();
         drop(frozen);
         critical::shielded(rdma::forget_after_fork);

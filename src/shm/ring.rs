@@ -251,3 +251,9 @@ impl Writer {
         Ok(())
     }
 }
+
+/// Both ends of a ring that has already carried `records`.
+#[cfg(test)]
+pub fn ends_after(records: u32) -> (Writer, Reader) {
+    (Writer { tail: records, head: records, ..Writer::NEW }, Reader { head: records, ..Reader::NEW })
+}

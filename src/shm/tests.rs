@@ -135,6 +135,21 @@ fn bulk_positions_wrap_at_32_bits() {
 }
 
 #[test]
+fn record_numbers_wrap_at_32_bits() {
+    let mut pipe = Pipe::open();
+    (pipe.writer, pipe.reader) = super::ring::ends_after(u32::MAX - 2 * SLOTS);
+    for _ in 0..3 * SLOTS {
+        pipe.reader.open(pipe.segment.outbound());
+        while pipe.write(200).is_ok() {}
+        assert_eq!(pipe.written - pipe.read, 200 * SLOTS as usize);
+        pipe.reader.close(pipe.segment.outbound());
+        pipe.read(200);
+    }
+    assert_eq!(pipe.writer.tail(), 2 * SLOTS - 2);
+    pipe.read(BULK);
+}
+
+#[test]
 fn a_closed_door_refuses_records_and_keeps_those_inside() {
     let mut pipe = Pipe::open();
     pipe.write(5).unwrap();

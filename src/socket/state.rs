@@ -14,6 +14,8 @@ pub struct State {
     pub fds: SmallVec<[Fd; 2]>,
     /// Keeps the socket open for calls that were under way at its last close, as Linux does.
     pub keeper: Option<PrivateFd>,
+    /// Handles that belonged to threads which a fork has left behind.
+    pub orphaned_handles: usize,
     pub registrations: SmallVec<[Registration; 1]>,
 
     pub nonblocking: bool,
@@ -54,6 +56,7 @@ impl State {
         Self {
             fds: SmallVec::from_elem(fd, 1),
             keeper: None,
+            orphaned_handles: 0,
             registrations: SmallVec::new(),
             nonblocking,
             rdma_first,

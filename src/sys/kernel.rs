@@ -83,7 +83,8 @@ impl<'a, 'b> Rest<'a, Source<'b>> {
 pub fn poll_now(fds: &mut [pollfd]) -> Result<usize> {
     let mut zero = to_timespec(Duration::ZERO);
     // SAFETY: the pointers are to the slice and to a live timeout.
-    unsafe { raw(libc::SYS_ppoll, [fds.as_mut_ptr() as usize, fds.len(), &raw mut zero as usize, 0, 0]) }
+    let poll = || unsafe { raw(libc::SYS_ppoll, [fds.as_mut_ptr() as usize, fds.len(), &raw mut zero as usize, 0, 0]) };
+    rustix::io::retry_on_intr(poll)
 }
 
 /// Waits for ever, in a process of our own.
@@ -100,12 +101,8 @@ pub fn connect(fd: Fd, destination: std::net::SocketAddr) -> Result<usize> {
 
 /// The kernel's events for one descriptor.
 pub fn events_now(fd: Fd, interest: u32) -> u32 {
-    loop {
-        let mut fds = [pollfd { fd: fd.0, events: interest as i16, revents: 0 }];
-        if poll_now(&mut fds) != Err(super::Errno::INTR) {
-            return u32::from(fds[0].revents as u16);
-        }
-    }
+    let mut fds = [pollfd { fd: fd.0, events: interest as i16, revents: 0 }];
+    poll_now(&mut fds).map_or(0, |_| u32::from(fds[0].revents as u16))
 }
 
 pub fn poll(fds: &mut [pollfd], timeout: Option<Duration>, mask: Mask) -> Result<usize> {

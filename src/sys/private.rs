@@ -8,7 +8,7 @@
 use super::lock::{Guard, Lock};
 use super::slots::Slots;
 use super::{Errno, Fd, Result};
-use rustix::fd::{AsFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
+use rustix::fd::{AsFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
 use rustix::process::{Resource, getrlimit};
 use std::ops::RangeInclusive;
 use std::ptr;
@@ -38,8 +38,8 @@ pub fn within(range: RangeInclusive<RawFd>) -> impl Iterator<Item = RawFd> {
     HOMES.set_within(range)
 }
 
-/// Moves the descriptor in `home` to a high number and records it there.
-fn relocate(home: &AtomicI32) -> Result<()> {
+/// Moves the descriptor in `home` to a high number and records it there. Returns the old number.
+fn relocate(home: &AtomicI32) -> Result<OwnedFd> {
     let old = home.load(Acquire);
     let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
     let wanted = if old < 512 { LOW_FLOOR } else { HIGH_FLOOR.max(2 * old as u64) };
@@ -50,8 +50,7 @@ fn relocate(home: &AtomicI32) -> Result<()> {
     home.store(new.into_raw_fd(), Release);
     forget(old);
     // SAFETY: the owner of `old` now reads the new number.
-    unsafe { rustix::io::close(old) };
-    Ok(())
+    Ok(unsafe { OwnedFd::from_raw_fd(old) })
 }
 
 fn forget(fd: RawFd) {
@@ -60,13 +59,14 @@ fn forget(fd: RawFd) {
     }
 }
 
-/// Frees the number `fd` for the program, if it is one of ours.
-pub fn vacate(fd: RawFd) -> Result<()> {
+/// Gives up the number `fd`, if it is one of ours. It stays open for the caller to close or replace,
+/// since another thread may be using it at this moment.
+pub fn vacate(fd: RawFd) -> Result<Option<OwnedFd>> {
     let _changes = lock();
     // SAFETY: a home stays alive while it is recorded, and the lock keeps it recorded.
     match HOMES.find(fd).and_then(|slot| unsafe { slot.load(Acquire).as_ref() }) {
-        Some(home) => relocate(home),
-        None => Ok(()),
+        Some(home) => relocate(home).map(Some),
+        None => Ok(None),
     }
 }
 
@@ -80,7 +80,7 @@ impl PrivateFd {
             let _changes = lock();
             relocate(&private.0)
         };
-        moved.map(|()| private)
+        moved.map(|_| private)
     }
 
     /// The current number. Do not keep it: it may change.
@@ -117,7 +117,7 @@ impl PrivateField {
         // SAFETY: the caller vouches for the field.
         let home = unsafe { AtomicI32::from_ptr(field) };
         let _changes = lock();
-        relocate(home).map(|()| Self(home))
+        relocate(home).map(|_| Self(home))
     }
 
     /// The current number. Do not keep it: it may change.

@@ -5,8 +5,8 @@ use super::kernel;
 use once_cell::race::OnceBool;
 use std::ffi::{CStr, OsString};
 use std::os::unix::ffi::OsStringExt;
-use std::sync::atomic::AtomicI32;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicI32};
 
 /// The process that this copy of the library's memory belongs to.
 static OWNER: AtomicI32 = AtomicI32::new(0);
@@ -27,6 +27,15 @@ pub fn owner() -> i32 {
 /// False in a vfork child, whose descriptors are its own but whose memory is its parent's.
 pub fn owns_memory() -> bool {
     [0, pid()].contains(&owner())
+}
+
+/// True only if the process has never had a second thread.
+pub fn is_single_threaded() -> bool {
+    unsafe extern "C" {
+        static __libc_single_threaded: AtomicBool;
+    }
+    // SAFETY: glibc exports this byte for programs to read.
+    unsafe { __libc_single_threaded.load(Relaxed) }
 }
 
 /// An environment variable, unless the program runs with more privilege than its caller.

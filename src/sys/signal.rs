@@ -145,6 +145,13 @@ pub(super) fn deliver_deferred() {
     change_mask(libc::SIG_UNBLOCK, held_back);
 }
 
+/// In a forked child, for which a signal to its parent is not meant.
+pub fn forget_deferred() {
+    if local().deferred.swap(0, Relaxed) != 0 {
+        change_mask(libc::SIG_UNBLOCK, local().held_back.swap(0, Relaxed));
+    }
+}
+
 /// Sent again, a real-time signal would queue behind later ones of its number. So its handler is
 /// called from here, unless it needs the kernel for its stack or to be reset.
 fn run_in_place(info: &mut siginfo_t, held_back: u64) -> bool {

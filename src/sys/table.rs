@@ -130,8 +130,8 @@ impl<T> Handle<T> {
         unsafe { self.0.as_ref() }
     }
 
-    pub fn is_only_one(&self) -> bool {
-        self.cell().handles.load(Acquire) == 1
+    pub fn count(&self) -> usize {
+        self.cell().handles.load(Acquire)
     }
 
     /// Takes a lock inside the object, and keeps both until the result is dropped.

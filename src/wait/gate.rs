@@ -3,6 +3,7 @@
 use super::bell::SocketPair;
 pub use super::protocol::Audience;
 use super::protocol::{Gate, Place};
+use crate::sys::clock::Deadline;
 use crate::sys::settings::settings;
 use crate::sys::thread::local;
 use crate::sys::{Errno, Result};
@@ -10,6 +11,7 @@ use libc::pollfd;
 use once_cell::race::OnceBox;
 use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 static GATE: OnceBox<Gate<SocketPair>> = OnceBox::new();
 
@@ -29,6 +31,20 @@ fn own_place() -> Option<Place> {
 pub fn raise() {
     if let Some(gate) = GATE.get() {
         gate.raise(own_place());
+    }
+}
+
+/// Raises the gate, and returns once those who were asleep have left it.
+pub fn clear() {
+    /// One that takes longer is in a signal handler, and so has left its poll already.
+    const LONGEST_EXIT: Duration = Duration::from_secs(1);
+    let Some(gate) = GATE.get() else { return };
+    gate.raise(None);
+    let deadline = Deadline::after(Some(LONGEST_EXIT));
+    for place in (0..).map(Place).take_while(|&place| gate.is_suspended(place).is_some()) {
+        while gate.is_suspended(place) == Some(true) && !deadline.has_passed() {
+            rustix::thread::sched_yield();
+        }
     }
 }
 

@@ -64,6 +64,11 @@ impl<B: Bell> Gate<B> {
         look(&self.generations.lock()[place.0].bell)
     }
 
+    /// `None` if there is no such generation.
+    pub fn is_suspended(&self, place: Place) -> Option<bool> {
+        self.generations.lock().get(place.0).map(|generation| generation.suspended)
+    }
+
     pub fn leave(&self, place: Place) {
         let mut generations = self.generations.lock();
         let generation = &mut generations[place.0];

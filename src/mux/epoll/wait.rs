@@ -136,7 +136,8 @@ fn sleep(
         entry.socket.count_sleep();
         !entry.outlook.on_rdma && !entry.is_idle(now)
     };
-    if entries.park(stays_listed) {
+    // Arming one entry may have taken a completion for another, on a duplicate of its descriptor.
+    if entries.park(stays_listed) || set.inbox.has_mail() {
         return Ok(None);
     }
     entries.sync(set);

@@ -77,6 +77,12 @@ impl Watch {
         Self { fds, set }
     }
 
+    /// For lists that epoll would refuse.
+    pub fn poll_only(interests: &[(Fd, i16)]) -> Self {
+        let entry = |&(fd, events): &(Fd, i16)| Cell::new(pollfd { fd: fd.0, events, revents: 0 });
+        Self { fds: interests.iter().map(entry).collect(), ..Self::new(&[]) }
+    }
+
     pub fn poll(&self) {
         let answer = critical::section(|| poll::wait(&self.fds, &mut Terms::new(None, None), None));
         assert_ne!(answer.unwrap().count(), 0);

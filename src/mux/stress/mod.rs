@@ -177,3 +177,22 @@ fn several_writers() {
         });
     });
 }
+
+#[test]
+fn one_socket_twice_in_one_wait() {
+    run(1, 1, |rig| {
+        let (fd, read) = (rig.near[0].fd(), Tally::new());
+        let (watch, tally) = (calls::Watch::poll_only(&[(fd, POLLIN), (fd, POLLPRI)]), read.clone());
+        rig.spawn(&[(0, POLLIN)], move |_| {
+            watch.poll();
+            let count = calls::receive(fd, &mut [0], libc::MSG_DONTWAIT)?;
+            tally.add(count as u64);
+            if count == 0 { Err(Errno::PIPE) } else { Ok(()) }
+        });
+        rig.play(|rig, _| {
+            // The byte has to arrive between the arming of the two entries.
+            (0..rig.random.below(200)).for_each(|_| std::hint::spin_loop());
+            feed(&rig.far[0], &read);
+        });
+    });
+}

@@ -45,8 +45,9 @@ impl Observer for Notifier {
 impl Socket {
     /// Readies the socket and the process for RDMA.
     fn notifier(&self) -> Option<&Arc<Notifier>> {
-        gate::prepare().inspect_err(|error| warn!("staying on TCP: cannot make the wake-up gate: {error}")).ok()?;
+        // Under the lock, so that no fork falls between making the gate and using it.
         let state = self.state.lock();
+        gate::prepare().inspect_err(|error| warn!("staying on TCP: cannot make the wake-up gate: {error}")).ok()?;
         let registrations = Lock::new(state.registrations.to_vec());
         Some(self.notifier.get_or_init(|| Arc::new(Notifier { audience: Audience::new(), registrations })))
     }

@@ -41,8 +41,9 @@ pub fn track(fd: Fd, heritage: Heritage) {
         return;
     }
     forget(fd);
-    // The program's next descriptor should get the number that it expects.
-    if private::is_private(fd.0 + 1) {
+    // The program's next descriptor should get the number that it expects. With more threads it
+    // cannot expect any, and one of them might be using ours.
+    if private::is_private(fd.0 + 1) && process::is_single_threaded() {
         let _ = private::vacate(fd.0 + 1);
     }
     let pinned = heritage.pinned.or(is_standard(fd).then_some(Reason::Stdio)).or(handover::general_reason());
@@ -94,7 +95,7 @@ fn release(fd: Fd, is_still_open: bool) {
         return;
     }
     let fd = if is_still_open { fd } else { Fd(-1) };
-    if socket.is_attended() && !socket.is_only_one() {
+    if socket.is_attended() && socket.count() > 1 + state.orphaned_handles {
         state.keeper = rustix::io::fcntl_dupfd_cloexec(fd, 0).and_then(PrivateFd::new).ok();
     }
     if state.keeper.is_none() {

@@ -59,6 +59,7 @@ pub fn reset_in_child() {
     for socket in SOCKETS.objects() {
         let mut state = socket.state.lock();
         (state.sent.calls, state.received.calls) = (0, 0);
+        state.orphaned_handles = socket.count().saturating_sub(1 + state.fds.len() + state.registrations.len());
     }
 }
 

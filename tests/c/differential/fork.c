@@ -181,6 +181,54 @@ CASE(registration_by_a_child_reports_later_bytes)
     finish_on_any_path(&pair);
 }
 
+static volatile pid_t signalled_process;
+
+static void note_signalled_process(int signal)
+{
+    (void)signal;
+    signalled_process = getpid();
+}
+
+CASE(signal_during_a_fork_stays_with_the_parent)
+{
+    struct sigaction action = {.sa_handler = note_signalled_process, .sa_flags = SA_RESTART};
+    CHECK_OK(sigaction(SIGUSR1, &action, NULL));
+    timer_t timer;
+    struct sigevent event = {.sigev_notify = SIGEV_SIGNAL, .sigev_signo = SIGUSR1};
+    CHECK_OK(timer_create(CLOCK_MONOTONIC, &event, &timer));
+    CHECK_OK(timer_settime(timer, 0, &(struct itimerspec){{0, 200000}, {0, 200000}}, NULL));
+    for (int round = 0; round < 200; round++)
+        await_success(IN_CHILD(CHECK_NE(signalled_process, getpid())));
+    CHECK_EQ(signalled_process, getpid());
+}
+
+static struct {
+    struct pair pair;
+    int done[2];
+    pid_t child;
+} beside;
+
+static void fork_a_closer_and_send(void *unused)
+{
+    (void)unused;
+    beside.child =
+        IN_CHILD(pair_close(&beside.pair); CHECK_EQ(read(beside.done[0], &(char){0}, 1), 1));
+    end_send(&beside.pair.client, 1);
+}
+
+CASE(child_closes_a_socket_that_a_thread_of_its_parent_reads)
+{
+    beside.pair = pair_fast();
+    CHECK_OK(pipe(beside.done));
+    pthread_t forker = once_asleep(fork_a_closer_and_send, NULL);
+    end_receive(&beside.pair.server, 1);
+    join(forker);
+    CHECK_OK(close(beside.pair.server.fd));
+    expect_end_of_file(beside.pair.client.fd);
+    CHECK_EQ(write(beside.done[1], "x", 1), 1);
+    await_success(beside.child);
+}
+
 CASE(child_makes_fast_connections_of_its_own)
 {
     struct pair pair = pair_with_unread();
