@@ -51,10 +51,14 @@ def test_sizes_around_the_limits(rdma_host, preloaded, full):
 
 
 @each_preloaded
-def test_past_the_wrap_of_the_16_bit_counters(rdma_host, preloaded):
-    # The count of packets would expose senders that merge these into too few messages to wrap.
-    transfer = Transfer(size=1, count=WRAP + 1000, iterations=1)
-    check_over_rdma(rdma_host, rdma_host, preloaded, transfer, packets=2 * WRAP)
+def test_past_the_wrap_of_the_16_bit_counters(rdma_host, preloaded, full):
+    # Our sender joins a burst into few messages, so only a ping-pong wraps its counters. That is
+    # slow, and the quick share lets upstream's bursts wrap our receiver's instead.
+    if full or preloaded == "both":
+        transfer = Transfer(size=1, count=1, iterations=WRAP + 100)
+    else:
+        transfer = Transfer(size=1, count=WRAP + 1000, iterations=1)
+    check_over_rdma(rdma_host, rdma_host, preloaded, transfer, packets=2 * WRAP, timeout=900)
 
 
 @each_preloaded

@@ -6,6 +6,7 @@ use crate::mux::pace::Pace;
 use crate::socket::Socket;
 use crate::socket::readiness::{INPUT, Kernel, OUTPUT, Outlook};
 use crate::sys::clock::{MILLISECOND, Ticks};
+use crate::sys::settings::settings;
 use crate::sys::table::Handle;
 use crate::sys::{Errno, Fd, kernel};
 use crate::wait::spin::Habit;
@@ -81,7 +82,9 @@ impl Entry {
         if std::mem::take(&mut self.has_had_traffic) {
             self.last_busy = now;
         }
-        now.since(self.last_busy) >= IDLE_AFTER
+        // A spin that the user has set must find the lane still open at its end. Ticks may run fast.
+        let spin = settings().spin.map_or(0, |spin| 3 * spin.as_nanos() as u64);
+        now.since(self.last_busy) >= IDLE_AFTER + spin
     }
 
     /// Records that the batch now has the entry's events.

@@ -1,4 +1,5 @@
 /* The connections between workers and driver, and the path that they are on. */
+#include <fcntl.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 
@@ -23,6 +24,14 @@ static int open_socket(void)
     return fd;
 }
 
+/* The end of a handshake reaches a sleeper through the gate alone. Set-up never relies on that, so
+ * that a build with a mute gate gets as far as the rounds. */
+static void await_handshake(int fd, short event)
+{
+    while (CHECK_OK(API(poll)(&(struct pollfd){fd, event, 0}, 1, 5)) == 0) {
+    }
+}
+
 void accept_links(struct run *run)
 {
     struct address *address = &run->stage->address;
@@ -34,6 +43,7 @@ void accept_links(struct run *run)
     for (int i = 0; i < run->scenario.sockets; i++) {
         /* One at a time, so that both ends number them alike. */
         counter_raise(&run->stage->listening);
+        await_handshake(listener, POLLIN);
         run->sockets[i] = CHECK_OK(API(accept)(listener, NULL, NULL));
     }
     CHECK_OK(API(close)(listener));
@@ -44,8 +54,11 @@ void connect_links(struct run *run)
     struct address *address = &run->stage->address;
     for (int i = 0; i < run->scenario.sockets; i++) {
         counter_await(&run->stage->listening, i + 1);
-        run->sockets[i] = open_socket();
-        CHECK_OK(API(connect)(run->sockets[i], SOCKADDR(address), address->length));
+        int fd = run->sockets[i] = open_socket();
+        CHECK_OK(API(fcntl)(fd, F_SETFL, O_NONBLOCK));
+        CHECK(API(connect)(fd, SOCKADDR(address), address->length) == 0 || errno == EINPROGRESS);
+        await_handshake(fd, POLLOUT);
+        CHECK_OK(API(fcntl)(fd, F_SETFL, 0));
     }
 }
 

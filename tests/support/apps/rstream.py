@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from ..ends import Ends
+from ..host import HANG_LIMIT
 from .result import Result, number
 
 
@@ -33,6 +34,7 @@ def run(
     address: str | None = None,
     rdma: bool = True,
     verify: bool = True,
+    timeout: float = HANG_LIMIT,
 ) -> Result:
     """`mode` is blocking, async (it polls) or nonblocking (it retries)."""
     address = address or ends.server.host.address
@@ -42,7 +44,7 @@ def run(
     # error when the server finishes first.
     client_mode = "blocking" if mode == "async" and not ends.client.preload else mode
     server = ends.server.serve(["rstream", "-b", address, "-T", mode, *options], port, rdma=rdma)
-    output = ends.client.run(["rstream", "-s", address, "-T", client_mode, *options])
+    output = ends.client.run(["rstream", "-s", address, "-T", client_mode, *options], timeout=timeout)
     # rstream can exit with 0 after a failed transfer, but prints its figures only after a good one.
     number(r"(?m)^custom .* ([\d.]+)$", server.process.finish())
     each_us = number(r"(?m)^custom .* ([\d.]+)$", output)
