@@ -56,7 +56,8 @@ extern "C" {
 /* ---- Connections ---- */
 
 /* Makes a socket and returns its descriptor. `domain` is AF_INET or AF_INET6; `type` is
- * SOCK_STREAM, optionally with SOCK_NONBLOCK and SOCK_CLOEXEC. It needs no RDMA device. */
+ * SOCK_STREAM, optionally with SOCK_NONBLOCK and SOCK_CLOEXEC. It needs no RDMA device.
+ * `domain` may also be AF_IB, for a stream that exists on RDMA alone. */
 int rsocket(int domain, int type, int protocol);
 
 /* Gives the socket its local address. Port 0 picks a free port. */

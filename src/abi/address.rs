@@ -1,11 +1,33 @@
 //! Socket addresses in C form.
 
-use crate::socket::connection::Destination;
+use crate::socket::{self, connection::Destination};
 use crate::sys::buffer::is_plausible;
-use crate::sys::{Errno, Result};
+use crate::sys::verbs::NativeAddress;
+use crate::sys::{Errno, Fd, Result};
 use libc::{sockaddr, sockaddr_in, sockaddr_in6, socklen_t};
 use rustix::net::SocketAddrAny;
 use std::net::SocketAddr;
+use zerocopy::{FromBytes, IntoBytes};
+
+/// # Safety
+/// A plausible `start` must be readable for `len` bytes during `'a`.
+pub unsafe fn bytes<'a, T>(start: *const T, len: socklen_t) -> Result<&'a [u8]> {
+    match len as i32 {
+        ..0 => Err(Errno::INVAL),
+        0 => Ok(&[]),
+        // SAFETY: the caller vouches for the bytes.
+        _ if is_plausible(start) => Ok(unsafe { std::slice::from_raw_parts(start.cast(), len as usize) }),
+        _ => Err(Errno::FAULT),
+    }
+}
+
+/// # Safety
+/// A plausible `address` must be readable for `len` bytes.
+pub unsafe fn read_native(address: *const sockaddr, len: socklen_t) -> Result<SocketAddr> {
+    // SAFETY: the same contract as this function's.
+    let (native, _) = NativeAddress::read_from_prefix(unsafe { bytes(address, len) }?).map_err(|_| Errno::INVAL)?;
+    native.carried().ok_or(Errno::AFNOSUPPORT)
+}
 
 /// # Safety
 /// A plausible `address` must be readable for `len` bytes.
@@ -58,6 +80,22 @@ pub unsafe fn write(address: SocketAddr, target: *mut sockaddr, len: *mut sockle
     unsafe {
         copy_out(std::slice::from_raw_parts(any.as_ptr().cast(), any.addr_len() as usize), target.cast(), len)?;
         len.write_unaligned(any.addr_len());
+    }
+    Ok(0)
+}
+
+/// Like `write`, in the family of the socket at `fd`.
+///
+/// # Safety
+/// As for `write`.
+pub unsafe fn write_for(fd: Fd, address: SocketAddr, target: *mut sockaddr, len: *mut socklen_t) -> Result<usize> {
+    // SAFETY: the same contract as this function's.
+    unsafe {
+        if socket::with(fd, |socket| socket.native_address()).flatten().is_none() {
+            return write(address, target, len);
+        }
+        copy_out(NativeAddress::from(address).as_bytes(), target.cast(), len)?;
+        len.write_unaligned(size_of::<NativeAddress>() as socklen_t);
     }
     Ok(0)
 }

@@ -2,25 +2,25 @@
 
 use super::{address, startup, to_int};
 use crate::mux::descriptors;
-use crate::socket::lifetime::{self, Heritage};
+use crate::socket::lifetime;
+use crate::socket::origin::{self, Api};
 use crate::socket::{self as sockets, connection};
 use crate::sys::errno::check;
-use crate::sys::settings::{Connect, settings};
+use crate::sys::verbs::AF_IB;
 use crate::sys::{Errno, Fd, critical, process, real, tcp, thread};
 use libc::{c_int, sockaddr, socklen_t};
 
-/// Makes a socket, and follows it if it is TCP. `default` applies without `RSRS_CONNECT`.
-pub fn open(domain: c_int, kind: c_int, protocol: c_int, default: Connect) -> c_int {
+/// Makes a socket, and follows it if it can leave the kernel.
+pub fn open(domain: c_int, flags: c_int, protocol: c_int, api: Api) -> c_int {
+    let kind = flags & !(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC);
+    let is_stream = kind == libc::SOCK_STREAM && [0, libc::IPPROTO_TCP].contains(&protocol);
+    let is_native = domain == AF_IB && api == Api::Rsocket && is_stream;
     // SAFETY: takes no pointers.
-    let fd = unsafe { real::socket(domain, kind, protocol) };
-    let is_tcp = [libc::AF_INET, libc::AF_INET6].contains(&domain)
-        && kind & !(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC) == libc::SOCK_STREAM
-        && [0, libc::IPPROTO_TCP].contains(&protocol);
-    if fd >= 0 && is_tcp {
+    let fd = unsafe { real::socket(if is_native { libc::AF_INET } else { domain }, flags, protocol) };
+    if fd >= 0 && is_stream && (is_native || [libc::AF_INET, libc::AF_INET6].contains(&domain)) {
         startup::ensure();
-        if default == Connect::RdmaFirst || process::is_preloaded() {
-            let rdma_first = settings().connect.unwrap_or(default) == Connect::RdmaFirst;
-            critical::section(|| lifetime::track(Fd(fd), Heritage::new(kind, rdma_first)));
+        if api == Api::Rsocket || process::is_preloaded() {
+            critical::section(|| origin::track_stream(Fd(fd), api, domain, flags));
         }
     }
     fd
@@ -38,7 +38,7 @@ unsafe fn accept_with(
     match ours {
         Some(Ok((new, Some(address)))) if !peer.is_null() => {
             // SAFETY: the caller vouches for the pointers.
-            to_int(match unsafe { address::write(address, peer, len) } {
+            to_int(match unsafe { address::write_for(new, address, peer, len) } {
                 Ok(_) => Ok(new.0 as usize),
                 Err(error) => {
                     descriptors::closing(new);
@@ -55,7 +55,7 @@ unsafe fn accept_with(
             let is_tcp = || tcp::integer_option(Fd(new), libc::SOL_SOCKET, libc::SO_PROTOCOL) == Ok(libc::IPPROTO_TCP);
             if new >= 0 && !lifetime::is_retired() && process::is_preloaded() && is_tcp() {
                 startup::ensure();
-                critical::section(|| connection::adopt_accepted(Fd(new), Heritage::new(flags, false)));
+                critical::section(|| connection::adopt_accepted(Fd(new), origin::heritage_of_orphan(Fd(new), flags)));
             }
             new
         }
@@ -64,14 +64,16 @@ unsafe fn accept_with(
 
 export! {
     fn socket(domain: c_int, kind: c_int, protocol: c_int) -> c_int {
-        open(domain, kind, protocol, Connect::TcpFirst)
+        open(domain, kind, protocol, Api::Libc)
     }
 
     fn bind | rbind(fd: c_int, address: *const sockaddr, len: socklen_t) -> c_int {
-        match sockets::with(Fd(fd), |socket| connection::is_direct(socket, Fd(fd))) {
-            Some(true) => to_int(Err(Errno::INVAL)),
-            _ => real::bind(fd, address, len),
-        }
+        let ours = sockets::with(Fd(fd), |socket| match socket.native_address() {
+            _ if connection::is_direct(socket, Fd(fd)) => Some(Err(Errno::INVAL)),
+            Some(_) => Some(address::read_native(address, len).and_then(|local| socket.bind_native(Fd(fd), local))),
+            None => None,
+        });
+        ours.flatten().map_or_else(|| real::bind(fd, address, len), to_int)
     }
 
     fn listen | rlisten(fd: c_int, backlog: c_int) -> c_int {
@@ -92,6 +94,9 @@ export! {
         thread::note_kernel_call();
         let original = || real::connect(fd, peer, len);
         sockets::with(Fd(fd), |socket| {
+            if socket.native_address().is_some() {
+                return socket.connect_native(Fd(fd), address::read_native(peer, len)?);
+            }
             connection::connect(socket, Fd(fd), address::read_destination(peer, len), &mut || check(original()))
         })
         .map_or_else(original, to_int)
@@ -106,14 +111,14 @@ export! {
 
     fn getsockname | rgetsockname(fd: c_int, target: *mut sockaddr, len: *mut socklen_t) -> c_int {
         match sockets::with(Fd(fd), |socket| connection::addresses(socket, Fd(fd))).flatten() {
-            Some((local, _)) => to_int(address::write(local, target, len)),
+            Some((local, _)) => to_int(address::write_for(Fd(fd), local, target, len)),
             None => real::getsockname(fd, target, len),
         }
     }
 
     fn getpeername | rgetpeername(fd: c_int, target: *mut sockaddr, len: *mut socklen_t) -> c_int {
         match sockets::with(Fd(fd), |socket| connection::addresses(socket, Fd(fd))).flatten() {
-            Some((_, peer)) => to_int(peer.ok_or(Errno::NOTCONN).and_then(|peer| address::write(peer, target, len))),
+            Some((_, peer)) => to_int(peer.ok_or(Errno::NOTCONN).and_then(|peer| address::write_for(Fd(fd), peer, target, len))),
             None => real::getpeername(fd, target, len),
         }
     }

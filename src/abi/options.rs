@@ -1,12 +1,13 @@
 //! Socket options, `fcntl` and `ioctl`.
 
 use super::{address, descriptors, to_int};
-use crate::socket::options::{self, SOL_RDMA};
+use crate::socket::options::{self, RDMA_ROUTE, SOL_RDMA};
 use crate::socket::{self, SOCKETS, io};
 use crate::sys::buffer::is_plausible;
 use crate::sys::errno::check;
 use crate::sys::{Errno, Fd, Result, real};
 use libc::{c_int, c_void, socklen_t};
+use zerocopy::IntoBytes;
 
 const SIOCATMARK: u32 = 0x8905;
 const SIOCOUTQNSD: u32 = 0x894b;
@@ -29,6 +30,9 @@ export! {
     fn setsockopt | rsetsockopt(fd: c_int, level: c_int, name: c_int, value: *const c_void, len: socklen_t) -> c_int {
         let original = || real::setsockopt(fd, level, name, value, len);
         socket::with(Fd(fd), |socket| {
+            if (level, name) == (SOL_RDMA, RDMA_ROUTE) {
+                return socket.set_route(Fd(fd), address::bytes(value, len)?);
+            }
             options::set(socket, Fd(fd), level, name, read_integer(value.cast(), len as usize), &mut || check(original()))
                 .inspect(|_| socket.pass_options_to_listener())
         })
@@ -38,8 +42,17 @@ export! {
     fn getsockopt | rgetsockopt(fd: c_int, level: c_int, name: c_int, value: *mut c_void, len: *mut socklen_t) -> c_int {
         let original = || real::getsockopt(fd, level, name, value, len);
         socket::with(Fd(fd), |socket| {
+            if (level, name) == (SOL_RDMA, RDMA_ROUTE) {
+                let route = socket.route(Fd(fd))?;
+                let bytes = route.as_ref().map_or(&[][..], IntoBytes::as_bytes);
+                if address::copy_out(bytes, value.cast(), len)? < bytes.len() {
+                    return Err(Errno::INVAL);
+                }
+                len.write_unaligned(bytes.len() as socklen_t);
+                return Ok(0);
+            }
             let ours = if level == SOL_RDMA {
-                Some(options::get_rdma(socket, Fd(fd), name)?)
+                Some(socket.rdma_size(Fd(fd), name)?)
             } else {
                 options::settle(socket, Fd(fd));
                 check(original())?;

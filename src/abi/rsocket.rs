@@ -1,10 +1,10 @@
 //! The calls of `rsrs.h` that are no libc hook under another name.
 
 use super::{connections, to_int, to_size};
+use crate::socket::origin::Api;
 use crate::socket::report::{Path, Report};
 use crate::socket::{self, Socket};
 use crate::sys::buffer::{Buffers, Source, is_plausible};
-use crate::sys::settings::Connect;
 use crate::sys::verbs::Loan;
 use crate::sys::{Errno, Fd, Result};
 use libc::{c_int, c_void, off_t};
@@ -42,7 +42,7 @@ fn with_socket(fd: c_int, body: impl FnOnce(&Socket) -> Result<usize>) -> Result
 
 export! {
     fn rsocket(domain: c_int, kind: c_int, protocol: c_int) -> c_int {
-        connections::open(domain, kind, protocol, Connect::RdmaFirst)
+        connections::open(domain, kind, protocol, Api::Rsocket)
     }
 
     fn riomap(fd: c_int, buffer: *mut c_void, len: usize, access: c_int, _flags: c_int, offset: off_t) -> off_t {

@@ -46,6 +46,11 @@ impl Listener {
         self.own().map_or(0, AcceptQueue::len)
     }
 
+    /// Whether a request has been answered and its connection not accepted yet.
+    pub fn expects_connection(&self) -> bool {
+        Arc::strong_count(&self.queue.places) > 1
+    }
+
     /// How many connections have ever become ready to accept.
     pub fn arrivals(&self) -> u64 {
         self.queue.arrivals.load(Ordering::Acquire)

@@ -1,8 +1,12 @@
 //! What a socket asks for, and what it gets.
 
+use std::net::SocketAddr;
 use std::ops::RangeInclusive;
+use std::time::Duration;
 
 use super::protocol::IomapSize;
+use crate::sys::upstream::Defaults;
+use crate::sys::verbs::Path;
 
 /// Receives posted beyond the credits granted, for the messages that cost no credit.
 pub const SPARE_RECEIVES: u32 = 16;
@@ -27,6 +31,19 @@ pub struct Options {
     pub iomap_entries: Option<u32>,
     pub traffic_class: Option<u8>,
     pub v6_only: bool,
+    pub reuse_address: bool,
+    pub keepalive: Option<Duration>,
+    /// Replaces route resolution. Once connected, it is the path in use.
+    pub route: Option<Path>,
+    /// The local address of an `AF_IB` socket.
+    pub native: Option<SocketAddr>,
+}
+
+impl From<&Defaults> for Options {
+    fn from(defaults: &Defaults) -> Self {
+        let Defaults { send_buffer, receive_buffer, send_queue, receive_queue, inline, iomap_entries, .. } = *defaults;
+        Self { send_buffer, receive_buffer, send_queue, receive_queue, inline, iomap_entries, ..Self::default() }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]

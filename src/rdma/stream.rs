@@ -3,6 +3,7 @@
 use std::net::{Shutdown, SocketAddr};
 use std::os::fd::RawFd;
 use std::sync::Arc;
+use std::time::Duration;
 
 use rustix::event::PollFlags;
 
@@ -114,7 +115,13 @@ impl Stream {
 
     /// The values in effect, once connected.
     pub fn options(&self) -> Options {
-        self.0.facts().options.clone()
+        let options = &self.0.facts().options;
+        Options { route: self.0.route.get().copied().or(options.route), ..*options }
+    }
+
+    /// A peer whose device leaves a keepalive unanswered ends the stream with ETIMEDOUT.
+    pub fn set_keepalive(&self, period: Option<Duration>) -> Result<()> {
+        self.own().ok_or(Errno::OPNOTSUPP).map(|connection| connection.set_keepalive(period))
     }
 
     /// Closes it so that the peer gets ECONNRESET.

@@ -1,13 +1,13 @@
 //! Making and ending connections.
 
-use super::direct::Accepted;
+use super::direct::{Accepted, Role};
 use super::lifetime::{self, Heritage};
 use super::path::Reason;
 use super::{Original, Socket, with};
 use crate::rdma;
 use crate::sys::critical::shielded;
 use crate::sys::log::{self, Level};
-use crate::sys::settings::settings;
+use crate::sys::settings::{Connect, settings};
 use crate::sys::tcp::{self, Addresses};
 use crate::sys::{Errno, Fd, Result};
 use crate::wait;
@@ -39,6 +39,12 @@ impl Socket {
             traffic_class: settings().rdma_tos.or_else(|| own_class().map(|class| class as u8)),
             ..*options
         })
+    }
+
+    fn expect_switch(&self, role: Role) {
+        if settings().connect == Some(Connect::UpstreamFork) && self.state.lock().pinned == Some(Reason::UpstreamFork) {
+            self.switch.expect(role);
+        }
     }
 
     fn note_connected(&self, fd: Fd) {
@@ -77,7 +83,12 @@ pub fn connect(socket: &Socket, fd: Fd, destination: Destination, original: Orig
         }
         _ => {}
     }
-    wait::sleep((), |()| original()).inspect(|_| socket.note_connected(fd))
+    let result = wait::sleep((), |()| original()).inspect(|_| socket.note_connected(fd));
+    if matches!(result, Ok(_) | Err(Errno::INPROGRESS | Errno::INTR)) && matches!(destination, Destination::Address(_))
+    {
+        socket.expect_switch(Role::Client);
+    }
+    result
 }
 
 fn is_remote(address: IpAddr) -> bool {
@@ -115,6 +126,9 @@ pub fn is_direct(socket: &Socket, fd: Fd) -> bool {
 pub fn listen(socket: &Socket, fd: Fd, backlog: c_int, original: Original) -> Result<usize> {
     if socket.direct(fd).is_some() {
         return Err(Errno::INVAL);
+    }
+    if socket.native_address().is_some() {
+        return socket.listen_native(fd, backlog as u32);
     }
     let is_new = socket.state.lock().listening.is_none();
     let options = socket.direct_options(fd).filter(|_| is_new);
@@ -184,6 +198,9 @@ pub fn accept(
 
 pub fn adopt_accepted(fd: Fd, heritage: Heritage) -> Fd {
     lifetime::track(fd, heritage);
+    if settings().connect == Some(Connect::UpstreamFork) {
+        with(fd, |socket| socket.expect_switch(Role::Server));
+    }
     if log::enabled(Level::Info) || settings().promote_after == Some(0) {
         with(fd, |socket| socket.note_connected(fd));
     }
@@ -232,6 +249,9 @@ pub fn shutdown(socket: &Socket, fd: Fd, how: c_int, original: Original) -> Resu
 pub fn addresses(socket: &Socket, fd: Fd) -> Option<(SocketAddr, Option<SocketAddr>)> {
     if let Some(direct) = socket.direct(fd) {
         return direct.addresses().map(|Addresses { local, peer }| (local, direct.is_connected().then_some(peer)));
+    }
+    if let Some(local) = socket.native_address() {
+        return Some((local, None));
     }
     let state = socket.state.lock();
     state.addresses.as_ref().filter(|_| state.relayed).map(|addresses| (addresses.local, Some(addresses.peer)))

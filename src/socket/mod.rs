@@ -9,6 +9,7 @@ mod direct;
 pub mod io;
 pub mod lifetime;
 pub mod options;
+pub mod origin;
 mod path;
 pub mod readiness;
 pub mod report;
@@ -21,7 +22,7 @@ use crate::sys::critical;
 use crate::sys::lock::Lock;
 use crate::sys::table::{Handle, Table};
 use crate::sys::{Fd, Result};
-use direct::{Direct, Notifier};
+use direct::{Direct, Notifier, Switch};
 use once_cell::sync::OnceCell;
 use state::State;
 use std::sync::Arc;
@@ -38,11 +39,18 @@ pub struct Socket {
     segment: OnceCell<Arc<Segment>>,
     direct: OnceCell<Box<Direct>>,
     notifier: OnceCell<Arc<Notifier>>,
+    switch: Switch,
 }
 
 impl Socket {
     fn new(state: State) -> Self {
-        Self { state: Lock::new(state), segment: OnceCell::new(), direct: OnceCell::new(), notifier: OnceCell::new() }
+        Self {
+            state: Lock::new(state),
+            segment: OnceCell::new(),
+            direct: OnceCell::new(),
+            notifier: OnceCell::new(),
+            switch: Switch::default(),
+        }
     }
 
     /// Whether the socket has ever had more to it than the kernel knows.

@@ -3,11 +3,12 @@
 use super::lifetime::hand_over;
 use super::path::Reason;
 use super::{Original, Socket};
-use crate::rdma;
+use crate::sys::verbs::AF_IB;
 use crate::sys::{Errno, Fd, Result};
 use libc::{IPPROTO_TCP, SOL_SOCKET, c_int};
 
 pub const SOL_RDMA: c_int = 0x10000;
+pub const RDMA_ROUTE: c_int = 4;
 
 const SO_TIMESTAMP_NEW: c_int = 63;
 const SO_TIMESTAMPNS_NEW: c_int = 64;
@@ -16,16 +17,6 @@ const SO_RCVTIMEO_NEW: c_int = 66;
 const SO_PEEK_OFF: c_int = 42;
 const SO_ZEROCOPY: c_int = 60;
 const TCP_INQ: c_int = 36;
-
-fn rdma_field(options: &mut rdma::Options, name: c_int) -> Result<&mut Option<u32>> {
-    match name {
-        0 => Ok(&mut options.send_queue),
-        1 => Ok(&mut options.receive_queue),
-        2 => Ok(&mut options.inline),
-        3 => Ok(&mut options.iomap_entries),
-        _ => Err(Errno::NOPROTOOPT),
-    }
-}
 
 /// `value` is the option's first integer, if the program gave one.
 pub fn set(
@@ -37,13 +28,7 @@ pub fn set(
     original: Original,
 ) -> Result<usize> {
     match (level, name, value) {
-        (SOL_RDMA, ..) => {
-            let is_connected = socket.direct(fd).is_some();
-            let mut state = socket.state.lock();
-            let field = rdma_field(state.rdma_first.as_mut().ok_or(Errno::NOPROTOOPT)?, name)?;
-            *field = Some(value.and_then(|value| if is_connected { Err(Errno::INVAL) } else { Ok(value as u32) })?);
-            return Ok(0);
-        }
+        (SOL_RDMA, ..) => return socket.set_rdma_size(fd, name, value),
         // These change how unread bytes are read, so the kernel must have all of them.
         (SOL_SOCKET, libc::SO_RCVLOWAT, Ok(..0 | 2..))
         | (SOL_SOCKET, SO_PEEK_OFF, Ok(0..))
@@ -76,23 +61,14 @@ pub fn set(
     }
     // Under the lock, so that a promotion sees the option either before or after.
     original()?;
-    let state = &mut *state;
-    // Like the kernel, rsockets double a buffer size.
-    let doubled = value.ok().map(|value| (value as u32).saturating_mul(2));
-    match (level, name, &mut state.express, &mut state.rdma_first) {
-        (SOL_SOCKET, libc::SO_RCVTIMEO | SO_RCVTIMEO_NEW, Some(express), _) => express.read_timeout(fd),
-        (SOL_SOCKET, libc::SO_SNDBUF, _, Some(options)) => options.send_buffer = doubled,
-        (SOL_SOCKET, libc::SO_RCVBUF, _, Some(options)) => options.receive_buffer = doubled,
-        _ => {}
+    if let (SOL_SOCKET, libc::SO_RCVTIMEO | SO_RCVTIMEO_NEW, Some(express)) = (level, name, &mut state.express) {
+        express.read_timeout(fd);
+    }
+    if let (Some(_), Ok(value)) = (&state.rdma_first, value) {
+        drop(state);
+        socket.follow_option(fd, level, name, value);
     }
     Ok(0)
-}
-
-/// The value of a `SOL_RDMA` option.
-pub fn get_rdma(socket: &Socket, fd: Fd, name: c_int) -> Result<c_int> {
-    let own = socket.state.lock().rdma_first.as_deref().cloned().ok_or(Errno::NOPROTOOPT)?;
-    let mut options = socket.direct(fd).and_then(|direct| direct.options()).unwrap_or_else(|| own.or_defaults());
-    Ok(rdma_field(&mut options, name)?.unwrap_or(0) as c_int)
 }
 
 /// The value that replaces the one that the kernel has just given.
@@ -102,8 +78,13 @@ pub fn correction(socket: &Socket, fd: Fd, level: c_int, name: c_int) -> Option<
         (SOL_SOCKET, libc::SO_ACCEPTCONN) => socket.state.lock().listening.as_ref().map(|_| 1),
         (SOL_SOCKET, libc::SO_ERROR) => {
             let deferred = socket.state.lock().deferred_error.take();
-            deferred.or_else(|| socket.direct(fd)?.take_error()).map(Errno::raw_os_error)
+            let direct = || socket.direct(fd).map(|direct| direct.take_error().map_or(0, Errno::raw_os_error));
+            deferred.map(Errno::raw_os_error).or_else(direct)
         }
+        (SOL_SOCKET, libc::SO_SNDBUF | libc::SO_RCVBUF) | (IPPROTO_TCP, libc::TCP_MAXSEG) => {
+            socket.rdma_value(fd, level, name)
+        }
+        (SOL_SOCKET, libc::SO_DOMAIN) => socket.native_address().map(|_| AF_IB),
         _ => None,
     }
 }

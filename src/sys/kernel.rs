@@ -14,7 +14,7 @@ use std::time::Duration;
 /// The signal mask for the length of a wait, if the program gave one.
 pub type Mask<'a> = Option<&'a sigset_t>;
 
-fn checked<T: TryInto<usize>>(call: impl FnOnce() -> T) -> Result<usize> {
+pub(super) fn checked<T: TryInto<usize>>(call: impl FnOnce() -> T) -> Result<usize> {
     let saved = errno::get();
     let result = errno::check(call());
     errno::set(saved);

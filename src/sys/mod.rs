@@ -14,6 +14,7 @@ pub mod memory;
 pub mod private;
 pub mod process;
 pub mod real;
+pub mod semaphore;
 pub mod settings;
 pub mod signal;
 pub mod slots;
@@ -21,6 +22,7 @@ pub mod sync;
 pub mod table;
 pub mod tcp;
 pub mod thread;
+pub mod upstream;
 pub mod verbs;
 
 use rustix::fd::{AsFd, BorrowedFd, RawFd};

@@ -3,12 +3,16 @@
 use super::log::{self, Level};
 use super::process;
 use once_cell::race::OnceBox;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Connect {
     TcpFirst,
     RdmaFirst,
+    /// The fork mode of librspreload.
+    UpstreamFork,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -69,14 +73,19 @@ impl Settings {
     /// Returns the settings, and a complaint about each value that the default replaced.
     fn parse(variable: impl Fn(&str) -> Option<String>) -> (Self, Vec<String>) {
         let mut parser = Parser { variable, complaints: Vec::new() };
-        let connects = [("tcp-first", Connect::TcpFirst), ("rdma-first", Connect::RdmaFirst)];
+        let connects = [
+            ("tcp-first", Connect::TcpFirst),
+            ("rdma-first", Connect::RdmaFirst),
+            ("upstream-fork", Connect::UpstreamFork),
+        ];
         let gates = [("always", GateMode::Always), ("shared", GateMode::Shared)];
         let levels = [("off", Level::Off), ("warn", Level::Warn), ("info", Level::Info), ("debug", Level::Debug)];
         let settings = Self {
             transports: parser
                 .read("RSRS_TRANSPORTS", "shm, rdma, both with a comma, or none", transports)
                 .unwrap_or(Transports { shm: true, rdma: true }),
-            connect: parser.read("RSRS_CONNECT", "tcp-first or rdma-first", |text| one_of(text, &connects)),
+            connect: parser
+                .read("RSRS_CONNECT", "tcp-first, rdma-first or upstream-fork", |text| one_of(text, &connects)),
             promote_after: parser.read("RSRS_PROMOTE_AFTER", "a number of calls", |text| text.parse().ok()),
             spin: parser.read("RSRS_SPIN_US", "a number of microseconds below 2^32", |text| {
                 text.parse::<u32>().ok().map(|microseconds| Duration::from_micros(microseconds.into()))
@@ -91,18 +100,33 @@ impl Settings {
     }
 }
 
-#[cold]
-fn load() -> Box<Settings> {
-    let (settings, mut complaints) =
-        Settings::parse(|name| Some(process::trusted_variable(name)?.to_string_lossy().into_owned()));
-    if settings.log != Level::Off || !complaints.is_empty() {
+fn open_log() {
+    static OPENED: AtomicBool = AtomicBool::new(false);
+    if !OPENED.swap(true, Relaxed) {
         let file = process::trusted_variable("RSRS_LOG_FILE").filter(|path| !path.is_empty());
         if let Err(error) = log::open(file.as_deref()) {
-            complaints.push(format!("ignoring RSRS_LOG_FILE={:?}: {error}", file.unwrap_or_default()));
+            complain(&[format!("ignoring RSRS_LOG_FILE={:?}: {error}", file.unwrap_or_default())]);
         }
-        log::set_level(settings.log);
-        complaints.iter().for_each(|complaint| log::write(Level::Warn, format_args!("{complaint}")));
     }
+}
+
+/// Reports bad settings, whatever the level of the log.
+pub(super) fn complain(complaints: &[String]) {
+    for complaint in complaints {
+        open_log();
+        log::write(Level::Warn, format_args!("{complaint}"));
+    }
+}
+
+#[cold]
+fn load() -> Box<Settings> {
+    let (settings, complaints) =
+        Settings::parse(|name| Some(process::trusted_variable(name)?.to_string_lossy().into_owned()));
+    if settings.log != Level::Off {
+        open_log();
+        log::set_level(settings.log);
+    }
+    complain(&complaints);
     Box::new(settings)
 }
 

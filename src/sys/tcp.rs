@@ -123,13 +123,14 @@ pub fn has_sent_fin(fd: Fd) -> bool {
 
 /// Copies the options that a program would miss on a socket that stands in for `from`.
 pub fn copy_options(from: Fd, to: &impl rustix::fd::AsRawFd) {
-    const OPTIONS: [(c_int, c_int); 6] = [
+    const OPTIONS: [(c_int, c_int); 7] = [
         (libc::SOL_SOCKET, libc::SO_RCVTIMEO),
         (libc::SOL_SOCKET, libc::SO_SNDTIMEO),
         (libc::SOL_SOCKET, libc::SO_KEEPALIVE),
         (libc::SOL_SOCKET, libc::SO_LINGER),
         (libc::SOL_SOCKET, libc::SO_OOBINLINE),
         (libc::IPPROTO_TCP, libc::TCP_NODELAY),
+        (libc::IPPROTO_TCP, libc::TCP_KEEPIDLE),
     ];
     for (level, name) in OPTIONS {
         let mut value = [0; 16];

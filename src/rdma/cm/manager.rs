@@ -109,7 +109,11 @@ impl Manager {
     }
 
     fn new_id(&self, token: Token, options: &Options) -> Result<Id> {
-        let id = Id::new(&self.channel, token)?;
+        let mut id = Id::new(&self.channel, token)?;
+        id.is_native = options.native.is_some();
+        if options.reuse_address {
+            id.allow_address_reuse()?;
+        }
         options.traffic_class.map_or(Ok(()), |class| id.set_traffic_class(class))?;
         Ok(id)
     }
@@ -209,7 +213,10 @@ impl Link {
                 if self.id.addresses().is_some_and(|(local, remote)| local.ip() == remote.ip()) {
                     self.connection.extend_connect(clock::now() + KNOWN_HOST_LIMIT);
                 }
-                self.id.resolve_route(KNOWN_HOST_LIMIT)?;
+                match self.connection.facts().options.route {
+                    Some(path) => self.id.set_route(path)?,
+                    None => self.id.resolve_route(KNOWN_HOST_LIMIT)?,
+                }
             }
             (EventKind::RouteResolved, Step::Resolving) => {
                 let endpoint = domains.endpoint(&self.id, &self.connection.facts().options)?;
@@ -233,6 +240,7 @@ impl Link {
     fn establish(&mut self, private_data: &[u8], lost: bool) -> Result<Outcome> {
         let connection = self.connection.clone();
         let addresses = addresses(&self.id, connection.facts().peer)?;
+        self.id.route().map(|path| connection.route.set(Box::new(path)));
         let (transport, listener) = match std::mem::replace(&mut self.step, Step::Done) {
             Step::Requested(endpoint) => {
                 connection.service.host.destinations.lock().record_success(unmapped(addresses.1));

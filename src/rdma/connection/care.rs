@@ -83,7 +83,11 @@ impl Connection {
             Status::Connected if inner.closing.is_some() => {
                 self.finish_closing(inner, if exiting { LINGER_AT_EXIT } else { LINGER }, watch)
             }
-            Status::Connected => take_over(inner, watch),
+            Status::Connected => {
+                inner.keep_alive();
+                let next = take_over(inner, watch);
+                inner.next_or_keepalive(next)
+            }
         })
     }
 

@@ -2,6 +2,7 @@
 
 mod care;
 mod iomap;
+mod keepalive;
 mod state;
 
 use std::net::{Shutdown, SocketAddr};
@@ -12,6 +13,7 @@ use std::time::Instant;
 
 pub use care::Next;
 use care::{Care, Closing};
+use keepalive::Keepalive;
 use once_cell::race::OnceBox;
 use rustix::event::PollFlags;
 use state::State;
@@ -21,6 +23,7 @@ use super::service::{Service, Token};
 use super::transport::{Pace, Transport};
 use crate::sys::buffer::{Sink, Source};
 use crate::sys::lock::Lock;
+use crate::sys::verbs::Path;
 use crate::sys::{Errno, Result};
 
 pub trait Observer: Send + Sync {
@@ -66,6 +69,7 @@ pub struct Connection {
     pub token: Token,
     requested: Facts,
     established: OnceBox<Facts>,
+    pub route: OnceBox<Path>,
     observer: OnceBox<Arc<dyn Observer>>,
     /// Since the service thread last looked, the application made a call and left a backlog.
     pumped: AtomicBool,
@@ -77,18 +81,27 @@ struct Inner {
     care: Care,
     connect_deadline: Instant,
     closing: Option<Closing>,
+    keepalive: Option<Keepalive>,
 }
 
 impl Connection {
     pub fn new(service: &Arc<Service>, token: Token, requested: Facts, connect_deadline: Instant) -> Arc<Self> {
+        let keepalive = requested.options.keepalive.map(Keepalive::new);
         Arc::new(Self {
             service: service.clone(),
             token,
             requested,
             established: OnceBox::new(),
+            route: OnceBox::new(),
             observer: OnceBox::new(),
             pumped: AtomicBool::new(false),
-            inner: Lock::new(Inner { state: State::new(), care: Care::None, connect_deadline, closing: None }),
+            inner: Lock::new(Inner {
+                state: State::new(),
+                care: Care::None,
+                connect_deadline,
+                closing: None,
+                keepalive,
+            }),
         })
     }
 
@@ -201,6 +214,9 @@ impl Connection {
         let options = self.requested.options.with_sizes(transport.sizes());
         let _ = self.established.set(Box::new(Facts { local, peer, options }));
         self.update(|inner| inner.state.establish(transport));
+        if self.inner.lock().keepalive.is_some() {
+            self.service.request_visit(self.token);
+        }
     }
 
     /// The connection manager reports that the peer's end is gone.

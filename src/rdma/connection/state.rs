@@ -96,7 +96,8 @@ impl State {
             transport.has_failed() && !(peer_done && self.write_shut && transport.unsent() == 0)
         };
         if cut_short {
-            self.cut(if peer_done { Errno::PIPE } else { Errno::CONNRESET });
+            let loss = if transport.has_timed_out() { Errno::TIMEDOUT } else { Errno::CONNRESET };
+            self.cut(if peer_done { Errno::PIPE } else { loss });
         }
         if self.awaits_room && self.is_writable() {
             self.awaits_room = false;

@@ -52,6 +52,9 @@ pub struct Transport {
     peer: Hello,
     batch: Vec<Completion>,
     mappings: Mappings,
+    /// The id of the latest keepalive, and whether it was the first request to fail.
+    keepalive: Option<u64>,
+    timed_out: bool,
 }
 
 impl Transport {
@@ -64,6 +67,8 @@ impl Transport {
             peer,
             batch: Vec::with_capacity(BATCH),
             mappings: Mappings::default(),
+            keepalive: None,
+            timed_out: false,
         }
     }
 
@@ -77,6 +82,20 @@ impl Transport {
 
     pub fn has_failed(&self) -> bool {
         self.phase == Phase::Failed
+    }
+
+    pub fn has_timed_out(&self) -> bool {
+        self.timed_out
+    }
+
+    /// Makes sure that a request is under way which a dead peer would fail. False once there is no point.
+    pub fn keep_alive(&mut self) -> bool {
+        let is_open = self.phase == Phase::Running && !self.protocol.is_disconnected();
+        let is_pending = self.keepalive.is_some_and(|id| self.end.sends.is_last_and_pending(id));
+        if is_open && !is_pending && self.end.can_transmit() {
+            self.keepalive = self.end.probe().map_err(|error| self.fail(error)).ok().map(|()| self.end.sends.last_id());
+        }
+        is_open
     }
 
     pub fn channel(&self) -> Option<BorrowedFd<'_>> {
@@ -154,7 +173,9 @@ impl Transport {
             self.fail(violation);
         }
         let replaced = self.end.replace_receives();
-        self.batch.iter().find_map(|completion| completion.failure).or(replaced.err().map(|_| "cannot post a receive"))
+        let failed = self.batch.iter().find(|completion| completion.failure.is_some());
+        self.timed_out |= failed.is_some_and(|failed| Some(failed.id) == self.keepalive);
+        failed.and_then(|failed| failed.failure).or(replaced.err().map(|_| "cannot post a receive"))
     }
 
     /// Empties the channel and asks for an event. Poll afterwards: earlier completions cause none.

@@ -98,7 +98,15 @@ impl SendQueue {
         if signal {
             self.signalled = self.posted;
         }
-        (u64::from(self.posted.requests) << 32 | u64::from(self.posted.bytes), signal)
+        (self.last_id(), signal)
+    }
+
+    pub fn last_id(&self) -> u64 {
+        u64::from(self.posted.requests) << 32 | u64::from(self.posted.bytes)
+    }
+
+    pub fn is_last_and_pending(&self, id: u64) -> bool {
+        id == self.last_id() && self.in_flight() > 0
     }
 
     pub fn complete(&mut self, id: u64) {

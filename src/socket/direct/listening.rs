@@ -68,7 +68,7 @@ impl Socket {
     /// Listens on RDMA at the kernel socket's address. False means TCP alone.
     pub(in crate::socket) fn listen_direct(&self, fd: Fd, backlog: u32, is_only_one: bool) -> bool {
         let Some(options) = self.state.lock().rdma_first.clone() else { return false };
-        let Ok(address) = tcp::local_address(fd) else { return false };
+        let Ok(address) = self.rdma_address(fd) else { return false };
         let v6_only = address.is_ipv6() && tcp::integer_option(fd, libc::IPPROTO_IPV6, libc::IPV6_V6ONLY) == Ok(1);
         let listen = || {
             if !rdma::has_device() {

@@ -4,13 +4,17 @@
 //! The RDMA layer is never called with a socket's lock held, since it calls [`Notifier`] back.
 
 mod blocking;
+mod fork_mode;
 mod listening;
+mod native;
+mod options;
 mod placement;
 #[cfg(test)]
 mod simulated;
 mod stream;
 
 pub use blocking::wait_for;
+pub use fork_mode::{Role, Switch};
 pub use listening::{Accepted, Listening};
 pub use stream::Direct;
 

@@ -10,7 +10,7 @@ impl Socket {
     pub fn connect_simulated(placeholder: Fd, options: &rdma::Options) -> rdma::Stream {
         let (near, far) = sim::pair(options);
         let destination = near.peer_address();
-        critical::section(|| lifetime::track(placeholder, Heritage::new(0, true)));
+        critical::section(|| lifetime::track(placeholder, Heritage::new(0, Some(options.clone()), None)));
         assert_eq!(socket::with(placeholder, |socket| socket.adopt_stream(placeholder, near, destination)), Some(true));
         far
     }

@@ -7,7 +7,7 @@ use crate::socket::readiness::{INPUT, Kernel, OUTPUT, Outlook, Spinning};
 use crate::sys::buffer::{Sink, Source};
 use crate::sys::critical::shielded;
 use crate::sys::log::info;
-use crate::sys::tcp::{self, Addresses};
+use crate::sys::tcp::Addresses;
 use crate::sys::{Errno, Fd, Result, signal};
 use libc::{MSG_NOSIGNAL, MSG_OOB, MSG_PEEK, MSG_WAITALL, c_int};
 use rustix::fs::{self, OFlags};
@@ -53,6 +53,7 @@ impl Socket {
     /// Like `direct`, but first waits for the end of a connect, as data calls do.
     #[inline(always)]
     pub(in crate::socket) fn connected_direct(&self, fd: Fd, flags: c_int) -> Result<Option<&Direct>> {
+        self.switch_if_due(fd)?;
         let attempt = |_: &mut bool| match self.direct(fd) {
             Some(direct) if !direct.is_connected() => Err(Errno::AGAIN),
             direct => Ok(direct),
@@ -79,8 +80,12 @@ impl Socket {
                 }
             }
             Status::Failed(error) if is_first => {
-                info!("no direct rsocket at {} ({error}): connecting over TCP", direct.destination);
-                start_tcp_connect(state.live(fd), direct.destination);
+                if state.rdma_first.as_ref().is_some_and(|options| options.native.is_some()) {
+                    state.deferred_error = Some(error);
+                } else {
+                    info!("no direct rsocket at {} ({error}): connecting over TCP", direct.destination);
+                    start_tcp_connect(state.live(fd), direct.destination);
+                }
                 direct.phase.store(FALLEN_BACK, Release);
                 drop(state);
                 self.notifier.get()?.changed();
@@ -93,7 +98,7 @@ impl Socket {
 
     /// Starts a direct connect. False means that TCP should serve at once.
     pub(in crate::socket) fn begin_direct(&self, fd: Fd, destination: SocketAddr, options: &rdma::Options) -> bool {
-        let bound = tcp::local_address(fd).ok().filter(|local| local.port() != 0 || !local.ip().is_unspecified());
+        let bound = self.rdma_address(fd).ok().filter(|local| local.port() != 0 || !local.ip().is_unspecified());
         match shielded(|| rdma::Stream::connect(bound, destination, options)) {
             Ok(stream) => self.adopt_stream(fd, stream, destination),
             Err(error) => {

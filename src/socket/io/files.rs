@@ -23,6 +23,7 @@ pub fn send_file(
     len: usize,
     original: Original,
 ) -> Result<usize> {
+    socket.switch_if_due(fd)?;
     let start = match offset {
         _ if len == 0 || !has_fast_path(socket, fd) => Err(Errno::AGAIN),
         Some(offset) => u64::try_from(offset.get()).map_err(|_| Errno::INVAL),
@@ -73,6 +74,7 @@ pub fn splice_in(socket: &Socket, fd: Fd, original: Original) -> Result<usize> {
 /// Empties the ring into the pipe before the kernel gets its turn. `blocks` is false for
 /// `SPLICE_F_NONBLOCK`.
 pub fn splice_out(socket: &Socket, fd: Fd, pipe: Fd, len: usize, blocks: bool, original: Original) -> Result<usize> {
+    socket.switch_if_due(fd)?;
     if socket.direct(fd).is_some() {
         return Err(Errno::INVAL);
     }

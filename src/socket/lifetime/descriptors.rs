@@ -19,14 +19,16 @@ pub struct Heritage {
 
 impl Heritage {
     /// `flags` are those of `socket` or `accept4`.
-    pub fn new(flags: c_int, rdma_first: bool) -> Self {
-        Self { nonblocking: flags & libc::SOCK_NONBLOCK != 0, rdma_first: rdma_first.then(Box::default), pinned: None }
+    pub fn new(flags: c_int, rdma_first: Option<rdma::Options>, pinned: Option<Reason>) -> Self {
+        Self { nonblocking: flags & libc::SOCK_NONBLOCK != 0, rdma_first: rdma_first.map(Box::new), pinned }
     }
 
     pub(in crate::socket) fn of(listener: &State, flags: c_int) -> Self {
         // The kernel passes options on to accepted sockets. Other reasons are the listener's own.
-        let pinned = listener.pinned.filter(|&reason| reason == Reason::SocketOption);
-        Self { rdma_first: listener.rdma_first.clone(), pinned, ..Self::new(flags, false) }
+        let pinned = listener
+            .pinned
+            .filter(|reason| matches!(reason, Reason::SocketOption | Reason::PreloadConfig | Reason::UpstreamFork));
+        Self::new(flags, listener.rdma_first.as_deref().cloned(), pinned)
     }
 }
 

@@ -44,4 +44,8 @@ reasons! {
     /// Shut down, reset or disconnected.
     Closing = "closing",
     CorruptRing = "corrupt-ring",
+    /// No rule of `preload_config` names the socket.
+    PreloadConfig = "preload-config",
+    /// In fork mode, and not switched to an rsocket.
+    UpstreamFork = "upstream-fork",
 }

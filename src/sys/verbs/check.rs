@@ -56,7 +56,10 @@ fn fields_match() {
     same_fields!(ibv_recv_wr: wr_id, next, sg_list, num_sge);
     same_fields!(ibv_wc: wr_id, status, opcode, vendor_err, byte_len, qp_num, src_qp, wc_flags);
     same_fields!(rdma_event_channel: fd);
-    same_fields!(rdma_cm_id: verbs, channel, context, qp);
+    same_fields!(rdma_cm_id: verbs, channel, context, qp, ps, port_num);
+    same_fields!(ibv_sa_path_rec: dgid, sgid, dlid, slid, raw_traffic, flow_label, hop_limit, traffic_class);
+    same_fields!(ibv_sa_path_rec: reversible, numb_path, pkey, sl, mtu_selector, mtu, rate_selector, rate);
+    same_fields!(ibv_sa_path_rec: packet_life_time_selector, packet_life_time, preference);
     same_fields!(rdma_cm_event: id, listen_id, event, status);
     same_fields!(rdma_conn_param: private_data, private_data_len, responder_resources, initiator_depth);
     same_fields!(rdma_conn_param: flow_control, retry_count, rnr_retry_count, srq, qp_num);
@@ -70,6 +73,9 @@ fn fields_inside_unions_match() {
     assert_eq!(offset_of!(ibv_wc, imm_data), offset_of!(c::ibv_wc, imm_data_invalidated_rkey_union));
     assert_eq!(offset_of!(rdma_cm_id, src_addr), offset_of!(c::rdma_cm_id, route.addr.src_addr_union));
     assert_eq!(offset_of!(rdma_cm_id, dst_addr), offset_of!(c::rdma_cm_id, route.addr.dst_addr_union));
+    assert_eq!(offset_of!(rdma_cm_id, path_rec), offset_of!(c::rdma_cm_id, route.path_rec));
+    assert_eq!(offset_of!(rdma_cm_id, num_paths), offset_of!(c::rdma_cm_id, route.num_paths));
+    assert_eq!(size_of::<super::Path>(), size_of::<c::ibv_path_data>());
     assert_eq!(offset_of!(rdma_cm_event, param), offset_of!(c::rdma_cm_event, param.conn));
 }
 
@@ -84,6 +90,7 @@ fn constants_match() {
     }
     same!(ibv_transport_type: IBV_TRANSPORT_IWARP);
     same!(ibv_access_flags.0: IBV_ACCESS_LOCAL_WRITE, IBV_ACCESS_REMOTE_WRITE);
+    assert_eq!(IBV_FORK_UNNEEDED, c::IBV_FORK_UNNEEDED);
     same!(ibv_qp_type: IBV_QPT_RC);
     same!(ibv_wr_opcode: IBV_WR_RDMA_WRITE, IBV_WR_RDMA_WRITE_WITH_IMM, IBV_WR_SEND);
     same!(ibv_send_flags.0: IBV_SEND_SIGNALED, IBV_SEND_INLINE);
@@ -104,6 +111,9 @@ fn option_numbers_match_the_header() {
     assert!(header.contains(&format!("RDMA_OPTION_ID={RDMA_OPTION_ID},")));
     assert!(header.contains(&format!("RDMA_OPTION_ID_TOS={RDMA_OPTION_ID_TOS},")));
     assert!(header.contains(&format!("RDMA_OPTION_ID_AFONLY={RDMA_OPTION_ID_AFONLY},")));
+    assert!(header.contains(&format!("RDMA_OPTION_ID_REUSEADDR={RDMA_OPTION_ID_REUSEADDR},")));
+    assert!(header.contains(&format!("RDMA_OPTION_IB={RDMA_OPTION_IB}}}")));
+    assert!(header.contains(&format!("RDMA_OPTION_IB_PATH={RDMA_OPTION_IB_PATH}/")));
 }
 
 /// A type's name without module paths, so that our structures compare equal to their namesakes.

@@ -15,7 +15,8 @@ use rustix::net::SocketAddrAny;
 
 use super::declarations::*;
 use super::descriptor::Adopted;
-use super::{Domain, Library, check, created};
+use super::native::REQUEST_PREFIX;
+use super::{AF_IB, Domain, Library, NativeAddress, Path, check, created};
 use crate::sys::{Fd, errno};
 
 /// The most retries, which for "receiver not ready" means no limit. The rsocket protocol depends on that.
@@ -79,12 +80,18 @@ impl EventChannel {
             let event = &*raw;
             let data = NonNull::new(event.param.private_data.cast_mut().cast::<u8>());
             let length = event.param.private_data_len.into();
-            let copy = Event {
+            let mut copy = Event {
                 token: (*event.id).context.addr(),
                 kind: self.classify(event),
                 private_data: data
                     .map_or(Vec::new(), |data| std::slice::from_raw_parts(data.as_ptr(), length).to_vec()),
             };
+            if let EventKind::Request(id) = &mut copy.kind
+                && c_int::from((*event.id).src_addr.ss_family) == AF_IB
+            {
+                id.is_native = true;
+                copy.private_data.drain(..REQUEST_PREFIX.min(copy.private_data.len()));
+            }
             (self.library.call.rdma_ack_cm_event)(raw);
             Some(copy)
         }
@@ -94,7 +101,9 @@ impl EventChannel {
         match (event.event, NonNull::new(event.id)) {
             (RDMA_CM_EVENT_ADDR_RESOLVED, _) => EventKind::AddressResolved,
             (RDMA_CM_EVENT_ROUTE_RESOLVED, _) => EventKind::RouteResolved,
-            (RDMA_CM_EVENT_CONNECT_REQUEST, Some(raw)) => EventKind::Request(Id { raw, channel: self.clone() }),
+            (RDMA_CM_EVENT_CONNECT_REQUEST, Some(raw)) => {
+                EventKind::Request(Id { raw, channel: self.clone(), is_native: false })
+            }
             (RDMA_CM_EVENT_ESTABLISHED, _) => EventKind::Established,
             (RDMA_CM_EVENT_REJECTED, _) => EventKind::Rejected,
             (
@@ -125,6 +134,22 @@ impl Drop for EventChannel {
 pub struct Id {
     raw: NonNull<rdma_cm_id>,
     channel: Arc<EventChannel>,
+    /// Its addresses stand for `AF_IB` ones.
+    pub is_native: bool,
+}
+
+enum Address {
+    Ip(SocketAddrAny),
+    Native(NativeAddress),
+}
+
+impl Address {
+    fn as_mut_ptr(&mut self) -> *mut libc::sockaddr {
+        match self {
+            Self::Ip(address) => address.as_mut_ptr().cast(),
+            Self::Native(address) => ptr::from_mut(address).cast(),
+        }
+    }
 }
 
 // SAFETY: the id belongs to no thread.
@@ -138,7 +163,7 @@ impl Id {
         let (create, mut raw) = (channel.library.call.rdma_create_id, ptr::null_mut());
         // SAFETY: the channel is alive, and the context is never dereferenced.
         check(unsafe { create(channel.raw.as_ptr(), &mut raw, ptr::without_provenance_mut(token), RDMA_PS_TCP) })?;
-        Ok(Self { raw: created(raw)?, channel: channel.clone() })
+        Ok(Self { raw: created(raw)?, channel: channel.clone(), is_native: false })
     }
 
     fn with<R>(&self, action: impl FnOnce(&Functions, *mut rdma_cm_id) -> R) -> R {
@@ -169,6 +194,10 @@ impl Id {
     /// The local and the remote address, once they are known.
     pub fn addresses(&self) -> Option<(SocketAddr, SocketAddr)> {
         let read = |storage: *const libc::sockaddr_storage| {
+            if self.is_native {
+                // SAFETY: the storage is aligned and large enough, and any bytes are a valid address.
+                return unsafe { storage.cast::<NativeAddress>().read() }.carried();
+            }
             // SAFETY: librdmacm zeroes the storage, and it has room for either family.
             let address = unsafe { SocketAddrAny::read(storage.cast(), size_of::<libc::sockaddr_in6>() as u32) };
             SocketAddr::try_from(address).ok()
@@ -177,24 +206,43 @@ impl Id {
         self.with(|_, id| unsafe { read(&raw const (*id).src_addr).zip(read(&raw const (*id).dst_addr)) })
     }
 
-    fn set_option<T>(&self, name: c_int, mut value: T) -> Result<(), Errno> {
+    /// The primary path, once it is known. iWARP has none.
+    pub fn route(&self) -> Option<Path> {
+        // SAFETY: the id is alive, and owns as many records as it says.
+        self.with(|_, id| unsafe { (*id).path_rec.as_ref().filter(|_| (*id).num_paths > 0).map(Path::from) })
+    }
+
+    fn address(&self, address: SocketAddr) -> Address {
+        if self.is_native { Address::Native(address.into()) } else { Address::Ip(address.into()) }
+    }
+
+    fn set_option<T>(&self, level: c_int, name: c_int, mut value: T) -> Result<(), Errno> {
         let value = ptr::from_mut(&mut value).cast::<c_void>();
         // SAFETY: the id is alive and the value has the size given.
-        self.with(|call, id| check(unsafe { (call.rdma_set_option)(id, RDMA_OPTION_ID, name, value, size_of::<T>()) }))
+        self.with(|call, id| check(unsafe { (call.rdma_set_option)(id, level, name, value, size_of::<T>()) }))
     }
 
     pub fn set_traffic_class(&self, class: u8) -> Result<(), Errno> {
-        self.set_option(RDMA_OPTION_ID_TOS, class)
+        self.set_option(RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, class)
     }
 
     pub fn set_v6_only(&self, only: bool) -> Result<(), Errno> {
-        self.set_option(RDMA_OPTION_ID_AFONLY, c_int::from(only))
+        self.set_option(RDMA_OPTION_ID, RDMA_OPTION_ID_AFONLY, c_int::from(only))
+    }
+
+    pub fn allow_address_reuse(&self) -> Result<(), Errno> {
+        self.set_option(RDMA_OPTION_ID, RDMA_OPTION_ID_REUSEADDR, c_int::from(true))
+    }
+
+    /// Takes the place of `resolve_route`, and causes the same event.
+    pub fn set_route(&self, path: Path) -> Result<(), Errno> {
+        self.set_option(RDMA_OPTION_IB, RDMA_OPTION_IB_PATH, path)
     }
 
     pub fn bind(&self, address: SocketAddr) -> Result<(), Errno> {
-        let mut address = SocketAddrAny::from(address);
+        let mut address = self.address(address);
         // SAFETY: the id is alive and the address is complete for its family.
-        self.with(|call, id| check(unsafe { (call.rdma_bind_addr)(id, address.as_mut_ptr().cast()) }))
+        self.with(|call, id| check(unsafe { (call.rdma_bind_addr)(id, address.as_mut_ptr()) }))
     }
 
     pub fn listen(&self, backlog: u16) -> Result<(), Errno> {
@@ -203,9 +251,9 @@ impl Id {
     }
 
     pub fn resolve_address(&self, local: Option<SocketAddr>, remote: SocketAddr, limit: Duration) -> Result<(), Errno> {
-        let (mut local, mut remote) = (local.map(SocketAddrAny::from), SocketAddrAny::from(remote));
-        let local = local.as_mut().map_or(ptr::null_mut(), |address| address.as_mut_ptr().cast());
-        let (remote, limit) = (remote.as_mut_ptr().cast(), limit.as_millis() as c_int);
+        let (mut local, mut remote) = (local.map(|local| self.address(local)), self.address(remote));
+        let local = local.as_mut().map_or(ptr::null_mut(), Address::as_mut_ptr);
+        let (remote, limit) = (remote.as_mut_ptr(), limit.as_millis() as c_int);
         // SAFETY: the id is alive and the addresses are complete for their family.
         self.with(|call, id| check(unsafe { (call.rdma_resolve_addr)(id, local, remote, limit) }))
     }
@@ -217,7 +265,8 @@ impl Id {
     }
 
     pub fn connect(&self, private_data: &[u8]) -> Result<(), Errno> {
-        let mut parameters = self.parameters(private_data)?;
+        let request = [&[0; REQUEST_PREFIX][..if self.is_native { REQUEST_PREFIX } else { 0 }], private_data].concat();
+        let mut parameters = self.parameters(&request)?;
         // iWARP may open a connection with an RDMA Read of its own.
         parameters.initiator_depth = self.is_iwarp().into();
         // SAFETY: the id is alive and has a device, and the private data outlives the call.

@@ -24,7 +24,10 @@ pub const IBV_WC_WITH_IMM: c_uint = 2;
 pub const RDMA_PS_TCP: c_uint = 0x0106;
 pub const RDMA_OPTION_ID: c_int = 0;
 pub const RDMA_OPTION_ID_TOS: c_int = 0;
+pub const RDMA_OPTION_ID_REUSEADDR: c_int = 1;
 pub const RDMA_OPTION_ID_AFONLY: c_int = 2;
+pub const RDMA_OPTION_IB: c_int = 1;
+pub const RDMA_OPTION_IB_PATH: c_int = 1;
 pub const RDMA_CM_EVENT_ADDR_RESOLVED: c_uint = 0;
 pub const RDMA_CM_EVENT_ADDR_ERROR: c_uint = 1;
 pub const RDMA_CM_EVENT_ROUTE_RESOLVED: c_uint = 2;
@@ -179,7 +182,30 @@ pub struct rdma_event_channel {
     pub fd: c_int,
 }
 
-/// With the first fields of its `route` in place.
+#[repr(C)]
+pub struct ibv_sa_path_rec {
+    pub dgid: [u64; 2],
+    pub sgid: [u64; 2],
+    pub dlid: u16,
+    pub slid: u16,
+    pub raw_traffic: c_int,
+    pub flow_label: u32,
+    pub hop_limit: u8,
+    pub traffic_class: u8,
+    pub reversible: c_int,
+    pub numb_path: u8,
+    pub pkey: u16,
+    pub sl: u8,
+    pub mtu_selector: u8,
+    pub mtu: u8,
+    pub rate_selector: u8,
+    pub rate: u8,
+    pub packet_life_time_selector: u8,
+    pub packet_life_time: u8,
+    pub preference: u8,
+}
+
+/// With the fields of its `route` in place.
 #[repr(C)]
 pub struct rdma_cm_id {
     pub verbs: *mut ibv_context,
@@ -188,6 +214,12 @@ pub struct rdma_cm_id {
     pub qp: *mut ibv_qp,
     pub src_addr: sockaddr_storage,
     pub dst_addr: sockaddr_storage,
+    _ib_addr: [u64; 5],
+    pub path_rec: *mut ibv_sa_path_rec,
+    pub num_paths: c_int,
+    _padding: c_int,
+    pub ps: c_uint,
+    pub port_num: u8,
 }
 
 #[repr(C)]

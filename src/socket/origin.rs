@@ -1,0 +1,45 @@
+//! What a new socket becomes, by the call that made it and by the settings.
+
+use super::lifetime::{self, Heritage};
+use super::path::Reason;
+use crate::rdma::Options;
+use crate::sys::settings::{Connect, settings};
+use crate::sys::upstream::{self, Kind};
+use crate::sys::verbs::AF_IB;
+use crate::sys::{Fd, tcp};
+use libc::c_int;
+use std::net::Ipv6Addr;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Api {
+    /// `socket`, with the library preloaded.
+    Libc,
+    Rsocket,
+}
+
+/// `flags` is the whole type argument.
+pub fn track_stream(fd: Fd, api: Api, domain: c_int, flags: c_int) {
+    if lifetime::is_retired() {
+        return;
+    }
+    let options = || {
+        let defaults = if api == Api::Libc { upstream::preload_defaults() } else { upstream::defaults() };
+        let native = (domain == AF_IB).then(|| (Ipv6Addr::UNSPECIFIED, 0).into());
+        Some(Options { native, ..Options::from(defaults) })
+    };
+    let (options, pinned) = match (api, settings().connect) {
+        (Api::Libc, _) if !upstream::rules().allow(Kind::Stream, || domain) => (None, Some(Reason::PreloadConfig)),
+        (Api::Libc, Some(Connect::UpstreamFork)) if flags == libc::SOCK_STREAM => {
+            (options(), Some(Reason::UpstreamFork))
+        }
+        (Api::Libc, None) | (_, Some(Connect::TcpFirst)) if domain != AF_IB => (None, None),
+        _ => (options(), None),
+    };
+    lifetime::track(fd, Heritage::new(flags, options, pinned));
+}
+
+/// For a connection that was accepted from a listener of unknown origin.
+pub fn heritage_of_orphan(fd: Fd, flags: c_int) -> Heritage {
+    let domain = || tcp::integer_option(fd, libc::SOL_SOCKET, libc::SO_DOMAIN).unwrap_or(libc::AF_UNSPEC);
+    Heritage::new(flags, None, (!upstream::rules().allow(Kind::Stream, domain)).then_some(Reason::PreloadConfig))
+}

@@ -1,0 +1,73 @@
+//! A route through the fabric, in the form of `struct ibv_path_data`.
+
+use zerocopy::byteorder::network_endian::U32;
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+
+use super::declarations::ibv_sa_path_rec;
+
+/// For the connection manager's own packets, as the primary path, and in both directions.
+const USABLE: u32 = 0x01 | 0x02 | 0x08 | 0x20;
+const VALUE_BITS: u8 = 6;
+
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, PartialEq)]
+#[repr(C)]
+pub struct Path {
+    flags: u32,
+    reserved: u32,
+    service_id: [u8; 8],
+    dgid: [u8; 16],
+    pub(super) sgid: [u8; 16],
+    dlid: u16,
+    slid: u16,
+    flow_label_and_hop_limit: U32,
+    traffic_class: u8,
+    reversible_and_count: u8,
+    pkey: u16,
+    service_level: [u8; 2],
+    mtu: u8,
+    rate: u8,
+    packet_lifetime: u8,
+    preference: u8,
+    padding: [u8; 6],
+}
+
+impl Path {
+    /// The entry of an array that the kernel would use. `None` if the bytes are no such array.
+    pub fn choose(array: &[u8]) -> Option<Self> {
+        let paths = || array.chunks(size_of::<Self>()).filter_map(|bytes| Self::read_from_bytes(bytes).ok());
+        let chosen = paths().find(|path| path.flags == USABLE).or_else(|| paths().next());
+        chosen.filter(|_| array.len().is_multiple_of(size_of::<Self>()))
+    }
+
+    /// In bytes.
+    pub fn mtu(&self) -> usize {
+        128 << value_of(self.mtu).clamp(1, 5)
+    }
+}
+
+fn value_of(selected: u8) -> u8 {
+    selected & ((1 << VALUE_BITS) - 1)
+}
+
+impl From<&ibv_sa_path_rec> for Path {
+    fn from(record: &ibv_sa_path_rec) -> Self {
+        let selected = |selector: u8, value| selector << VALUE_BITS | value_of(value);
+        Self {
+            flags: USABLE,
+            dgid: zerocopy::transmute!(record.dgid),
+            sgid: zerocopy::transmute!(record.sgid),
+            dlid: record.dlid,
+            slid: record.slid,
+            flow_label_and_hop_limit: (u32::from_be(record.flow_label) << 8 | u32::from(record.hop_limit)).into(),
+            traffic_class: record.traffic_class,
+            reversible_and_count: u8::from(record.reversible != 0) << 7 | 1,
+            pkey: record.pkey,
+            service_level: [0, record.sl],
+            mtu: selected(record.mtu_selector, record.mtu),
+            rate: selected(record.rate_selector, record.rate),
+            packet_lifetime: selected(record.packet_life_time_selector, record.packet_life_time),
+            preference: record.preference,
+            ..Self::new_zeroed()
+        }
+    }
+}
