@@ -19,7 +19,7 @@ mod tests;
 mod transport;
 
 pub use cm::is_iwarp;
-pub use connection::{Observer, Readiness, Status};
+pub use connection::{Observer, Probing, Readiness, Status};
 pub use host::{finish, forget_after_fork, has_device};
 pub use listener::Listener;
 pub use options::Options;

@@ -2,8 +2,8 @@
 
 use std::net::SocketAddr;
 use std::ops::RangeInclusive;
-use std::time::Duration;
 
+use super::Probing;
 use super::protocol::IomapSize;
 use crate::sys::upstream::Defaults;
 use crate::sys::verbs::Path;
@@ -32,7 +32,7 @@ pub struct Options {
     pub traffic_class: Option<u8>,
     pub v6_only: bool,
     pub reuse_address: bool,
-    pub keepalive: Option<Duration>,
+    pub keepalive: Option<Probing>,
     /// Replaces route resolution. Once connected, it is the path in use.
     pub route: Option<Path>,
     /// The local address of an `AF_IB` socket.

@@ -3,13 +3,12 @@
 use std::net::{Shutdown, SocketAddr};
 use std::os::fd::RawFd;
 use std::sync::Arc;
-use std::time::Duration;
 
 use rustix::event::PollFlags;
 
 use super::connection::Connection;
 use super::host::Host;
-use super::{Observer, Options, Readiness, Status, cm};
+use super::{Observer, Options, Probing, Readiness, Status, cm};
 use crate::sys::buffer::{Sink, Source};
 use crate::sys::verbs::Loan;
 use crate::sys::{Errno, Result};
@@ -120,8 +119,8 @@ impl Stream {
     }
 
     /// A peer whose device leaves a keepalive unanswered ends the stream with ETIMEDOUT.
-    pub fn set_keepalive(&self, period: Option<Duration>) -> Result<()> {
-        self.own().ok_or(Errno::OPNOTSUPP).map(|connection| connection.set_keepalive(period))
+    pub fn set_keepalive(&self, probing: Option<Probing>) -> Result<()> {
+        self.own().ok_or(Errno::OPNOTSUPP).map(|connection| connection.set_keepalive(probing))
     }
 
     /// Closes it so that the peer gets ECONNRESET.

@@ -123,7 +123,7 @@ pub fn has_sent_fin(fd: Fd) -> bool {
 
 /// Copies the options that a program would miss on a socket that stands in for `from`.
 pub fn copy_options(from: Fd, to: &impl rustix::fd::AsRawFd) {
-    const OPTIONS: [(c_int, c_int); 7] = [
+    const OPTIONS: [(c_int, c_int); 9] = [
         (libc::SOL_SOCKET, libc::SO_RCVTIMEO),
         (libc::SOL_SOCKET, libc::SO_SNDTIMEO),
         (libc::SOL_SOCKET, libc::SO_KEEPALIVE),
@@ -131,6 +131,8 @@ pub fn copy_options(from: Fd, to: &impl rustix::fd::AsRawFd) {
         (libc::SOL_SOCKET, libc::SO_OOBINLINE),
         (libc::IPPROTO_TCP, libc::TCP_NODELAY),
         (libc::IPPROTO_TCP, libc::TCP_KEEPIDLE),
+        (libc::IPPROTO_TCP, libc::TCP_KEEPINTVL),
+        (libc::IPPROTO_TCP, libc::TCP_KEEPCNT),
     ];
     for (level, name) in OPTIONS {
         let mut value = [0; 16];

@@ -6,20 +6,29 @@ use super::{Connection, Inner, Next};
 use crate::rdma::transport::Pace;
 use crate::sys::clock;
 
+#[derive(Clone, Copy, Debug)]
+pub struct Probing {
+    pub period: Duration,
+    /// How long an answer may take. An adapter gives up by itself, but Soft-RoCE retries for ever.
+    pub patience: Duration,
+}
+
 pub(super) struct Keepalive {
-    period: Duration,
+    probing: Probing,
     due: Instant,
+    /// When the last keepalive was sent.
+    asked: Option<Instant>,
 }
 
 impl Keepalive {
-    pub fn new(period: Duration) -> Self {
-        Self { period, due: clock::now() + period }
+    pub fn new(probing: Probing) -> Self {
+        Self { probing, due: clock::now() + probing.period, asked: None }
     }
 }
 
 impl Connection {
-    pub fn set_keepalive(&self, period: Option<Duration>) {
-        self.inner.lock().keepalive = period.map(Keepalive::new);
+    pub fn set_keepalive(&self, probing: Option<Probing>) {
+        self.inner.lock().keepalive = probing.map(Keepalive::new);
         self.service.request_visit(self.token);
     }
 }
@@ -27,11 +36,21 @@ impl Connection {
 impl Inner {
     /// Sends a keepalive if one is due. If it fails, that wakes a sleeper like any other completion.
     pub(super) fn keep_alive(&mut self) {
-        let Some(keepalive) = self.keepalive.as_mut().filter(|keepalive| keepalive.due <= clock::now()) else { return };
-        *keepalive = Keepalive::new(keepalive.period);
+        let now = clock::now();
+        let Some(keepalive) = self.keepalive.as_mut().filter(|keepalive| keepalive.due <= now) else { return };
         self.state.pump(Pace::Flush);
-        if !self.state.transport.as_mut().is_some_and(|transport| transport.keep_alive()) {
+        let Some(transport) = self.state.transport.as_mut().filter(|transport| transport.is_open()) else {
             self.keepalive = None;
+            return;
+        };
+        let asked = keepalive.asked.filter(|_| transport.is_unanswered()).unwrap_or_else(|| {
+            transport.send_keepalive();
+            now
+        });
+        let deadline = asked + keepalive.probing.patience;
+        (keepalive.asked, keepalive.due) = (Some(asked), deadline.min(now + keepalive.probing.period));
+        if now >= deadline {
+            transport.time_out();
         }
         self.state.settle();
     }

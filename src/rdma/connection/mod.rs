@@ -14,6 +14,7 @@ use std::time::Instant;
 pub use care::Next;
 use care::{Care, Closing};
 use keepalive::Keepalive;
+pub use keepalive::Probing;
 use once_cell::race::OnceBox;
 use rustix::event::PollFlags;
 use state::State;

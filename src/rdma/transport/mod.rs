@@ -1,6 +1,7 @@
 //! Moves a stream's bytes: joins the protocol to a queue pair. One thread at a time uses it.
 
 mod endpoint;
+mod keepalive;
 mod memory;
 mod placement;
 mod queue_pair;
@@ -52,8 +53,7 @@ pub struct Transport {
     peer: Hello,
     batch: Vec<Completion>,
     mappings: Mappings,
-    /// The id of the latest keepalive, and whether it was the first request to fail.
-    keepalive: Option<u64>,
+    keepalive: Option<keepalive::Question>,
     timed_out: bool,
 }
 
@@ -82,20 +82,6 @@ impl Transport {
 
     pub fn has_failed(&self) -> bool {
         self.phase == Phase::Failed
-    }
-
-    pub fn has_timed_out(&self) -> bool {
-        self.timed_out
-    }
-
-    /// Makes sure that a request is under way which a dead peer would fail. False once there is no point.
-    pub fn keep_alive(&mut self) -> bool {
-        let is_open = self.phase == Phase::Running && !self.protocol.is_disconnected();
-        let is_pending = self.keepalive.is_some_and(|id| self.end.sends.is_last_and_pending(id));
-        if is_open && !is_pending && self.end.can_transmit() {
-            self.keepalive = self.end.probe().map_err(|error| self.fail(error)).ok().map(|()| self.end.sends.last_id());
-        }
-        is_open
     }
 
     pub fn channel(&self) -> Option<BorrowedFd<'_>> {
@@ -174,7 +160,7 @@ impl Transport {
         }
         let replaced = self.end.replace_receives();
         let failed = self.batch.iter().find(|completion| completion.failure.is_some());
-        self.timed_out |= failed.is_some_and(|failed| Some(failed.id) == self.keepalive);
+        self.timed_out |= failed.is_some_and(|failed| self.keepalive.is_some_and(|question| question.id == failed.id));
         failed.and_then(|failed| failed.failure).or(replaced.err().map(|_| "cannot post a receive"))
     }
 

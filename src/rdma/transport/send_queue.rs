@@ -29,6 +29,10 @@ struct Mark {
 }
 
 impl Mark {
+    fn id(self) -> u64 {
+        u64::from(self.requests) << 32 | u64::from(self.bytes)
+    }
+
     fn since(self, earlier: Self) -> (u16, usize) {
         (self.requests.wrapping_sub(earlier.requests), self.bytes.wrapping_sub(earlier.bytes) as usize)
     }
@@ -102,11 +106,11 @@ impl SendQueue {
     }
 
     pub fn last_id(&self) -> u64 {
-        u64::from(self.posted.requests) << 32 | u64::from(self.posted.bytes)
+        self.posted.id()
     }
 
-    pub fn is_last_and_pending(&self, id: u64) -> bool {
-        id == self.last_id() && self.in_flight() > 0
+    pub fn completed_id(&self) -> u64 {
+        self.completed.id()
     }
 
     pub fn complete(&mut self, id: u64) {

@@ -1,10 +1,13 @@
 //! The options of a socket that is, or may become, a direct rsocket.
 
-use crate::rdma::Options;
+use crate::rdma::{Options, Probing};
 use crate::socket::Socket;
 use crate::sys::verbs::Path;
 use crate::sys::{Errno, Fd, Result, tcp};
-use libc::{IPPROTO_TCP, SO_KEEPALIVE, SO_RCVBUF, SO_REUSEADDR, SO_SNDBUF, SOL_SOCKET, TCP_KEEPIDLE, c_int};
+use libc::{
+    IPPROTO_TCP, SO_KEEPALIVE, SO_RCVBUF, SO_REUSEADDR, SO_SNDBUF, SOL_SOCKET, TCP_KEEPCNT, TCP_KEEPIDLE,
+    TCP_KEEPINTVL, c_int,
+};
 use std::time::Duration;
 
 /// What upstream reports for `TCP_MAXSEG` without a path.
@@ -21,9 +24,11 @@ fn size(options: &mut Options, name: c_int) -> Result<&mut Option<u32>> {
 }
 
 /// The kernel socket has checked the values, and knows the system's default.
-fn keepalive(fd: Fd) -> Option<Duration> {
+fn keepalive(fd: Fd) -> Option<Probing> {
     tcp::integer_option(fd, SOL_SOCKET, SO_KEEPALIVE).ok().filter(|&on| on != 0)?;
-    Some(Duration::from_secs(tcp::integer_option(fd, IPPROTO_TCP, TCP_KEEPIDLE).ok()?.max(1) as u64))
+    let value = |name| tcp::integer_option(fd, IPPROTO_TCP, name).ok().map(|value| value.max(1) as u64);
+    let patience = Duration::from_secs(value(TCP_KEEPCNT)? * value(TCP_KEEPINTVL)?);
+    Some(Probing { period: Duration::from_secs(value(TCP_KEEPIDLE)?), patience })
 }
 
 impl Socket {
@@ -79,11 +84,11 @@ impl Socket {
             (SOL_SOCKET, SO_SNDBUF) => options.send_buffer = doubled,
             (SOL_SOCKET, SO_RCVBUF) => options.receive_buffer = doubled,
             (SOL_SOCKET, SO_REUSEADDR) => options.reuse_address = value != 0,
-            (SOL_SOCKET, SO_KEEPALIVE) | (IPPROTO_TCP, TCP_KEEPIDLE) => {
-                let period = keepalive(fd);
-                options.keepalive = period;
+            (SOL_SOCKET, SO_KEEPALIVE) | (IPPROTO_TCP, TCP_KEEPIDLE | TCP_KEEPINTVL | TCP_KEEPCNT) => {
+                let probing = keepalive(fd);
+                options.keepalive = probing;
                 drop(state);
-                self.direct(fd).map(|direct| direct.try_call(|stream| stream.set_keepalive(period)));
+                self.direct(fd).map(|direct| direct.try_call(|stream| stream.set_keepalive(probing)));
             }
             _ => {}
         }

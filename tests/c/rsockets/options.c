@@ -119,6 +119,8 @@ ROLE(keepalive)
     int fd = CHECK_OK(raccept(listener, NULL, NULL));
     CHECK_PATH(fd);
     set_option(fd, IPPROTO_TCP, TCP_KEEPIDLE, 1);
+    set_option(fd, IPPROTO_TCP, TCP_KEEPINTVL, 1);
+    set_option(fd, IPPROTO_TCP, TCP_KEEPCNT, 5);
     set_option(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
     dprintf(STDOUT_FILENO, "accepted\n");
     char byte;

@@ -1,0 +1,41 @@
+//! Tells whether the peer's device still answers.
+
+use super::{Phase, Transport};
+
+#[derive(Clone, Copy)]
+pub struct Question {
+    /// The id of the request that asks.
+    pub id: u64,
+    /// The id of the last request that had completed by then.
+    last_answer: u64,
+}
+
+impl Transport {
+    pub fn is_open(&self) -> bool {
+        self.phase == Phase::Running && !self.protocol.is_disconnected()
+    }
+
+    /// A full send queue asks the same question by itself.
+    pub fn send_keepalive(&mut self) {
+        if self.end.can_transmit()
+            && let Err(error) = self.end.probe()
+        {
+            self.fail(error);
+        }
+        self.keepalive = Some(Question { id: self.end.sends.last_id(), last_answer: self.end.sends.completed_id() });
+    }
+
+    /// Whether nothing has completed since the last keepalive.
+    pub fn is_unanswered(&self) -> bool {
+        self.keepalive.is_some_and(|question| question.last_answer == self.end.sends.completed_id())
+    }
+
+    pub fn time_out(&mut self) {
+        self.timed_out = true;
+        self.fail("a keepalive went unanswered");
+    }
+
+    pub fn has_timed_out(&self) -> bool {
+        self.timed_out
+    }
+}
