@@ -57,7 +57,10 @@ extern "C" {
 
 /* Makes a socket and returns its descriptor. `domain` is AF_INET or AF_INET6; `type` is
  * SOCK_STREAM, optionally with SOCK_NONBLOCK and SOCK_CLOEXEC. It needs no RDMA device.
- * `domain` may also be AF_IB, for a stream that exists on RDMA alone. */
+ * `domain` may also be AF_IB, for a stream that exists on RDMA alone.
+ *
+ * SOCK_DGRAM makes a datagram rsocket, which talks only to other datagram rsockets. It sends at most
+ * 2032 bytes at once (2020 over IPv6), and fails with EMSGSIZE beyond that. */
 int rsocket(int domain, int type, int protocol);
 
 /* Gives the socket its local address. Port 0 picks a free port. */

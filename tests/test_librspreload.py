@@ -97,3 +97,16 @@ def test_a_bad_line_is_reported_and_the_others_apply(host):
     complaint, reason = with_files(host, "reason", {"preload_config": "a * * *\nb INET7 * *\n"})
     assert f"{host.folder}/preload_config:2: expected INET" in complaint
     assert reason == "preload-config"
+
+
+@pytest.mark.parametrize(
+    ("rules", "connect", "made"),
+    [
+        ("", "rdma-first", "kernel"),
+        ("* * * *", "rdma-first", "kernel"),
+        ("* * dgram *", "tcp-first", "kernel"),
+        ("* * dgram *", "rdma-first", "rsocket"),
+    ],
+)
+def test_udp_stays_in_the_kernel_unless_asked_for_twice(host, rules, connect, made):
+    assert with_files(host, "udp", {"preload_config": rules}, RSRS_CONNECT=connect) == [made]

@@ -39,3 +39,26 @@ def test_rcopy(rdma_host, rdma_peer, preloaded):
     ends.client.run(["rcopy", source, f"{rdma_host.address}:{copy}", "-p", port])
     ends.assert_carried("rdma", share=1.0)
     assert rdma_host.read(copy) == text
+
+
+def run_udpong(server, client, count, options):
+    ends, port = Ends.on(server, client, "both"), server.free_port()
+    process = ends.server.start(["udpong", "-b", server.address, "-p", port, *options])
+    process.wait_until(lambda: f":{port:04X} " in server.read("/proc/net/udp"), "a bound socket")
+    command = ["udpong", "-s", server.address, "-p", port, "-C", count, "-S", 1000, *options]
+    number(r"(?m)^custom .* ([\d.]+)$", ends.client.run(command))
+    process.stop()
+    return ends.client.log()
+
+
+def test_udpong(rdma_host, rdma_peer, pytestconfig, full):
+    has_datagrams = pytestconfig.getoption("rdma_device") != "siw"
+    for mode in ["blocking", "async", "nonblocking"] if full else ["async"]:
+        for echo in ([], ["-T", "echo"]):
+            with rdma_peer.sending_rdma(packets=100 * has_datagrams):
+                log = run_udpong(rdma_host, rdma_peer, 1000, ["-T", mode, *echo])
+            log.assert_carried("rdma" if has_datagrams else "tcp", share=0.1)
+
+
+def test_udpong_without_a_device(host):
+    assert run_udpong(host, host, 1000, ["-T", "echo"]).reasons == {"udp"}

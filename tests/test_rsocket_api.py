@@ -40,3 +40,11 @@ def test_keepalive_notices_a_host_that_has_vanished(rdma_host, rdma_peer, pytest
         server.finish()
     finally:
         rdma_peer.run(["ip", "neighbour", "delete", *neighbour])
+
+
+def test_datagrams_on_a_device(rdma_host, pytestconfig):
+    # iWARP has no unreliable datagrams, so there the UDP socket serves.
+    path = "tcp" if pytestconfig.getoption("rdma_device") == "siw" else "rdma"
+    for address in filter(None, (rdma_host.address, rdma_host.address6)):
+        env = rdma_host.preload(TEST_ADDRESS=address).env
+        SUITE.run(rdma_host, *tagged("datagram"), path=path, env=env)

@@ -17,13 +17,30 @@ pub fn open(domain: c_int, flags: c_int, protocol: c_int, api: Api) -> c_int {
     let is_native = domain == AF_IB && api == Api::Rsocket && is_stream;
     // SAFETY: takes no pointers.
     let fd = unsafe { real::socket(if is_native { libc::AF_INET } else { domain }, flags, protocol) };
-    if fd >= 0 && is_stream && (is_native || [libc::AF_INET, libc::AF_INET6].contains(&domain)) {
+    let is_ip = [libc::AF_INET, libc::AF_INET6].contains(&domain);
+    if fd >= 0 && is_ip && kind == libc::SOCK_DGRAM && [0, libc::IPPROTO_UDP].contains(&protocol) {
+        startup::ensure();
+        if (api == Api::Rsocket || process::is_preloaded())
+            && let Err(error) = critical::section(|| origin::track_datagram(Fd(fd), api, domain, flags))
+        {
+            return to_int(Err(discard(Fd(fd), error)));
+        }
+    }
+    if fd >= 0 && is_stream && (is_native || is_ip) {
         startup::ensure();
         if api == Api::Rsocket || process::is_preloaded() {
             critical::section(|| origin::track_stream(Fd(fd), api, domain, flags));
         }
     }
     fd
+}
+
+/// Closes a new descriptor whose call is about to fail.
+fn discard(fd: Fd, error: Errno) -> Errno {
+    descriptors::closing(fd);
+    // SAFETY: the program never learns of this descriptor.
+    unsafe { rustix::io::close(fd.0) };
+    error
 }
 
 unsafe fn accept_with(
@@ -40,12 +57,7 @@ unsafe fn accept_with(
             // SAFETY: the caller vouches for the pointers.
             to_int(match unsafe { address::write_for(new, address, peer, len) } {
                 Ok(_) => Ok(new.0 as usize),
-                Err(error) => {
-                    descriptors::closing(new);
-                    // SAFETY: the program never learns of this descriptor.
-                    unsafe { rustix::io::close(new.0) };
-                    Err(error)
-                }
+                Err(error) => Err(discard(new, error)),
             })
         }
         Some(result) => to_int(result.map(|(new, _)| new.0 as usize)),

@@ -37,6 +37,7 @@ macro_rules! export {
 
 mod address;
 mod connections;
+mod datagrams;
 mod descriptors;
 mod options;
 mod processes;

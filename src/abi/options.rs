@@ -89,6 +89,10 @@ export! {
         let amend = |change: &dyn Fn(c_int) -> c_int| value.write_unaligned(change(value.read_unaligned()));
         let (fd, mut checked) = (Fd(fd), || check(original()));
         let ours = match request as u32 {
+            FIONREAD if socket::with(fd, |socket| socket.datagram().is_some()) == Some(true) => {
+                let length = socket::with(fd, |socket| Some(socket.datagram()?.next_length(socket, fd))).flatten();
+                length.map(|length| length.map(|length| value.write_unaligned(length as c_int)).map(|()| 0))
+            }
             // The kernel goes first: once it has bytes, the ring no longer grows.
             FIONREAD => socket::with(fd, |socket| checked().inspect(|_| amend(&|count| count.saturating_add(io::unread(socket, fd) as c_int)))),
             SIOCATMARK => socket::with(fd, |socket| checked().inspect(|_| amend(&|at| c_int::from(at != 0 && io::unread(socket, fd) == 0)))),

@@ -1,5 +1,6 @@
 //! Calls that receive.
 
+use super::datagrams::{self, Sender};
 use super::{check_room, sending, to_size, waits};
 use crate::socket::{self, SOCKETS, io};
 use crate::sys::buffer::{Buffers, Sink, is_plausible};
@@ -10,22 +11,20 @@ use libc::{
     MSG_DONTWAIT, MSG_TRUNC, c_int, c_uint, c_void, iovec, mmsghdr, msghdr, off_t, sockaddr, socklen_t, timespec,
 };
 
-/// Serves a call on any descriptor. `complete` fills in what the kernel would have, if the bytes
-/// did not come from `original`.
+/// Serves a call on any descriptor.
 ///
 /// # Safety
-/// The buffers must be the caller's to write.
+/// The buffers, and what `sender` points to, must be the caller's to write.
 #[inline(always)]
-unsafe fn receive(
-    fd: c_int,
-    buffers: Buffers,
-    flags: c_int,
-    original: impl Fn() -> isize,
-    complete: impl FnOnce(),
-) -> isize {
-    let mut was_original = false;
+unsafe fn receive(fd: c_int, buffers: Buffers, flags: c_int, original: impl Fn() -> isize, sender: Sender) -> isize {
+    let mut has_sender = false;
     let ours = socket::with(Fd(fd), |socket| {
         critical::interruption_point();
+        if let Some(datagram) = socket.datagram() {
+            has_sender = true;
+            // SAFETY: the same contract as this function's.
+            return unsafe { datagrams::receive((datagram, socket, Fd(fd)), buffers, sender, flags) };
+        }
         let sink = match buffers {
             Buffers::One(_, len) if flags & MSG_TRUNC != 0 => Ok(Sink::discarding(len)),
             // SAFETY: the caller vouches for the buffers.
@@ -33,15 +32,37 @@ unsafe fn receive(
         };
         let sink = sink.map(|sink| if flags & MSG_TRUNC != 0 { Sink::discarding(sink.remaining()) } else { sink });
         io::receive(socket, Fd(fd), sink, flags, &mut || {
-            was_original = true;
+            has_sender = true;
             check(original())
         })
     });
     let Some(result) = ours else { return original() };
-    if result.is_ok() && !was_original {
-        complete();
+    if result.is_ok() && !has_sender {
+        // SAFETY: the same contract as this function's.
+        unsafe { report_no_sender(sender, flags) };
     }
     to_size(result)
+}
+
+/// Fills in what the kernel would have: TCP names no sender.
+///
+/// # Safety
+/// What `sender` points to must be the caller's to write.
+#[inline(always)]
+unsafe fn report_no_sender(sender: Sender, flags: c_int) {
+    // SAFETY: the same contract as this function's.
+    unsafe {
+        match sender {
+            Sender::Address(name, len) if !name.is_null() && is_plausible(len) => len.write_unaligned(0),
+            Sender::Message(message) => {
+                if !(*message).msg_name.is_null() {
+                    (*message).msg_namelen = 0;
+                }
+                ((*message).msg_controllen, (*message).msg_flags) = (0, flags & libc::MSG_CMSG_CLOEXEC);
+            }
+            _ => {}
+        }
+    }
 }
 
 /// # Safety
@@ -54,7 +75,7 @@ unsafe fn read_into(fd: c_int, buffers: Buffers, flags: c_int, original: impl Fn
         if SOCKETS.contains(fd) && Sink::new(buffers).is_ok_and(|sink| sink.remaining() == 0) {
             return original();
         }
-        receive(fd, buffers, flags, original, || {})
+        receive(fd, buffers, flags, original, Sender::Unwanted)
     }
 }
 
@@ -81,7 +102,7 @@ export! {
     }
 
     fn recv | rrecv(fd: c_int, buffer: *mut c_void, len: usize, flags: c_int) -> isize {
-        receive(fd, Buffers::cut(buffer, len), flags, || real::recv(fd, buffer, len, flags), || {})
+        receive(fd, Buffers::cut(buffer, len), flags, || real::recv(fd, buffer, len, flags), Sender::Unwanted)
     }
 
     fn __recv_chk(fd: c_int, buffer: *mut c_void, len: usize, room: usize, flags: c_int) -> isize {
@@ -93,12 +114,7 @@ export! {
         fd: c_int, buffer: *mut c_void, len: usize, flags: c_int, from: *mut sockaddr, from_len: *mut socklen_t,
     ) -> isize {
         let original = || real::recvfrom(fd, buffer, len, flags, from, from_len);
-        // TCP reports no sender.
-        receive(fd, Buffers::cut(buffer, len), flags, original, || {
-            if !from.is_null() && is_plausible(from_len) {
-                from_len.write_unaligned(0);
-            }
-        })
+        receive(fd, Buffers::cut(buffer, len), flags, original, Sender::Address(from, from_len))
     }
 
     fn __recvfrom_chk(
@@ -111,12 +127,7 @@ export! {
     fn recvmsg | rrecvmsg(fd: c_int, message: *mut msghdr, flags: c_int) -> isize {
         let original = || real::recvmsg(fd, message, flags);
         let Some(buffers) = SOCKETS.contains(fd).then(|| sending::buffers_of(message)).flatten() else { return original() };
-        receive(fd, buffers, flags, original, || {
-            if !(*message).msg_name.is_null() {
-                (*message).msg_namelen = 0;
-            }
-            ((*message).msg_controllen, (*message).msg_flags) = (0, flags & libc::MSG_CMSG_CLOEXEC);
-        })
+        receive(fd, buffers, flags, original, Sender::Message(message))
     }
 
     fn recvmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int, timeout: *mut timespec) -> c_int {

@@ -1,5 +1,6 @@
 //! Calls that send, and those that move bytes between descriptors.
 
+use super::datagrams::{self, CONNECTED_PEER, Recipient};
 use super::to_size;
 use crate::mux::descriptors;
 use crate::socket::{self, Reason, SOCKETS, io};
@@ -14,11 +15,21 @@ const MOST_PARTS: usize = libc::UIO_MAXIOV as usize;
 /// Serves a call on any descriptor. An error in place of the buffers leaves the call to the kernel.
 ///
 /// # Safety
-/// The buffers must be the caller's to read.
+/// The buffers and the address must be the caller's to read.
 #[inline(always)]
-unsafe fn transmit(fd: c_int, buffers: Result<Buffers>, flags: c_int, original: impl Fn() -> isize) -> isize {
+unsafe fn transmit(
+    fd: c_int,
+    buffers: Result<Buffers>,
+    to: Recipient,
+    flags: c_int,
+    original: impl Fn() -> isize,
+) -> isize {
     let ours = socket::with(Fd(fd), |socket| {
         critical::interruption_point();
+        if let Some(datagram) = socket.datagram() {
+            // SAFETY: the same contract as this function's.
+            return unsafe { datagrams::send((datagram, socket, Fd(fd)), buffers, to, flags) };
+        }
         // SAFETY: the caller vouches for the buffers.
         let source = buffers.and_then(|buffers| unsafe { Source::new(buffers) });
         io::send(socket, Fd(fd), source, flags, Some(&mut || check(original())))
@@ -86,23 +97,23 @@ unsafe fn hand_over_rights(message: *const msghdr) {
 
 export! {
     fn write | rwrite(fd: c_int, buffer: *const c_void, len: usize) -> isize {
-        transmit(fd, Ok(Buffers::One(buffer.cast_mut().cast(), len)), 0, || real::write(fd, buffer, len))
+        transmit(fd, Ok(Buffers::One(buffer.cast_mut().cast(), len)), CONNECTED_PEER, 0, || real::write(fd, buffer, len))
     }
 
     fn writev | rwritev(fd: c_int, parts: *const iovec, count: c_int) -> isize {
-        transmit(fd, Ok(Buffers::Many(parts, count as usize)), 0, || real::writev(fd, parts, count))
+        transmit(fd, Ok(Buffers::Many(parts, count as usize)), CONNECTED_PEER, 0, || real::writev(fd, parts, count))
     }
 
     fn pwritev2 | pwritev64v2(fd: c_int, parts: *const iovec, count: c_int, offset: off_t, flags: c_int) -> isize {
         let original = || real::pwritev2(fd, parts, count, offset, flags);
         match stream_flags(offset, flags) {
-            Some(flags) => transmit(fd, Ok(Buffers::Many(parts, count as usize)), flags, original),
+            Some(flags) => transmit(fd, Ok(Buffers::Many(parts, count as usize)), CONNECTED_PEER, flags, original),
             None => original(),
         }
     }
 
     fn send | rsend(fd: c_int, buffer: *const c_void, len: usize, flags: c_int) -> isize {
-        transmit(fd, Ok(Buffers::cut(buffer, len)), flags, || real::send(fd, buffer, len, flags))
+        transmit(fd, Ok(Buffers::cut(buffer, len)), CONNECTED_PEER, flags, || real::send(fd, buffer, len, flags))
     }
 
     fn sendto | rsendto(fd: c_int, buffer: *const c_void, len: usize, flags: c_int, to: *const sockaddr, to_len: socklen_t) -> isize {
@@ -111,7 +122,7 @@ export! {
             true => Ok(Buffers::cut(buffer, len)),
             false => Err(Errno::INVAL),
         };
-        transmit(fd, buffers, flags, || real::sendto(fd, buffer, len, flags, to, to_len))
+        transmit(fd, buffers, (to, to_len), flags, || real::sendto(fd, buffer, len, flags, to, to_len))
     }
 
     fn sendmsg | rsendmsg(fd: c_int, message: *const msghdr, flags: c_int) -> isize {
@@ -121,7 +132,8 @@ export! {
             return pass_on(original);
         }
         let Some(buffers) = buffers_of(message) else { return original() };
-        transmit(fd, if (*message).msg_controllen == 0 { Ok(buffers) } else { Err(Errno::NOTSUP) }, flags, original)
+        let to = ((*message).msg_name.cast_const().cast(), (*message).msg_namelen);
+        transmit(fd, if (*message).msg_controllen == 0 { Ok(buffers) } else { Err(Errno::NOTSUP) }, to, flags, original)
     }
 
     fn sendmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int) -> c_int {

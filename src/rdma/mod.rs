@@ -6,6 +6,7 @@
 
 mod cm;
 mod connection;
+mod datagram;
 mod host;
 mod listener;
 mod options;
@@ -20,6 +21,7 @@ mod transport;
 
 pub use cm::is_iwarp;
 pub use connection::{Observer, Probing, Readiness, Status};
+pub use datagram::{Arrival, Datagrams, Way};
 pub use host::{finish, forget_after_fork, has_device};
 pub use listener::Listener;
 pub use options::Options;

@@ -59,6 +59,11 @@ impl Socket {
 }
 
 pub fn connect(socket: &Socket, fd: Fd, destination: Destination, original: Original) -> Result<usize> {
+    if let Some(datagram) = socket.datagram() {
+        return wait::sleep((), |()| original()).inspect(|_| {
+            datagram.if_started(rdma::Datagrams::follow_connect);
+        });
+    }
     if let Some(direct) = socket.direct(fd) {
         return match direct.is_connected() {
             true => direct.report_connected(),
@@ -214,6 +219,9 @@ pub fn shutdown(socket: &Socket, fd: Fd, how: c_int, original: Original) -> Resu
         libc::SHUT_RDWR => Shutdown::Both,
         _ => return original(),
     };
+    if let Some(datagram) = socket.datagram().filter(|_| how != Shutdown::Write) {
+        datagram.shut_down_reading(socket, fd);
+    }
     if let Some(direct) = socket.direct(fd) {
         return direct.shutdown(how).map(|()| 0);
     }

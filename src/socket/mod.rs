@@ -5,6 +5,7 @@
 //! on RDMA, `readiness` answers the waits, and `lifetime` follows descriptors and processes.
 
 pub mod connection;
+pub mod datagram;
 mod direct;
 pub mod io;
 pub mod lifetime;
@@ -22,6 +23,7 @@ use crate::sys::critical;
 use crate::sys::lock::Lock;
 use crate::sys::table::{Handle, Table};
 use crate::sys::{Fd, Result};
+use datagram::Datagram;
 use direct::{Direct, Notifier, Switch};
 use once_cell::sync::OnceCell;
 use state::State;
@@ -39,6 +41,7 @@ pub struct Socket {
     segment: OnceCell<Arc<Segment>>,
     direct: OnceCell<Box<Direct>>,
     notifier: OnceCell<Arc<Notifier>>,
+    datagram: OnceCell<Box<Datagram>>,
     switch: Switch,
 }
 
@@ -49,6 +52,7 @@ impl Socket {
             segment: OnceCell::new(),
             direct: OnceCell::new(),
             notifier: OnceCell::new(),
+            datagram: OnceCell::new(),
             switch: Switch::default(),
         }
     }

@@ -3,6 +3,7 @@
 use super::lifetime::hand_over;
 use super::path::Reason;
 use super::{Original, Socket};
+use crate::rdma::Datagrams;
 use crate::sys::verbs::AF_IB;
 use crate::sys::{Errno, Fd, Result};
 use libc::{IPPROTO_TCP, SOL_SOCKET, c_int};
@@ -79,6 +80,7 @@ pub fn correction(socket: &Socket, fd: Fd, level: c_int, name: c_int) -> Option<
         (SOL_SOCKET, libc::SO_ERROR) => {
             let deferred = socket.state.lock().deferred_error.take();
             let direct = || socket.direct(fd).map(|direct| direct.take_error().map_or(0, Errno::raw_os_error));
+            let deferred = deferred.or_else(|| socket.datagram()?.if_started(Datagrams::take_error)?);
             deferred.map(Errno::raw_os_error).or_else(direct)
         }
         (SOL_SOCKET, libc::SO_SNDBUF | libc::SO_RCVBUF) | (IPPROTO_TCP, libc::TCP_MAXSEG) => {

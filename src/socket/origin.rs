@@ -6,7 +6,7 @@ use crate::rdma::Options;
 use crate::sys::settings::{Connect, settings};
 use crate::sys::upstream::{self, Kind};
 use crate::sys::verbs::AF_IB;
-use crate::sys::{Fd, tcp};
+use crate::sys::{Fd, Result, tcp};
 use libc::c_int;
 use std::net::Ipv6Addr;
 
@@ -17,15 +17,31 @@ pub enum Api {
     Rsocket,
 }
 
+impl Api {
+    fn options(self) -> Options {
+        Options::from(if self == Self::Libc { upstream::preload_defaults() } else { upstream::defaults() })
+    }
+}
+
+/// A datagram rsocket talks only to its like, so `socket` gives one only where the user has asked twice.
+pub fn track_datagram(fd: Fd, api: Api, domain: c_int, flags: c_int) -> Result<()> {
+    let is_wanted =
+        || settings().connect == Some(Connect::RdmaFirst) && upstream::rules().allow(Kind::Datagram, || domain);
+    if lifetime::is_retired() || (api == Api::Libc && !is_wanted()) {
+        return Ok(());
+    }
+    lifetime::track(fd, Heritage::new(flags, Some(api.options()), Some(Reason::Udp)));
+    super::with(fd, |socket| socket.become_datagram()).unwrap_or(Ok(()))
+}
+
 /// `flags` is the whole type argument.
 pub fn track_stream(fd: Fd, api: Api, domain: c_int, flags: c_int) {
     if lifetime::is_retired() {
         return;
     }
     let options = || {
-        let defaults = if api == Api::Libc { upstream::preload_defaults() } else { upstream::defaults() };
         let native = (domain == AF_IB).then(|| (Ipv6Addr::UNSPECIFIED, 0).into());
-        Some(Options { native, ..Options::from(defaults) })
+        Some(Options { native, ..api.options() })
     };
     let (options, pinned) = match (api, settings().connect) {
         (Api::Libc, _) if !upstream::rules().allow(Kind::Stream, || domain) => (None, Some(Reason::PreloadConfig)),

@@ -212,11 +212,16 @@ impl Socket {
     fn arm(&self, fd: Fd) {
         if let Some(direct) = self.direct(fd) {
             direct.arm();
+        } else if let Some(datagram) = self.datagram() {
+            datagram.arm(self, fd);
         }
     }
 
     /// What to sleep on when the kernel socket is replaced.
     pub fn wake_fd(&self) -> Option<RawFd> {
+        if let Some(datagram) = self.datagram() {
+            return datagram.wake_fd();
+        }
         self.direct.get()?.wake_fd()
     }
 

@@ -2,6 +2,7 @@
 
 use super::state::State;
 use super::{Reason, Socket};
+use crate::rdma::Way;
 use crate::sys::Fd;
 use crate::sys::log::{self, Level, info};
 use std::sync::atomic::Ordering::Relaxed;
@@ -25,6 +26,11 @@ pub struct Report {
 
 impl Report {
     fn new(socket: &Socket, state: &State) -> Self {
+        if let Some(datagram) = socket.datagram() {
+            let (tcp, rdma) = (datagram.bytes(Way::Udp), datagram.bytes(Way::Rdma));
+            let path = if rdma == [0; 2] { Path::Tcp(Reason::Udp) } else { Path::Rdma };
+            return Self { path, tcp, shm: [0; 2], rdma, sleeps: state.sleeps, gate_wakeups: state.gate_wakeups };
+        }
         let direct = socket.direct.get().filter(|direct| direct.is_connected());
         Self {
             path: if direct.is_some() { Path::Rdma } else { state.reason().map_or(Path::Shm, Path::Tcp) },

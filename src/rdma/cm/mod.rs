@@ -7,6 +7,7 @@ mod manager;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
+pub use address::{in_family_of, unmapped, wildcard_in_family_of};
 pub use destinations::Destinations;
 pub use manager::{Manager, Outcome};
 

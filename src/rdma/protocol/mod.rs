@@ -3,6 +3,7 @@
 //! It does no I/O, reads no clock and never sees the application's bytes, only their counts and places.
 
 mod buffer;
+pub mod datagram;
 mod hello;
 mod iomap;
 mod message;

@@ -48,7 +48,7 @@ impl Observer for Notifier {
 
 impl Socket {
     /// Readies the socket and the process for RDMA.
-    fn notifier(&self) -> Option<&Arc<Notifier>> {
+    pub(super) fn notifier(&self) -> Option<&Arc<Notifier>> {
         // Under the lock, so that no fork falls between making the gate and using it.
         let state = self.state.lock();
         gate::prepare().inspect_err(|error| warn!("staying on TCP: cannot make the wake-up gate: {error}")).ok()?;
@@ -58,6 +58,9 @@ impl Socket {
 
     /// `None` for a socket that has turned out to be the kernel's alone.
     pub(super) fn examine_rdma(&self, fd: Fd) -> Option<Outlook> {
+        if let Some(datagram) = self.datagram() {
+            return Some(datagram.outlook(self, fd));
+        }
         self.direct(fd).map(Direct::outlook).or_else(|| self.examine_listener(fd))
     }
 }

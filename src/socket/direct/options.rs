@@ -34,6 +34,9 @@ fn keepalive(fd: Fd) -> Option<Probing> {
 impl Socket {
     /// Whether the options of `SOL_RDMA` can still have an effect.
     fn is_unconnected(&self, fd: Fd) -> bool {
+        if let Some(datagram) = self.datagram() {
+            return !datagram.has_started();
+        }
         self.direct(fd).is_none() && (self.state.lock().is_listener || tcp::is_unused(fd))
     }
 

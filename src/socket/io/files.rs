@@ -14,6 +14,11 @@ const FILE_CHUNK: usize = 64 * 1024;
 /// A writable pipe takes this much without blocking.
 const PIPE_BUF: usize = 4096;
 
+/// The kernel would move a datagram without its header.
+fn prepare(socket: &Socket, fd: Fd) -> Result<()> {
+    if socket.datagram().is_some() { Err(Errno::INVAL) } else { socket.switch_if_due(fd) }
+}
+
 /// Reads the file into the fast path. `offset` is the program's, or `None` for the file's own.
 pub fn send_file(
     socket: &Socket,
@@ -23,7 +28,7 @@ pub fn send_file(
     len: usize,
     original: Original,
 ) -> Result<usize> {
-    socket.switch_if_due(fd)?;
+    prepare(socket, fd)?;
     let start = match offset {
         _ if len == 0 || !has_fast_path(socket, fd) => Err(Errno::AGAIN),
         Some(offset) => u64::try_from(offset.get()).map_err(|_| Errno::INVAL),
@@ -68,13 +73,14 @@ pub fn send_file(
 
 /// A splice into the socket is a kernel write like any other.
 pub fn splice_in(socket: &Socket, fd: Fd, original: Original) -> Result<usize> {
+    prepare(socket, fd)?;
     send(socket, fd, Err(Errno::INVAL), 0, Some(original))
 }
 
 /// Empties the ring into the pipe before the kernel gets its turn. `blocks` is false for
 /// `SPLICE_F_NONBLOCK`.
 pub fn splice_out(socket: &Socket, fd: Fd, pipe: Fd, len: usize, blocks: bool, original: Original) -> Result<usize> {
-    socket.switch_if_due(fd)?;
+    prepare(socket, fd)?;
     if socket.direct(fd).is_some() {
         return Err(Errno::INVAL);
     }

@@ -48,4 +48,6 @@ reasons! {
     PreloadConfig = "preload-config",
     /// In fork mode, and not switched to an rsocket.
     UpstreamFork = "upstream-fork",
+    /// A datagram rsocket that has used only its UDP socket so far.
+    Udp = "udp",
 }

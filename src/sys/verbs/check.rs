@@ -35,7 +35,7 @@ macro_rules! same_size {
 #[test]
 fn structures_that_we_allocate_have_their_full_size() {
     same_size!(ibv_context_ops, ibv_device_attr, ibv_qp_cap, ibv_qp_init_attr, ibv_sge);
-    same_size!(ibv_send_wr, ibv_recv_wr, ibv_wc, rdma_conn_param);
+    same_size!(ibv_send_wr, ibv_recv_wr, ibv_wc, rdma_conn_param, ibv_gid, ibv_ah_attr);
 }
 
 #[test]
@@ -46,7 +46,10 @@ fn fields_match() {
     same_fields!(ibv_device_attr: max_qp_wr, max_cqe);
     same_fields!(ibv_pd: context);
     same_fields!(ibv_cq: context);
-    same_fields!(ibv_qp: context);
+    same_fields!(ibv_qp: context, handle, qp_num);
+    same_fields!(ibv_ah: context);
+    same_fields!(ibv_global_route: dgid, flow_label, sgid_index, hop_limit, traffic_class);
+    same_fields!(ibv_ah_attr: grh, dlid, sl, src_path_bits, static_rate, is_global, port_num);
     same_fields!(ibv_comp_channel: context, fd);
     same_fields!(ibv_mr: context, pd, addr, length, handle, lkey, rkey);
     same_fields!(ibv_qp_cap: max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data);
@@ -70,6 +73,9 @@ fn fields_inside_unions_match() {
     assert_eq!(offset_of!(ibv_send_wr, imm_data), offset_of!(c::ibv_send_wr, imm_data_invalidated_rkey_union));
     assert_eq!(offset_of!(ibv_send_wr, remote_addr), offset_of!(c::ibv_send_wr, wr.rdma.remote_addr));
     assert_eq!(offset_of!(ibv_send_wr, rkey), offset_of!(c::ibv_send_wr, wr.rdma.rkey));
+    assert_eq!(offset_of!(ibv_send_wr, remote_addr), offset_of!(c::ibv_send_wr, wr.ud.ah));
+    assert_eq!(offset_of!(ibv_send_wr, rkey), offset_of!(c::ibv_send_wr, wr.ud.remote_qpn));
+    assert_eq!(offset_of!(ibv_send_wr, remote_qkey), offset_of!(c::ibv_send_wr, wr.ud.remote_qkey));
     assert_eq!(offset_of!(ibv_wc, imm_data), offset_of!(c::ibv_wc, imm_data_invalidated_rkey_union));
     assert_eq!(offset_of!(rdma_cm_id, src_addr), offset_of!(c::rdma_cm_id, route.addr.src_addr_union));
     assert_eq!(offset_of!(rdma_cm_id, dst_addr), offset_of!(c::rdma_cm_id, route.addr.dst_addr_union));
@@ -91,12 +97,12 @@ fn constants_match() {
     same!(ibv_transport_type: IBV_TRANSPORT_IWARP);
     same!(ibv_access_flags.0: IBV_ACCESS_LOCAL_WRITE, IBV_ACCESS_REMOTE_WRITE);
     assert_eq!(IBV_FORK_UNNEEDED, c::IBV_FORK_UNNEEDED);
-    same!(ibv_qp_type: IBV_QPT_RC);
+    same!(ibv_qp_type: IBV_QPT_RC, IBV_QPT_UD);
     same!(ibv_wr_opcode: IBV_WR_RDMA_WRITE, IBV_WR_RDMA_WRITE_WITH_IMM, IBV_WR_SEND);
     same!(ibv_send_flags.0: IBV_SEND_SIGNALED, IBV_SEND_INLINE);
     same!(ibv_wc_status: IBV_WC_SUCCESS);
     same!(ibv_wc_flags.0: IBV_WC_WITH_IMM);
-    same!(rdma_port_space: RDMA_PS_TCP);
+    same!(rdma_port_space: RDMA_PS_TCP, RDMA_PS_UDP);
     same!(rdma_cm_event_type: RDMA_CM_EVENT_ADDR_RESOLVED, RDMA_CM_EVENT_ADDR_ERROR, RDMA_CM_EVENT_ROUTE_RESOLVED);
     same!(rdma_cm_event_type: RDMA_CM_EVENT_ROUTE_ERROR, RDMA_CM_EVENT_CONNECT_REQUEST, RDMA_CM_EVENT_CONNECT_ERROR);
     same!(rdma_cm_event_type: RDMA_CM_EVENT_UNREACHABLE, RDMA_CM_EVENT_REJECTED, RDMA_CM_EVENT_ESTABLISHED);
@@ -112,6 +118,7 @@ fn option_numbers_match_the_header() {
     assert!(header.contains(&format!("RDMA_OPTION_ID_TOS={RDMA_OPTION_ID_TOS},")));
     assert!(header.contains(&format!("RDMA_OPTION_ID_AFONLY={RDMA_OPTION_ID_AFONLY},")));
     assert!(header.contains(&format!("RDMA_OPTION_ID_REUSEADDR={RDMA_OPTION_ID_REUSEADDR},")));
+    assert!(header.contains(&format!("RDMA_UDP_QKEY{RDMA_UDP_QKEY:#010x}")));
     assert!(header.contains(&format!("RDMA_OPTION_IB={RDMA_OPTION_IB}}}")));
     assert!(header.contains(&format!("RDMA_OPTION_IB_PATH={RDMA_OPTION_IB_PATH}/")));
 }

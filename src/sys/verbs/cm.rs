@@ -2,7 +2,7 @@
 
 #![allow(unsafe_code)]
 
-use std::ffi::{c_int, c_void};
+use std::ffi::{c_int, c_uint, c_void};
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::{self, NonNull};
@@ -160,9 +160,17 @@ unsafe impl Sync for Id {}
 impl Id {
     /// The id's events will carry `token`.
     pub fn new(channel: &Arc<EventChannel>, token: usize) -> Result<Self, Errno> {
+        Self::in_space(channel, token, RDMA_PS_TCP)
+    }
+
+    pub fn for_datagrams(channel: &Arc<EventChannel>, token: usize) -> Result<Self, Errno> {
+        Self::in_space(channel, token, RDMA_PS_UDP)
+    }
+
+    fn in_space(channel: &Arc<EventChannel>, token: usize, space: c_uint) -> Result<Self, Errno> {
         let (create, mut raw) = (channel.library.call.rdma_create_id, ptr::null_mut());
         // SAFETY: the channel is alive, and the context is never dereferenced.
-        check(unsafe { create(channel.raw.as_ptr(), &mut raw, ptr::without_provenance_mut(token), RDMA_PS_TCP) })?;
+        check(unsafe { create(channel.raw.as_ptr(), &mut raw, ptr::without_provenance_mut(token), space) })?;
         Ok(Self { raw: created(raw)?, channel: channel.clone(), is_native: false })
     }
 
@@ -178,6 +186,11 @@ impl Id {
     pub(super) fn context(&self) -> Option<NonNull<ibv_context>> {
         // SAFETY: the id is alive.
         self.with(|_, id| NonNull::new(unsafe { (*id).verbs }))
+    }
+
+    pub(super) fn port_number(&self) -> u8 {
+        // SAFETY: the id is alive.
+        self.with(|_, id| unsafe { (*id).port_num })
     }
 
     pub fn set_token(&self, token: usize) {

@@ -13,6 +13,7 @@ pub const IBV_FORK_UNNEEDED: c_uint = 2;
 pub const IBV_ACCESS_LOCAL_WRITE: c_int = 1;
 pub const IBV_ACCESS_REMOTE_WRITE: c_int = 2;
 pub const IBV_QPT_RC: c_uint = 2;
+pub const IBV_QPT_UD: c_uint = 4;
 pub const IBV_WR_RDMA_WRITE: c_uint = 0;
 pub const IBV_WR_RDMA_WRITE_WITH_IMM: c_uint = 1;
 pub const IBV_WR_SEND: c_uint = 2;
@@ -22,6 +23,8 @@ pub const IBV_WC_SUCCESS: c_uint = 0;
 pub const IBV_WC_WITH_IMM: c_uint = 2;
 
 pub const RDMA_PS_TCP: c_uint = 0x0106;
+pub const RDMA_PS_UDP: c_uint = 0x0111;
+pub const RDMA_UDP_QKEY: u32 = 0x0123_4567;
 pub const RDMA_OPTION_ID: c_int = 0;
 pub const RDMA_OPTION_ID_TOS: c_int = 0;
 pub const RDMA_OPTION_ID_REUSEADDR: c_int = 1;
@@ -91,6 +94,40 @@ pub struct ibv_cq {
 #[repr(C)]
 pub struct ibv_qp {
     pub context: *mut ibv_context,
+    _objects: [usize; 5],
+    pub handle: u32,
+    pub qp_num: u32,
+}
+
+#[repr(C)]
+pub struct ibv_ah {
+    pub context: *mut ibv_context,
+}
+
+#[repr(C, align(8))]
+#[derive(Default)]
+pub struct ibv_gid {
+    pub raw: [u8; 16],
+}
+
+#[repr(C)]
+pub struct ibv_global_route {
+    pub dgid: ibv_gid,
+    pub flow_label: u32,
+    pub sgid_index: u8,
+    pub hop_limit: u8,
+    pub traffic_class: u8,
+}
+
+#[repr(C)]
+pub struct ibv_ah_attr {
+    pub grh: ibv_global_route,
+    pub dlid: u16,
+    pub sl: u8,
+    pub src_path_bits: u8,
+    pub static_rate: u8,
+    pub is_global: u8,
+    pub port_num: u8,
 }
 
 #[repr(C)]
@@ -139,7 +176,7 @@ pub struct ibv_sge {
     pub lkey: u32,
 }
 
-/// With the `rdma` arm of its unions.
+/// With the `rdma` arm of its unions. The `ud` arm has its handle in `remote_addr` and its queue pair in `rkey`.
 #[repr(C)]
 pub struct ibv_send_wr {
     pub wr_id: u64,
@@ -151,6 +188,7 @@ pub struct ibv_send_wr {
     pub imm_data: [u8; 4],
     pub remote_addr: u64,
     pub rkey: u32,
+    pub remote_qkey: u32,
     pub _other_arms: [u64; 9],
 }
 
@@ -250,6 +288,9 @@ macro_rules! with_functions {
         $consumer! {
             fn ibv_fork_init() -> c_int;
             fn ibv_query_device(*mut ibv_context, *mut ibv_device_attr) -> c_int;
+            fn ibv_query_gid(*mut ibv_context, u8, c_int, *mut ibv_gid) -> c_int;
+            fn ibv_create_ah(*mut ibv_pd, *mut ibv_ah_attr) -> *mut ibv_ah;
+            fn ibv_destroy_ah(*mut ibv_ah) -> c_int;
             fn ibv_alloc_pd(*mut ibv_context) -> *mut ibv_pd;
             fn ibv_dealloc_pd(*mut ibv_pd) -> c_int;
             fn ibv_reg_mr(*mut ibv_pd, *mut c_void, usize, c_int) -> *mut ibv_mr;

@@ -4,6 +4,7 @@
 mod check;
 mod cm;
 mod completion_queue;
+mod datagram;
 mod declarations;
 mod descriptor;
 mod domain;
@@ -19,6 +20,7 @@ use std::ffi::c_int;
 use std::ptr::NonNull;
 
 pub use cm::{Event, EventChannel, EventKind, Id};
+pub use datagram::{AddressHandle, DatagramQueuePair};
 pub use descriptor::{Uninherited, close_inherited};
 pub use domain::Domain;
 pub use library::Library;

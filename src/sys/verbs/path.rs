@@ -3,7 +3,7 @@
 use zerocopy::byteorder::network_endian::U32;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use super::declarations::ibv_sa_path_rec;
+use super::declarations::{ibv_ah_attr, ibv_gid, ibv_global_route, ibv_sa_path_rec};
 
 /// For the connection manager's own packets, as the primary path, and in both directions.
 const USABLE: u32 = 0x01 | 0x02 | 0x08 | 0x20;
@@ -37,6 +37,23 @@ impl Path {
         let paths = || array.chunks(size_of::<Self>()).filter_map(|bytes| Self::read_from_bytes(bytes).ok());
         let chosen = paths().find(|path| path.flags == USABLE).or_else(|| paths().next());
         chosen.filter(|_| array.len().is_multiple_of(size_of::<Self>()))
+    }
+
+    /// All but the index of the source GID.
+    pub(super) fn address(&self, port_num: u8) -> ibv_ah_attr {
+        let (flow_label, hop_limit) =
+            (self.flow_label_and_hop_limit.get() >> 8, self.flow_label_and_hop_limit.get() as u8);
+        let (dgid, traffic_class) = (ibv_gid { raw: self.dgid }, self.traffic_class);
+        ibv_ah_attr {
+            grh: ibv_global_route { dgid, flow_label, sgid_index: 0, hop_limit, traffic_class },
+            dlid: u16::from_be(self.dlid),
+            sl: self.service_level[1],
+            src_path_bits: 0,
+            static_rate: value_of(self.rate),
+            // RoCE has no LIDs, and always needs the routing header.
+            is_global: (hop_limit > 1 || self.dlid == 0).into(),
+            port_num,
+        }
     }
 
     /// In bytes.

@@ -99,6 +99,7 @@ impl QueuePair {
             imm_data,
             remote_addr: remote.address,
             rkey: remote.key,
+            remote_qkey: 0,
             _other_arms: [0; 9],
         };
         // SAFETY: the request is valid during the call, and its bytes lie in a region that outlives the queue pair.

@@ -1,3 +1,4 @@
+mod datagram;
 mod exchange;
 mod iomap;
 mod upstream;
