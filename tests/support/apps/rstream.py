@@ -44,7 +44,9 @@ def run(
     # error when the server finishes first.
     client_mode = "blocking" if mode == "async" and not ends.client.preload else mode
     server = ends.server.serve(["rstream", "-b", address, "-T", mode, *options], port, rdma=rdma)
-    output = ends.client.run(["rstream", "-s", address, "-T", client_mode, *options], timeout=timeout)
+    output = ends.client.run(
+        ["rstream", "-s", address, "-T", client_mode, *options], timeout=timeout
+    )
     # rstream can exit with 0 after a failed transfer, but prints its figures only after a good one.
     number(r"(?m)^custom .* ([\d.]+)$", server.process.finish())
     each_us = number(r"(?m)^custom .* ([\d.]+)$", output)
