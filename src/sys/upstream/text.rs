@@ -25,14 +25,12 @@ impl Config {
             Err(Errno::NOENT) => return,
             Err(error) => return self.complaints.push(format!("ignoring {}: {error}", path.display())),
         };
-        if bytes.contains(&0) {
-            return self.complaints.push(format!("ignoring {}: expected ASCII or UTF-8 text", path.display()));
-        }
         let text = String::from_utf8_lossy(&bytes).replace("\r\n", "\n");
         for (line, number) in text.trim_start_matches(BYTE_ORDER_MARK).split(['\n', '\r']).zip(1..) {
             let content = line.split('#').next().unwrap_or(line).trim();
             if !content.is_empty()
-                && let Err(cause) = apply(content)
+                && let Err(cause) =
+                    if content.contains('\0') { Err("expected ASCII or UTF-8 text".into()) } else { apply(content) }
             {
                 self.complaints.push(format!("ignoring {}:{number}: {cause}", path.display()));
             }
