@@ -49,15 +49,6 @@ fn file_name(path: &[u8]) -> &[u8] {
     path.rsplit(|&byte| byte == b'/').next().unwrap_or(path)
 }
 
-/// The name that the program was started by, without its folder.
-pub fn short_name() -> String {
-    unsafe extern "C" {
-        static program_invocation_short_name: *const libc::c_char;
-    }
-    // SAFETY: glibc sets it to a string before any constructor runs.
-    unsafe { CStr::from_ptr(program_invocation_short_name) }.to_string_lossy().into_owned()
-}
-
 fn own_path() -> Option<&'static [u8]> {
     // SAFETY: all-zero bytes are a valid `Dl_info`, and the name lives as long as this library.
     unsafe {

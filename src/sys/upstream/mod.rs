@@ -84,12 +84,19 @@ pub fn preload_defaults() -> &'static Defaults {
 
 /// Known only once a socket has needed the files.
 #[inline]
+#[expect(dead_code)]
 pub fn polling_time() -> Option<Duration> {
     u32::try_from(POLLING_TIME.load(Relaxed)).ok().map(|time| Duration::from_micros(time.into()))
+}
+
+/// The name that the program was started by, without its folder.
+fn short_name() -> String {
+    let path = PathBuf::from(std::env::args_os().next().unwrap_or_default());
+    path.file_name().unwrap_or_default().to_string_lossy().into_owned()
 }
 
 /// What `preload_config` allows this program.
 pub fn rules() -> &'static Rules {
     static RULES: OnceBox<Rules> = OnceBox::new();
-    RULES.get_or_init(|| load(|config| Rules::read(config, &process::short_name())))
+    RULES.get_or_init(|| load(|config| Rules::read(config, &short_name())))
 }
