@@ -22,6 +22,9 @@ const FINISHED: u64 = 4;
 const LEFT: u64 = 8;
 const COUNT_SHIFT: u32 = 4;
 
+/// After this many calls in one direction, nobody is waiting for a reply: rate counts, not latency.
+const STREAM: u8 = 16;
+
 /// What the peer has announced about the kernel socket.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum KernelNews {
@@ -53,8 +56,9 @@ impl Expectation {
     #[inline(always)]
     pub fn is_outdated(self, segment: &Segment) -> bool {
         let ring = segment.inbound();
-        ring.slot(self.stamp as u32).stamp.load(Relaxed) == self.stamp
-            || ring.shared.bulletin.news.load(Relaxed) != self.news
+        let slot = ring.slot(self.stamp as u32);
+        slot.prefetch(false);
+        slot.stamp.load(Relaxed) == self.stamp || ring.shared.bulletin.news.load(Relaxed) != self.news
     }
 }
 
@@ -72,6 +76,9 @@ pub struct Lane {
     /// When the reader's progress was last checked, with its head and our tail at that time.
     checked: (Ticks, u32, u32),
     cpu: u32,
+    /// Writes since the last read that found something, and the other way round.
+    writes_in_a_row: u8,
+    reads_in_a_row: u8,
 }
 
 impl Lane {
@@ -87,6 +94,8 @@ impl Lane {
             news: 0,
             checked,
             cpu: u32::MAX,
+            writes_in_a_row: 0,
+            reads_in_a_row: 0,
         }
     }
 
@@ -202,8 +211,21 @@ impl Lane {
 
     #[inline]
     pub fn read(&mut self, sink: &mut Sink) -> Result<(), Corrupt> {
+        let (ring, before) = (self.segment.inbound(), sink.done());
+        if self.is_reading_a_stream() {
+            self.reader.look_ahead(ring);
+        }
         // With the door closed the writer has no use for room, and `open` releases it.
-        self.reader.read(self.segment.inbound(), sink, self.reader.is_open())
+        let result = self.reader.read(ring, sink, self.reader.is_open());
+        if sink.done() != before {
+            (self.reads_in_a_row, self.writes_in_a_row) = (self.reads_in_a_row.saturating_add(1), 0);
+        }
+        result
+    }
+
+    #[inline(always)]
+    pub fn is_reading_a_stream(&self) -> bool {
+        self.reads_in_a_row >= STREAM
     }
 
     /// Copies what follows the first `skipped` unread bytes, and leaves it unread.
@@ -272,6 +294,10 @@ impl Lane {
         }
         if self.is_reader_stalled(now) {
             return Err(Obstacle::NoReader);
+        }
+        (self.writes_in_a_row, self.reads_in_a_row) = (self.writes_in_a_row.saturating_add(1), 0);
+        if self.writes_in_a_row >= STREAM {
+            self.writer.look_ahead(self.segment.outbound());
         }
         self.writer.write(self.segment.outbound(), source).map_err(|refusal| match refusal {
             Refusal::Closed => Obstacle::NoReader,

@@ -33,6 +33,13 @@ pub struct Slot {
 unsafe impl Sync for Slot {}
 
 impl Slot {
+    /// Fetches both cache lines at once, rather than the second after the first has been looked at.
+    #[inline(always)]
+    pub fn prefetch(&self, for_writing: bool) {
+        self.inline().prefetch(0, for_writing);
+        self.inline().prefetch(INLINE_BYTES - 1, for_writing);
+    }
+
     #[inline(always)]
     pub fn inline(&self) -> Span<'_> {
         // SAFETY: the cell holds this many bytes, and no reference to them is ever made.

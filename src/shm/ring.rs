@@ -18,6 +18,7 @@ const RECORD_BYTES: usize = 32 * 1024;
 /// Past this point a drained bulk area starts over, which keeps few pages in use, and warm.
 const REWIND_AT: u32 = 8 * 1024;
 const CACHE_LINE: u32 = 64;
+const LOOK_AHEAD: u32 = 8;
 
 #[derive(Clone, Copy)]
 pub struct Ring<'a> {
@@ -99,6 +100,16 @@ impl Reader {
     pub fn notice(&mut self, ring: Ring) -> bool {
         while self.notice_one(ring) {}
         self.known != 0
+    }
+
+    /// Fetches a stream's next records together, rather than one cache miss after another.
+    #[inline(always)]
+    pub fn look_ahead(&mut self, ring: Ring) {
+        if self.known == 0 {
+            while self.notice_one(ring) {
+                ring.slot(self.tail().wrapping_sub(1)).prefetch(false);
+            }
+        }
     }
 
     /// Moves bytes into `sink`. With `release`, the writer gets each record's room back at once.
@@ -206,6 +217,17 @@ impl Writer {
         let start = if rewinds { self.bulk_end.wrapping_add(BULK_BYTES - offset) } else { self.bulk_end };
         let oldest = self.bulk_starts[(self.head % SLOTS) as usize];
         (waiting == 0 || start.wrapping_add(len).wrapping_sub(oldest) <= BULK_BYTES).then_some(start)
+    }
+
+    /// Publishing waits until the slot's cache lines are ours, so a stream takes them early.
+    #[inline(always)]
+    pub fn look_ahead(&mut self, ring: Ring) {
+        if self.tail.wrapping_sub(self.head) + LOOK_AHEAD >= SLOTS && self.tail.is_multiple_of(LOOK_AHEAD) {
+            self.refresh_head(ring);
+        }
+        if self.tail.wrapping_sub(self.head) + LOOK_AHEAD < SLOTS {
+            ring.slot(self.tail.wrapping_add(LOOK_AHEAD)).prefetch(true);
+        }
     }
 
     /// Whether the first record of a write of `len` bytes would fit.

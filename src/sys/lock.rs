@@ -5,7 +5,7 @@
 //! defers signal handlers while it is held.
 #![allow(unsafe_code)]
 
-use super::critical;
+use super::{critical, process};
 use crossbeam_utils::Backoff;
 use parking_lot::lock_api;
 use rustix::thread::futex;
@@ -28,6 +28,12 @@ pub struct OnThisThread(PhantomData<*const ()>);
 impl RawLock {
     #[inline(always)]
     fn take(&self) -> bool {
+        // A locked instruction costs as much as the rest of a small send. Only this thread can
+        // start a second one, and it does so with the word in order.
+        if process::is_single_threaded() && self.0.load(Relaxed) == FREE {
+            self.0.store(HELD, Relaxed);
+            return true;
+        }
         self.0.compare_exchange(FREE, HELD, Acquire, Relaxed).is_ok()
     }
 
@@ -72,7 +78,9 @@ unsafe impl lock_api::RawMutex for RawLock {
 
     #[inline(always)]
     unsafe fn unlock(&self, _: OnThisThread) {
-        if self.0.swap(FREE, Release) == CONTENDED {
+        if process::is_single_threaded() {
+            self.0.store(FREE, Relaxed);
+        } else if self.0.swap(FREE, Release) == CONTENDED {
             let _ = futex::wake(&self.0, futex::Flags::PRIVATE, 1);
         }
         critical::leave();

@@ -30,6 +30,7 @@ pub fn owns_memory() -> bool {
 }
 
 /// True only if the process has never had a second thread.
+#[inline(always)]
 pub fn is_single_threaded() -> bool {
     unsafe extern "C" {
         static __libc_single_threaded: AtomicBool;

@@ -2,12 +2,13 @@
 //!
 //! A look-up may race with the last close. The memory of an object is therefore never freed, only
 //! reused for another of the same type: the reader raises the count unless it is zero, and then
-//! checks that the slot still points there.
+//! checks that the slot still points there. Handles are made and dropped only in critical sections,
+//! so a process with one thread needs no atomic counting.
 #![allow(unsafe_code)]
 
-use super::heap;
 use super::lock::{Guard, Lock};
 use super::slots::Slots;
+use super::{heap, process};
 use std::any::Any;
 use std::cell::UnsafeCell;
 use std::mem::MaybeUninit;
@@ -77,6 +78,10 @@ impl<T: Send + Sync> Table<T> {
             let cell = NonNull::new(slot.load(Acquire))?;
             // SAFETY: cells live for ever.
             let handles = unsafe { &cell.as_ref().handles };
+            if process::is_single_threaded() {
+                handles.store(handles.load(Relaxed) + 1, Relaxed);
+                return Some(Handle(cell));
+            }
             if handles.fetch_update(Acquire, Relaxed, |count| (count != 0).then_some(count + 1)).is_ok() {
                 let handle = Handle(cell);
                 if slot.load(Acquire) == cell.as_ptr() {
@@ -172,7 +177,15 @@ impl<T> Clone for Handle<T> {
 impl<T> Drop for Handle<T> {
     #[inline(always)]
     fn drop(&mut self) {
-        if self.cell().handles.fetch_sub(1, AcqRel) == 1 {
+        let handles = &self.cell().handles;
+        let before = if process::is_single_threaded() {
+            let count = handles.load(Relaxed);
+            handles.store(count - 1, Relaxed);
+            count
+        } else {
+            handles.fetch_sub(1, AcqRel)
+        };
+        if before == 1 {
             self.recycle();
         }
     }

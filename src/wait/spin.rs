@@ -57,6 +57,15 @@ impl Habit {
     }
 }
 
+/// Lets the other end of a stream get ahead. Following on its heels takes each cache line away from
+/// it just before it is written, which costs it more than the whole call.
+pub fn fall_behind() {
+    let start = Ticks::now();
+    while Ticks::now().since(start) < 2 * MICROSECOND {
+        std::hint::spin_loop();
+    }
+}
+
 /// One wait's spin.
 pub struct Spin {
     budget: Duration,

@@ -4,7 +4,7 @@ use super::control::Interest;
 use super::{Set, inbox};
 use crate::mux::pace::Pace;
 use crate::socket::Socket;
-use crate::socket::readiness::{INPUT, Kernel, OUTPUT, Outlook};
+use crate::socket::readiness::{INPUT, Kernel, OUTPUT, Outlook, Spinning};
 use crate::sys::clock::{MILLISECOND, Ticks};
 use crate::sys::settings::settings;
 use crate::sys::table::Handle;
@@ -15,6 +15,8 @@ use std::collections::BTreeSet;
 use std::sync::Weak;
 
 const IDLE_AFTER: u64 = 8 * MILLISECOND;
+/// With many busy connections one turn through them all takes longer than that, but few looks.
+const IDLE_LOOKS: u8 = 32;
 
 /// The state of a one-shot registration. Others are always armed.
 #[derive(Clone, Copy, PartialEq)]
@@ -48,6 +50,7 @@ pub struct Entry {
     pub batch: u32,
     last_busy: Ticks,
     has_had_traffic: bool,
+    empty_looks: u8,
 }
 
 impl Entry {
@@ -69,6 +72,7 @@ impl Entry {
             batch: 0,
             last_busy: Ticks::ZERO,
             has_had_traffic: false,
+            empty_looks: 0,
         }
     }
 
@@ -80,11 +84,20 @@ impl Entry {
     #[inline]
     pub fn is_idle(&mut self, now: Ticks) -> bool {
         if std::mem::take(&mut self.has_had_traffic) {
-            self.last_busy = now;
+            (self.last_busy, self.empty_looks) = (now, 0);
         }
+        self.empty_looks = self.empty_looks.saturating_add(1);
         // A spin that the user has set must find the lane still open at its end. Ticks may run fast.
         let spin = settings().spin.map_or(0, |spin| 3 * spin.as_nanos() as u64);
-        now.since(self.last_busy) >= IDLE_AFTER + spin
+        self.empty_looks >= IDLE_LOOKS && now.since(self.last_busy) >= IDLE_AFTER + spin
+    }
+
+    /// Whether the last outlook still stands, as far as can be told without the socket's lock.
+    /// Whatever else could change it activates the entry, or reaches the kernel.
+    #[inline(always)]
+    pub fn is_unchanged(&self) -> bool {
+        self.outlook.kernel == Kernel::Quiet
+            && matches!(self.outlook.spinning, Spinning::OnLane { expectation, .. } if !self.socket.has_changed(expectation))
     }
 
     /// Records that the batch now has the entry's events.
@@ -219,7 +232,7 @@ impl Entries {
 
     pub fn activate(&mut self, id: u32) {
         let Some(entry) = self.get(id) else { return };
-        entry.has_had_traffic = true;
+        (entry.has_had_traffic, entry.outlook.spinning) = (true, Spinning::Useless);
         if !std::mem::replace(&mut entry.is_active, true) {
             self.active.push(id);
         }

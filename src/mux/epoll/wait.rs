@@ -165,9 +165,10 @@ impl Entries {
         let (mut survey, mut position) = (Survey::default(), 0);
         while let Some(&id) = self.active.get(position) {
             position += 1;
-            let Some(entry) = self.observe(id, |socket, fd, interest| socket.examine(fd, interest, purpose)) else {
-                continue;
-            };
+            if !self.get(id).is_some_and(|entry| entry.is_unchanged()) {
+                self.observe(id, |socket, fd, interest| socket.examine(fd, interest, purpose));
+            }
+            let Some(entry) = self.get(id) else { continue };
             let fires = entry.fires();
             let is_futile =
                 entry.outlook.kernel != Kernel::Quiet && matches!(entry.outlook.spinning, Spinning::Useless);
@@ -253,8 +254,9 @@ impl Entries {
     /// Adds the active entries that fire, starting where the last full batch ended.
     #[inline]
     fn report(&mut self, batch: &mut Batch, has_kernel_said_all: bool) {
-        let (number, count, first) = (self.batch, self.active.len(), self.turn);
-        for position in (first..first + count).map(|position| position % count) {
+        let (number, count) = (self.batch, self.active.len());
+        let first = self.turn.min(count);
+        for position in (first..count).chain(0..first) {
             if batch.len == batch.events.len() {
                 self.turn = position;
                 break;

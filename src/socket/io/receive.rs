@@ -126,7 +126,11 @@ fn receive_with_lane<'a>(
             break;
         }
         let expectation = express.lane.expectation();
+        let is_stream = express.lane.is_reading_a_stream() && !spin.has_begun();
         drop(state);
+        if is_stream {
+            wait::spin::fall_behind();
+        }
         let changed = spin.until(*interruptions, || socket.has_changed(expectation));
         if !changed && interruptions.occurred() {
             return conclude(socket, sink.done(), Err(Errno::INTR));

@@ -11,7 +11,7 @@ use crate::sys::kernel::Rest;
 use crate::sys::lock::Guard;
 use crate::sys::signal::Interruptions;
 use crate::sys::{Errno, Fd, Result, critical};
-use crate::wait::spin::Spin;
+use crate::wait::spin::{Spin, fall_behind};
 use libc::{MSG_FASTOPEN, MSG_NOSIGNAL, MSG_OOB, c_int};
 use std::time::Duration;
 
@@ -94,6 +94,7 @@ fn send_with_lane<'a>(
         }
         let (since, interruptions) = (*since, *interruptions);
         drop(state);
+        fall_behind();
         let mut advanced = false;
         while !advanced && !spin.is_over() {
             advanced = spin.round(|| segment.reader_progress() != progress);
