@@ -54,11 +54,12 @@ def run_udpong(server, client, count, options):
 def test_udpong(rdma_host, rdma_peer, pytestconfig, full):
     has_datagrams = pytestconfig.getoption("rdma_device") != "siw"
     for mode in ["blocking", "async", "nonblocking"] if full else ["async"]:
-        for echo in ([], ["-T", "echo"]):
-            with rdma_peer.sending_rdma(packets=100 * has_datagrams):
-                log = run_udpong(rdma_host, rdma_peer, 1000, ["-T", mode, *echo])
-            log.assert_carried("rdma" if has_datagrams else "tcp", share=0.1)
+        with rdma_peer.sending_rdma(packets=100 * has_datagrams):
+            log = run_udpong(rdma_host, rdma_peer, 3000, ["-T", mode])
+        log.assert_carried("rdma" if has_datagrams else "tcp", share=0.1)
+        # Few: it repeats what is not echoed within 1 ms, and each copy then circulates for good.
+        run_udpong(rdma_host, rdma_peer, 10, ["-T", mode, "-T", "echo"])
 
 
 def test_udpong_without_a_device(host):
-    assert run_udpong(host, host, 1000, ["-T", "echo"]).reasons == {"udp"}
+    assert run_udpong(host, host, 100, ["-T", "echo"]).reasons == {"udp"}

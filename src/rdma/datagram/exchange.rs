@@ -22,6 +22,9 @@ use crate::sys::{Errno, Fd, Result, kernel};
 /// While RDMA keeps a socket busy, one call in this many looks at UDP.
 const UDP_INTERVAL: u8 = 16;
 
+/// Each call empties the receive slots into the queue, so that must hold several rounds of them.
+const QUEUED_PER_SLOT: usize = 8;
+
 struct Queued {
     source: SocketAddr,
     way: Way,
@@ -58,7 +61,7 @@ impl Exchange {
             local: net::getsockname(&udp)?.try_into()?,
             udp,
             set,
-            capacity: 2 * port::depths(&options, u32::MAX).1,
+            capacity: QUEUED_PER_SLOT * port::depths(&options, u32::MAX).1,
             options,
             fabric: Fabric::default(),
             connected: None,
@@ -72,7 +75,9 @@ impl Exchange {
             error: None,
             changed: false,
         };
-        exchange.read_addresses().map(|()| exchange)
+        exchange.read_addresses()?;
+        exchange.fabric.prepare(unmapped(exchange.local), &exchange.options, exchange.set.as_fd());
+        Ok(exchange)
     }
 
     pub fn read_addresses(&mut self) -> Result<()> {

@@ -71,33 +71,44 @@ impl Fabric {
             confirmed: clock::now(),
         };
         let source = self.peers.entry(peer).or_insert_with(new_peer).source;
-        if !self.ports.contains_key(&source) {
-            let address = SocketAddr::new(source, local.port());
-            let port = self
-                .open(address, options, set)
-                .inspect_err(|error| info!("datagrams from {address} use UDP alone: {error}"));
-            self.ports.insert(source, port.ok());
-        }
+        self.ensure_port(SocketAddr::new(source, local.port()), options, set);
         (source, self.port(source).map(|port| port.queue_pair.number()))
     }
 
+    /// Does the slow part of the set-up now, so that the first datagram is not kept waiting for it.
+    pub fn prepare(&mut self, local: SocketAddr, options: &Options, set: BorrowedFd) {
+        match local.ip().is_unspecified() {
+            _ if local.port() == 0 => {}
+            true => drop(self.channel(set)),
+            false => self.ensure_port(local, options, set),
+        }
+    }
+
+    fn ensure_port(&mut self, address: SocketAddr, options: &Options, set: BorrowedFd) {
+        if !self.ports.contains_key(&address.ip()) {
+            let port = self.open(address, options, set);
+            let port = port.inspect_err(|error| info!("datagrams from {address} use UDP alone: {error}"));
+            self.ports.insert(address.ip(), port.ok());
+        }
+    }
+
     fn open(&mut self, address: SocketAddr, options: &Options, set: BorrowedFd) -> Result<Port> {
-        if !settings().transports.rdma || address.ip().is_loopback() || address.ip().is_unspecified() {
+        if address.ip().is_loopback() || address.ip().is_unspecified() {
             return Err(Errno::NODEV);
         }
-        let watch = |fd: BorrowedFd| epoll::add(set, fd, EventData::new_u64(0), EventFlags::IN);
-        let channel = match &self.channel {
-            Some(channel) => channel,
-            None => {
-                let library = Host::current().library()?;
-                library.refresh_devices()?;
-                let channel = EventChannel::new(library)?;
-                watch(channel.fd())?;
-                self.channel.insert(Arc::new(channel))
-            }
-        };
-        let port = Port::open(channel, address, options)?;
-        watch(port.queue_pair.channel()).map(|()| port)
+        let port = Port::open(&self.channel(set)?, address, options)?;
+        watch(set, port.queue_pair.channel()).map(|()| port)
+    }
+
+    fn channel(&mut self, set: BorrowedFd) -> Result<Arc<EventChannel>> {
+        if self.channel.is_none() && settings().transports.rdma {
+            let library = Host::current().library()?;
+            library.refresh_devices()?;
+            let channel = EventChannel::new(library)?;
+            watch(set, channel.fd())?;
+            self.channel = Some(Arc::new(channel));
+        }
+        self.channel.clone().ok_or(Errno::NODEV)
     }
 
     fn port(&mut self, source: IpAddr) -> Option<&mut Port> {
@@ -192,6 +203,10 @@ impl Fabric {
             port.take_if(|port| action(port).is_err());
         }
     }
+}
+
+fn watch(set: BorrowedFd, fd: BorrowedFd) -> Result<()> {
+    epoll::add(set, fd, EventData::new_u64(0), EventFlags::IN)
 }
 
 /// The address that the kernel sends from, or the wildcard if it has no route.

@@ -20,6 +20,9 @@ use crate::sys::memory::Mapping;
 /// The id of every send. That of a receive is the offset of its buffer.
 const SEND: u64 = u64::MAX;
 
+/// The entries of one GID are added together, so they lie close.
+const VERSIONS_APART: usize = 16;
+
 pub struct AddressHandle {
     raw: NonNull<ibv_ah>,
     domain: Arc<Domain>,
@@ -98,8 +101,9 @@ impl DatagramQueuePair {
                 unsafe { (domain.library.call.ibv_query_gid)(domain.context.as_ptr(), port, index.into(), &mut entry) };
             (result == 0).then_some((index, entry.raw))
         };
-        let (index, _) =
-            (0..=u8::MAX).map_while(entry).filter(|(_, entry)| *entry == gid).last().ok_or(Errno::NOENT)?;
+        let mut table = (0..=u8::MAX).map_while(entry);
+        let (first, _) = table.find(|(_, entry)| *entry == gid).ok_or(Errno::NOENT)?;
+        let index = table.take(VERSIONS_APART).filter(|(_, entry)| *entry == gid).last().map_or(first, |(index, _)| index);
         self.source = Some((gid, index));
         Ok(index)
     }
