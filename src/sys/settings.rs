@@ -33,7 +33,7 @@ pub struct Settings {
     /// Without a value, the call that made the socket decides.
     pub connect: Option<Connect>,
     pub promote_after: Option<u64>,
-    pub spin: Option<Duration>,
+    spin: Option<Duration>,
     pub rdma_tos: Option<u8>,
     pub gate: GateMode,
     pub log: Level,
@@ -70,6 +70,12 @@ impl<F: Fn(&str) -> Option<String>> Parser<F> {
 }
 
 impl Settings {
+    /// The user's choice of spin: ours, or else that of upstream's files.
+    #[inline]
+    pub fn given_spin(&self) -> Option<Duration> {
+        self.spin.or_else(super::upstream::polling_time)
+    }
+
     /// Returns the settings, and a complaint about each value that the default replaced.
     fn parse(variable: impl Fn(&str) -> Option<String>) -> (Self, Vec<String>) {
         let mut parser = Parser { variable, complaints: Vec::new() };

@@ -31,7 +31,7 @@ impl Habit {
     #[inline]
     pub fn budget(self, peer_can_run: bool) -> Duration {
         let adaptive = if peer_can_run && self.abstain == 0 { USUAL_BUDGET } else { Duration::ZERO };
-        settings().spin.unwrap_or(adaptive)
+        settings().given_spin().unwrap_or(adaptive)
     }
 
     #[inline]

@@ -88,7 +88,7 @@ impl Entry {
         }
         self.empty_looks = self.empty_looks.saturating_add(1);
         // A spin that the user has set must find the lane still open at its end. Ticks may run fast.
-        let spin = settings().spin.map_or(0, |spin| 3 * spin.as_nanos() as u64);
+        let spin = settings().given_spin().map_or(0, |spin| 3 * spin.as_nanos() as u64);
         self.empty_looks >= IDLE_LOOKS && now.since(self.last_busy) >= IDLE_AFTER + spin
     }
 

@@ -84,7 +84,6 @@ pub fn preload_defaults() -> &'static Defaults {
 
 /// Known only once a socket has needed the files.
 #[inline]
-#[expect(dead_code)]
 pub fn polling_time() -> Option<Duration> {
     u32::try_from(POLLING_TIME.load(Relaxed)).ok().map(|time| Duration::from_micros(time.into()))
 }

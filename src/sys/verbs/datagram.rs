@@ -103,7 +103,8 @@ impl DatagramQueuePair {
         };
         let mut table = (0..=u8::MAX).map_while(entry);
         let (first, _) = table.find(|(_, entry)| *entry == gid).ok_or(Errno::NOENT)?;
-        let index = table.take(VERSIONS_APART).filter(|(_, entry)| *entry == gid).last().map_or(first, |(index, _)| index);
+        let index =
+            table.take(VERSIONS_APART).filter(|(_, entry)| *entry == gid).last().map_or(first, |(index, _)| index);
         self.source = Some((gid, index));
         Ok(index)
     }
