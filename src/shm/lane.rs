@@ -58,7 +58,10 @@ impl Expectation {
         let ring = segment.inbound();
         let slot = ring.slot(self.stamp as u32);
         slot.prefetch(false);
-        slot.stamp.load(Relaxed) == self.stamp || ring.shared.bulletin.news.load(Relaxed) != self.news
+        // The program may have read on by itself, until a later lap has overwritten the awaited record.
+        let stamp = slot.stamp.load(Relaxed);
+        let has_come = stamp >> 32 == self.stamp >> 32 && (stamp as u32).wrapping_sub(self.stamp as u32) as i32 >= 0;
+        has_come || ring.shared.bulletin.news.load(Relaxed) != self.news
     }
 }
 
@@ -215,8 +218,8 @@ impl Lane {
         if self.is_reading_a_stream() {
             self.reader.look_ahead(ring);
         }
-        // With the door closed the writer has no use for room, and `open` releases it.
-        let result = self.reader.read(ring, sink, self.reader.is_open());
+        // While we are away, several processes may each have a reader of their own.
+        let result = self.reader.read(ring, sink, self.flags & HERE != 0);
         if sink.done() != before {
             (self.reads_in_a_row, self.writes_in_a_row) = (self.reads_in_a_row.saturating_add(1), 0);
         }

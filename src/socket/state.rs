@@ -6,7 +6,7 @@ use super::readiness::Registration;
 use crate::rdma;
 use crate::sys::private::PrivateFd;
 use crate::sys::tcp::Addresses;
-use crate::sys::{Errno, Fd};
+use crate::sys::{Errno, Fd, process, thread};
 use smallvec::SmallVec;
 
 pub struct State {
@@ -16,6 +16,8 @@ pub struct State {
     pub keeper: Option<PrivateFd>,
     /// Handles that belonged to threads which a fork has left behind.
     pub orphaned_handles: usize,
+    /// The thread whose vfork child has closed one of `fds`, which the table does not show.
+    pub closed_in_vfork_of: usize,
     pub registrations: SmallVec<[Registration; 1]>,
 
     pub nonblocking: bool,
@@ -57,6 +59,7 @@ impl State {
             fds: SmallVec::from_elem(fd, 1),
             keeper: None,
             orphaned_handles: 0,
+            closed_in_vfork_of: 0,
             registrations: SmallVec::new(),
             nonblocking,
             rdma_first,
@@ -77,6 +80,18 @@ impl State {
             sleeps: 0,
             gate_wakeups: 0,
         }
+    }
+
+    /// Whether `fd` still refers to this socket for the caller.
+    #[inline]
+    pub fn is_named_by(&mut self, fd: Fd) -> bool {
+        if self.closed_in_vfork_of == thread::identity() {
+            if !process::owns_memory() {
+                return false;
+            }
+            self.closed_in_vfork_of = 0;
+        }
+        self.fds.contains(&fd)
     }
 
     /// A number that still refers to this socket: `fd`, unless another thread has closed that.

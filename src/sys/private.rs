@@ -98,8 +98,10 @@ impl AsFd for PrivateFd {
 
 impl Drop for PrivateFd {
     fn drop(&mut self) {
-        let _changes = lock();
+        let changes = lock();
         forget(self.raw());
+        // The close of a socket can linger.
+        drop(changes);
         // SAFETY: we own the descriptor, and nothing borrows it any more.
         unsafe { rustix::io::close(self.raw()) };
     }

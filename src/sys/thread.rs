@@ -82,6 +82,12 @@ pub fn kernel_calls() -> u32 {
     local().kernel_calls.load(Relaxed)
 }
 
+/// Never zero. A vfork child has the identity of the thread that it has suspended.
+#[inline(always)]
+pub fn identity() -> usize {
+    std::ptr::from_ref(local()).addr()
+}
+
 /// The processor that runs the calling thread.
 pub fn current_cpu() -> u32 {
     // SAFETY: takes no arguments and has no preconditions.

@@ -139,6 +139,7 @@ pub struct Entries {
     /// Finds the entries behind a kernel event. Holds only those whose events we must know of.
     index: BTreeSet<(u64, u32)>,
     pub nested: Vec<Weak<Set>>,
+    pub has_been_active: bool,
     pub has_been_forked: bool,
     pub has_rdma: bool,
     pub batch: u32,
@@ -158,6 +159,7 @@ impl Entries {
             dirty: Vec::new(),
             index: BTreeSet::new(),
             nested: Vec::new(),
+            has_been_active: false,
             has_been_forked: false,
             has_rdma: false,
             batch: 0,
@@ -235,6 +237,7 @@ impl Entries {
         (entry.has_had_traffic, entry.outlook.spinning) = (true, Spinning::Useless);
         if !std::mem::replace(&mut entry.is_active, true) {
             self.active.push(id);
+            self.has_been_active = true;
         }
         self.index(id);
     }

@@ -54,11 +54,13 @@ pub fn wait(
     critical::interruption_point();
     set.refresh_nested();
     let (mut batch, mut vigil) = (Batch { events, len: 0 }, Vigil::new(terms));
+    let mut is_last_look = false;
     loop {
         let (mut entries, now) = (set.entries.lock(), Ticks::now());
         entries.batch = entries.batch.wrapping_add(1);
         entries.collect_mail(set);
-        let purpose = vigil.purpose(entries.habit, Purpose::Watch);
+        // A failed try to open a lane leaves mail, which would keep an expired wait going round.
+        let purpose = if is_last_look { Purpose::Glance } else { vigil.purpose(entries.habit, Purpose::Watch) };
         let survey = entries.survey(purpose, now);
         // With nothing to add, even a wait without a timeout is the program's own call.
         let is_kernels_alone = entries.active.is_empty() && !entries.has_rdma && !vigil.has_waited();
@@ -78,6 +80,7 @@ pub fn wait(
             }
         } else {
             let has_expired = survey.ready == 0 && terms.has_expired();
+            is_last_look = has_expired;
             if survey.must_ask_kernel || has_expired || entries.pace.is_due(now) {
                 has_kernel_said_all = entries.ask_kernel(set, &mut batch, survey.ready)?;
             }
@@ -221,7 +224,8 @@ impl Entries {
                 batch.push(events | ours, data);
             }
         }
-        if had_news && !self.active.is_empty() {
+        // Even an event that we knew of may be the only edge of a dead peer's FIN.
+        if batch.len != 0 && self.has_been_active {
             note_kernel_events();
         }
         had_news

@@ -8,7 +8,9 @@ use crate::sys::{Errno, Fd, Result, critical, kernel};
 use crate::wait;
 use libc::{MSG_NOSIGNAL, MSG_PEEK, POLLOUT, pollfd};
 use rustix::fs::{self, FileType, OFlags, SeekFrom};
+use rustix::io::{ReadWriteFlags, pwritev2};
 use std::cell::Cell;
+use std::io::IoSlice;
 
 const FILE_CHUNK: usize = 64 * 1024;
 /// A writable pipe takes this much without blocking.
@@ -102,8 +104,9 @@ pub fn splice_out(socket: &Socket, fd: Fd, pipe: Fd, len: usize, blocks: bool, o
             let mut sink = Sink::from_slice(&mut bytes[..PIPE_BUF.min(len - done)]);
             state.take_from_ring(fd, &mut sink, MSG_PEEK)?;
             let count = sink.done();
-            let written = match rustix::io::write(pipe, &bytes[..count]) {
+            let written = match write_now(pipe, &bytes[..count]) {
                 Ok(written) => written,
+                Err(Errno::AGAIN) => break,
                 Err(error) if done == 0 => return Err(error),
                 Err(_) => break,
             };
@@ -124,5 +127,13 @@ pub fn splice_out(socket: &Socket, fd: Fd, pipe: Fd, len: usize, blocks: bool, o
         if waited.is_err() && !interruptions.allow_restart() {
             return waited;
         }
+    }
+}
+
+/// Another writer may have filled the pipe since it was seen to have room.
+fn write_now(pipe: Fd, bytes: &[u8]) -> Result<usize> {
+    match pwritev2(pipe, &[IoSlice::new(bytes)], u64::MAX, ReadWriteFlags::NOWAIT) {
+        Err(Errno::OPNOTSUPP) => rustix::io::write(pipe, bytes),
+        result => result,
     }
 }

@@ -96,6 +96,14 @@ impl State {
     }
 }
 
+/// Another thread closed the descriptor before this call got going, so the call comes second. The
+/// JVM relies on that: it replaces the descriptor and sends one signal, which may be spent by now.
+#[cold]
+fn after_close(state: Guard<State>, original: super::Original) -> Result<usize> {
+    drop(state);
+    wait::sleep((), |()| original())
+}
+
 /// What a call returns that has moved `done` bytes before it met `last`.
 fn conclude(socket: &Socket, done: usize, last: Result<usize>) -> Result<usize> {
     match last {

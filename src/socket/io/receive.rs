@@ -1,6 +1,6 @@
 //! Receiving: the ring first, then the kernel.
 
-use super::{Transfer, conclude, through_kernel};
+use super::{Transfer, after_close, conclude, through_kernel};
 use crate::shm::KernelNews;
 use crate::socket::path::Reason;
 use crate::socket::state::State;
@@ -41,6 +41,9 @@ pub fn receive(socket: &Socket, fd: Fd, sink: Result<Sink>, flags: c_int, origin
         };
     }
     let mut state = socket.state.lock();
+    if !state.is_named_by(fd) {
+        return after_close(state, original);
+    }
     state.waits_seen |= state.blocks(flags);
     if state.express.is_none() {
         if let Some(error) = state.deferred_error.take() {

@@ -1,6 +1,6 @@
 //! Sending: the ring while the reader is looking, and the kernel otherwise.
 
-use super::{Transfer, conclude, through_kernel};
+use super::{Transfer, after_close, conclude, through_kernel};
 use crate::shm::Obstacle;
 use crate::socket::path::Reason;
 use crate::socket::state::State;
@@ -34,6 +34,10 @@ pub fn send(
         return direct.send(socket, fd, &mut source?, flags);
     }
     let mut state = socket.state.lock();
+    let original = match original {
+        Some(original) if !state.is_named_by(fd) => return after_close(state, original),
+        original => original,
+    };
     if flags & MSG_OOB != 0 {
         state.pin(fd, Reason::UrgentData);
     }

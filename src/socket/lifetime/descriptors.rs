@@ -7,7 +7,7 @@ use crate::socket::state::State;
 use crate::socket::{SOCKETS, Socket, report};
 use crate::sys::private::{self, PrivateFd};
 use crate::sys::table::Handle;
-use crate::sys::{Fd, process, tcp};
+use crate::sys::{Fd, process, tcp, thread};
 use libc::c_int;
 
 /// What a new socket starts with.
@@ -72,6 +72,8 @@ pub fn duplicated(socket: &Handle<Socket>, fd: Fd, new: Fd) {
 pub fn closing(fd: Fd) {
     if SOCKETS.contains(fd.0) && process::owns_memory() {
         release(fd, true);
+    } else if let Some(socket) = SOCKETS.get(fd.0) {
+        socket.state.lock().closed_in_vfork_of = thread::identity();
     }
 }
 
@@ -95,6 +97,12 @@ fn release(fd: Fd, is_still_open: bool) {
     state.fds.retain(|known| *known != fd);
     if !state.fds.is_empty() {
         return;
+    }
+    if !is_last {
+        // Another thread has closed the other descriptor meanwhile.
+        drop(state);
+        registrations.iter().for_each(|registration| registration.watcher.closing(registration.entry, &socket, true));
+        state = socket.state.lock();
     }
     let fd = if is_still_open { fd } else { Fd(-1) };
     if socket.is_attended() && socket.count() > 1 + state.orphaned_handles {

@@ -1,0 +1,66 @@
+/* Rare orders of events that once went wrong. */
+#include <sys/wait.h>
+
+#include "epoll_set.h"
+#include "remote.h"
+
+CASE(epoll_reports_bytes_after_a_lap_of_plain_reads)
+{
+    struct pair pair = pair_fast();
+    int set = set_with(pair.server.fd, EPOLLIN);
+    for (int lap = 0; lap < 40; lap++) {
+        CHECK_EQ(epoll_wait(set, &(struct epoll_event){0}, 1, 0), 0);
+        ping_pong(&pair, 200);
+        deliver(&pair.client, &pair.server, 1);
+        EXPECT_EVENT(set, pair.server.fd, EPOLLIN);
+        end_receive(&pair.server, 1);
+    }
+    finish_fast(&pair);
+}
+
+CASE(wait_without_a_timeout_ends_beside_a_polled_set)
+{
+    struct pair held = pair_with_unread(), twice = pair_fast();
+    int set = set_with(held.server.fd, EPOLLIN | EPOLLET);
+    control(set, EPOLL_CTL_ADD, twice.server.fd, EPOLLIN);
+    CHECK_EQ(poll_one(set_with(twice.server.fd, EPOLLIN), POLLIN, 0), 0);
+    EXPECT_EVENT(set, held.server.fd, EPOLLIN);
+    EXPECT_NO_EVENT(set);
+    finish_fast(&held);
+}
+
+static void send_and_die(struct end *end)
+{
+    end_receive(end, UNREAD + 1);
+    end_send(end, MESSAGE);
+    raise(SIGKILL);
+}
+
+CASE(edge_triggered_reader_finds_the_end_after_a_kill)
+{
+    struct remote remote = remote_start(send_and_die);
+    int fd = remote.end.fd, set = set_with(fd, EPOLLIN | EPOLLET);
+    end_receive(&remote.end, UNREAD);
+    expect_nothing_to_read(fd);
+    end_send(&remote.end, 1);
+    await_killed(remote.process, SIGKILL);
+    CHECK(poll_one(fd, POLLRDHUP, LONG_WAIT_MS) & POLLRDHUP);
+    AWAIT_EVENT(set, fd, EPOLLIN);
+    end_receive(&remote.end, MESSAGE);
+    CHECK_EQ(recv(fd, &(char){0}, 1, MSG_DONTWAIT), 0);
+}
+
+CASE(vfork_child_writes_to_a_pipe_that_took_the_number_of_a_socket)
+{
+    struct pair pair = pair_with_unread();
+    int report[2];
+    CHECK_OK(pipe2(report, O_NONBLOCK));
+    pid_t child = vfork();
+    if (child == 0) {
+        dup2(report[1], pair.server.fd);
+        _exit(write(pair.server.fd, "x", 1) != 1);
+    }
+    await_success(child);
+    CHECK_EQ(read(report[0], &(char){0}, 1), 1);
+    finish_fast(&pair);
+}
