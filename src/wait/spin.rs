@@ -10,8 +10,9 @@ use std::time::{Duration, Instant};
 const USUAL_BUDGET: Duration = Duration::from_micros(60);
 /// How long a spin goes without a full look, which sees what other threads and the kernel did.
 const SLICE: Duration = Duration::from_micros(200);
-/// A wait that took longer than this, sleep included, would not have been caught by a spin.
-const SHORT_WAIT: u64 = 90 * MICROSECOND;
+/// A wait that took longer than this, sleep included, shows a connection too idle to spin for. It is
+/// generous, because two sleeping ends on a slow machine take many budgets for one round trip.
+const SHORT_WAIT: u64 = 1000 * MICROSECOND;
 /// Failed spins that are forgiven before any wait goes without one.
 const FORGIVEN: u8 = 2;
 const MOST_MISSES: u8 = FORGIVEN + 8;
