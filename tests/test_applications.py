@@ -31,9 +31,10 @@ def random_file(host, size):
 
 @pytest.mark.parametrize("options", [[], ["--reverse", "-P", 3]], ids=["upload", "downloads"])
 def test_iperf3(ends, options):
-    result = iperf3.run(ends.client, iperf3.serve(ends.server), "--bytes", "1G", *options)
+    ends = ends.apart()
+    result = iperf3.run(ends.client, iperf3.serve(ends.server), "--bytes", "4G", *options)
     # iperf3 stops counting when the sender is done, with some bytes still in flight.
-    assert result.operations > 8
+    assert result.operations > 33
     ends.assert_local_path()
 
 
@@ -132,7 +133,7 @@ def echo_through_socat(ends, host, program, size):
 
 
 def test_socat_forks_and_runs_cat(ends, host):
-    echo_through_socat(ends, host, "EXEC:cat", 32 * MIB)
+    echo_through_socat(ends.apart(), host, "EXEC:cat", 32 * MIB)
     ends.assert_local_path()
 
 

@@ -1,6 +1,7 @@
 """One end of a connection: a host, with or without the library, on chosen CPUs or any."""
 
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, replace
 
 from .host import HANG_LIMIT, Command, Host, Preload, Process, wait_until
 from .log import Log
@@ -79,6 +80,11 @@ class Ends:
     def assert_only_tcp(self) -> None:
         self.server.log().assert_only_tcp()
         self.client.log().assert_only_tcp()
+
+    def apart(self) -> "Ends":
+        """On a core each. A bulk flow returns to the ring only while its reader can run too."""
+        first, *_, last = sorted(os.sched_getaffinity(0)) * 2
+        return Ends(replace(self.server, cpus=str(first)), replace(self.client, cpus=str(last)))
 
     def assert_local_path(self) -> None:
         """On one host: shared memory when both ends have the library, and else TCP alone."""
