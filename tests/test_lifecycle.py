@@ -124,7 +124,10 @@ def valgrind_cases(name, full):
         # The other cases measure memory or context switches, which would be valgrind's own.
         return ["connections_come_and_go", "many_processes"]
     # valgrind's own signal delivery fails these two, even without the library.
-    cases = [case for case in Suite(name).cases if case not in ("storm_nodefer", "storm_onstack")]
+    unfit = {"storm_nodefer", "storm_onstack"}
+    # It also ignores the mask that holds signals back behind a deferred one, and so their order.
+    unfit.add("storm_siginfo")
+    cases = [case for case in Suite(name).cases if case not in unfit]
     return cases if full else cases[::13]
 
 
