@@ -214,8 +214,11 @@ DIRECT_CASE(common_options_read_back)
     CHECK_EQ(get_option(fd, SOL_SOCKET, SO_KEEPALIVE), 0);
     set_option(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
     CHECK_EQ(get_option(fd, SOL_SOCKET, SO_KEEPALIVE), 1);
+    /* A direct rsocket's buffers are fixed once it is connected, as in rdma-core. */
+    int before = get_option(fd, SOL_SOCKET, SO_SNDBUF);
     set_option(fd, SOL_SOCKET, SO_SNDBUF, 32 * 1024);
-    CHECK_EQ(get_option(fd, SOL_SOCKET, SO_SNDBUF), 64 * 1024);
+    CHECK_EQ(get_option(fd, SOL_SOCKET, SO_SNDBUF),
+             path_expected() == PATH_RDMA ? before : 64 * 1024);
     struct stat status;
     CHECK_OK(fstat(fd, &status));
     CHECK(S_ISSOCK(status.st_mode));
