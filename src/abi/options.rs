@@ -94,8 +94,8 @@ export! {
                 length.map(|length| length.map(|length| value.write_unaligned(length as c_int)).map(|()| 0))
             }
             // The kernel goes first: once it has bytes, the ring no longer grows.
-            FIONREAD => socket::with(fd, |socket| checked().inspect(|_| amend(&|count| count.saturating_add(io::unread(socket, fd) as c_int)))),
-            SIOCATMARK => socket::with(fd, |socket| checked().inspect(|_| amend(&|at| c_int::from(at != 0 && io::unread(socket, fd) == 0)))),
+            FIONREAD => socket::with(fd, |socket| checked().inspect(|_| amend(&|count| io::unread(socket, fd, count as usize) as c_int))),
+            SIOCATMARK => socket::with(fd, |socket| checked().inspect(|_| amend(&|at| c_int::from(at != 0 && !io::has_bytes_first(socket, fd))))),
             SIOCOUTQ | SIOCOUTQNSD => {
                 socket::with(fd, |socket| checked().inspect(|_| amend(&|count| count.saturating_add(options::unsent(socket, fd) as c_int))))
             }
@@ -108,6 +108,6 @@ export! {
 
     fn sockatmark(fd: c_int) -> c_int {
         let at_mark = real::sockatmark(fd);
-        if at_mark == 1 && socket::with(Fd(fd), |socket| io::unread(socket, Fd(fd))).is_some_and(|unread| unread != 0) { 0 } else { at_mark }
+        if at_mark == 1 && socket::with(Fd(fd), |socket| io::has_bytes_first(socket, Fd(fd))) == Some(true) { 0 } else { at_mark }
     }
 }

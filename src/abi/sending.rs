@@ -177,7 +177,7 @@ export! {
         let ours = (from_offset.is_null() && to_offset.is_null()).then(|| {
             let blocks = flags & libc::SPLICE_F_NONBLOCK == 0;
             socket::with(Fd(from), |socket| io::splice_out(socket, Fd(from), Fd(to), len, blocks, &mut checked))
-                .or_else(|| socket::with(Fd(to), |socket| io::splice_in(socket, Fd(to), &mut checked)))
+                .or_else(|| socket::with(Fd(to), |socket| io::splice_in(socket, Fd(to), Fd(from), len, blocks, &mut checked)))
         });
         ours.flatten().map_or_else(|| pass_on(original), to_size)
     }

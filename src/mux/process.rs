@@ -3,7 +3,7 @@
 use super::epoll::{self, SETS};
 use crate::rdma;
 use crate::socket::lifetime::{self, process as sockets};
-use crate::socket::{Reason, SOCKETS};
+use crate::socket::{Reason, SOCKETS, promoted};
 use crate::sys::{critical, heap, private, process, signal};
 use crate::wait::gate;
 use std::any::Any;
@@ -40,6 +40,8 @@ pub fn before_fork() {
     epoll::prepare_fork(&sets);
     held.0.extend(sets.iter().map(epoll::hold_entries));
     held.0.extend(all_sockets.iter().map(sockets::hold_state));
+    held.0.extend(all_sockets.iter().map(sockets::hold_promoted));
+    held.0.push(Box::new(promoted::freeze()));
     held.0.extend(all_sockets.iter().map(sockets::hold_notifier));
     held.0.extend(sets.iter().map(epoll::hold_inbox));
     #[cfg(not(loom))]
@@ -68,7 +70,7 @@ pub fn after_fork_in_child() {
 
 /// Wraps a call that replaces the program, and undoes its preparations if it returns.
 pub fn around_exec<R>(exec: impl FnOnce() -> R) -> R {
-    if critical::is_open() || !super::poll::may_concern_us() {
+    if critical::is_open() || !(super::poll::may_concern_us() || gate::exists()) {
         return exec();
     }
     // A vfork child must leave nothing behind in its parent's memory, not even a clean-up handler.
@@ -89,7 +91,7 @@ pub fn before_spawn() {
 }
 
 pub fn before_exit() {
-    let has_work = !SOCKETS.is_empty() || gate::exists();
+    let has_work = !SOCKETS.is_empty() || gate::exists() || promoted::is_attending();
     if has_work && !critical::is_open() && process::owns_memory() {
         critical::section(|| {
             sockets::before_exit();

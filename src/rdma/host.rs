@@ -1,6 +1,6 @@
 //! The RDMA state of one process. A forked child abandons its parent's and starts afresh.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
 
@@ -19,6 +19,7 @@ static FIRST: OnceBox<Host> = OnceBox::new();
 #[derive(Default)]
 pub struct Host {
     pub destinations: Lock<Destinations>,
+    pub promoted_links: AtomicU64,
     library: Lock<Option<std::result::Result<&'static Library, String>>>,
     worker: Lock<Worker>,
     inherited: AtomicBool,

@@ -2,7 +2,8 @@
 //!
 //! No call here blocks. From the top: [`Stream`] and [`Listener`]; `connection`, which gives them TCP's
 //! behaviour; `service`, the one background thread; `cm`, which sets connections up; `transport`, which
-//! moves bytes on a queue pair; and `protocol`, which decides what may be sent.
+//! moves bytes on a queue pair; and `protocol`, which decides what may be sent. `promotion` puts such a
+//! stream beside a TCP connection.
 
 mod cm;
 mod connection;
@@ -10,6 +11,7 @@ mod datagram;
 mod host;
 mod listener;
 mod options;
+pub mod promotion;
 mod protocol;
 mod service;
 #[cfg(test)]

@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::ops::RangeInclusive;
 
 use super::Probing;
+use super::promotion::Tie;
 use super::protocol::IomapSize;
 use crate::sys::upstream::Defaults;
 use crate::sys::verbs::Path;
@@ -31,6 +32,8 @@ pub struct Options {
     pub iomap_entries: Option<u32>,
     pub traffic_class: Option<u8>,
     pub v6_only: bool,
+    /// Set for the link of a promoted TCP connection.
+    pub tie: Option<Tie>,
     pub reuse_address: bool,
     pub keepalive: Option<Probing>,
     /// Replaces route resolution. Once connected, it is the path in use.

@@ -8,6 +8,7 @@ use rustix::event::PollFlags;
 
 use super::connection::Connection;
 use super::host::Host;
+use super::promotion::Health;
 use super::{Observer, Options, Probing, Readiness, Status, cm};
 use crate::sys::buffer::{Sink, Source};
 use crate::sys::verbs::Loan;
@@ -121,6 +122,27 @@ impl Stream {
     /// A peer whose device leaves a keepalive unanswered ends the stream with ETIMEDOUT.
     pub fn set_keepalive(&self, probing: Option<Probing>) -> Result<()> {
         self.own().ok_or(Errno::OPNOTSUPP).map(|connection| connection.set_keepalive(probing))
+    }
+
+    pub(super) fn health(&self) -> Health {
+        self.own().map(Connection::health).unwrap_or_default()
+    }
+
+    pub(super) fn offer(&self, source: &mut Source) -> usize {
+        self.own().map_or(0, |connection| connection.offer(source))
+    }
+
+    pub(super) fn copy_undelivered(&self) -> Vec<u8> {
+        self.own().map(Connection::copy_undelivered).unwrap_or_default()
+    }
+
+    /// Makes the count of undelivered bytes reach zero once they have arrived.
+    pub fn confirm_delivery(&self) {
+        self.own().inspect(|connection| connection.confirm_delivery());
+    }
+
+    pub(super) fn sever(&self) {
+        self.own().inspect(|connection| connection.sever());
     }
 
     /// Closes it so that the peer gets ECONNRESET.

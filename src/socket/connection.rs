@@ -71,6 +71,10 @@ pub fn connect(socket: &Socket, fd: Fd, destination: Destination, original: Orig
             false => await_direct(socket, fd),
         };
     }
+    if matches!(destination, Destination::Address(_)) {
+        let mut state = socket.state.lock();
+        state.is_connector |= state.promoted.is_none();
+    }
     match destination {
         Destination::Address(address) if socket.direct.get().is_none() && is_remote(address.ip()) => {
             let options = socket.direct_options(fd).filter(|_| can_connect(fd, address));
@@ -80,6 +84,10 @@ pub fn connect(socket: &Socket, fd: Fd, destination: Destination, original: Orig
         }
         Destination::Nowhere => {
             let mut state = socket.state.lock();
+            if let Some(promoted) = state.promoted.clone() {
+                state.pin(fd, Reason::Closing);
+                promoted.forget_input(fd);
+            }
             state.addresses = None;
             if state.express.is_some() {
                 state.pin(fd, Reason::Closing);
@@ -229,7 +237,8 @@ pub fn shutdown(socket: &Socket, fd: Fd, how: c_int, original: Original) -> Resu
     state.tend(fd);
     let closed_listener = state.listening.take_if(|_| how != Shutdown::Write);
     state.end_meeting(socket, fd);
-    if how != Shutdown::Write {
+    let keeps_link = state.promoted.as_ref().is_some_and(|promoted| promoted.shutdown(fd, how));
+    if how != Shutdown::Write && !keeps_link {
         state.keep_receiving_on_tcp();
     }
     let is_listener = state.is_listener;
@@ -239,6 +248,7 @@ pub fn shutdown(socket: &Socket, fd: Fd, how: c_int, original: Original) -> Resu
                 express.lane.finish();
             }
         }
+        _ if keeps_link => state.promotion.stop(),
         // Whoever takes the lane up later could not know of the shutdown.
         _ if is_listener || tcp::is_unused(fd) => {}
         _ => state.pin(fd, Reason::Closing),

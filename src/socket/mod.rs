@@ -2,7 +2,8 @@
 //!
 //! The program's descriptor is always a real kernel socket. [`Socket`] is what we know beside it.
 //! `path` decides where bytes travel, `io` moves them, `direct` serves connections that exist only
-//! on RDMA, `readiness` answers the waits, and `lifetime` follows descriptors and processes.
+//! on RDMA and `promoted` those that move there, `readiness` answers the waits, and `lifetime`
+//! follows descriptors and processes.
 
 pub mod connection;
 pub mod datagram;
@@ -12,6 +13,7 @@ pub mod lifetime;
 pub mod options;
 pub mod origin;
 mod path;
+pub mod promoted;
 pub mod readiness;
 pub mod report;
 mod state;
@@ -26,6 +28,7 @@ use crate::sys::{Fd, Result};
 use datagram::Datagram;
 use direct::{Direct, Notifier, Switch};
 use once_cell::sync::OnceCell;
+use promoted::Promoted;
 use state::State;
 use std::sync::Arc;
 
@@ -43,6 +46,7 @@ pub struct Socket {
     notifier: OnceCell<Arc<Notifier>>,
     datagram: OnceCell<Box<Datagram>>,
     switch: Switch,
+    promoted: OnceCell<Arc<Promoted>>,
 }
 
 impl Socket {
@@ -54,7 +58,13 @@ impl Socket {
             notifier: OnceCell::new(),
             datagram: OnceCell::new(),
             switch: Switch::default(),
+            promoted: OnceCell::new(),
         }
+    }
+
+    /// Whether the socket has had to do with direct rsockets, which cannot be handed over.
+    fn is_direct(&self) -> bool {
+        self.notifier.get().is_some() && self.promoted.get().is_none()
     }
 
     /// Whether the socket has ever had more to it than the kernel knows.

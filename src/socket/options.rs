@@ -81,6 +81,7 @@ pub fn correction(socket: &Socket, fd: Fd, level: c_int, name: c_int) -> Option<
             let deferred = socket.state.lock().deferred_error.take();
             let direct = || socket.direct(fd).map(|direct| direct.take_error().map_or(0, Errno::raw_os_error));
             let deferred = deferred.or_else(|| socket.datagram()?.if_started(Datagrams::take_error)?);
+            let deferred = deferred.or_else(|| socket.engaged()?.take_reset());
             deferred.map(Errno::raw_os_error).or_else(direct)
         }
         (SOL_SOCKET, libc::SO_SNDBUF | libc::SO_RCVBUF) | (IPPROTO_TCP, libc::TCP_MAXSEG) => {

@@ -214,6 +214,8 @@ impl Socket {
             direct.arm();
         } else if let Some(datagram) = self.datagram() {
             datagram.arm(self, fd);
+        } else if let Some(promoted) = self.engaged() {
+            promoted.arm();
         }
     }
 
@@ -222,7 +224,7 @@ impl Socket {
         if let Some(datagram) = self.datagram() {
             return datagram.wake_fd();
         }
-        self.direct.get()?.wake_fd()
+        self.promoted.get().map_or_else(|| self.direct.get()?.wake_fd(), |promoted| promoted.wake_fd())
     }
 
     /// Whether the socket is on the lane, with no other process to see its epoll registrations.

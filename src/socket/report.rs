@@ -32,11 +32,17 @@ impl Report {
             return Self { path, tcp, shm: [0; 2], rdma, sleeps: state.sleeps, gate_wakeups: state.gate_wakeups };
         }
         let direct = socket.direct.get().filter(|direct| direct.is_connected());
+        let promoted = state.promoted.as_ref();
+        let carried = promoted.map_or([0; 2], |promoted| promoted.carried.each_ref().map(|count| count.load(Relaxed)));
         Self {
-            path: if direct.is_some() { Path::Rdma } else { state.reason().map_or(Path::Shm, Path::Tcp) },
+            path: if direct.is_some() || promoted.is_some_and(|promoted| promoted.is_on_rdma()) {
+                Path::Rdma
+            } else {
+                state.reason().map_or(Path::Shm, Path::Tcp)
+            },
             tcp: [state.sent.bytes, state.received.bytes],
             shm: state.express.as_ref().map_or([0; 2], |express| [express.sent, express.received]),
-            rdma: direct.map_or([0; 2], |direct| [direct.sent.load(Relaxed), direct.received.load(Relaxed)]),
+            rdma: direct.map_or(carried, |direct| [direct.sent.load(Relaxed), direct.received.load(Relaxed)]),
             sleeps: state.sleeps,
             gate_wakeups: state.gate_wakeups,
         }

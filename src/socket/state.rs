@@ -2,12 +2,14 @@
 
 use super::direct::Listening;
 use super::path::{Express, Promotion, Reason, Share, Tally};
+use super::promoted::Promoted;
 use super::readiness::Registration;
 use crate::rdma;
 use crate::sys::private::PrivateFd;
 use crate::sys::tcp::Addresses;
 use crate::sys::{Errno, Fd, process, thread};
 use smallvec::SmallVec;
+use std::sync::Arc;
 
 pub struct State {
     /// This process's descriptors for the socket.
@@ -24,6 +26,7 @@ pub struct State {
     /// Connect and listen try RDMA before TCP, with these options.
     pub rdma_first: Option<Box<rdma::Options>>,
     pub is_listener: bool,
+    pub is_connector: bool,
     pub listening: Option<Box<Listening>>,
     /// Known once the connection has needed them.
     pub addresses: Option<Box<Addresses>>,
@@ -48,6 +51,9 @@ pub struct State {
     pub promotion: Promotion,
     pub share: Option<Share>,
     pub express: Option<Box<Express>>,
+    pub promoted: Option<Arc<Promoted>>,
+    /// Calls under way that keep it engaged.
+    pub promoted_calls: u32,
 
     pub sleeps: u64,
     pub gate_wakeups: u64,
@@ -64,6 +70,7 @@ impl State {
             nonblocking,
             rdma_first,
             is_listener: false,
+            is_connector: false,
             listening: None,
             addresses: None,
             relayed: false,
@@ -77,6 +84,8 @@ impl State {
             promotion: Promotion::new(),
             share: None,
             express: None,
+            promoted: None,
+            promoted_calls: 0,
             sleeps: 0,
             gate_wakeups: 0,
         }

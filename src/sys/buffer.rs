@@ -132,6 +132,16 @@ impl<'a> Source<'a> {
         unsafe { Cursor::checked(buffers) }.map(Self)
     }
 
+    /// Runs `body` with no more than `len` bytes remaining.
+    #[inline]
+    pub fn at_most<R>(&mut self, len: usize, body: impl FnOnce(&mut Self) -> R) -> R {
+        let hidden = self.0.remaining.saturating_sub(len);
+        self.0.remaining -= hidden;
+        let result = body(self);
+        self.0.remaining += hidden;
+        result
+    }
+
     pub fn remaining(&self) -> usize {
         self.0.remaining
     }
@@ -181,11 +191,25 @@ impl<'a> Sink<'a> {
         Self { cursor: Cursor::single(ptr::null_mut(), len), discards: true }
     }
 
+    pub fn discards(&self) -> bool {
+        self.discards
+    }
+
     /// Runs `fill` on the remaining room without using any of it up.
     pub fn tentatively<R>(&mut self, fill: impl FnOnce(&mut Self) -> R) -> R {
         let bookmark = self.cursor;
         let result = fill(self);
         self.cursor = bookmark;
+        result
+    }
+
+    /// Runs `body` with no more than `len` bytes remaining.
+    #[inline]
+    pub fn at_most<R>(&mut self, len: usize, body: impl FnOnce(&mut Self) -> R) -> R {
+        let hidden = self.cursor.remaining.saturating_sub(len);
+        self.cursor.remaining -= hidden;
+        let result = body(self);
+        self.cursor.remaining += hidden;
         result
     }
 

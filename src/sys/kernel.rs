@@ -55,6 +55,17 @@ pub fn receive_now(fd: Fd, sink: &mut Sink, flags: c_int) -> Result<usize> {
     Ok(count)
 }
 
+/// Sends from the rest of `source`, and moves it on. It raises no signal.
+pub fn send_now(fd: Fd, source: &mut Source, flags: c_int) -> Result<usize> {
+    let parts = source.remainder();
+    let message = message(&parts);
+    let flags = (flags | libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL) as usize;
+    // SAFETY: the message describes the source's readable buffers.
+    let count = unsafe { raw(libc::SYS_sendmsg, [fd.0 as usize, &raw const message as usize, flags, 0, 0]) }?;
+    source.skip(count);
+    Ok(count)
+}
+
 /// The unused rest of a buffer, ready for a call that may block.
 pub struct Rest<'a, B>(Parts, std::marker::PhantomData<&'a B>);
 

@@ -79,6 +79,24 @@ pub fn is_at_mark(fd: Fd) -> bool {
     unsafe { super::real::sockatmark(fd.0) == 1 }
 }
 
+fn queue_length(fd: Fd, request: libc::Ioctl) -> usize {
+    let mut count: c_int = 0;
+    // SAFETY: both requests write one integer.
+    let asked =
+        unsafe { kernel::raw(libc::SYS_ioctl, [fd.0 as usize, request as usize, &raw mut count as usize, 0, 0]) };
+    asked.map_or(0, |_| count as usize)
+}
+
+/// Bytes that the peer has not acknowledged. A FIN counts as one.
+pub fn unacknowledged(fd: Fd) -> usize {
+    queue_length(fd, libc::TIOCOUTQ)
+}
+
+/// Those among them that have not left yet.
+pub fn unsent(fd: Fd) -> usize {
+    queue_length(fd, libc::SIOCOUTQNSD as _)
+}
+
 /// The start of `struct tcp_info`, as of Linux 4.19.
 struct Info([u8; 216]);
 

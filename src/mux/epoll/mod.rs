@@ -14,7 +14,7 @@ pub use wait::wait;
 
 use crate::socket::Socket;
 use crate::socket::lifetime::is_retired;
-use crate::socket::readiness::{Admission, Watcher};
+use crate::socket::readiness::{Admission, Purpose, Watcher};
 use crate::sys::lock::Lock;
 use crate::sys::table::{Handle, Table};
 use crate::sys::{Fd, critical, process};
@@ -156,6 +156,9 @@ impl Watcher for Set {
         let mut entries = self.entries.lock();
         if let Some(found) = entries.find(entry, socket) {
             found.is_suspended = suspended;
+            if found.is_replaced && !suspended {
+                entries.observe(entry, |socket, fd, interest| socket.examine(fd, interest, Purpose::Glance));
+            }
             entries.sync_one(self, entry);
         }
     }

@@ -11,7 +11,7 @@ use super::destinations::KNOWN_HOST_LIMIT;
 use crate::rdma::Options;
 use crate::rdma::connection::{Connection, Facts};
 use crate::rdma::listener::{AcceptQueue, Place};
-use crate::rdma::protocol::{Hello, Mode};
+use crate::rdma::protocol::{HELLO_SIZE, Hello, Mode};
 use crate::rdma::service::{Service, Token};
 use crate::rdma::transport::{Endpoint, Transport};
 use crate::sys::log::{debug, info};
@@ -191,12 +191,12 @@ impl Manager {
         let token = service.new_token();
         id.set_token(token);
         let Listening { address, queue, .. } = self.listeners.get(&listener).ok_or(Errno::CONNREFUSED)?;
-        let hello = decode(private_data)?;
-        let place = queue.reserve().ok_or(Errno::NOBUFS)?;
         let (local, peer) = addresses(id, *address)?;
         let options = queue.options();
+        let hello = decode(private_data, &options, peer)?;
+        let place = queue.reserve().ok_or(Errno::NOBUFS)?;
         let endpoint = self.domains.endpoint(id, &options)?;
-        let reply = endpoint.hello().encode();
+        let reply = encode(&endpoint, &options);
         let facts = Facts { local, peer, options };
         let connection = Connection::new(service, token, facts, clock::now() + KNOWN_HOST_LIMIT);
         service.adopt(&connection)?;
@@ -220,7 +220,7 @@ impl Link {
             }
             (EventKind::RouteResolved, Step::Resolving) => {
                 let endpoint = domains.endpoint(&self.id, &self.connection.facts().options)?;
-                let request = endpoint.hello().encode();
+                let request = encode(&endpoint, &self.connection.facts().options);
                 self.step = Step::Requested(Box::new(endpoint));
                 self.id.connect(&request)?;
             }
@@ -244,7 +244,8 @@ impl Link {
         let (transport, listener) = match std::mem::replace(&mut self.step, Step::Done) {
             Step::Requested(endpoint) => {
                 connection.service.host.destinations.lock().record_success(unmapped(addresses.1));
-                (Box::new(Transport::new(*endpoint, decode(private_data)?)), None)
+                let hello = decode(private_data, &connection.facts().options, addresses.1)?;
+                (Box::new(Transport::new(*endpoint, hello)), None)
             }
             Step::Accepted(transport, queue, place) => (transport, Some((queue, place))),
             Step::Resolving => return Err(Errno::PROTO),
@@ -254,8 +255,14 @@ impl Link {
     }
 }
 
-fn decode(private_data: &[u8]) -> Result<Hello> {
-    Hello::decode(private_data).map_err(|violation| {
+fn encode(endpoint: &Endpoint, options: &Options) -> Vec<u8> {
+    let hello = endpoint.hello().encode();
+    options.tie.map_or_else(|| hello.to_vec(), |tie| tie.wrap(&hello))
+}
+
+fn decode(private_data: &[u8], options: &Options, sender: SocketAddr) -> Result<Hello> {
+    let opened = options.tie.map(|tie| tie.open(private_data, HELLO_SIZE, sender.ip()).ok_or(Errno::CONNREFUSED));
+    Hello::decode(opened.transpose()?.as_deref().unwrap_or(private_data)).map_err(|violation| {
         debug!("rdma: the peer is no rsocket: {violation:?}");
         Errno::NOTSUP
     })

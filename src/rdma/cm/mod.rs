@@ -26,6 +26,8 @@ pub fn connect(
     let remote = address::unmapped(peer);
     let source = address::source_for(remote, local);
     let limit = host.destinations.lock().time_limit(remote, clock::now())?;
+    // Nobody waits for the link of a promotion, so it can be patient with any host.
+    let limit = if options.tie.is_some() { destinations::KNOWN_HOST_LIMIT } else { limit };
     let library = host.library()?;
     let lease = host.lease()?;
     let service = &lease.service;

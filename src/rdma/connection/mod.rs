@@ -3,6 +3,7 @@
 mod care;
 mod iomap;
 mod keepalive;
+mod link;
 mod state;
 
 use std::net::{Shutdown, SocketAddr};
@@ -31,6 +32,9 @@ pub trait Observer: Send + Sync {
     /// Completions or connection events were handled, or a shutdown changed the state. It is called by
     /// the thread that did the work, after the state was recorded and with no lock of this module held.
     fn changed(&self);
+
+    /// The connection manager has ended the connection. It is called like `changed`.
+    fn lost(&self) {}
 
     /// Whether a listener's connect requests will be accepted by anybody.
     fn is_welcoming(&self) -> bool {
@@ -211,7 +215,10 @@ impl Connection {
         self.inner.lock().connect_deadline = deadline;
     }
 
-    pub fn establish(&self, transport: Transport, local: SocketAddr, peer: SocketAddr) {
+    pub fn establish(&self, mut transport: Transport, local: SocketAddr, peer: SocketAddr) {
+        if self.requested.options.tie.is_some() {
+            transport.salvage_arrivals();
+        }
         let options = self.requested.options.with_sizes(transport.sizes());
         let _ = self.established.set(Box::new(Facts { local, peer, options }));
         self.update(|inner| inner.state.establish(transport));
@@ -223,6 +230,7 @@ impl Connection {
     /// The connection manager reports that the peer's end is gone.
     pub fn lose_peer(&self) {
         self.update(|inner| inner.state.lose_peer("the peer disconnected"));
+        self.observer.get().inspect(|observer| observer.lost());
     }
 
     /// Gives up the device. A connect that is still under way fails with `error`.
@@ -234,5 +242,6 @@ impl Connection {
             inner.state.changed = true;
             inner.state.transport.as_mut().and_then(Transport::release)
         });
+        self.observer.get().inspect(|observer| observer.lost());
     }
 }

@@ -15,7 +15,7 @@ mod tests;
 use std::ops::Range;
 
 pub use buffer::{Buffer, ByteOrder, SLOT_LENGTH_OFFSET, SLOT_SIZE};
-pub use hello::{Hello, IOMAP_ENTRY_SIZE, IomapSize, Table};
+pub use hello::{HELLO_SIZE, Hello, IOMAP_ENTRY_SIZE, IomapSize, Table};
 pub use iomap::{Iomap, IomapEntry};
 pub use message::{Message, Mode};
 use receiver::Receiver;

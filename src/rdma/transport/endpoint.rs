@@ -57,6 +57,10 @@ impl Endpoint {
         usize::from(self.sizes.send_queue) + usize::from(self.sizes.credits) + SPARE_RECEIVES as usize
     }
 
+    pub(super) fn is_failed_receive(completion: &Completion) -> bool {
+        completion.failure.is_some() && completion.id & RECEIVE != 0
+    }
+
     /// Takes a successful completion. For a receive, returns its message and whether bytes may have come with it.
     pub(super) fn complete(&mut self, completion: &Completion) -> Result<Option<(Message, bool)>, Violation> {
         if completion.id & RECEIVE == 0 {

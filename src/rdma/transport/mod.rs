@@ -5,6 +5,7 @@ mod keepalive;
 mod memory;
 mod placement;
 mod queue_pair;
+mod salvage;
 mod send_queue;
 
 use std::fmt::Debug;
@@ -51,6 +52,8 @@ pub struct Transport {
     protocol: Protocol,
     phase: Phase,
     peer: Hello,
+    /// Completions still count after a failure, until the receives are flushed.
+    salvages: bool,
     batch: Vec<Completion>,
     mappings: Mappings,
     keepalive: Option<keepalive::Question>,
@@ -65,6 +68,7 @@ impl Transport {
             protocol,
             phase: Phase::Running,
             peer,
+            salvages: false,
             batch: Vec::with_capacity(BATCH),
             mappings: Mappings::default(),
             keepalive: None,
@@ -124,10 +128,11 @@ impl Transport {
         {
             self.batch.clear();
             if let Err(error) = queue_pair.poll(&mut self.batch) {
+                self.salvages = false;
                 self.fail(error);
             }
             handled += self.batch.len();
-            if !self.batch.is_empty() && !self.has_failed() {
+            if !self.batch.is_empty() && (!self.has_failed() || self.salvages) {
                 failure = failure.or(self.handle_batch());
             }
             if self.batch.len() < BATCH {
@@ -155,6 +160,7 @@ impl Transport {
                     None => Ok(()),
                 }
             });
+        self.salvages &= handled.is_ok() && !self.batch.iter().any(Endpoint::is_failed_receive);
         if let Err(violation) = handled {
             self.fail(violation);
         }
@@ -285,6 +291,7 @@ impl Transport {
     /// Gives up the device. Unread bytes stay readable.
     pub fn release(&mut self) -> Option<Box<dyn QueuePair>> {
         self.fail("closed");
+        self.sever();
         self.end.queue_pair.take()
     }
 }

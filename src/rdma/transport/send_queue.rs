@@ -53,6 +53,18 @@ impl SendQueue {
         self.size - self.waiting - self.posted.since(self.completed).1
     }
 
+    /// The ring ranges of the bytes that have not completed, in order.
+    pub fn undelivered(&self) -> [Range<usize>; 2] {
+        let length = self.size - self.free_bytes();
+        let start = self.wrap(self.head + self.size - (length - self.waiting));
+        let first = length.min(self.size - start);
+        [start..start + first, 0..length - first]
+    }
+
+    pub fn has_unsignalled(&self) -> bool {
+        self.posted.since(self.signalled).0 != 0
+    }
+
     pub fn in_flight(&self) -> u16 {
         self.posted.since(self.completed).0
     }

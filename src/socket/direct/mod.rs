@@ -20,6 +20,7 @@ pub use stream::Direct;
 
 use super::Socket;
 use super::readiness::{Outlook, Registration};
+use super::state::State;
 use crate::rdma::Observer;
 use crate::sys::Fd;
 use crate::sys::lock::Lock;
@@ -49,8 +50,11 @@ impl Observer for Notifier {
 impl Socket {
     /// Readies the socket and the process for RDMA.
     pub(super) fn notifier(&self) -> Option<&Arc<Notifier>> {
-        // Under the lock, so that no fork falls between making the gate and using it.
-        let state = self.state.lock();
+        self.notifier_for(&self.state.lock())
+    }
+
+    /// Under the lock, so that no fork falls between making the gate and using it.
+    pub(super) fn notifier_for(&self, state: &State) -> Option<&Arc<Notifier>> {
         gate::prepare().inspect_err(|error| warn!("staying on TCP: cannot make the wake-up gate: {error}")).ok()?;
         let registrations = Lock::new(state.registrations.to_vec());
         Some(self.notifier.get_or_init(|| Arc::new(Notifier { audience: Audience::new(), registrations })))
@@ -61,6 +65,6 @@ impl Socket {
         if let Some(datagram) = self.datagram() {
             return Some(datagram.outlook(self, fd));
         }
-        self.direct(fd).map(Direct::outlook).or_else(|| self.examine_listener(fd))
+        self.direct(fd).map(Direct::outlook).or_else(|| self.examine_promoted(fd)).or_else(|| self.examine_listener(fd))
     }
 }

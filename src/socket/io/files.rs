@@ -2,13 +2,14 @@
 
 use super::send::{has_fast_path, send};
 use super::{Transfer, through_kernel};
-use crate::socket::{Original, Socket};
+use crate::socket::{Original, Socket, promoted};
 use crate::sys::buffer::{Sink, Source};
 use crate::sys::{Errno, Fd, Result, critical, kernel};
 use crate::wait;
-use libc::{MSG_NOSIGNAL, MSG_PEEK, POLLOUT, pollfd};
+use libc::{MSG_DONTWAIT, MSG_NOSIGNAL, MSG_PEEK, MSG_TRUNC, MSG_WAITALL, POLLIN, POLLOUT, pollfd};
 use rustix::fs::{self, FileType, OFlags, SeekFrom};
 use rustix::io::{ReadWriteFlags, pwritev2};
+use rustix::pipe::{PipeFlags, SpliceFlags, pipe_with, tee};
 use std::cell::Cell;
 use std::io::IoSlice;
 
@@ -41,6 +42,8 @@ pub fn send_file(
             chunk.resize(len.min(FILE_CHUNK), 0);
             rustix::io::pread(file, &mut chunk[..], position).map(|count| chunk.truncate(count))
         };
+        let is_refused =
+            |error| [Errno::BADF, Errno::ISDIR, Errno::SPIPE].contains(&error) || start == Err(Errno::INVAL);
         let start = match start.and_then(|start| read(chunk, start, len).map(|()| start)) {
             Ok(start) => start,
             Err(_) if len == 0 && socket.direct(fd).is_some() => return Ok(0),
@@ -48,6 +51,10 @@ pub fn send_file(
                 return Err(Errno::INVAL);
             }
             Err(error) if socket.direct(fd).is_some() => return Err(error),
+            // These write nothing, so they need not end a promotion.
+            Err(error) if socket.engaged().is_some() && (len == 0 || is_refused(error)) => {
+                return wait::sleep((), |()| original());
+            }
             // The kernel knows best how to fail, and which odd files it can send after all.
             Err(_) => return through_kernel(socket, socket.state.lock(), fd, Transfer::Send, original),
         };
@@ -73,10 +80,86 @@ pub fn send_file(
     })
 }
 
-/// A splice into the socket is a kernel write like any other.
-pub fn splice_in(socket: &Socket, fd: Fd, original: Original) -> Result<usize> {
+/// Beside a lane, a splice into the socket is a kernel write like any other.
+pub fn splice_in(socket: &Socket, fd: Fd, pipe: Fd, len: usize, blocks: bool, original: Original) -> Result<usize> {
     prepare(socket, fd)?;
-    send(socket, fd, Err(Errno::INVAL), 0, Some(original))
+    if socket.direct(fd).is_some() || socket.datagram().is_some() {
+        return send(socket, fd, Err(Errno::INVAL), 0, Some(original));
+    }
+    let mut state = socket.state.lock();
+    if let Some(error) = state.deferred_error.take() {
+        return Err(error);
+    }
+    if state.engaged().is_none() {
+        return through_kernel(socket, state, fd, Transfer::Send, original);
+    }
+    drop(state);
+    if len == 0 || !is_pipe(pipe) {
+        return wait::sleep((), |()| original());
+    }
+    critical::guarded(Vec::new(), |bytes| {
+        while let Err(error) = peek_at_pipe(pipe, len.min(FILE_CHUNK), bytes) {
+            if error != Errno::AGAIN {
+                return Err(error);
+            }
+            await_pipe(pipe, POLLIN, blocks)?;
+        }
+        if bytes.is_empty() {
+            return Ok(0);
+        }
+        let sent = send(socket, fd, Ok(Source::from_slice(bytes)), 0, None)?;
+        rustix::io::read(pipe, &mut bytes[..sent]).map(|_| sent)
+    })
+}
+
+fn is_pipe(fd: Fd) -> bool {
+    fs::fstat(fd).is_ok_and(|status| FileType::from_raw_mode(status.st_mode) == FileType::Fifo)
+}
+
+fn peek_at_pipe(pipe: Fd, len: usize, bytes: &mut Vec<u8>) -> Result<()> {
+    let (copy, inlet) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
+    bytes.resize(tee(pipe, &inlet, len, SpliceFlags::NONBLOCK)?, 0);
+    rustix::io::read(&copy, &mut bytes[..]).map(|count| bytes.truncate(count))
+}
+
+/// `Ok` means that the caller should try again.
+fn await_pipe(pipe: Fd, events: i16, blocks: bool) -> Result<()> {
+    if !blocks || fs::fcntl_getfl(pipe)?.contains(OFlags::NONBLOCK) {
+        return Err(Errno::AGAIN);
+    }
+    let interruptions = crate::sys::signal::Interruptions::watch(true, None);
+    match wait::sleep((), |()| kernel::poll(&mut [pollfd { fd: pipe.0, events, revents: 0 }], None, None)) {
+        Err(error) if !interruptions.allow_restart() => Err(error),
+        _ => Ok(()),
+    }
+}
+
+/// Copies from an engaged connection while the pipe has room. `None` if the kernel must go on.
+fn splice_promoted(socket: &Socket, fd: Fd, pipe: Fd, len: usize, blocks: bool) -> Result<Option<usize>> {
+    if !fs::fcntl_getfl(pipe)?.intersects(OFlags::WRONLY | OFlags::RDWR) {
+        return Err(Errno::BADF);
+    }
+    let has_room = || kernel::events_now(pipe, POLLOUT as u32) != 0;
+    while !has_room() {
+        await_pipe(pipe, POLLOUT, blocks)?;
+    }
+    let (mut bytes, mut done) = ([0; PIPE_BUF], 0);
+    while done == 0 || (done < len && has_room()) {
+        let state = socket.state.lock();
+        if state.engaged().is_none() {
+            return Ok((done != 0).then_some(done));
+        }
+        let (sink, flags) =
+            (Sink::from_slice(&mut bytes[..PIPE_BUF.min(len - done)]), if done == 0 { 0 } else { MSG_DONTWAIT });
+        let peeked = promoted::receive(socket, state, fd, Ok(sink), flags | MSG_PEEK);
+        let written = match peeked.and_then(|count| write_now(pipe, &bytes[..count])) {
+            Ok(written @ 1..) => written,
+            last => return super::conclude(socket, done, last).map(Some),
+        };
+        let mut discard = || kernel::receive_now(fd, &mut Sink::discarding(written), MSG_TRUNC);
+        done += super::receive(socket, fd, Ok(Sink::discarding(written)), MSG_TRUNC | MSG_WAITALL, &mut discard)?;
+    }
+    Ok(Some(done))
 }
 
 /// Empties the ring into the pipe before the kernel gets its turn. `blocks` is false for
@@ -88,11 +171,20 @@ pub fn splice_out(socket: &Socket, fd: Fd, pipe: Fd, len: usize, blocks: bool, o
     }
     loop {
         let mut state = socket.state.lock();
+        if state.engaged().is_some() {
+            drop(state);
+            if len == 0 || !is_pipe(pipe) {
+                return wait::sleep((), |()| original());
+            }
+            match splice_promoted(socket, fd, pipe, len, blocks)? {
+                Some(done) => return Ok(done),
+                None => continue,
+            }
+        }
         state.waits_seen |= !state.nonblocking;
         state.tend(fd);
         state.close_lane();
-        let is_pipe = || fs::fstat(pipe).is_ok_and(|status| FileType::from_raw_mode(status.st_mode) == FileType::Fifo);
-        if !state.has_unread_in_ring() || len == 0 || !is_pipe() {
+        if !state.has_unread_in_ring() || len == 0 || !is_pipe(pipe) {
             return through_kernel(socket, state, fd, Transfer::Receive, original);
         }
         let (mut bytes, mut done) = ([0; PIPE_BUF], 0);
@@ -118,15 +210,7 @@ pub fn splice_out(socket: &Socket, fd: Fd, pipe: Fd, len: usize, blocks: bool, o
         if done != 0 {
             return Ok(done);
         }
-        if !blocks || mode.contains(OFlags::NONBLOCK) {
-            return Err(Errno::AGAIN);
-        }
-        let interruptions = crate::sys::signal::Interruptions::watch(true, None);
-        let waited =
-            wait::sleep((), |()| kernel::poll(&mut [pollfd { fd: pipe.0, events: POLLOUT, revents: 0 }], None, None));
-        if waited.is_err() && !interruptions.allow_restart() {
-            return waited;
-        }
+        await_pipe(pipe, POLLOUT, blocks)?;
     }
 }
 

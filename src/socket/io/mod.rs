@@ -5,11 +5,11 @@ mod receive;
 mod send;
 
 pub use files::{send_file, splice_in, splice_out};
-pub use receive::{receive, unread};
+pub use receive::{has_bytes_first, receive, unread};
 pub use send::send;
 
-use super::Socket;
 use super::state::State;
+use super::{Reason, Socket};
 use crate::sys::clock::Ticks;
 use crate::sys::lock::Guard;
 use crate::sys::{Errno, Fd, Result};
@@ -43,6 +43,10 @@ fn through_kernel(
     call: impl FnOnce() -> Result<usize>,
 ) -> Result<usize> {
     let mut asleep_since = None;
+    if state.engaged().is_some() {
+        // The session cannot frame this call's bytes.
+        state.pin(fd, Reason::SpecialFile);
+    }
     if transfer == Transfer::Send {
         state.sent.calls += 1;
         state.announce_kernel_writes();
@@ -105,7 +109,7 @@ fn after_close(state: Guard<State>, original: super::Original) -> Result<usize> 
 }
 
 /// What a call returns that has moved `done` bytes before it met `last`.
-fn conclude(socket: &Socket, done: usize, last: Result<usize>) -> Result<usize> {
+pub(super) fn conclude(socket: &Socket, done: usize, last: Result<usize>) -> Result<usize> {
     match last {
         Ok(more) => Ok(done + more),
         Err(error) if done == 0 => Err(error),

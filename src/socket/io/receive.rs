@@ -4,7 +4,7 @@ use super::{Transfer, after_close, conclude, through_kernel};
 use crate::shm::KernelNews;
 use crate::socket::path::Reason;
 use crate::socket::state::State;
-use crate::socket::{Original, Socket};
+use crate::socket::{Original, Socket, promoted};
 use crate::sys::buffer::Sink;
 use crate::sys::kernel::{self, Rest};
 use crate::sys::lock::Guard;
@@ -48,6 +48,9 @@ pub fn receive(socket: &Socket, fd: Fd, sink: Result<Sink>, flags: c_int, origin
     if state.express.is_none() {
         if let Some(error) = state.deferred_error.take() {
             return Err(error);
+        }
+        if state.engaged().is_some() {
+            return promoted::receive(socket, state, fd, sink, flags);
         }
         return through_kernel(socket, state, fd, transfer(flags), original);
     }
@@ -291,7 +294,15 @@ impl State {
     }
 }
 
-/// The bytes that `FIONREAD` must add to the kernel's.
-pub fn unread(socket: &Socket, fd: Fd) -> usize {
-    socket.direct(fd).map_or_else(|| socket.state.lock().unread_in_ring(fd), |direct| direct.unread())
+/// What `FIONREAD` reports, given the kernel's answer.
+pub fn unread(socket: &Socket, fd: Fd, in_kernel: usize) -> usize {
+    if let Some(promoted) = socket.engaged() {
+        return promoted.unread();
+    }
+    in_kernel + socket.direct(fd).map_or_else(|| socket.state.lock().unread_in_ring(fd), |direct| direct.unread())
+}
+
+/// Whether a fast path has bytes that come before the kernel's next.
+pub fn has_bytes_first(socket: &Socket, fd: Fd) -> bool {
+    socket.engaged().map_or_else(|| unread(socket, fd, 0) != 0, |promoted| promoted.has_bytes_first())
 }

@@ -4,7 +4,7 @@ use super::{Transfer, after_close, conclude, through_kernel};
 use crate::shm::Obstacle;
 use crate::socket::path::Reason;
 use crate::socket::state::State;
-use crate::socket::{Original, Socket};
+use crate::socket::{Original, Socket, promoted};
 use crate::sys::buffer::Source;
 use crate::sys::clock::{MILLISECOND, Ticks};
 use crate::sys::kernel::Rest;
@@ -43,6 +43,15 @@ pub fn send(
     }
     if let Some(error) = state.deferred_error.take() {
         return Err(error);
+    }
+    if state.engaged().is_some() && state.pinned.is_none() {
+        return match (source, original) {
+            (Ok(source), Some(original)) if source.remaining() == 0 => {
+                drop(state);
+                crate::wait::sleep((), |()| original())
+            }
+            (source, _) => promoted::send(socket, state, fd, &mut source?, flags),
+        };
     }
     let fits_ring = |source: &Source| state.express.is_some() && source.remaining() != 0 && flags & MSG_FASTOPEN == 0;
     match (source, original) {
@@ -135,7 +144,7 @@ fn send_with_lane<'a>(
 
 /// Whether a send now would leave the kernel alone.
 pub(super) fn has_fast_path(socket: &Socket, fd: Fd) -> bool {
-    socket.direct(fd).is_some() || {
+    socket.direct(fd).is_some() || socket.engaged().is_some() || {
         let mut state = socket.state.lock();
         state.tend(fd);
         state.express.as_ref().is_some_and(|express| express.in_force && express.lane.has_reader())

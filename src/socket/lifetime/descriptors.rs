@@ -2,7 +2,7 @@
 
 use super::handover::{self, hand_over};
 use crate::rdma;
-use crate::socket::path::Reason;
+use crate::socket::path::{Reason, Share};
 use crate::socket::state::State;
 use crate::socket::{SOCKETS, Socket, report};
 use crate::sys::private::{self, PrivateFd};
@@ -86,17 +86,25 @@ pub fn forget(fd: Fd) {
 
 fn release(fd: Fd, is_still_open: bool) {
     let Some(socket) = SOCKETS.remove(fd.0) else { return };
-    let (registrations, is_last) = {
+    let (registrations, is_last, may_linger) = {
         let state = socket.state.lock();
-        (state.registrations.clone(), state.fds.iter().all(|&known| known == fd))
+        (
+            state.registrations.clone(),
+            state.fds.iter().all(|&known| known == fd),
+            state.engaged().is_some() && state.share.is_none(),
+        )
     };
     for registration in registrations.iter().filter(|registration| is_last || registration.fd == fd) {
+        if is_last && may_linger {
+            // The kernel would go on reporting a socket that we keep open.
+            registration.watcher.set_suspended(registration.entry, &socket, true);
+        }
         registration.watcher.closing(registration.entry, &socket, is_last);
     }
     let mut state = socket.state.lock();
     state.fds.retain(|known| *known != fd);
-    if !state.fds.is_empty() {
-        return;
+    if let Some(&other) = state.fds.first() {
+        return state.promoted.iter().for_each(|promoted| promoted.renumber(other));
     }
     if !is_last {
         // Another thread has closed the other descriptor meanwhile.
@@ -111,6 +119,7 @@ fn release(fd: Fd, is_still_open: bool) {
     if state.keeper.is_none() {
         state.depart(&socket, fd);
     }
+    state.promoted.iter().for_each(|promoted| promoted.renumber(state.live(Fd(-1))));
 }
 
 impl Drop for Socket {
@@ -131,6 +140,11 @@ impl State {
         self.end_meeting(socket, fd);
         let is_last = self.release_hold();
         report::log_closed(socket, self, fd);
+        if let Some(promoted) = &self.promoted {
+            // A socket that is on TCP for good may have holders that we do not know.
+            let pinned = self.pinned.or(self.share.as_ref().and_then(Share::pinned));
+            promoted.close(fd, is_last, pinned.is_none());
+        }
         if let Some(express) = &mut self.express {
             express.lane.close();
             express.lane.finish();

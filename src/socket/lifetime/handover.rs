@@ -1,10 +1,13 @@
 //! Returns a socket to TCP before it goes where our hooks cannot follow.
 
 use super::relay;
+use crate::rdma;
 use crate::socket::path::Reason;
+use crate::socket::promoted::{self, Unframer};
 use crate::socket::state::State;
 use crate::socket::{SOCKETS, Socket};
 use crate::sys::buffer::Sink;
+use crate::sys::critical::shielded;
 use crate::sys::log::warn;
 use crate::sys::{Fd, Result, kernel, process};
 use rustix::fd::AsRawFd;
@@ -34,17 +37,26 @@ pub fn give_up(reason: Reason) {
         return super::process::before_spawn();
     }
     GENERAL_REASON.store(reason as usize, Release);
+    super::process::leave_rdma(reason, |_| true);
+    let has_direct = SOCKETS.objects().iter().any(|socket| socket.is_direct());
     for socket in SOCKETS.objects() {
         let fds = socket.state.lock().fds.clone();
-        let Some(&fd) = fds.first().filter(|_| socket.notifier.get().is_none()) else { continue };
+        let Some(&fd) = fds.first().filter(|_| !socket.is_direct()) else { continue };
         if socket.state.lock().is_shared(fd) {
             // A relay would take the bytes away from the other holder, which is the usual user.
             demote(&socket, fd, reason);
         } else {
             hand_over(&socket, fd, reason);
         }
-        if reason == Reason::Seccomp && !socket.state.lock().has_unread_in_ring() {
+        if reason == Reason::Seccomp && !socket.state.lock().has_unread_in_ring() && socket.engaged().is_none() {
             fds.into_iter().for_each(super::forget);
+        }
+    }
+    // The filter may cover our threads too.
+    if reason == Reason::Seccomp {
+        shielded(|| promoted::finish(true));
+        if !has_direct {
+            shielded(rdma::finish);
         }
     }
 }
@@ -59,6 +71,13 @@ pub fn demote(socket: &Socket, fd: Fd, reason: Reason) {
     state.tend(fd);
     state.end_meeting(socket, fd);
     state.pin(fd, reason);
+    if state.engaged().is_some_and(|promoted| promoted.await_farewell(fd)) && process::owns_memory() {
+        state.disengage(fd);
+        // The kernel socket returns to its epoll sets now: we may not see them waited on again.
+        let registrations = state.registrations.clone();
+        drop(state);
+        registrations.iter().for_each(|known| known.watcher.set_suspended(known.entry, socket, false));
+    }
 }
 
 /// For a user that reads the kernel socket. If the ring holds unread bytes, every descriptor of the
@@ -67,7 +86,7 @@ pub fn hand_over(socket: &Socket, fd: Fd, reason: Reason) {
     demote(socket, fd, reason);
     let registrations = {
         let mut state = socket.state.lock();
-        if !state.has_unread_in_ring() {
+        if !state.has_unread_in_ring() && state.engaged().is_none_or(|promoted| promoted.await_farewell(fd)) {
             return;
         }
         state.registrations.clone()
@@ -77,6 +96,9 @@ pub fn hand_over(socket: &Socket, fd: Fd, reason: Reason) {
     registrations.iter().for_each(|known| known.watcher.set_suspended(known.entry, socket, true));
     if let Err(error) = socket.state.lock().substitute(fd) {
         warn!("descriptor {}: cannot start a relay, so only hooked calls see its unread bytes: {error}", fd.0);
+    }
+    if process::owns_memory() {
+        socket.state.lock().disengage(fd);
     }
     registrations.iter().for_each(|known| known.watcher.set_suspended(known.entry, socket, false));
 }
@@ -100,11 +122,18 @@ impl State {
     }
 
     fn substitute(&mut self, fd: Fd) -> Result<()> {
+        if let Some(promoted) = self.promoted.clone() {
+            return promoted.bequeath(fd, |first, unframer| self.replace_by_relay(fd, first, Some(unframer)));
+        }
         let mut unread = vec![0; self.unread_in_ring(fd)];
         self.take_from_ring(fd, &mut Sink::from_slice(&mut unread), libc::MSG_PEEK)?;
+        self.replace_by_relay(fd, unread, None)
+    }
+
+    fn replace_by_relay(&mut self, fd: Fd, unread: Vec<u8>, unframer: Option<Unframer>) -> Result<()> {
         let (len, identity) = (unread.len(), kernel::identity(fd)?);
         self.addresses(fd);
-        let replacement = relay::start(fd, unread)?;
+        let replacement = relay::start(fd, unread, unframer)?;
         self.take_from_ring(fd, &mut Sink::discarding(len), 0)?;
         self.relayed = true;
         // A vfork child's numbers are not in the table, so the files themselves are compared.

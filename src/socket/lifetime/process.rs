@@ -3,7 +3,8 @@
 use super::handover::{demote, hand_over};
 use crate::socket::path::{Reason, Share};
 use crate::socket::state::State;
-use crate::socket::{SOCKETS, Socket};
+use crate::socket::{SOCKETS, Socket, promoted};
+use crate::sys::critical::shielded;
 use crate::sys::table::Handle;
 use crate::sys::{Fd, kernel, tcp};
 use rustix::net::sockopt;
@@ -16,12 +17,15 @@ impl State {
     }
 
     fn inheritable_fd(&self) -> Option<Fd> {
-        self.fds.iter().copied().find(|&fd| kernel::is_inheritable(fd))
+        self.fds
+            .iter()
+            .copied()
+            .find(|&fd| kernel::is_inheritable(fd) && self.promoted.as_ref().is_none_or(|promoted| promoted.is_at(fd)))
     }
 
     /// Whether two processes could get in each other's way.
     fn needs_share(&mut self) -> bool {
-        !self.is_listener && (self.pinned.is_none() || self.has_unread_in_ring())
+        !self.is_listener && (self.pinned.is_none() || self.has_unread_in_ring() || self.engaged().is_some())
     }
 }
 
@@ -33,6 +37,7 @@ pub fn prepare_fork(sockets: &[Handle<Socket>]) {
         let fd = state.any_fd();
         state.end_meeting(socket, fd);
         state.tend(fd);
+        state.promoted.iter().for_each(|promoted| promoted.prepare_fork(fd));
         if state.share.is_none() && state.needs_share() {
             state.share =
                 shares.get_or_insert_with(|| Share::create(sockets.len())).as_mut().ok().and_then(Iterator::next);
@@ -50,15 +55,22 @@ pub fn hold_state(socket: &Handle<Socket>) -> Box<dyn Any> {
     socket.hold(|socket| Some(&socket.state))
 }
 
+pub fn hold_promoted(socket: &Handle<Socket>) -> Box<dyn Any> {
+    socket.hold(|socket| socket.promoted.get().map(|promoted| &promoted.inner))
+}
+
 pub fn hold_notifier(socket: &Handle<Socket>) -> Box<dyn Any> {
     socket.hold(|socket| socket.notifier.get().map(|notifier| &notifier.registrations))
 }
 
 /// The threads that were inside calls do not exist in the child.
 pub fn reset_in_child() {
+    promoted::reset_in_child();
     for socket in SOCKETS.objects() {
         let mut state = socket.state.lock();
-        (state.sent.calls, state.received.calls) = (0, 0);
+        (state.sent.calls, state.received.calls, state.promoted_calls) = (0, 0, 0);
+        // Epoll sets must learn of the child's own waker.
+        state.engaged().inspect(|promoted| promoted.announce());
         state.orphaned_handles = socket.count().saturating_sub(1 + state.fds.len() + state.registrations.len());
     }
 }
@@ -70,11 +82,22 @@ pub fn release_parent() {
     }
 }
 
+/// Ends the chosen links all at once, so that the waits for the peers' last headers overlap.
+pub(super) fn leave_rdma(reason: Reason, is_chosen: impl Fn(&State) -> bool) {
+    for socket in SOCKETS.objects().iter().filter(|socket| socket.promoted.get().is_some()) {
+        let state = socket.state.lock();
+        if is_chosen(&state) {
+            state.leave_rdma(state.inheritable_fd().unwrap_or(state.any_fd()), reason);
+        }
+    }
+}
+
 /// Another process is about to start with every descriptor that is not closed on exec.
 pub fn before_spawn() {
+    leave_rdma(Reason::Exec, |state| state.inheritable_fd().is_some());
     for socket in SOCKETS.objects() {
         let inheritable = socket.state.lock().inheritable_fd();
-        if let Some(fd) = inheritable.filter(|_| socket.notifier.get().is_none()) {
+        if let Some(fd) = inheritable.filter(|_| !socket.is_direct()) {
             demote(&socket, fd, Reason::Exec);
         }
     }
@@ -91,6 +114,8 @@ pub struct Departure {
 /// Dropping the result takes it back, for an exec that fails.
 pub fn before_exec() -> Vec<Departure> {
     let mut departures = Vec::new();
+    leave_rdma(Reason::Exec, |_| true);
+    promoted::finish(false);
     for socket in
         SOCKETS.objects().into_iter().filter(|socket| socket.direct.get().is_none_or(|direct| !direct.is_connected()))
     {
@@ -109,7 +134,9 @@ pub fn before_exec() -> Vec<Departure> {
         state.end_meeting(&socket, fd);
         let was_last = state.release_hold();
         state.pause(fd);
-        let linger = (was_last && state.has_unread_in_ring()).then(|| sockopt::socket_linger(fd).ok()).flatten();
+        let has_unread = was_last
+            && (state.has_unread_in_ring() || state.engaged().is_some_and(|promoted| promoted.prepare_exec(fd)));
+        let linger = has_unread.then(|| sockopt::socket_linger(fd).ok()).flatten();
         if linger.is_some() {
             tcp::reset_on_close(fd);
         }
@@ -136,4 +163,5 @@ pub fn before_exit() {
         let fd = state.any_fd();
         state.depart(&socket, fd);
     }
+    shielded(|| promoted::finish(true));
 }

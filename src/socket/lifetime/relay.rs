@@ -1,6 +1,7 @@
 //! A small process that feeds a socket's unread bytes, and then the socket itself, to a user that
 //! knows only the kernel.
 
+use crate::socket::promoted::Unframer;
 use crate::sys::tcp::{self, Addresses};
 use crate::sys::{Errno, Fd, Result, detach, diag, kernel};
 use libc::{POLLIN, POLLOUT, pollfd};
@@ -33,7 +34,7 @@ fn local_pair(mut address: SocketAddr) -> Result<(OwnedFd, OwnedFd)> {
 }
 
 /// Starts the relay for `far`, and returns the socket that takes its place.
-pub fn start(far: Fd, unread: Vec<u8>) -> Result<OwnedFd> {
+pub fn start(far: Fd, unread: Vec<u8>, unframer: Option<Unframer>) -> Result<OwnedFd> {
     let (user, near_owner) = crate::sys::signal::with_all_blocked(|| local_pair(tcp::local_address(far)?))?;
     let near = Fd(near_owner.as_raw_fd());
     tcp::copy_options(far, &user);
@@ -46,13 +47,19 @@ pub fn start(far: Fd, unread: Vec<u8>) -> Result<OwnedFd> {
     sockopt::set_socket_keepalive(near, true)?;
     sockopt::set_tcp_keepidle(near, Duration::from_secs(60))?;
 
-    let mut relay = Relay { inbound: Pump::new(far, near, unread), outbound: Pump::new(near, far, Vec::new()) };
+    let has_unread = !unread.is_empty();
+    let mut relay = Relay {
+        inbound: Pump { unframer, ..Pump::new(far, near, unread) },
+        outbound: Pump::new(near, far, Vec::new()),
+    };
     // The unread bytes must be readable as soon as the hand-over returns. Nothing is taken from
     // `far` yet, so a failure below loses nothing.
     relay.inbound.flush();
     let addresses = Addresses::of(near)?;
     let mut ready = [PollFd::new(&user, PollFlags::IN)];
-    io::retry_on_intr(|| rustix::event::poll(&mut ready, None))?;
+    if has_unread {
+        io::retry_on_intr(|| rustix::event::poll(&mut ready, None))?;
+    }
     detach::spawn(c"rsrs-relay", [far.0, near.0], || relay.run(addresses))?;
     Ok(user)
 }
@@ -71,13 +78,15 @@ struct Pump {
     buffer: Vec<u8>,
     pending: std::ops::Range<usize>,
     flow: Flow,
+    /// For a stream that has been on RDMA.
+    unframer: Option<Unframer>,
 }
 
 impl Pump {
     fn new(from: Fd, to: Fd, mut buffer: Vec<u8>) -> Self {
         let pending = 0..buffer.len();
         buffer.resize(buffer.len().max(BUFFER), 0);
-        Self { from, to, buffer, pending, flow: Flow::Open }
+        Self { from, to, buffer, pending, flow: Flow::Open, unframer: None }
     }
 
     fn flush(&mut self) {
@@ -92,9 +101,13 @@ impl Pump {
 
     fn step(&mut self) {
         if self.flow == Flow::Open && self.pending.is_empty() {
-            match net::recv(self.from, &mut self.buffer[..], RecvFlags::DONTWAIT) {
-                Ok((0, _)) => self.flow = Flow::Ended,
-                Ok((count, _)) => self.pending = 0..count,
+            let received = match &mut self.unframer {
+                Some(unframer) => unframer.receive(self.from, &mut self.buffer),
+                None => net::recv(self.from, &mut self.buffer[..], RecvFlags::DONTWAIT).map(|(count, _)| count),
+            };
+            match received {
+                Ok(0) => self.flow = Flow::Ended,
+                Ok(count) => self.pending = 0..count,
                 Err(Errno::AGAIN) => {}
                 Err(_) => self.flow = Flow::Broken,
             }
@@ -102,9 +115,14 @@ impl Pump {
         self.flush();
     }
 
-    fn awaited(&self) -> pollfd {
+    fn has_hidden_input(&mut self) -> bool {
+        self.unframer.as_mut().is_some_and(|unframer| unframer.has_ready(self.from))
+    }
+
+    fn awaited(&mut self) -> pollfd {
+        let is_empty = self.pending.is_empty() && !self.has_hidden_input();
         let (fd, events) = match self.flow {
-            Flow::Open if self.pending.is_empty() => (self.from.0, POLLIN),
+            Flow::Open if is_empty => (self.from.0, POLLIN),
             Flow::Open => (self.to.0, POLLOUT),
             _ => (-1, 0),
         };
@@ -112,8 +130,8 @@ impl Pump {
     }
 
     /// Whether this direction has nothing more to deliver without new input.
-    fn is_idle(&self) -> bool {
-        self.flow != Flow::Open || (self.pending.is_empty() && tcp::unread(self.from) == 0)
+    fn is_idle(&mut self) -> bool {
+        self.flow != Flow::Open || (self.pending.is_empty() && !self.has_hidden_input() && tcp::unread(self.from) == 0)
     }
 }
 

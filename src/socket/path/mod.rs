@@ -108,6 +108,7 @@ impl State {
             share.pin(reason);
         }
         self.promotion.stop();
+        self.leave_rdma(fd, reason);
         if let Some(express) = &mut self.express {
             express.lane.leave();
             express.restore_nagle(fd);
@@ -124,7 +125,12 @@ impl State {
         self.note_path(fd);
     }
 
+    pub fn leave_rdma(&self, fd: Fd, reason: Reason) {
+        self.promoted.iter().for_each(|promoted| promoted.leave(fd, reason));
+    }
+
     pub fn keep_receiving_on_tcp(&mut self) {
+        self.leave_rdma(self.live(Fd(-1)), Reason::SocketOption);
         self.receives_on_tcp = true;
         self.close_lane();
     }
@@ -179,7 +185,7 @@ impl State {
             _ if self.pinned.is_some() => self.pinned,
             _ if self.share.is_some() => Some(Reason::SharedAfterFork),
             Some(_) => Some(Reason::PeerOnTcp),
-            None => Some(self.promotion.reason()),
+            None => Some(self.promoted.as_ref().map_or(self.promotion.reason(), |promoted| promoted.reason())),
         }
     }
 

@@ -4,6 +4,7 @@ use super::{Express, Reason};
 use crate::shm::Segment;
 use crate::shm::rendezvous::{Failure, Meeting, Step};
 use crate::socket::Socket;
+use crate::socket::promoted::{self, Progress};
 use crate::socket::state::State;
 use crate::sys::log::{self, Level, debug};
 use crate::sys::settings::settings;
@@ -31,7 +32,7 @@ pub struct Promotion {
 
 impl Promotion {
     pub fn new() -> Self {
-        let (next_step, reason) = match settings().transports.shm {
+        let (next_step, reason) = match settings().transports.shm || settings().transports.rdma {
             true => (settings().promote_after.unwrap_or(BUSY_AFTER_CALLS), Reason::NotBusy),
             false => (u64::MAX, Reason::Disabled),
         };
@@ -42,7 +43,7 @@ impl Promotion {
         self.reason
     }
 
-    pub(super) fn stop(&mut self) {
+    pub fn stop(&mut self) {
         self.next_step = u64::MAX;
         // A peer that has just attached finds that we never arrive, and stays on TCP.
         self.meeting.take().map(|meeting| meeting.abandon());
@@ -85,6 +86,9 @@ impl State {
         if !process::owns_memory() {
             return;
         }
+        if self.promoted.is_some() {
+            return self.step_search(socket, fd);
+        }
         let step = match self.promotion.meeting.take() {
             Some(meeting) => meeting.step(),
             None => match self.begin_meeting(fd) {
@@ -107,14 +111,7 @@ impl State {
                 }
             }
             Err(Failure::Contended) => promotion.retry_soon(),
-            Err(Failure::NotLocal) => {
-                if promotion.failures < TRIES_IF_NOT_LOCAL {
-                    promotion.retry_soon()
-                } else {
-                    promotion.stop()
-                }
-                self.explain(fd, Reason::PeerNotLocal, true);
-            }
+            Err(Failure::NotLocal) => self.turn_to_rdma(socket, fd),
             Err(Failure::Untrusted) => {
                 promotion.retry_later();
                 self.explain(fd, Reason::UntrustedPeer, true);
@@ -125,6 +122,30 @@ impl State {
                 self.explain(fd, Reason::NoResources, true);
             }
         }
+    }
+
+    fn turn_to_rdma(&mut self, socket: &Socket, fd: Fd) {
+        if let Some(addresses) = self.addresses(fd).filter(|&addresses| promoted::may_find_link(addresses)) {
+            self.read_status_flags(fd);
+            self.begin_search(socket, fd, addresses);
+            return self.step_search(socket, fd);
+        }
+        if self.promotion.failures < TRIES_IF_NOT_LOCAL {
+            self.promotion.retry_soon()
+        } else {
+            self.promotion.stop()
+        }
+        self.explain(fd, if settings().transports.shm { Reason::PeerNotLocal } else { Reason::Disabled }, true);
+    }
+
+    fn step_search(&mut self, socket: &Socket, fd: Fd) {
+        let (progress, promotion) = (self.search(socket, fd), &mut self.promotion);
+        promotion.looks = match progress {
+            Progress::Soon => (promotion.looks + 1).min(LOOKS_PER_MEETING),
+            Progress::Eventually => LOOKS_PER_MEETING,
+            Progress::Never => return promotion.stop(),
+        };
+        promotion.next_step = promotion.calls + 1 + u64::from(promotion.looks / 8);
     }
 
     fn explain(&mut self, fd: Fd, reason: Reason, is_news: bool) {
@@ -152,7 +173,9 @@ impl State {
             return None;
         }
         self.promotion.looks = 0;
-        self.addresses(fd).filter(|addresses| addresses.local != addresses.peer).map(Meeting::begin)
+        let begin =
+            |addresses| if settings().transports.shm { Meeting::begin(addresses) } else { Err(Failure::NotLocal) };
+        self.addresses(fd).filter(|addresses| addresses.local != addresses.peer).map(begin)
     }
 
     fn saw_every_byte(&self, fd: Fd) -> Result<bool> {

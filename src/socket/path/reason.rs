@@ -50,4 +50,6 @@ reasons! {
     UpstreamFork = "upstream-fork",
     /// A datagram rsocket that has used only its UDP socket so far.
     Udp = "udp",
+    /// `sendfile` was given a file that only the kernel can read.
+    SpecialFile = "special-file",
 }

@@ -3,12 +3,23 @@
 use std::fs;
 use std::path::PathBuf;
 
+use rustix::fs::{Dir, Mode, OFlags, open};
+
+const DEVICES: &str = "/sys/class/infiniband";
+
 fn devices() -> impl Iterator<Item = PathBuf> {
-    fs::read_dir("/sys/class/infiniband").into_iter().flatten().flatten().map(|entry| entry.path())
+    fs::read_dir(DEVICES).into_iter().flatten().flatten().map(|entry| entry.path())
 }
 
+/// It stays out of the C library, since a send may ask from a signal handler.
 pub fn has_device() -> bool {
-    devices().next().is_some()
+    let folder = open(DEVICES, OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty());
+    folder
+        .and_then(Dir::new)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .any(|entry| !entry.file_name().to_bytes().starts_with(b"."))
 }
 
 /// For each device, whether it speaks iWARP.

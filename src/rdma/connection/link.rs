@@ -1,0 +1,46 @@
+//! What a promoted TCP connection needs from its stream, beyond a direct rsocket's calls.
+
+use super::Connection;
+use crate::rdma::promotion::Health;
+use crate::rdma::protocol::Ending;
+use crate::rdma::transport::{Pace, Transport};
+use crate::sys::buffer::Source;
+
+fn is_up(transport: &Transport) -> bool {
+    !transport.has_failed() && transport.protocol().peer_ending() == Ending::Open
+}
+
+impl Connection {
+    pub fn health(&self) -> Health {
+        self.polled(|state| {
+            state.transport.as_ref().map_or_else(Health::default, |transport| Health {
+                is_up: is_up(transport),
+                is_peer_closed: transport.protocol().peer_ending() == Ending::Disconnected,
+                is_writable: is_up(transport) && transport.is_writable(),
+                unread: transport.protocol().unread(),
+                undelivered: transport.undelivered(),
+            })
+        })
+    }
+
+    /// Takes what the ring has room for, and nothing once the link is down.
+    pub fn offer(&self, source: &mut Source) -> usize {
+        self.polled(|state| state.transport.as_mut().filter(|it| is_up(it)).map_or(0, |it| it.write(source)))
+    }
+
+    pub fn copy_undelivered(&self) -> Vec<u8> {
+        self.inner.lock().state.transport.as_ref().map(Transport::copy_undelivered).unwrap_or_default()
+    }
+
+    /// Asks the device to confirm requests that were posted without a signal.
+    pub fn confirm_delivery(&self) {
+        self.polled(|state| {
+            state.pump(Pace::Flush);
+            state.transport.iter_mut().for_each(Transport::confirm_delivery);
+        });
+    }
+
+    pub fn sever(&self) {
+        self.polled(|state| state.transport.iter_mut().for_each(Transport::sever));
+    }
+}

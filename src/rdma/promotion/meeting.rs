@@ -1,0 +1,154 @@
+//! Makes a link to the far end of a TCP connection, through the connection manager.
+
+use super::budget::{Permit, RING};
+use super::{Health, Link, Role};
+use crate::rdma::{Listener, Observer, Options, Status, Stream};
+use crate::sys::buffer::{Sink, Source};
+use crate::sys::lock::Lock;
+use crate::sys::tcp::Addresses;
+use crate::sys::{Errno, Result};
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+/// Replaces the rsocket version in the private data, so that ordinary rsocket listeners refuse.
+const MARK: u8 = 0xd0;
+const VERSION: u8 = 1;
+const RSOCKET_VERSION: u8 = 1;
+
+/// The TCP connection that a link is for. The link's own addresses give the rest of the tuple.
+#[derive(Clone, Copy, Debug)]
+pub struct Tie {
+    peer: IpAddr,
+    server_port: u16,
+}
+
+impl Tie {
+    fn trailer(self) -> [u8; 3] {
+        let [high, low] = self.server_port.to_be_bytes();
+        [VERSION, high, low]
+    }
+
+    /// The private data that carries an rsocket `hello`.
+    pub(in crate::rdma) fn wrap(self, hello: &[u8]) -> Vec<u8> {
+        [&[MARK], &hello[1..], &self.trailer()].concat()
+    }
+
+    /// The rsocket hello of `len` bytes, if `private_data` from `sender` is for this connection.
+    pub(in crate::rdma) fn open(self, private_data: &[u8], len: usize, sender: IpAddr) -> Option<Vec<u8>> {
+        let (hello, trailer) = private_data.split_at_checked(len)?;
+        let fits = hello[0] == MARK && trailer.starts_with(&self.trailer()) && sender.to_canonical() == self.peer;
+        fits.then(|| [&[RSOCKET_VERSION], &hello[1..]].concat())
+    }
+}
+
+/// Takes the permit when a request comes, so that a listener which nobody dials costs none.
+#[derive(Default)]
+struct Door(Lock<Option<Permit>>);
+
+impl Observer for Door {
+    fn changed(&self) {}
+
+    fn is_welcoming(&self) -> bool {
+        let mut permit = self.0.lock();
+        *permit = permit.take().or_else(Permit::take);
+        permit.is_some()
+    }
+}
+
+enum Stage {
+    Listening(Listener, Arc<Door>),
+    Dialling(QueueLink),
+}
+
+pub struct Meeting(Stage);
+
+impl Meeting {
+    /// `ENOMEM` means that no more memory may be pinned.
+    pub fn begin(role: Role, Addresses { local, peer }: Addresses, traffic_class: Option<u8>) -> Result<Self> {
+        let server_port = if role == Role::Dialler { local.port() } else { peer.port() };
+        let tie = Some(Tie { peer: peer.ip().to_canonical(), server_port });
+        let options =
+            Options { send_buffer: Some(RING), receive_buffer: Some(RING), traffic_class, tie, ..Options::default() };
+        let permit = Permit::take().ok_or(Errno::NOMEM)?;
+        if role == Role::Listener {
+            let door = Arc::new(Door::default());
+            return Listener::bind(local, 0, &options, door.clone())
+                .map(|listener| Self(Stage::Listening(listener, door)));
+        }
+        let mut source: SocketAddr = local;
+        source.set_port(0);
+        let stream = Stream::connect(Some(source), peer, &options)?;
+        Ok(Self(Stage::Dialling(QueueLink { stream, _permit: permit, is_closing: false })))
+    }
+
+    /// Whether `link` will succeed. An error ends the meeting.
+    pub fn is_ready(&self) -> Result<bool> {
+        match &self.0 {
+            Stage::Listening(listener, _) => Ok(listener.pending() != 0),
+            Stage::Dialling(link) => match link.stream.status() {
+                Status::Failed(error) => Err(error),
+                status => Ok(status == Status::Connected),
+            },
+        }
+    }
+
+    /// The link, and the dialler's port on it.
+    pub fn link(self) -> Option<(QueueLink, u16)> {
+        match self.0 {
+            Stage::Listening(listener, door) => {
+                let permit = door.0.lock().take()?;
+                let link = QueueLink { stream: listener.accept()?, _permit: permit, is_closing: false };
+                let port = link.stream.peer_address().port();
+                Some((link, port))
+            }
+            Stage::Dialling(link) => {
+                let port = link.stream.local_address().port();
+                Some((link, port))
+            }
+        }
+    }
+}
+
+/// A link on a real queue pair.
+pub struct QueueLink {
+    pub stream: Stream,
+    _permit: Permit,
+    is_closing: bool,
+}
+
+impl QueueLink {
+    /// Tells the peer that the application has closed, unless that would have to wait for it.
+    pub fn close(mut self) {
+        self.is_closing = self.stream.unsent() == 0;
+    }
+}
+
+impl Drop for QueueLink {
+    fn drop(&mut self) {
+        if !self.is_closing {
+            self.stream.sever();
+        }
+    }
+}
+
+impl Link for QueueLink {
+    fn health(&mut self) -> Health {
+        self.stream.health()
+    }
+
+    fn send(&mut self, source: &mut Source) -> usize {
+        self.stream.offer(source)
+    }
+
+    fn receive(&mut self, sink: &mut Sink, peek: bool) -> usize {
+        self.stream.receive(sink, peek).unwrap_or(0)
+    }
+
+    fn copy_undelivered(&mut self) -> Vec<u8> {
+        self.stream.copy_undelivered()
+    }
+
+    fn sever(&mut self) {
+        self.stream.sever();
+    }
+}

@@ -1,0 +1,164 @@
+//! Explores every order of events between two real sessions.
+//!
+//! In each state the applications have seen exactly each other's bytes, or an error that TCP would
+//! have given too. From each state the inevitable steps alone deliver all the rest.
+
+mod channels;
+mod world;
+
+use super::wire::{Control, Header};
+use super::{Link, Role, Secrets, Session};
+use channels::{Queue, Socket};
+use std::collections::HashSet;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use world::{INEVITABLE, Step, Step::*, World};
+
+fn digest(value: &impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}
+
+/// Shows how a failed state was reached.
+struct Trail(Vec<(usize, Step)>);
+
+impl Drop for Trail {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("after {:?}", self.0);
+        }
+    }
+}
+
+struct Search<'a> {
+    faults: &'a [Step],
+    seen: HashSet<u64>,
+    trail: Trail,
+    has_used_rdma: bool,
+}
+
+impl Search<'_> {
+    fn explore(&mut self, world: &World, faults_left: u8) {
+        let own = digest(world);
+        if !self.seen.insert(own ^ u64::from(faults_left)) {
+            return;
+        }
+        self.has_used_rdma |= world.has_used_rdma;
+        let faults = if faults_left == 0 { &[] } else { self.faults };
+        let mut can_go_on = false;
+        for (side, &step) in (0..2).flat_map(|side| INEVITABLE.iter().chain(faults).map(move |step| (side, step))) {
+            let (mut next, is_fault) = (world.clone(), !INEVITABLE.contains(&step));
+            self.trail.0.push((side, step));
+            if next.step(side, step).is_some() && digest(&next) != own {
+                can_go_on |= !is_fault;
+                self.explore(&next, faults_left - u8::from(is_fault));
+            }
+            self.trail.0.pop();
+        }
+        assert!(can_go_on || world.is_settled() || is_freed_by_timer(world), "stuck: {world:#?}");
+    }
+}
+
+/// A handshake may need the timer that repeats its offer.
+fn is_freed_by_timer(world: &World) -> bool {
+    let mut world = world.clone();
+    for _ in 0..4 {
+        (0..2).for_each(|side| world.step(side, OfferTimesOut).unwrap_or(()));
+        settle(&mut world);
+    }
+    world.is_settled()
+}
+
+fn settle(world: &mut World) {
+    let mut before = 0;
+    while std::mem::replace(&mut before, digest(world)) != before {
+        for (side, &step) in (0..2).flat_map(|side| INEVITABLE.iter().map(move |step| (side, step))) {
+            world.step(side, step);
+        }
+    }
+}
+
+fn explore(mut world: World, goals: [u8; 2], faults: &[Step], count: u8) {
+    world.ends.iter_mut().zip(goals).for_each(|(end, goal)| end.goal += goal);
+    let mut search = Search { faults, seen: HashSet::new(), trail: Trail(Vec::new()), has_used_rdma: false };
+    search.explore(&world, count);
+    assert!(search.has_used_rdma);
+    println!("{} states", search.seen.len());
+}
+
+fn promoted() -> World {
+    let mut world = World::new();
+    settle(&mut world);
+    assert!(world.ends.iter().all(|end| end.session.is_promoted()));
+    world
+}
+
+const ENDS: &[Step] = &[Leave, LinkFails, Shutdown, Close, Killed, TcpResets];
+
+#[test]
+fn a_handshake_under_traffic_survives_any_one_event() {
+    for goals in [[2, 0], [0, 2], [1, 1]] {
+        explore(World::new(), goals, &[ENDS, &[TcpFills, OfferTimesOut]].concat(), 1);
+    }
+}
+
+#[test]
+fn a_handshake_survives_both_ends_giving_up() {
+    explore(World::new(), [1, 1], &[Leave, LinkFails, Close], 2);
+}
+
+#[test]
+fn an_abandoned_handshake_does_not_confuse_the_next() {
+    for goals in [[1, 0], [0, 1]] {
+        explore(World::new(), goals, &[Leave, Relink], 2);
+    }
+}
+
+#[test]
+fn a_promoted_connection_survives_any_two_events() {
+    explore(promoted(), [2, 0], &[ENDS, &[Stalls, WindowShuts, TcpFills]].concat(), 2);
+    explore(promoted(), [1, 1], ENDS, 2);
+}
+
+#[test]
+fn overflow_and_return_keep_the_order() {
+    explore(promoted(), [3, 0], &[WindowShuts, Stalls, Leave], 2);
+}
+
+#[test]
+fn a_demoted_connection_is_promoted_again() {
+    explore(promoted(), [2, 0], &[Leave, Relink], 3);
+}
+
+#[test]
+fn headers_may_arrive_in_pieces() {
+    let mut world = World::new();
+    world.ends.iter_mut().for_each(|end| end.tcp.splits = true);
+    explore(world, [2, 0], ENDS, 1);
+}
+
+/// A listener whose link ends at a third party, while the real peer sends `stream`.
+fn deceived_listener(messages: &[Control], stream: &[u8]) -> (Session<Queue>, Socket) {
+    let (mut session, mut tcp) = (Session::new(), Socket { received: stream.to_vec(), ..Socket::default() });
+    let link = Queue { ring: messages.iter().flat_map(|message| message.encode()).collect(), ..Queue::default() };
+    session.attach(link, Role::Listener, Secrets::new([9; _], 7), [0, 0]);
+    session.tend(&mut tcp);
+    (session, tcp)
+}
+
+#[test]
+fn a_third_party_makes_a_listener_neither_write_nor_strip_nor_trust() {
+    let replayed = Header::Proof([1; _]).encode(&[8; _]);
+    let scripts: [&[Control]; 4] = [
+        &[],
+        &[Control::Offer(0)],
+        &[Control::Offer(0), Control::Agree([8; _])],
+        &[Control::Offer(0), Control::Echo([9; _])],
+    ];
+    for messages in scripts {
+        let (mut session, tcp) = deceived_listener(messages, &replayed);
+        assert!(!session.is_promoted() && tcp.flight.is_empty());
+        assert_eq!(tcp.received, replayed);
+        assert!(session.link().is_none_or(|link| link.health().undelivered <= replayed.len()));
+    }
+}

@@ -1,0 +1,248 @@
+//! One end of a connection: both directions, and the link while there is one.
+
+use super::handshake::{Failed, Handshake, Role, Secrets};
+use super::inbound::{FastInput, Inbound, Next, Stock};
+use super::outbound::Outbound;
+use super::{Glimpse, Link, Tcp, TcpInput};
+use crate::sys::buffer::{Sink, Source};
+use crate::sys::memory::Span;
+use crate::sys::{Errno, Result};
+
+#[derive(Clone, Debug, Hash)]
+struct Linked<L> {
+    link: L,
+    handshake: Handshake,
+}
+
+#[derive(Clone, Debug, Hash)]
+pub struct Session<L> {
+    pub inbound: Inbound,
+    outbound: Outbound,
+    linked: Option<Linked<L>>,
+    stock: Stock,
+}
+
+/// Where the application's bytes from RDMA are.
+enum Fast<'a, L> {
+    Unproven,
+    Link(&'a mut L),
+    Stock(&'a mut Stock),
+    /// A copy, for looking ahead. Nothing follows from where it ends.
+    Copied(Stock),
+}
+
+impl<L: Link> FastInput for Fast<'_, L> {
+    fn available(&mut self, position: u64) -> u64 {
+        match self {
+            Self::Unproven => 0,
+            Self::Link(link) => link.health().unread as u64,
+            Self::Stock(stock) => stock.available(position),
+            Self::Copied(stock) => stock.available(position),
+        }
+    }
+
+    fn read(&mut self, position: u64, sink: &mut Sink) -> usize {
+        match self {
+            Self::Unproven => 0,
+            Self::Link(link) => link.receive(sink, false),
+            Self::Stock(stock) => stock.read(position, sink),
+            Self::Copied(stock) => stock.read(position, sink),
+        }
+    }
+
+    fn is_linked(&self) -> bool {
+        !matches!(self, Self::Stock(_))
+    }
+}
+
+/// A copy of what TCP has received.
+struct Copied<'a>(&'a mut [u8]);
+
+impl TcpInput for Copied<'_> {
+    fn peek(&mut self, bytes: &mut [u8]) -> Glimpse {
+        Glimpse { len: Sink::from_slice(bytes).copy_from(Span::from_slice(self.0)), has_ended: false }
+    }
+
+    fn read(&mut self, sink: &mut Sink) -> Result<usize> {
+        let count = sink.copy_from(Span::from_slice(self.0));
+        self.0 = &mut std::mem::take(&mut self.0)[count..];
+        if count == 0 { Err(Errno::AGAIN) } else { Ok(count) }
+    }
+
+    fn abort(&mut self) {}
+}
+
+fn unread_on(link: &mut impl Link, start: u64) -> Stock {
+    let mut bytes = vec![0; link.health().unread];
+    link.receive(&mut Sink::from_slice(&mut bytes), true);
+    Stock { start, bytes }
+}
+
+impl<L: Link> Session<L> {
+    pub fn new() -> Self {
+        Self { inbound: Inbound::default(), outbound: Outbound::default(), linked: None, stock: Stock::default() }
+    }
+
+    /// Starts a handshake. The counts are of all bytes written to and read from TCP so far.
+    pub fn attach(&mut self, link: L, role: Role, secrets: Secrets, [sent, received]: [u64; 2]) {
+        (self.outbound.position, self.inbound.position) = (sent, received);
+        self.linked = Some(Linked { link, handshake: Handshake::new(role, secrets) });
+    }
+
+    pub fn link(&mut self) -> Option<&mut L> {
+        self.linked.as_mut().map(|linked| &mut linked.link)
+    }
+
+    pub fn is_promoted(&self) -> bool {
+        self.linked.as_ref().is_some_and(|linked| linked.handshake.is_complete())
+    }
+
+    pub fn sends_fast(&self) -> bool {
+        self.outbound.is_fast()
+    }
+
+    /// Whether the kernel alone can serve the connection.
+    pub fn is_plain(&self) -> bool {
+        self.linked.is_none() && self.inbound.is_plain()
+    }
+
+    fn input(&mut self) -> (&mut Inbound, Fast<'_, L>) {
+        let fast = match self.linked.as_mut().filter(|linked| self.inbound.has_key(&linked.handshake.secrets.key)) {
+            Some(linked) if linked.handshake.is_proven => Fast::Link(&mut linked.link),
+            Some(_) => Fast::Unproven,
+            None => Fast::Stock(&mut self.stock),
+        };
+        (&mut self.inbound, fast)
+    }
+
+    fn output(&mut self) -> (&mut Outbound, Option<&mut L>) {
+        let linked = self.linked.as_mut().filter(|linked| linked.handshake.is_complete());
+        (&mut self.outbound, linked.map(|linked| &mut linked.link))
+    }
+
+    /// Follows the link and the handshake. Comes before every other use.
+    pub fn tend(&mut self, tcp: &mut impl Tcp) {
+        let Some(linked) = &mut self.linked else { return };
+        if !linked.link.health().is_up || (!linked.handshake.is_complete() && self.shake_hands(tcp).is_err()) {
+            self.leave(tcp);
+        }
+    }
+
+    fn shake_hands(&mut self, tcp: &mut impl Tcp) -> std::result::Result<(), Failed> {
+        let Linked { link, handshake } = self.linked.as_mut().ok_or(Failed)?;
+        handshake.listen(link, Some(&mut self.inbound), self.outbound.position)?;
+        self.next(tcp);
+        let Linked { link, handshake } = self.linked.as_mut().ok_or(Failed)?;
+        handshake.speak(tcp, link, &self.inbound, &mut self.outbound)
+    }
+
+    pub fn retry_offer(&mut self, is_sender_idle: bool) {
+        self.linked.iter_mut().for_each(|linked| linked.handshake.retry(is_sender_idle));
+    }
+
+    pub fn next(&mut self, tcp: &mut impl TcpInput) -> Next {
+        let (inbound, mut fast) = self.input();
+        inbound.advance(tcp, &mut fast)
+    }
+
+    /// Returns how many bytes came from TCP and how many from RDMA.
+    pub fn receive(&mut self, tcp: &mut impl TcpInput, sink: &mut Sink) -> Result<[usize; 2]> {
+        let (inbound, mut fast) = self.input();
+        inbound.receive(tcp, &mut fast, sink)
+    }
+
+    /// What RDMA has delivered and the application has not read.
+    pub fn stock(&mut self) -> Stock {
+        match self.input() {
+            (_, Fast::Unproven | Fast::Copied(_)) => Stock::default(),
+            (inbound, Fast::Link(link)) => unread_on(link, inbound.fast_read),
+            (_, Fast::Stock(stock)) => stock.clone(),
+        }
+    }
+
+    /// For a relay: the bytes that come first, and the state in which TCP is to be read after them.
+    pub fn bequeath(&mut self) -> (Vec<u8>, Inbound, Stock) {
+        let (mut inbound, mut stock) = (self.inbound, self.stock());
+        let mut first = vec![0; stock.bytes.len()];
+        let counts = inbound.receive(&mut Copied(&mut []), &mut stock, &mut Sink::from_slice(&mut first));
+        first.truncate(counts.map_or(0, |[_, fast]| fast));
+        (first, inbound, stock)
+    }
+
+    /// Fills `sink` without taking anything. `copy_tcp` gives the bytes that TCP has received.
+    pub fn peek(&mut self, sink: &mut Sink, copy_tcp: impl FnOnce() -> Vec<u8>) -> usize {
+        let (mut inbound, mut stock, before) = (self.inbound, Fast::<L>::Copied(self.stock()), sink.done());
+        let _ = inbound.receive(&mut Copied(&mut copy_tcp()), &mut stock, sink);
+        sink.done() - before
+    }
+
+    /// Takes at least one byte of a source that has some, and tells whether RDMA took them.
+    pub fn send(&mut self, tcp: &mut impl Tcp, source: &mut Source) -> Result<bool> {
+        if let Some((offset, _)) = self.linked.as_ref().and_then(|linked| linked.handshake.agreement()) {
+            // At the offset itself, the proof is waiting for room.
+            let room = Some(offset - self.outbound.position).filter(|&room| room != 0).ok_or(Errno::AGAIN)?;
+            return self.outbound.write_plain(tcp, source, room).map(|_| false);
+        }
+        let (outbound, link) = self.output();
+        outbound.send(tcp, link, source)
+    }
+
+    pub fn is_writable(&mut self, tcp: &mut impl Tcp) -> bool {
+        let (outbound, link) = self.output();
+        outbound.is_writable(tcp, link)
+    }
+
+    pub fn needs_ration(&self) -> bool {
+        self.is_promoted() && self.outbound.needs_ration()
+    }
+
+    /// A writer has been held up for a while, so some of its bytes may go over TCP.
+    pub fn grant_ration(&mut self) {
+        self.outbound.grant_ration();
+    }
+
+    /// The link has delivered nothing for a while, so TCP serves until it does.
+    pub fn bypass(&mut self, tcp: &mut impl Tcp) {
+        if let (outbound, Some(link)) = self.output() {
+            outbound.come_back(tcp, link);
+            outbound.is_stalled = true;
+        }
+    }
+
+    /// For a TCP connection that can send no more. The kernel has the right error for each write.
+    pub fn send_plainly(&mut self) {
+        self.outbound.forget();
+    }
+
+    /// Comes before a shutdown for writing. The other direction keeps a proven link.
+    pub fn finish_sending(&mut self, tcp: &mut impl Tcp) {
+        match self.output() {
+            (outbound, Some(link)) => outbound.finish(tcp, link),
+            _ => self.leave(tcp),
+        }
+    }
+
+    /// Ends the link. Afterwards all bytes sent are the kernel's, and all received are in the stock.
+    pub fn leave(&mut self, tcp: &mut impl Tcp) {
+        self.link().into_iter().for_each(Link::sever);
+        self.close(tcp);
+    }
+
+    /// Like `leave`, but the caller ends the link, by telling the peer that the application has closed.
+    pub fn close(&mut self, tcp: &mut impl Tcp) -> Option<L> {
+        let Linked { mut link, mut handshake } = self.linked.take()?;
+        let _ = handshake.listen(&mut link, None, self.outbound.position);
+        match handshake.agreement() {
+            _ if link.health().is_peer_closed => self.outbound.forget(),
+            Some((offset, key)) if offset == self.outbound.position && tcp.is_writable() => {
+                self.outbound.begin(tcp, key, None);
+            }
+            _ => self.outbound.finish(tcp, &mut link),
+        }
+        if self.inbound.has_key(&handshake.secrets.key) {
+            let start = self.inbound.fast_read;
+            self.stock = if handshake.is_proven { unread_on(&mut link, start) } else { Stock::default() };
+        }
+        Some(link)
+    }
+}

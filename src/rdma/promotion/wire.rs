@@ -1,0 +1,91 @@
+//! The headers in the TCP stream, and the messages that open the RDMA stream. Both are big-endian.
+
+pub const SIZE: usize = 32;
+pub const KEY_SIZE: usize = 16;
+
+/// Starts every header of one direction. The receiver draws it.
+pub type Key = [u8; KEY_SIZE];
+/// Random bytes that travel on TCP first, followed by the port that tells one link from another.
+pub type Token = [u8; 15];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Header {
+    Proof(Token),
+    /// This many bytes of the application's follow.
+    Slow(u32),
+    /// The stream goes on over RDMA, and the next bytes on TCP are `Back`.
+    Fast,
+    /// RDMA has delivered its first `delivered` bytes. The `repeated` ones after those follow here.
+    Back {
+        delivered: u64,
+        repeated: u32,
+    },
+    /// No header follows.
+    End,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Control {
+    /// The sender would like to write its proof at this offset of its TCP stream.
+    Offer(u64),
+    Agree(Key),
+    Refuse,
+    /// The last message. The application's bytes follow.
+    Echo(Token),
+}
+
+fn pack(parts: &[&[u8]]) -> [u8; SIZE] {
+    let mut bytes = [0; SIZE];
+    bytes.iter_mut().zip(parts.iter().copied().flatten()).for_each(|(place, byte)| *place = *byte);
+    bytes
+}
+
+fn field<const N: usize>(bytes: &[u8; SIZE], offset: usize) -> [u8; N] {
+    std::array::from_fn(|index| bytes[offset + index])
+}
+
+impl Header {
+    pub fn encode(self, key: &Key) -> [u8; SIZE] {
+        match self {
+            Self::Proof(token) => pack(&[key, &[1], &token]),
+            Self::Slow(len) => pack(&[key, &[2], &len.to_be_bytes()]),
+            Self::Fast => pack(&[key, &[3]]),
+            Self::Back { delivered, repeated } => pack(&[key, &[4], &repeated.to_be_bytes(), &delivered.to_be_bytes()]),
+            Self::End => pack(&[key, &[5]]),
+        }
+    }
+
+    /// The caller has compared the key.
+    pub fn decode(bytes: &[u8; SIZE]) -> Option<Self> {
+        let len = u32::from_be_bytes(field(bytes, KEY_SIZE + 1));
+        Some(match bytes[KEY_SIZE] {
+            1 => Self::Proof(field(bytes, KEY_SIZE + 1)),
+            2 => Self::Slow(len),
+            3 => Self::Fast,
+            4 => Self::Back { delivered: u64::from_be_bytes(field(bytes, KEY_SIZE + 5)), repeated: len },
+            5 => Self::End,
+            _ => return None,
+        })
+    }
+}
+
+impl Control {
+    pub fn encode(self) -> [u8; SIZE] {
+        match self {
+            Self::Offer(offset) => pack(&[&[1], &offset.to_be_bytes()]),
+            Self::Agree(key) => pack(&[&[2], &key]),
+            Self::Refuse => pack(&[&[3]]),
+            Self::Echo(token) => pack(&[&[4], &token]),
+        }
+    }
+
+    pub fn decode(bytes: &[u8; SIZE]) -> Option<Self> {
+        Some(match bytes[0] {
+            1 => Self::Offer(u64::from_be_bytes(field(bytes, 1))),
+            2 => Self::Agree(field(bytes, 1)),
+            3 => Self::Refuse,
+            4 => Self::Echo(field(bytes, 1)),
+            _ => return None,
+        })
+    }
+}

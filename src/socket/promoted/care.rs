@@ -1,0 +1,135 @@
+//! What the attendant does for a connection, and when.
+
+use super::stream::Stream;
+use super::{Inner, Promoted, attendant};
+use crate::rdma::promotion::Link;
+use crate::sys::clock;
+use crate::sys::log::debug;
+use crate::sys::verbs::Uninherited;
+use std::time::{Duration, Instant};
+
+/// How long a writer faces a shut window before some of its bytes go over TCP.
+const PATIENCE: Duration = Duration::from_millis(20);
+/// How long accepted bytes may stay undelivered before TCP repeats them.
+const STALL_LIMIT: Duration = Duration::from_millis(500);
+const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
+const SHORTEST_PAUSE: Duration = Duration::from_millis(1);
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+
+pub struct Care {
+    is_enrolled: bool,
+    /// When the earliest visit that we have asked for is due.
+    due: Option<Instant>,
+    /// When the link began or ended, or the socket was closed.
+    pub since: Instant,
+    /// Since the last visit.
+    pub has_sent: bool,
+    /// Since when a writer has been waiting.
+    pub blocked: Option<Instant>,
+    /// Since when RDMA may owe the peer bytes, with none accepted meanwhile.
+    pub owing: Option<Instant>,
+    /// Keeps a closed socket open until its bytes have arrived.
+    pub keeper: Option<Uninherited>,
+}
+
+impl Care {
+    pub fn new() -> Self {
+        let since = clock::now();
+        Self { is_enrolled: false, due: None, since, has_sent: false, blocked: None, owing: None, keeper: None }
+    }
+
+    pub fn note_unlinked(&mut self) {
+        (self.since, self.blocked, self.owing) = (clock::now(), None, None);
+    }
+
+    pub fn note_blocked(&mut self) {
+        self.blocked.get_or_insert_with(clock::now);
+    }
+
+    /// Grows with the time that something has taken already.
+    fn backoff(&self) -> Duration {
+        (self.since.elapsed() / 4).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)
+    }
+}
+
+impl Promoted {
+    pub(super) fn enrol(&self, inner: &mut Inner) -> bool {
+        inner.care.is_enrolled =
+            inner.care.is_enrolled || self.this.upgrade().is_some_and(|this| attendant::enrol(this).is_ok());
+        inner.care.is_enrolled
+    }
+
+    #[inline]
+    pub(super) fn plan_visit(&self, inner: &mut Inner) {
+        let care = &mut inner.care;
+        let pause = match inner.session.link().is_some() {
+            true if inner.session.is_promoted() => {
+                if care.due.is_some() || (care.blocked.is_none() && care.owing.is_none()) {
+                    return;
+                }
+                care.blocked.map_or(PATIENCE, |since| PATIENCE.saturating_sub(since.elapsed()))
+            }
+            false if inner.search.is_meeting() => LONGEST_PAUSE,
+            false if care.keeper.is_none() => {
+                if std::mem::take(&mut care.is_enrolled) {
+                    care.due = None;
+                    attendant::dismiss(self);
+                }
+                return;
+            }
+            _ => care.backoff(),
+        };
+        let due = clock::now() + pause;
+        if care.due.is_none_or(|planned| due < planned) {
+            care.due = Some(due);
+            attendant::request(self.this.clone(), pause);
+        }
+    }
+
+    pub(super) fn visit(&self) {
+        if !self.inner.lock().care.is_enrolled {
+            return;
+        }
+        self.with(None, |inner, stream| {
+            let now = clock::now();
+            if inner.care.due.take_if(|due| *due <= now).is_none() {
+                return;
+            }
+            let is_idle = !std::mem::take(&mut inner.care.has_sent);
+            inner.search.expire(now);
+            if inner.care.keeper.is_some() {
+                inner.linger();
+            } else if inner.session.is_promoted() {
+                self.look_after_output(inner, stream, is_idle);
+            } else if inner.care.since.elapsed() < HANDSHAKE_LIMIT {
+                inner.session.retry_offer(is_idle);
+            } else if inner.session.link().is_some() {
+                debug!("connection {}: the link was not proven in time", self.addresses);
+                inner.session.leave(stream);
+            }
+        });
+    }
+
+    fn look_after_output(&self, inner: &mut Inner, stream: &mut Stream, is_idle: bool) {
+        let (care, session) = (&mut inner.care, &mut inner.session);
+        let has_waited = care.blocked.take_if(|since| since.elapsed() >= PATIENCE).is_some();
+        if has_waited {
+            session.grant_ration();
+            self.announce();
+        }
+        let sends_fast = session.sends_fast();
+        let Some(link) = session.link().filter(|_| care.owing.is_some()) else { return };
+        if !is_idle {
+            care.owing = Some(clock::now());
+            return;
+        }
+        link.stream.confirm_delivery();
+        if link.health().undelivered == 0 || !sends_fast {
+            care.owing = None;
+        } else if care.owing.take_if(|since| since.elapsed() >= STALL_LIMIT).is_some() {
+            debug!("connection {}: RDMA has stalled, so TCP takes over", self.addresses);
+            session.bypass(stream);
+            self.announce();
+        }
+    }
+}

@@ -1,0 +1,233 @@
+//! Leaving RDMA: for a fork, a hand-over, a shutdown or the close.
+
+use super::shared::Shared;
+use super::stream::Stream;
+use super::{Inner, Promoted};
+use crate::rdma::promotion::{Inbound, Next, QueueLink, Session, Stock};
+use crate::socket::path::Reason;
+use crate::sys::buffer::Sink;
+use crate::sys::log::warn;
+use crate::sys::verbs::Uninherited;
+use crate::sys::{Fd, Result, clock, detach, kernel, process, tcp};
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::fd::{AsFd, AsRawFd};
+use rustix::net::{self, sockopt};
+use std::net::Shutdown;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+/// How long after the end of the link a hand-over still waits for the peer's last header.
+const FAREWELL_LIMIT: Duration = Duration::from_millis(250);
+/// How long a closed socket is kept for a peer that does not take its bytes.
+const LINGER_LIMIT: Duration = Duration::from_secs(300);
+const LINGER_PAUSE: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
+
+/// Reads a stream that may have headers left in it, for a process of our own.
+pub struct Unframer {
+    shared: Shared,
+    stock: Stock,
+}
+
+impl Unframer {
+    fn step<R>(&mut self, fd: Fd, step: impl FnOnce(&mut Inbound, &mut Stream, &mut Stock) -> R) -> R {
+        let mut inbound = Inbound::default();
+        let turn = self.shared.load(&mut inbound);
+        let result = step(&mut inbound, &mut Stream::new(fd, false), &mut self.stock);
+        turn.store(&inbound);
+        result
+    }
+
+    /// Like a non-blocking `recv`.
+    pub fn receive(&mut self, fd: Fd, buffer: &mut [u8]) -> Result<usize> {
+        let counts =
+            self.step(fd, |inbound, stream, stock| inbound.receive(stream, stock, &mut Sink::from_slice(buffer)));
+        counts.map(|[slow, fast]| slow + fast)
+    }
+
+    /// Whether `receive` has something that a poll of the socket would not show.
+    pub fn has_ready(&mut self, fd: Fd) -> bool {
+        matches!(self.step(fd, Inbound::advance), Next::Fast(_) | Next::Reset)
+    }
+}
+
+/// Whether the application has nothing to read, and a header may yet come.
+fn awaits_header(next: Next, inbound: &Inbound, stream: &mut Stream) -> bool {
+    match next {
+        Next::Wait => true,
+        Next::Tcp(_) => !inbound.is_plain() && kernel::events_now(stream.fd, libc::POLLIN as u32) == 0,
+        Next::Fast(_) | Next::Reset => false,
+    }
+}
+
+/// The kernel answers a header for a closed socket with a reset, and drops what it has yet to deliver.
+fn must_linger(next: Next, inbound: &Inbound, stream: &mut Stream) -> bool {
+    awaits_header(next, inbound, stream) && tcp::unacknowledged(stream.fd) > 1
+}
+
+impl Inner {
+    /// From here on other processes may read too.
+    fn share(&mut self) -> Result<Shared> {
+        let shared = self.shared.take().map_or_else(|| Shared::new(&self.session.inbound), Ok)?;
+        Ok(self.shared.insert(shared).clone())
+    }
+
+    fn must_linger(&mut self, stream: &mut Stream) -> bool {
+        must_linger(self.session.next(stream), &self.session.inbound, stream)
+    }
+
+    fn kept(&self) -> Option<Stream> {
+        self.care.keeper.as_ref().map(|keeper| Stream::new(Fd(keeper.as_fd().as_raw_fd()), false))
+    }
+
+    pub(super) fn linger(&mut self) {
+        if self.kept().is_some_and(|mut stream| !self.must_linger(&mut stream))
+            || self.care.since.elapsed() >= LINGER_LIMIT
+        {
+            self.care.keeper = None;
+        }
+    }
+
+    /// Leaves the socket with a process of our own, if some of its bytes have not even left.
+    fn linger_detached(&mut self, stream: &mut Stream) {
+        let (fd, start) = (stream.fd, clock::now());
+        if tcp::unsent(fd) <= 1 || !self.must_linger(stream) {
+            return;
+        }
+        let started = self.share().and_then(|shared| {
+            let mut unframer = Unframer { shared, stock: self.session.stock() };
+            detach::spawn(c"rsrs-linger", [fd.0, fd.0], || {
+                while start.elapsed() < LINGER_LIMIT
+                    && unframer
+                        .step(fd, |inbound, stream, stock| must_linger(inbound.advance(stream, stock), inbound, stream))
+                {
+                    let _ = rustix::thread::nanosleep(&LINGER_PAUSE);
+                }
+            })
+        });
+        if let Err(error) = started {
+            warn!("descriptor {}: cannot keep the socket until its bytes have left: {error}", fd.0);
+        }
+    }
+}
+
+impl Promoted {
+    /// Gives the link up without waiting for the peer. What RDMA has delivered stays readable.
+    pub fn leave(&self, fd: Fd, reason: Reason) {
+        self.with(Some(fd), |inner, stream| {
+            inner.search.stop(reason);
+            inner.session.leave(stream);
+        });
+    }
+
+    /// Lets a child go on reading where this process stops, and the other way round.
+    pub fn prepare_fork(&self, fd: Fd) {
+        self.leave(fd, Reason::SharedAfterFork);
+        let inner = &mut *self.inner.lock();
+        if !inner.session.is_plain() && inner.share().is_err() {
+            inner.session.inbound.break_off();
+        }
+    }
+
+    /// After `leave`, for a user that reads the kernel socket. Returns whether that will see exactly
+    /// the peer's bytes.
+    pub fn await_farewell(&self, fd: Fd) -> bool {
+        loop {
+            let (is_awaited, is_plain, waited) = self.with(Some(fd), |inner, stream| {
+                let is_awaited = awaits_header(inner.session.next(stream), &inner.session.inbound, stream);
+                (is_awaited && !inner.is_read_shut, inner.session.is_plain(), inner.care.since.elapsed())
+            });
+            let Some(limit) = FAREWELL_LIMIT.checked_sub(waited).filter(|_| is_awaited) else { return is_plain };
+            let _ =
+                rustix::event::poll(&mut [PollFd::new(&fd, PollFlags::IN)], Timespec::try_from(limit).ok().as_ref());
+        }
+    }
+
+    /// Gives the rest of the stream to a relay: the bytes that come first, and a way to read on.
+    /// `start` returns once the relay's socket has taken the place of `fd`.
+    pub fn bequeath(&self, fd: Fd, start: impl FnOnce(Vec<u8>, Unframer) -> Result<()>) -> Result<()> {
+        let shared = self.inner.lock().share()?;
+        // The relay's first turn comes after this one.
+        self.with(Some(fd), |inner, _| {
+            let (first, inbound, stock) = inner.session.bequeath();
+            start(first, Unframer { shared, stock }).map(|()| inner.session.inbound = inbound)
+        })?;
+        // The parent of a vfork child keeps the socket itself.
+        if process::owns_memory() {
+            self.forget_input(fd);
+        }
+        Ok(())
+    }
+
+    /// `fd` is no longer the connection that had the link.
+    pub fn forget_input(&self, fd: Fd) {
+        let inner = &mut *self.inner.lock();
+        (inner.session, inner.shared) = (Session::new(), None);
+        if self.is_engaged() {
+            let _ = inner.waker.watch(fd, None);
+            self.announce();
+        }
+    }
+
+    /// Comes before the kernel's shutdown. Returns whether the link goes on.
+    pub fn shutdown(&self, fd: Fd, how: Shutdown) -> bool {
+        self.with(Some(fd), |inner, stream| {
+            inner.search.stop(Reason::Closing);
+            inner.is_read_shut |= how != Shutdown::Write;
+            if how != Shutdown::Read {
+                inner.session.finish_sending(stream);
+            }
+            inner.session.is_promoted() && how != Shutdown::Both
+        })
+    }
+
+    /// This process is about to close the socket. `sends_fin` if nobody can write to it any more.
+    pub fn close(&self, fd: Fd, is_last: bool, sends_fin: bool) {
+        let had_link = self.with(Some(fd), |inner, stream| {
+            inner.search.stop(Reason::Closing);
+            self.is_on_rdma.store(false, Relaxed);
+            inner.session.close(stream).map(QueueLink::close).is_some()
+        });
+        if !is_last || !self.is_engaged() {
+            return;
+        }
+        // A header that is unread at the close would turn the FIN into a reset.
+        if !sends_fin && !had_link {
+            self.await_farewell(fd);
+        }
+        self.with(Some(fd), |inner, stream| {
+            if inner.unread(stream) != 0 {
+                return tcp::reset_on_close(fd);
+            }
+            if inner.session.is_plain() || sockopt::socket_linger(fd) == Ok(Some(Duration::ZERO)) {
+                return;
+            }
+            if sends_fin {
+                let _ = net::shutdown(fd, net::Shutdown::Write);
+            }
+            if inner.must_linger(stream) && self.enrol(inner) {
+                inner.care.keeper = rustix::io::fcntl_dupfd_cloexec(fd, 0).and_then(Uninherited::new).ok();
+                inner.care.since = clock::now();
+            }
+        });
+    }
+
+    /// The last holder is about to close the socket by an exec, which may fail. Returns whether
+    /// bytes are unread.
+    pub fn prepare_exec(&self, fd: Fd) -> bool {
+        !self.await_farewell(fd)
+            && self.with(Some(fd), |inner, stream| {
+                inner.linger_detached(stream);
+                inner.unread(stream) != 0
+            })
+    }
+
+    /// The process is ending, and with it the attendant.
+    pub(super) fn linger_elsewhere(&self) {
+        if self.inner.lock().care.keeper.is_some() {
+            self.with(None, |inner, _| {
+                inner.kept().iter_mut().for_each(|stream| inner.linger_detached(stream));
+                inner.care.keeper = None;
+            });
+        }
+    }
+}

@@ -1,0 +1,210 @@
+//! Sending and receiving on an engaged connection.
+
+use super::Promoted;
+use crate::rdma::promotion::{Next, TcpInput};
+use crate::socket::Socket;
+use crate::socket::direct::wait_for;
+use crate::socket::io::conclude;
+use crate::socket::readiness::{INPUT, OUTPUT};
+use crate::socket::state::State;
+use crate::sys::buffer::{Sink, Source};
+use crate::sys::lock::Guard;
+use crate::sys::{Errno, Fd, Result, clock, critical, kernel, signal, thread};
+use libc::{MSG_NOSIGNAL, MSG_PEEK, MSG_WAITALL, c_int};
+use std::sync::atomic::Ordering::Relaxed;
+
+/// A peek copies at most this much from TCP for each byte that it wants, and a send ring besides.
+const FRAMING: usize = 33;
+const DUPLICATES: usize = 256 * 1024;
+
+/// Keeps the connection engaged for the length of a call.
+struct Call<'a> {
+    socket: &'a Socket,
+    fd: Fd,
+    moved: usize,
+}
+
+impl Drop for Call<'_> {
+    fn drop(&mut self) {
+        let mut state = self.socket.state.lock();
+        let fd = state.live(self.fd);
+        state.promoted_calls = state.promoted_calls.saturating_sub(1);
+        state.disengage(fd);
+        state.count_call(self.socket, fd, self.moved);
+    }
+}
+
+/// Runs `attempt` once, or for a blocking call until it gives anything but `EAGAIN`. It is told
+/// whether the call blocks, and tells whether it has moved bytes.
+fn serve(
+    socket: &Socket,
+    mut state: Guard<State>,
+    fd: Fd,
+    (flags, interest): (c_int, u32),
+    mut attempt: impl FnMut(&mut State, Fd, bool, &mut bool) -> Result<usize>,
+) -> Result<usize> {
+    if state.share.is_some() {
+        // Another holder may have changed the mode.
+        state.read_status_flags(fd);
+    }
+    let (blocks, live) = (state.blocks(flags), state.live(fd));
+    state.promoted_calls += 1;
+    let first = attempt(&mut state, live, blocks, &mut false);
+    drop(state);
+    critical::guarded(Call { socket, fd, moved: 0 }, |call| {
+        let result = match first {
+            Err(Errno::AGAIN) if blocks => wait_for(socket, fd, interest, |has_moved| {
+                let mut state = socket.state.lock();
+                let live = state.live(fd);
+                attempt(&mut state, live, blocks, has_moved)
+            }),
+            result => result,
+        };
+        call.moved = result.unwrap_or(0);
+        result
+    })
+}
+
+pub fn send(socket: &Socket, state: Guard<State>, fd: Fd, source: &mut Source, flags: c_int) -> Result<usize> {
+    let promoted = socket.promoted.get().ok_or(Errno::NOTCONN)?;
+    // An exit has shut the socket down under this thread, which must not change the exit status.
+    let signals = flags & MSG_NOSIGNAL == 0 && !state.departing;
+    let last = serve(socket, state, fd, (flags, OUTPUT), |state, fd, _, has_moved| {
+        let outcome = promoted.send(fd, source, &mut state.sent.bytes);
+        *has_moved |= source.done() != 0;
+        outcome.map(|()| source.done())
+    });
+    if last == Err(Errno::PIPE) && source.done() == 0 && signals {
+        signal::raise_broken_pipe();
+    }
+    last.or_else(|error| conclude(socket, source.done(), Err(error)))
+}
+
+pub fn receive(socket: &Socket, state: Guard<State>, fd: Fd, sink: Result<Sink>, flags: c_int) -> Result<usize> {
+    match sink {
+        Ok(mut sink) => fill(socket, state, fd, &mut sink, flags),
+        // The kernel finds a buffer bad only when it has bytes for it.
+        Err(Errno::FAULT) => match fill(socket, state, fd, &mut Sink::discarding(1), flags | MSG_PEEK)? {
+            0 => Ok(0),
+            _ => Err(Errno::FAULT),
+        },
+        Err(error) => Err(error),
+    }
+}
+
+fn fill(socket: &Socket, state: Guard<State>, fd: Fd, sink: &mut Sink, flags: c_int) -> Result<usize> {
+    let promoted = socket.promoted.get().ok_or(Errno::NOTCONN)?;
+    let (wanted, mut peeked) = (sink.remaining(), 0);
+    let last = serve(socket, state, fd, (flags, INPUT), |state, fd, blocks, has_moved| {
+        let wants_all = blocks && flags & MSG_WAITALL != 0;
+        if flags & MSG_PEEK != 0 || wanted == 0 {
+            let has_ended = kernel::events_now(fd, libc::POLLRDHUP as u32) != 0;
+            peeked = promoted.peek(fd, sink)?;
+            if wants_all && peeked < wanted && !has_ended {
+                *has_moved = true;
+                return Err(Errno::AGAIN);
+            }
+            return Ok(peeked);
+        }
+        loop {
+            *has_moved |= sink.done() != 0;
+            let count = promoted.receive(fd, sink, &mut state.received.bytes)?;
+            if count == 0 || !wants_all || sink.remaining() == 0 {
+                return Ok(sink.done());
+            }
+        }
+    });
+    last.or_else(|error| conclude(socket, sink.done() + peeked, Err(error)))
+}
+
+impl Promoted {
+    /// Takes all that it can. `EAGAIN` means that some is left.
+    fn send(&self, fd: Fd, source: &mut Source, on_tcp: &mut u64) -> Result<()> {
+        self.with(Some(fd), |inner, stream| {
+            while source.remaining() != 0 {
+                let before = source.done();
+                let outcome = inner.session.send(stream, source);
+                let count = (source.done() - before) as u64;
+                match outcome {
+                    Ok(true) => {
+                        self.carried[0].fetch_add(count, Relaxed);
+                        inner.care.blocked = None;
+                        inner.care.owing.get_or_insert_with(clock::now);
+                    }
+                    Ok(false) => {
+                        *on_tcp += count;
+                        thread::note_kernel_call();
+                        inner.session.tend(stream);
+                        // A link that has stalled is used again once it has delivered everything.
+                        inner.session.link().iter().for_each(|link| link.stream.confirm_delivery());
+                    }
+                    Err(error) => {
+                        let was_linked = inner.session.link().is_some();
+                        inner.session.tend(stream);
+                        if error == Errno::AGAIN && was_linked && inner.session.link().is_none() {
+                            continue;
+                        }
+                        inner.waker.note_short_write();
+                        if inner.session.needs_ration() {
+                            inner.care.note_blocked();
+                        }
+                        return Err(error);
+                    }
+                }
+                inner.care.has_sent = true;
+            }
+            Ok(())
+        })
+    }
+
+    /// Zero is the end of the stream.
+    pub fn receive(&self, fd: Fd, sink: &mut Sink, on_tcp: &mut u64) -> Result<usize> {
+        self.with(Some(fd), |inner, stream| match inner.session.receive(stream, sink) {
+            Ok([slow, fast]) => {
+                *on_tcp += slow as u64;
+                self.carried[1].fetch_add(fast as u64, Relaxed);
+                Ok(slow + fast)
+            }
+            Err(Errno::AGAIN) if inner.is_read_shut => Ok(0),
+            Err(error) => Err(error),
+        })
+    }
+
+    /// Fails like `receive` if there is nothing to read. The sink stays where it is.
+    pub fn peek(&self, fd: Fd, sink: &mut Sink) -> Result<usize> {
+        self.with(Some(fd), |inner, stream| {
+            match inner.session.next(stream) {
+                Next::Wait => return if inner.is_read_shut { Ok(0) } else { Err(Errno::AGAIN) },
+                Next::Reset => return Err(inner.session.inbound.take_reset(stream)),
+                Next::Tcp(_) if stream.peek(&mut [0]).len == 0 => {
+                    kernel::receive_now(fd, &mut Sink::from_slice(&mut [0]), MSG_PEEK)?;
+                }
+                Next::Tcp(_) | Next::Fast(_) => {}
+            }
+            let most = sink.remaining().saturating_mul(FRAMING).saturating_add(DUPLICATES);
+            Ok(sink.tentatively(|sink| inner.session.peek(sink, || stream.copy_unread(most))))
+        })
+    }
+
+    /// The error that only we know of, once nothing is left to read before it.
+    pub fn take_reset(&self) -> Option<Errno> {
+        self.with(None, |inner, stream| {
+            (inner.session.next(stream) == Next::Reset).then(|| inner.session.inbound.take_reset(stream))
+        })
+    }
+
+    pub fn has_bytes_first(&self) -> bool {
+        self.with(None, |inner, stream| matches!(inner.session.next(stream), Next::Fast(_)))
+    }
+
+    pub fn unread(&self) -> usize {
+        self.with(None, |inner, stream| inner.unread(stream))
+    }
+}
+
+impl super::Inner {
+    pub(super) fn unread(&mut self, stream: &mut super::Stream) -> usize {
+        self.session.next(stream);
+        self.session.peek(&mut Sink::discarding(usize::MAX), || stream.copy_unread(usize::MAX))
+    }
+}

@@ -1,0 +1,43 @@
+#include <arpa/inet.h>
+
+#include "promotion.h"
+
+struct address address_from(const char *host, const char *port)
+{
+    struct sockaddr_in inet = {.sin_family = AF_INET, .sin_port = htons(atoi(port))};
+    CHECK_EQ(inet_pton(AF_INET, host, &inet.sin_addr), 1);
+    struct address address = {.length = sizeof inet};
+    memcpy(&address.storage, &inet, sizeof inet);
+    return address;
+}
+
+int listen_at(const struct address *address)
+{
+    int listener = CHECK_OK(socket(AF_INET, SOCK_STREAM, 0));
+    CHECK_OK(bind(listener, SOCKADDR(address), address->length));
+    CHECK_OK(listen(listener, SOMAXCONN));
+    setlinebuf(stdout);
+    puts("listening");
+    return listener;
+}
+
+struct end end_of(int fd, bool is_client)
+{
+    return (struct end){.fd = fd, .out.key = is_client, .in.key = !is_client};
+}
+
+void round_trip(struct pair *pair)
+{
+    end_send(&pair->client, PING);
+    end_receive(&pair->server, PING);
+    end_send(&pair->server, PING);
+    end_receive(&pair->client, PING);
+}
+
+void fork_briefly(void)
+{
+    pid_t child = CHECK_OK(fork());
+    if (child == 0)
+        _exit(EXIT_SUCCESS);
+    await_success(child);
+}

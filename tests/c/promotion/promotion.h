@@ -1,0 +1,28 @@
+/* Promotion of TCP connections to RDMA, at a scale and with faults that the other suites lack. */
+#pragma once
+
+#include <netinet/in.h>
+#include <poll.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "support/support.h"
+
+enum { PING = 16, PIECE = 16 * 1024 };
+
+/* An IPv4 address and a port, as a role gets them. */
+struct address address_from(const char *host, const char *port);
+
+/* Listens there, and says so on standard output. */
+int listen_at(const struct address *address);
+
+/* The end of a connection whose other end is in another process. */
+struct end end_of(int fd, bool is_client);
+
+void round_trip(struct pair *pair);
+
+/* Forks a child that ends at once, which takes every connection off RDMA. */
+void fork_briefly(void);

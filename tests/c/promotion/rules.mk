@@ -1,0 +1,1 @@
+promotion_LDLIBS = -lrdmacm -libverbs

@@ -1,0 +1,119 @@
+/* Verified transfers between two processes, which may be on two machines. */
+#include <sys/epoll.h>
+
+#include "promotion.h"
+
+/* echo HOST PORT CONNECTIONS: serves them all from one epoll set, until they have closed. */
+ROLE(echo)
+{
+    struct address address = address_from(arguments[0], arguments[1]);
+    int listener = listen_at(&address), set = CHECK_OK(epoll_create1(0));
+    struct epoll_event event = {EPOLLIN, {.fd = listener}};
+    CHECK_OK(epoll_ctl(set, EPOLL_CTL_ADD, listener, &event));
+    for (int left = atoi(arguments[2]); left > 0;) {
+        CHECK_EQ(epoll_wait(set, &event, 1, -1), 1);
+        int fd = event.data.fd;
+        if (fd == listener) {
+            event.data.fd = CHECK_OK(accept(listener, NULL, NULL));
+            CHECK_OK(epoll_ctl(set, EPOLL_CTL_ADD, event.data.fd, &event));
+            continue;
+        }
+        char buffer[4 * PIECE];
+        ssize_t length = CHECK_OK(read(fd, buffer, sizeof buffer));
+        if (length > 0) {
+            CHECK_EQ(write(fd, buffer, length), length);
+        } else {
+            CHECK_OK(close(fd));
+            left--;
+        }
+    }
+}
+
+static struct end connect_to_echo(char **arguments)
+{
+    struct address address = address_from(arguments[0], arguments[1]);
+    setlinebuf(stdout);
+    return (struct end){.fd = connect_to(&address)};
+}
+
+static bool is_on_rdma(const struct end *end)
+{
+    return path_info(end->fd).path == PATH_RDMA;
+}
+
+/* Leaves two pieces on their way, so that a change of path always finds bytes in flight. */
+static void push(struct end *end, size_t length)
+{
+    end_send(end, length);
+    if (end->out.offset - end->in.offset > 2 * PIECE)
+        end_receive(end, end->out.offset - end->in.offset - 2 * PIECE);
+}
+
+static void finish(struct end *end)
+{
+    char byte;
+    CHECK_OK(shutdown(end->fd, SHUT_WR));
+    end_receive(end, end->out.offset - end->in.offset);
+    CHECK_EQ(read(end->fd, &byte, 1), 0);
+    printf("verified %llu bytes\n", (unsigned long long)end->in.offset);
+}
+
+/* flap HOST PORT CYCLES MIB: is promoted and demoted so many times during a transfer. */
+ROLE(flap)
+{
+    struct end end = connect_to_echo(arguments);
+    uint64_t cycles = atoi(arguments[2]), total = (uint64_t)atoi(arguments[3]) << 20;
+    for (uint64_t cycle = 1; cycle <= cycles; cycle++) {
+        for (uint64_t before = path_fast_sent(end.fd); path_fast_sent(end.fd) == before;)
+            push(&end, 1024);
+        while (end.out.offset < total * cycle / cycles)
+            push(&end, PIECE);
+        CHECK(is_on_rdma(&end));
+        fork_briefly();
+        CHECK(!is_on_rdma(&end));
+    }
+    finish(&end);
+}
+
+static volatile sig_atomic_t is_told_to_stop;
+
+static void stop(int signal)
+{
+    is_told_to_stop = signal;
+}
+
+/* steady HOST PORT: transfers until SIGUSR1, and prints the path now and then. */
+ROLE(steady)
+{
+    signal(SIGUSR1, stop);
+    struct end end = connect_to_echo(arguments);
+    for (int piece = 0; !is_told_to_stop; piece++) {
+        push(&end, PIECE);
+        if (piece % 32 == 0)
+            printf("path %u\n", path_info(end.fd).path);
+    }
+    finish(&end);
+}
+
+/* crowd HOST PORT CONNECTIONS ROUNDS LEAST: keeps all busy until LEAST of them are on RDMA. */
+ROLE(crowd)
+{
+    int count = atoi(arguments[2]), rounds = atoi(arguments[3]), promoted = 0;
+    struct end *ends = calloc(count, sizeof *ends);
+    CHECK(ends);
+    for (int i = 0; i < count; i++) {
+        ends[i] = connect_to_echo(arguments);
+        ends[i].out.key = ends[i].in.key = i;
+    }
+    for (int round = 0; round < rounds || promoted < atoi(arguments[4]); round++) {
+        promoted = 0;
+        for (int i = 0; i < count; i++)
+            end_send(&ends[i], PING);
+        for (int i = 0; i < count; i++) {
+            end_receive(&ends[i], PING);
+            promoted += is_on_rdma(&ends[i]);
+        }
+    }
+    printf("%d on RDMA\n", promoted);
+    free(ends);
+}
