@@ -3,7 +3,7 @@
 use super::epoll::{self, SETS};
 use crate::rdma;
 use crate::socket::lifetime::{self, process as sockets};
-use crate::socket::{Reason, SOCKETS, promoted};
+use crate::socket::{Reason, SOCKETS, promoted, statistics};
 use crate::sys::{critical, heap, private, process, signal};
 use crate::wait::gate;
 use std::any::Any;
@@ -46,6 +46,7 @@ pub fn before_fork() {
     held.0.extend(sets.iter().map(epoll::hold_inbox));
     #[cfg(not(loom))]
     held.0.push(Box::new(gate::freeze()));
+    held.0.push(Box::new(statistics::freeze()));
     held.0.push(Box::new(private::lock()));
     drop((all_sockets, sets));
     FROZEN.with(|frozen| frozen.set(Some(Frozen { _others: held, _heap: heap::lock() })));
@@ -60,6 +61,7 @@ pub fn after_fork_in_child() {
     critical::section(|| {
         signal::forget_deferred();
         process::claim_memory();
+        statistics::reset_in_child();
         drop(frozen);
         critical::shielded(rdma::forget_after_fork);
         gate::reset_after_fork();

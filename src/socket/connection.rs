@@ -2,7 +2,7 @@
 
 use super::direct::{Accepted, Role};
 use super::lifetime::{self, Heritage};
-use super::path::Reason;
+use super::path::{Reason, exclusion};
 use super::{Original, Socket, with};
 use crate::rdma;
 use crate::sys::critical::shielded;
@@ -71,9 +71,12 @@ pub fn connect(socket: &Socket, fd: Fd, destination: Destination, original: Orig
             false => await_direct(socket, fd),
         };
     }
-    if matches!(destination, Destination::Address(_)) {
+    if let Destination::Address(address) = destination {
         let mut state = socket.state.lock();
         state.is_connector |= state.promoted.is_none();
+        if exclusion::allows_program().is_none() && tcp::is_unused(fd) {
+            state.judge_destination(fd, address);
+        }
     }
     match destination {
         Destination::Address(address) if socket.direct.get().is_none() && is_remote(address.ip()) => {
@@ -145,8 +148,9 @@ pub fn listen(socket: &Socket, fd: Fd, backlog: c_int, original: Original) -> Re
     }
     let is_new = socket.state.lock().listening.is_none();
     let options = socket.direct_options(fd).filter(|_| is_new);
+    let address = options.as_ref().and_then(|_| tcp::local_address(fd).ok());
     let address =
-        options.as_ref().and_then(|_| tcp::local_address(fd).ok()).filter(|address| !is_loopback(address.ip()));
+        address.filter(|address| !is_loopback(address.ip()) && exclusion::allows_every_client(address.port()));
     if let Some(options) = options {
         socket.state.lock().rdma_first = Some(Box::new(options));
     }
@@ -211,6 +215,9 @@ pub fn accept(
 
 pub fn adopt_accepted(fd: Fd, heritage: Heritage) -> Fd {
     lifetime::track(fd, heritage);
+    if exclusion::allows_program().is_none() {
+        with(fd, |socket| socket.state.lock().judge_connection(fd));
+    }
     if settings().connect == Some(Connect::UpstreamFork) {
         with(fd, |socket| socket.expect_switch(Role::Server));
     }

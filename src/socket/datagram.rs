@@ -3,6 +3,7 @@
 use super::Socket;
 use super::direct::wait_for;
 use super::readiness::{INPUT, Kernel, OUTPUT, Outlook, Spinning};
+use super::statistics::{Entry, Flow};
 use crate::rdma::{self, Arrival, Datagrams, Way};
 use crate::sys::buffer::{Sink, Source};
 use crate::sys::critical::shielded;
@@ -15,12 +16,12 @@ use std::os::fd::RawFd;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-#[derive(Default)]
 pub struct Datagram {
     /// Made by the first transfer or wait, so that until then options apply and a fork does no harm.
     started: OnceBox<Datagrams>,
     /// Bytes sent and received, by `Way`.
     counts: [[AtomicU64; 2]; 2],
+    entry: Entry,
 }
 
 impl Drop for Datagram {
@@ -37,8 +38,9 @@ impl Socket {
 
     pub(super) fn become_datagram(&self) -> Result<()> {
         self.notifier().ok_or(Errno::MFILE)?;
-        let _state = self.state.lock();
-        self.datagram.get_or_init(Box::default);
+        let state = self.state.lock();
+        let new = || Datagram { started: OnceBox::new(), counts: Default::default(), entry: state.entry };
+        self.datagram.get_or_init(|| Box::new(new()));
         Ok(())
     }
 }
@@ -48,6 +50,7 @@ impl Datagram {
         let start = || {
             let state = socket.state.lock();
             let (fd, options) = (state.live(fd), state.rdma_first.as_deref().cloned().unwrap_or_default());
+            state.publish_call();
             drop(state);
             let own_class = || tcp::integer_option(fd, libc::IPPROTO_IP, libc::IP_TOS).ok().map(|class| class as u8);
             let options = rdma::Options { traffic_class: settings().rdma_tos.or_else(own_class), ..options };
@@ -69,6 +72,16 @@ impl Datagram {
         self.counts[way as usize].each_ref().map(|count| count.load(Relaxed))
     }
 
+    fn count(&self, way: Way, flow: Flow, bytes: usize) {
+        self.counts[way as usize][flow as usize].fetch_add(bytes as u64, Relaxed);
+        if matches!(way, Way::Rdma) {
+            self.entry.add_rdma(flow, bytes as u64);
+            self.entry.set_link(None);
+        } else {
+            self.entry.set_tcp(self.bytes(way));
+        }
+    }
+
     pub fn send(
         &self,
         socket: &Socket,
@@ -81,14 +94,14 @@ impl Datagram {
             return Err(Errno::OPNOTSUPP);
         }
         let way = persist(socket, fd, OUTPUT, flags, || self.call(socket, fd, |all| all.send(payload, to)))?;
-        self.counts[way as usize][0].fetch_add(payload.remaining() as u64, Relaxed);
+        self.count(way, Flow::Sent, payload.remaining());
         Ok(payload.remaining())
     }
 
     pub fn receive(&self, socket: &Socket, fd: Fd, sink: &mut Sink, flags: c_int) -> Result<Arrival> {
         let peeks = flags & MSG_PEEK != 0;
         let arrival = persist(socket, fd, INPUT, flags, || self.call(socket, fd, |all| all.receive(sink, peeks)))?;
-        self.counts[arrival.way as usize][1].fetch_add(if peeks { 0 } else { arrival.length as u64 }, Relaxed);
+        self.count(arrival.way, Flow::Received, if peeks { 0 } else { arrival.length });
         Ok(arrival)
     }
 

@@ -17,6 +17,7 @@ pub mod promoted;
 pub mod readiness;
 pub mod report;
 mod state;
+pub mod statistics;
 
 pub use path::Reason;
 
@@ -51,6 +52,7 @@ pub struct Socket {
 
 impl Socket {
     fn new(state: State) -> Self {
+        state.publish();
         Self {
             state: Lock::new(state),
             segment: OnceCell::new(),

@@ -1,7 +1,7 @@
 //! What a new socket becomes, by the call that made it and by the settings.
 
 use super::lifetime::{self, Heritage};
-use super::path::Reason;
+use super::path::{Reason, exclusion};
 use crate::rdma::Options;
 use crate::sys::settings::{Connect, settings};
 use crate::sys::upstream::{self, Kind};
@@ -25,8 +25,11 @@ impl Api {
 
 /// A datagram rsocket talks only to its like, so `socket` gives one only where the user has asked twice.
 pub fn track_datagram(fd: Fd, api: Api, domain: c_int, flags: c_int) -> Result<()> {
-    let is_wanted =
-        || settings().connect == Some(Connect::RdmaFirst) && upstream::rules().allow(Kind::Datagram, || domain);
+    let is_wanted = || {
+        settings().connect == Some(Connect::RdmaFirst)
+            && exclusion::allows_program() == Some(true)
+            && upstream::rules().allow(Kind::Datagram, || domain)
+    };
     if lifetime::is_retired() || (api == Api::Libc && !is_wanted()) {
         return Ok(());
     }
@@ -44,6 +47,7 @@ pub fn track_stream(fd: Fd, api: Api, domain: c_int, flags: c_int) {
         Some(Options { native, ..api.options() })
     };
     let (options, pinned) = match (api, settings().connect) {
+        _ if domain != AF_IB && exclusion::allows_program() == Some(false) => (None, Some(Reason::Excluded)),
         (Api::Libc, _) if !upstream::rules().allow(Kind::Stream, || domain) => (None, Some(Reason::PreloadConfig)),
         (Api::Libc, Some(Connect::UpstreamFork)) if flags == libc::SOCK_STREAM => {
             (options(), Some(Reason::UpstreamFork))
@@ -57,5 +61,7 @@ pub fn track_stream(fd: Fd, api: Api, domain: c_int, flags: c_int) {
 /// For a connection that was accepted from a listener of unknown origin.
 pub fn heritage_of_orphan(fd: Fd, flags: c_int) -> Heritage {
     let domain = || tcp::integer_option(fd, libc::SOL_SOCKET, libc::SO_DOMAIN).unwrap_or(libc::AF_UNSPEC);
-    Heritage::new(flags, None, (!upstream::rules().allow(Kind::Stream, domain)).then_some(Reason::PreloadConfig))
+    let excluded = (exclusion::allows_program() == Some(false)).then_some(Reason::Excluded);
+    let unlisted = || (!upstream::rules().allow(Kind::Stream, domain)).then_some(Reason::PreloadConfig);
+    Heritage::new(flags, None, excluded.or_else(unlisted))
 }

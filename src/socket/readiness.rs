@@ -159,6 +159,7 @@ impl Socket {
         let holds_lane_closed = interest & INPUT != 0;
         let mut state = self.state.lock();
         state.sleeps += 1;
+        state.publish_call();
         if holds_lane_closed {
             state.waits_seen = true;
             state.received.calls += 1;
@@ -185,6 +186,7 @@ impl Socket {
         }
         let mut state = self.state.lock();
         state.gate_wakeups += u64::from(woken_by_gate && asleep.joined_audience);
+        state.publish_counts();
         if asleep.holds_lane_closed {
             state.received.end_call(Some(0));
         }
@@ -206,7 +208,9 @@ impl Socket {
 
     /// Counts a sleep of an epoll set that was watching the socket.
     pub fn count_sleep(&self) {
-        self.state.lock().sleeps += 1;
+        let mut state = self.state.lock();
+        state.sleeps += 1;
+        state.publish_call();
     }
 
     fn arm(&self, fd: Fd) {

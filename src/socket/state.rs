@@ -4,6 +4,7 @@ use super::direct::Listening;
 use super::path::{Express, Promotion, Reason, Share, Tally};
 use super::promoted::Promoted;
 use super::readiness::Registration;
+use super::statistics::Entry;
 use crate::rdma;
 use crate::sys::private::PrivateFd;
 use crate::sys::tcp::Addresses;
@@ -57,6 +58,7 @@ pub struct State {
 
     pub sleeps: u64,
     pub gate_wakeups: u64,
+    pub entry: Entry,
 }
 
 impl State {
@@ -88,6 +90,7 @@ impl State {
             promoted_calls: 0,
             sleeps: 0,
             gate_wakeups: 0,
+            entry: Entry::new(),
         }
     }
 

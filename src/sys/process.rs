@@ -50,6 +50,19 @@ fn file_name(path: &[u8]) -> &[u8] {
     path.rsplit(|&byte| byte == b'/').next().unwrap_or(path)
 }
 
+/// The file that was executed, which may be a script, and the first argument, without their folders.
+pub fn own_names() -> Vec<String> {
+    unsafe extern "C" {
+        static program_invocation_name: *const libc::c_char;
+    }
+    // SAFETY: glibc exports the variable, and each pointer is null or to a string of the process's start.
+    let paths = unsafe {
+        [libc::getauxval(libc::AT_EXECFN) as *const libc::c_char, program_invocation_name]
+            .map(|path| path.as_ref().map(|_| CStr::from_ptr(path)))
+    };
+    paths.iter().flatten().map(|path| String::from_utf8_lossy(file_name(path.to_bytes())).into_owned()).collect()
+}
+
 fn own_path() -> Option<&'static [u8]> {
     // SAFETY: all-zero bytes are a valid `Dl_info`, and the name lives as long as this library.
     unsafe {

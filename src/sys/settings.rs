@@ -2,6 +2,7 @@
 
 use super::log::{self, Level};
 use super::process;
+use super::scope::Scope;
 use once_cell::race::OnceBox;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -37,6 +38,8 @@ pub struct Settings {
     pub rdma_tos: Option<u8>,
     pub gate: GateMode,
     pub log: Level,
+    pub scope: Scope,
+    pub stats: bool,
 }
 
 fn one_of<T: Copy>(text: &str, choices: &[(&str, T)]) -> Option<T> {
@@ -101,6 +104,10 @@ impl Settings {
             log: parser
                 .read("RSRS_LOG", "off, warn, info or debug", |text| one_of(text, &levels))
                 .unwrap_or(Level::Off),
+            scope: Scope::parse(&parser.variable, process::own_names, &mut parser.complaints),
+            stats: parser
+                .read("RSRS_STATS", "on or off", |text| one_of(text, &[("on", true), ("off", false)]))
+                .unwrap_or(true),
         };
         (settings, parser.complaints)
     }

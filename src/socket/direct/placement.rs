@@ -2,11 +2,11 @@
 
 use super::{Direct, wait_for};
 use crate::socket::Socket;
+use crate::socket::statistics::Flow;
 use crate::sys::buffer::Source;
 use crate::sys::verbs::Loan;
 use crate::sys::{Errno, Fd, Result};
 use libc::c_int;
-use std::sync::atomic::Ordering::Relaxed;
 
 /// Room to place bytes, which unlike `POLLOUT` does not depend on the peer's window.
 const ROOM_TO_PLACE: u32 = libc::POLLWRBAND as u32;
@@ -32,7 +32,7 @@ impl Socket {
             let next = offset.saturating_add(source.done() as u64);
             *has_moved |= source.done() != 0;
             let count = direct.try_call(|stream| stream.place(source, next))?;
-            direct.sent.fetch_add(count as u64, Relaxed);
+            direct.count(Flow::Sent, count);
             if count == 0 || source.remaining() == 0 {
                 return Ok(source.done());
             }

@@ -4,6 +4,7 @@ use super::wait_for;
 use crate::rdma::{self, Observer, Status};
 use crate::socket::Socket;
 use crate::socket::readiness::{INPUT, Kernel, OUTPUT, Outlook, Spinning};
+use crate::socket::statistics::{Entry, Flow};
 use crate::sys::buffer::{Sink, Source};
 use crate::sys::critical::shielded;
 use crate::sys::log::info;
@@ -30,6 +31,7 @@ pub struct Direct {
     is_reported: AtomicBool,
     pub sent: AtomicU64,
     pub received: AtomicU64,
+    entry: Entry,
 }
 
 impl Drop for Direct {
@@ -78,6 +80,9 @@ impl Socket {
                     state.addresses = Some(Box::new(addresses));
                     info!("connection {addresses} path=rdma");
                 }
+                state.publish_call();
+                state.entry.set_link(None);
+                state.publish();
             }
             Status::Failed(error) if is_first => {
                 if state.rdma_first.as_ref().is_some_and(|options| options.native.is_some()) {
@@ -117,6 +122,7 @@ impl Socket {
             is_reported,
             sent,
             received,
+            entry: self.state.lock().entry,
         });
         let Some(notifier) = self.notifier() else { return false };
         direct.call(|stream| stream.observe(notifier.clone()));
@@ -214,7 +220,7 @@ impl Direct {
                 true => sink.tentatively(|sink| stream.receive(sink, true)),
                 false => stream.receive(sink, false),
             })?;
-            self.received.fetch_add(if peeks { 0 } else { count as u64 }, Relaxed);
+            self.count(Flow::Received, if peeks { 0 } else { count });
             let total = if peeks { count } else { sink.done() };
             *has_moved |= total != 0;
             let goes_on = wants_all && count != 0 && total < wanted && !(peeks && self.has_ended());
@@ -227,6 +233,11 @@ impl Direct {
             result => result,
         };
         result.or_else(|error| if sink.done() != 0 { Ok(sink.done()) } else { Err(error) })
+    }
+
+    pub(super) fn count(&self, flow: Flow, bytes: usize) {
+        [&self.sent, &self.received][flow as usize].fetch_add(bytes as u64, Relaxed);
+        self.entry.add_rdma(flow, bytes as u64);
     }
 
     fn has_ended(&self) -> bool {
@@ -244,7 +255,7 @@ impl Direct {
                 return Ok(source.done());
             }
             let count = self.try_call(|stream| stream.send(source))?;
-            self.sent.fetch_add(count as u64, Relaxed);
+            self.count(Flow::Sent, count);
             if source.remaining() == 0 {
                 return Ok(source.done());
             }

@@ -57,6 +57,7 @@ fn through_kernel(
             asleep_since = Some(Ticks::now());
         }
     }
+    state.publish_call();
     drop(state);
     wait::sleep(KernelCall { socket, fd, transfer, asleep_since, moved: None }, |registration| {
         let result = call();
@@ -89,6 +90,7 @@ impl Drop for KernelCall<'_> {
         }
         state.tend(fd);
         state.open_lane(fd);
+        state.publish_counts();
     }
 }
 

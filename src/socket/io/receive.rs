@@ -4,6 +4,7 @@ use super::{Transfer, after_close, conclude, through_kernel};
 use crate::shm::KernelNews;
 use crate::socket::path::Reason;
 use crate::socket::state::State;
+use crate::socket::statistics::Flow;
 use crate::socket::{Original, Socket, promoted};
 use crate::sys::buffer::Sink;
 use crate::sys::kernel::{self, Rest};
@@ -244,6 +245,7 @@ impl State {
             Ok(_) if flags & MSG_PEEK != 0 => Look::Drained,
             Ok(count) => {
                 self.received.bytes += count as u64;
+                self.publish_counts();
                 if self.express.as_ref().is_some_and(|express| express.lane.is_open()) {
                     self.acknowledge_kernel_reads(fd);
                     return Look::Drained;
@@ -272,6 +274,7 @@ impl State {
             },
         };
         express.received += (sink.done() - before) as u64;
+        self.entry.set_shm(Flow::Received, express.received);
         outcome.map_err(|_| self.abort(fd))
     }
 

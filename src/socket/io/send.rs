@@ -4,6 +4,7 @@ use super::{Transfer, after_close, conclude, through_kernel};
 use crate::shm::Obstacle;
 use crate::socket::path::Reason;
 use crate::socket::state::State;
+use crate::socket::statistics::Flow;
 use crate::socket::{Original, Socket, promoted};
 use crate::sys::buffer::Source;
 use crate::sys::clock::{MILLISECOND, Ticks};
@@ -76,10 +77,12 @@ fn send_with_lane<'a>(
     loop {
         let live = state.live(fd);
         state.tend(live);
+        let entry = state.entry;
         let Some(express) = state.express.as_mut().filter(|express| express.in_force) else { break };
         let (now, before) = (Ticks::now(), source.done());
         let outcome = express.lane.write(source, now);
         express.sent += (source.done() - before) as u64;
+        entry.set_shm(Flow::Sent, express.sent);
         match outcome {
             Ok(()) => {
                 if waiting.is_some() {

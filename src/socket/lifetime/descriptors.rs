@@ -25,9 +25,8 @@ impl Heritage {
 
     pub(in crate::socket) fn of(listener: &State, flags: c_int) -> Self {
         // The kernel passes options on to accepted sockets. Other reasons are the listener's own.
-        let pinned = listener
-            .pinned
-            .filter(|reason| matches!(reason, Reason::SocketOption | Reason::PreloadConfig | Reason::UpstreamFork));
+        let passed_on = [Reason::SocketOption, Reason::PreloadConfig, Reason::UpstreamFork, Reason::Excluded];
+        let pinned = listener.pinned.filter(|reason| passed_on.contains(reason));
         Self::new(flags, listener.rdma_first.as_deref().cloned(), pinned)
     }
 }
@@ -103,6 +102,7 @@ fn release(fd: Fd, is_still_open: bool) {
     }
     let mut state = socket.state.lock();
     state.fds.retain(|known| *known != fd);
+    state.publish();
     if let Some(&other) = state.fds.first() {
         return state.promoted.iter().for_each(|promoted| promoted.renumber(other));
     }
@@ -128,6 +128,7 @@ impl Drop for Socket {
         if let Some(keeper) = state.keeper.take() {
             state.depart(self, Fd(keeper.raw()));
         }
+        state.withdraw_entry();
     }
 }
 

@@ -5,7 +5,7 @@ use crate::rdma;
 use crate::socket::path::Reason;
 use crate::socket::promoted::{self, Unframer};
 use crate::socket::state::State;
-use crate::socket::{SOCKETS, Socket};
+use crate::socket::{SOCKETS, Socket, statistics};
 use crate::sys::buffer::Sink;
 use crate::sys::critical::shielded;
 use crate::sys::log::warn;
@@ -54,6 +54,7 @@ pub fn give_up(reason: Reason) {
     }
     // The filter may cover our threads too.
     if reason == Reason::Seccomp {
+        statistics::retire(reason);
         shielded(|| promoted::finish(true));
         if !has_direct {
             shielded(rdma::finish);

@@ -1,5 +1,6 @@
 //! Where a connection's bytes travel: promotion to the lane, pauses, and demotion for good.
 
+pub mod exclusion;
 mod express;
 mod promotion;
 mod reason;
@@ -57,6 +58,7 @@ impl State {
             self.share = None;
             (self.sent.exact, self.received.exact) = (false, false);
             self.read_status_flags(fd);
+            self.publish_call();
         }
     }
 
@@ -190,11 +192,11 @@ impl State {
     }
 
     fn note_path(&mut self, fd: Fd) {
-        let Some(express) = self.express.as_mut().filter(|express| express.in_force != express.lane.is_active()) else {
-            return;
-        };
-        express.in_force = !express.in_force;
-        self.log_path(fd);
+        if let Some(express) = self.express.as_mut().filter(|express| express.in_force != express.lane.is_active()) {
+            express.in_force = !express.in_force;
+            self.log_path(fd);
+        }
+        self.publish();
     }
 
     fn log_path(&mut self, fd: Fd) {

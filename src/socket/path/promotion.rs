@@ -78,7 +78,9 @@ impl State {
         let is_due = self.promotion.calls >= self.promotion.next_step;
         if is_due && self.share.is_none() && self.pinned.is_none() && !self.departing {
             self.step_promotion(socket, fd);
+            self.publish();
         }
+        self.publish_call();
     }
 
     #[cold]
@@ -157,6 +159,10 @@ impl State {
     /// `None` if the socket is not fit, now or ever.
     fn begin_meeting(&mut self, fd: Fd) -> Option<std::result::Result<Meeting, Failure>> {
         if !tcp::is_established(fd) || !self.recount_sent(fd) || !self.recount_received(fd) {
+            return None;
+        }
+        self.judge_connection(fd);
+        if self.pinned.is_some() {
             return None;
         }
         match self.saw_every_byte(fd) {

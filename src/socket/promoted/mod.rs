@@ -20,6 +20,7 @@ pub use search::{Progress, may_find_link};
 
 use super::direct::Notifier;
 use super::path::Reason;
+use super::statistics::Entry;
 use crate::rdma::Observer;
 use crate::rdma::promotion::{QueueLink, Session};
 use crate::sys::critical::shielded;
@@ -52,6 +53,7 @@ pub struct Promoted {
 pub(super) struct Inner {
     /// A descriptor of the socket, for the attendant.
     fd: Fd,
+    entry: Entry,
     session: Session<QueueLink>,
     search: Search,
     care: Care,
@@ -66,6 +68,7 @@ impl Promoted {
         Arc::new_cyclic(|this| Self {
             inner: Lock::new(Inner {
                 fd,
+                entry: Entry::default(),
                 session: Session::new(),
                 search: Search::new(),
                 care: Care::new(),
@@ -120,6 +123,7 @@ impl Promoted {
                 self.note_link(inner);
             }
             self.plan_visit(inner);
+            self.publish(inner);
             result
         })
     }
@@ -138,6 +142,16 @@ impl Promoted {
             _ => {}
         }
         self.announce();
+    }
+
+    #[inline]
+    fn publish(&self, inner: &Inner) {
+        inner.entry.set_rdma(self.carried.each_ref().map(|count| count.load(Relaxed)));
+        inner.entry.set_link((!self.is_on_rdma()).then_some(inner.search.reason));
+    }
+
+    pub(super) fn set_entry(&self, entry: Entry) {
+        self.inner.lock().entry = entry;
     }
 
     /// Why the connection is not on RDMA.

@@ -111,6 +111,7 @@ fn traffic_class(fd: Fd, addresses: Addresses) -> Option<u8> {
 impl State {
     pub fn begin_search(&mut self, socket: &Socket, fd: Fd, addresses: Addresses) {
         self.promoted = Some(socket.promoted.get_or_init(|| Promoted::new(fd, addresses)).clone());
+        self.promoted.iter().for_each(|promoted| promoted.set_entry(self.entry));
     }
 
     /// Takes the next step. The socket has one holder, and nothing keeps it on TCP.
@@ -120,6 +121,7 @@ impl State {
             let inner = &mut *promoted.inner.lock();
             let progress = self.follow_meeting(socket, fd, &promoted, inner);
             promoted.plan_visit(inner);
+            promoted.publish(inner);
             progress
         })
     }

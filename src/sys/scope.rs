@@ -1,0 +1,181 @@
+//! `RSRS_ONLY` and `RSRS_EXCEPT`: which connections may leave TCP.
+
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Subnet {
+    address: IpAddr,
+    prefix: u32,
+}
+
+impl Subnet {
+    pub fn new(address: IpAddr, prefix: u32) -> Option<Self> {
+        match address.to_canonical() {
+            plain if plain != address && prefix >= 96 => Self::new(plain, prefix - 96),
+            _ => (prefix <= if address.is_ipv4() { 32 } else { 128 }).then_some(Self { address, prefix }),
+        }
+    }
+
+    pub fn contains(self, other: IpAddr) -> bool {
+        match (self.address, other.to_canonical()) {
+            (IpAddr::V4(own), IpAddr::V4(other)) => (own.to_bits() ^ other.to_bits()).leading_zeros() >= self.prefix,
+            (IpAddr::V6(own), IpAddr::V6(other)) => (own.to_bits() ^ other.to_bits()).leading_zeros() >= self.prefix,
+            _ => false,
+        }
+    }
+}
+
+impl std::fmt::Display for Subnet {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(formatter, "{}/{}", self.address, self.prefix)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Rule {
+    /// Of the server, so that a client's random port never decides.
+    Ports(RangeInclusive<u16>),
+    /// Of the peer.
+    Subnet(Subnet),
+    Program(String),
+}
+
+impl std::str::FromStr for Rule {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let is_made_of = |others: &str| text.chars().all(|letter| letter.is_ascii_digit() || others.contains(letter));
+        if is_made_of("- ") {
+            let (first, last) = text.split_once('-').unwrap_or((text, text));
+            let ports = first.trim().parse().ok().zip(last.trim().parse().ok()).map(|(first, last)| first..=last);
+            let ports = ports.filter(|ports| *ports.start() != 0 && !ports.is_empty());
+            ports.map(Self::Ports).ok_or("a port from 1 to 65535, or a rising range such as 7000-7005")
+        } else if is_made_of(".-*") || text.contains(['/', ':']) {
+            let (address, prefix) = text.split_once('/').map_or((text, None), |(left, right)| (left, Some(right)));
+            let subnet = address.trim_matches(['[', ']']).parse().ok().and_then(|address: IpAddr| {
+                Subnet::new(address, prefix.map_or(Ok(if address.is_ipv4() { 32 } else { 128 }), str::parse).ok()?)
+            });
+            subnet.map(Self::Subnet).ok_or("an address, a subnet such as 10.0.0.0/8, or a name without its folder")
+        } else if text.contains(|letter: char| letter.is_whitespace() || "*;".contains(letter)) {
+            Err("commas between rules, and no wildcards")
+        } else {
+            Ok(Self::Program(text.to_owned()))
+        }
+    }
+}
+
+/// What is known of a connection so far.
+#[derive(Clone, Copy, Default)]
+pub struct Facts {
+    pub server_port: Option<u16>,
+    pub peer: Option<IpAddr>,
+}
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Scope {
+    only: Option<Vec<Rule>>,
+    except: Vec<Rule>,
+    /// What this program is called.
+    names: Vec<String>,
+}
+
+impl Scope {
+    /// A bad rule matches nothing, so that a slip in `RSRS_ONLY` cannot widen a roll-out.
+    pub fn parse(
+        variable: impl Fn(&str) -> Option<String>,
+        own_names: impl FnOnce() -> Vec<String>,
+        complaints: &mut Vec<String>,
+    ) -> Self {
+        let mut read = |name| {
+            let given = variable(name).filter(|text| !text.trim().is_empty())?;
+            let parse = |text: &str| {
+                let complain = |allowed| complaints.push(format!("ignoring {text:?} in {name}: expected {allowed}"));
+                text.parse().map_err(complain).ok()
+            };
+            Some(given.split(',').map(str::trim).filter(|text| !text.is_empty()).filter_map(parse).collect())
+        };
+        match (read("RSRS_ONLY"), read("RSRS_EXCEPT")) {
+            (None, None) => Self::default(),
+            (only, except) => Self { only, except: except.unwrap_or_default(), names: own_names() },
+        }
+    }
+
+    fn any_matches(&self, rules: &[Rule], facts: Facts) -> Option<bool> {
+        let mut answer = Some(false);
+        for rule in rules {
+            let matches = match rule {
+                Rule::Ports(ports) => facts.server_port.map(|port| ports.contains(&port)),
+                Rule::Subnet(subnet) => facts.peer.map(|peer| subnet.contains(peer)),
+                Rule::Program(name) => Some(self.names.iter().any(|own| own.eq_ignore_ascii_case(name))),
+            };
+            match matches {
+                Some(true) => return Some(true),
+                Some(false) => {}
+                None => answer = None,
+            }
+        }
+        answer
+    }
+
+    /// `None` if the answer depends on a fact that is missing.
+    pub fn allows(&self, facts: Facts) -> Option<bool> {
+        let is_wanted = self.only.as_ref().map_or(Some(true), |only| self.any_matches(only, facts));
+        match (is_wanted, self.any_matches(&self.except, facts)) {
+            (Some(false), _) | (_, Some(true)) => Some(false),
+            (Some(true), Some(false)) => Some(true),
+            _ => None,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(only: &str, except: &str) -> (Scope, Vec<String>) {
+        let mut complaints = Vec::new();
+        let variable = |name: &str| Some(if name == "RSRS_ONLY" { only } else { except }.to_owned());
+        (Scope::parse(variable, || vec!["redis-server".into()], &mut complaints), complaints)
+    }
+
+    fn allows(only: &str, except: &str, port: u16, peer: &str) -> bool {
+        let (scope, complaints) = parse(only, except);
+        assert_eq!(complaints, [""; 0]);
+        scope.allows(Facts { server_port: Some(port), peer: peer.parse().ok() }).unwrap()
+    }
+
+    #[test]
+    fn any_rule_of_a_list_matches_and_an_exception_wins() {
+        assert!(allows("", " ", 1, "::1"));
+        assert!(allows("nginx, 7000 - 7005,", "", 7005, "::1") && !allows("nginx,7000-7005", "", 7006, "::1"));
+        assert!(allows("Redis-Server", "22", 80, "::1") && !allows("redis-server", "22", 22, "::1"));
+        assert!(!allows("redis", "", 80, "::1") && allows("", "7z,python3.11", 80, "::1"));
+    }
+
+    #[test]
+    fn subnets_match_within_their_family() {
+        assert!(allows("10.1.0.0/16", "", 1, "::ffff:10.1.255.3") && !allows("10.1.0.0/16", "", 1, "10.0.0.3"));
+        assert!(allows("0.0.0.0/0", "", 1, "192.0.2.1") && !allows("0.0.0.0/0", "", 1, "::1"));
+        assert!(allows("2001:DB8::/32", "[2001:db8::2]", 1, "2001:db8::1") && !allows("::/0", "", 1, "10.0.0.1"));
+        assert!(allows("::ffff:10.0.0.0/104", "", 1, "10.2.3.4"));
+    }
+
+    #[test]
+    fn an_answer_waits_only_for_facts_that_matter() {
+        let port = |port| Facts { server_port: Some(port), peer: None };
+        assert_eq!(parse("80", "redis-server").0.allows(Facts::default()), Some(false));
+        assert_eq!(parse("80,redis-server", "").0.allows(Facts::default()), Some(true));
+        assert_eq!([80, 81].map(|number| parse("80", "10.0.0.0/8").0.allows(port(number))), [None, Some(false)]);
+    }
+
+    #[test]
+    fn a_bad_rule_is_reported_and_matches_nothing() {
+        for bad in ["0", "65536", "9-8", "-1", "10.0.0/8", "10.0.0.0/33", "10.0.0.1:80", "/bin/nc", "80 81", "a b", "*"]
+        {
+            let (scope, complaints) = parse(bad, "");
+            assert!(matches!(&complaints[..], [only] if only.contains(bad) && only.contains("RSRS_ONLY")), "{bad}");
+            assert_eq!(scope.allows(Facts::default()), Some(false));
+        }
+    }
+}
