@@ -1,5 +1,6 @@
 //! Calls that make, name and end connections.
 
+use super::opening::with_room;
 use super::{address, startup, to_int};
 use crate::mux::descriptors;
 use crate::socket::lifetime;
@@ -16,7 +17,7 @@ pub fn open(domain: c_int, flags: c_int, protocol: c_int, api: Api) -> c_int {
     let is_stream = kind == libc::SOCK_STREAM && [0, libc::IPPROTO_TCP].contains(&protocol);
     let is_native = domain == AF_IB && api == Api::Rsocket && is_stream;
     // SAFETY: takes no pointers.
-    let fd = unsafe { real::socket(if is_native { libc::AF_INET } else { domain }, flags, protocol) };
+    let fd = with_room(|| unsafe { real::socket(if is_native { libc::AF_INET } else { domain }, flags, protocol) });
     let is_ip = [libc::AF_INET, libc::AF_INET6].contains(&domain);
     if fd >= 0 && is_ip && kind == libc::SOCK_DGRAM && [0, libc::IPPROTO_UDP].contains(&protocol) {
         startup::ensure();
@@ -44,6 +45,19 @@ fn discard(fd: Fd, error: Errno) -> Errno {
 }
 
 unsafe fn accept_with(
+    fd: c_int,
+    peer: *mut sockaddr,
+    len: *mut socklen_t,
+    flags: c_int,
+    call: impl Fn(c_int) -> c_int,
+) -> c_int {
+    with_room(|| {
+        // SAFETY: the same contract as this function's.
+        unsafe { accept_once(fd, peer, len, flags, &call) }
+    })
+}
+
+unsafe fn accept_once(
     fd: c_int,
     peer: *mut sockaddr,
     len: *mut socklen_t,

@@ -1,7 +1,8 @@
 //! Calls that close and duplicate descriptors.
 
+use super::opening::with_room;
 use super::to_int;
-use crate::mux::descriptors::{closing, closing_all, duplicated};
+use crate::mux::descriptors::{closing, closing_all, duplicated, give_way};
 use crate::mux::poll::concerns_us;
 use crate::sys::{Errno, Fd, private, process, real, thread};
 use crate::wait::gate;
@@ -17,6 +18,9 @@ pub fn note_duplicate(fd: c_int, new: c_int) -> c_int {
 
 fn duplicate_onto(fd: c_int, target: c_int, original: impl FnOnce() -> c_int) -> c_int {
     thread::note_kernel_call();
+    if private::is_private(target) && private::is_crowded() {
+        give_way();
+    }
     let is_open = || rustix::io::fcntl_getfd(Fd(fd)).is_ok();
     if fd != target && private::is_private(target) && process::owns_memory() {
         let Ok(old) = private::vacate(target) else { return to_int(Err(Errno::BUSY)) };
@@ -80,7 +84,7 @@ export! {
     }
 
     fn dup(fd: c_int) -> c_int {
-        note_duplicate(fd, real::dup(fd))
+        note_duplicate(fd, with_room(|| real::dup(fd)))
     }
 
     fn dup2(fd: c_int, target: c_int) -> c_int {

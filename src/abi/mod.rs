@@ -39,6 +39,7 @@ mod address;
 mod connections;
 mod datagrams;
 mod descriptors;
+mod opening;
 mod options;
 mod processes;
 mod receiving;

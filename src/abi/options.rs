@@ -1,6 +1,6 @@
 //! Socket options, `fcntl` and `ioctl`.
 
-use super::{address, descriptors, to_int};
+use super::{address, descriptors, opening, to_int};
 use crate::socket::options::{self, RDMA_ROUTE, SOL_RDMA};
 use crate::socket::{self, SOCKETS, io};
 use crate::sys::buffer::is_plausible;
@@ -70,7 +70,7 @@ export! {
     fn fcntl | fcntl64 | rfcntl(fd: c_int, command: c_int, argument: usize) -> c_int {
         let original = || real::fcntl(fd, command, argument);
         match command {
-            libc::F_DUPFD | libc::F_DUPFD_CLOEXEC => descriptors::note_duplicate(fd, original()),
+            libc::F_DUPFD | libc::F_DUPFD_CLOEXEC => descriptors::note_duplicate(fd, opening::with_room(original)),
             libc::F_SETFL => {
                 let has = |flag| argument as c_int & flag != 0;
                 let (nonblocking, signals) = (Some(has(libc::O_NONBLOCK)), has(libc::O_ASYNC));

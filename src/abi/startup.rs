@@ -3,7 +3,7 @@
 use crate::mux::process::{after_fork_in_child, after_fork_in_parent, before_exit, before_fork};
 use crate::sys::log::{self, Level};
 use crate::sys::settings::settings;
-use crate::sys::{process, real};
+use crate::sys::{process, real, reserve};
 use libc::{c_int, c_void};
 use std::ptr::null_mut;
 use std::sync::atomic::AtomicBool;
@@ -35,9 +35,10 @@ fn start() {
     }
     process::claim_memory();
     real::resolve_all();
+    log::note_stderr();
+    let _ = reserve::refill();
     // A panic cannot be caught at the boundary, because that would catch `pthread_cancel` too.
     std::panic::set_hook(Box::new(|panic| {
-        let _ = log::open(None);
         log::write(Level::Warn, format_args!("internal error: {panic}"));
         std::process::abort();
     }));

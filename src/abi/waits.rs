@@ -1,5 +1,6 @@
 //! poll, select and epoll.
 
+use super::opening::with_room;
 use super::{check_room, startup, to_int};
 use crate::mux::epoll::{self, Interest};
 use crate::mux::select::{self as selecting, Sets, WORD_BITS};
@@ -8,7 +9,7 @@ use crate::socket::SOCKETS;
 use crate::sys::buffer::is_plausible;
 use crate::sys::errno::check;
 use crate::sys::kernel::Mask;
-use crate::sys::{Errno, Fd, Result, critical, real, thread};
+use crate::sys::{Errno, Fd, Result, critical, real, reserve, thread};
 use libc::{c_int, epoll_event, fd_set, nfds_t, pollfd, sigset_t, timespec, timeval};
 use std::cell::Cell;
 use std::time::Duration;
@@ -141,7 +142,8 @@ impl<F: Fn() -> c_int, G: Fn(Duration)> Call<F, G> {
 fn note_set(fd: c_int) -> c_int {
     if fd >= 0 {
         startup::ensure();
-        critical::section(|| epoll::track(Fd(fd)));
+        // A set that is left out is taken on with its first socket of ours.
+        critical::section(|| reserve::refill().map(|()| epoll::track(Fd(fd)))).ok();
     }
     fd
 }
@@ -187,11 +189,11 @@ export! {
     }
 
     fn epoll_create(size: c_int) -> c_int {
-        note_set(real::epoll_create(size))
+        note_set(with_room(|| real::epoll_create(size)))
     }
 
     fn epoll_create1 | repoll_create(flags: c_int) -> c_int {
-        note_set(real::epoll_create1(flags))
+        note_set(with_room(|| real::epoll_create1(flags)))
     }
 
     fn epoll_ctl | repoll_ctl(set: c_int, operation: c_int, fd: c_int, event: *mut epoll_event) -> c_int {

@@ -2,6 +2,7 @@
 
 use super::epoll::{self, SETS};
 use super::poll::concerns_us;
+use crate::shm::rendezvous;
 use crate::socket::{self, Reason, SOCKETS, lifetime};
 use crate::sys::{Fd, critical, process};
 use std::ops::RangeInclusive;
@@ -30,6 +31,16 @@ pub fn duplicated(fd: Fd, new: Fd) {
     if fd != new && socket::with(fd, |socket| lifetime::duplicated(socket, fd, new)).is_none() && epoll::is_set(fd) {
         critical::section(|| epoll::duplicated(fd, new));
     }
+}
+
+/// The program has run out of descriptors. Returns whether we had any that we can do without.
+#[cold]
+pub fn give_way() -> bool {
+    let has_spare = rendezvous::has_listeners() && !critical::is_open() && process::owns_memory();
+    if has_spare {
+        critical::section(lifetime::end_meetings);
+    }
+    has_spare
 }
 
 /// `fd` is about to go to code that knows only the kernel.

@@ -64,7 +64,7 @@ pub fn may_concern_us() -> bool {
 pub fn wait(fds: &[Cell<pollfd>], terms: &mut Terms, original: Option<Original>) -> Result<Answer> {
     critical::guarded(Poll::default(), |poll| {
         critical::interruption_point();
-        poll.enlist(fds);
+        poll.enlist(fds)?;
         let is_cold = |poll: &Poll| poll.members.iter().all(|member| !member.socket.is_attended());
         if let Some(original) = original.filter(|_| is_cold(poll)) {
             poll.begin_sleep();
@@ -74,6 +74,7 @@ pub fn wait(fds: &[Cell<pollfd>], terms: &mut Terms, original: Option<Original>)
             }
             poll.end_sleep(false);
         }
+        poll.kernel_fds.try_reserve(fds.len() + 1).map_err(|_| Errno::NOMEM)?;
         let mut memory = MEMORY.get();
         if memory.signature != poll.signature {
             (memory.signature, memory.pace) = (poll.signature, Pace::NEW);
@@ -85,11 +86,13 @@ pub fn wait(fds: &[Cell<pollfd>], terms: &mut Terms, original: Option<Original>)
 }
 
 impl Poll {
-    fn enlist(&mut self, fds: &[Cell<pollfd>]) {
+    fn enlist(&mut self, fds: &[Cell<pollfd>]) -> Result<()> {
         for (index, entry) in fds.iter().map(Cell::get).enumerate().filter(|(_, entry)| entry.fd >= 0) {
             let (fd, interest) = (Fd(entry.fd), u32::from(entry.events as u16));
             if let Some(socket) = SOCKETS.get(fd.0) {
                 let is_attended = socket.is_attended();
+                // An array can list a socket any number of times, so no reserve covers it.
+                self.members.try_reserve(1).map_err(|_| Errno::NOMEM)?;
                 self.members.push(Member { socket, index, fd, interest, outlook: Outlook::KERNEL_ONLY, asleep: None });
                 if is_attended {
                     continue;
@@ -100,6 +103,7 @@ impl Poll {
             self.has_others = true;
             self.signature = self.signature.wrapping_mul(0x0100_0000_01b3) ^ (u64::from(interest) << 32 | fd.0 as u64);
         }
+        Ok(())
     }
 
     fn run(&mut self, fds: &[Cell<pollfd>], terms: &mut Terms, memory: &mut Memory) -> Result<usize> {

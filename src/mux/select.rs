@@ -26,14 +26,13 @@ pub struct Sets<'a> {
 /// `fd_set`, and rely on it to stop at the size of its descriptor table.
 pub fn bits_in_use(count: usize) -> usize {
     static TABLE_SIZE: AtomicUsize = AtomicUsize::new(libc::FD_SETSIZE);
-    if count > TABLE_SIZE.load(Relaxed) {
-        let status = kernel::read_file("/proc/self/status").unwrap_or_default();
-        let size =
-            String::from_utf8_lossy(&status).lines().find_map(|line| line.strip_prefix("FDSize:")?.trim().parse().ok());
-        let Some(size) = size else { return count };
+    // The table doubles when it grows.
+    let mut size = TABLE_SIZE.load(Relaxed);
+    while size < count && kernel::is_within_table(size) {
+        size *= 2;
         TABLE_SIZE.fetch_max(size, Relaxed);
     }
-    count.min(TABLE_SIZE.load(Relaxed))
+    count.min(size)
 }
 
 impl Sets<'_> {

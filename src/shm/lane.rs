@@ -234,12 +234,9 @@ impl Lane {
     /// Copies what follows the first `skipped` unread bytes, and leaves it unread.
     pub fn peek(&mut self, skipped: usize, sink: &mut Sink) -> Result<(), Corrupt> {
         self.has_unread();
-        let (mut reader, ring) = (self.reader, self.segment.inbound());
+        let (mut reader, ring) = (self.reader.snapshot(), self.segment.inbound());
         reader.read(ring, &mut Sink::discarding(skipped), false)?;
-        let result = reader.read(ring, sink, false);
-        // What was shown must stay, even if it arrived just now and the door closes next.
-        self.has_unread();
-        result
+        reader.read(ring, sink, false)
     }
 
     pub fn discard_unread(&mut self) {

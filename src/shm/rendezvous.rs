@@ -11,7 +11,7 @@ use crate::sys::tcp::Addresses;
 use crate::sys::{Errno, Fd, diag, kernel};
 use rustix::fd::{AsFd, OwnedFd};
 use rustix::net::{
-    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType, sockopt,
 };
 use std::io::{IoSlice, IoSliceMut};
@@ -28,10 +28,12 @@ static LISTENERS: AtomicUsize = AtomicUsize::new(0);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Failure {
-    /// The far socket is not in this network namespace, or nobody has accepted it yet.
+    /// The far socket is not in this network namespace, is behind NAT, or has not been accepted yet.
     NotLocal,
     /// Another user holds the name, or the peer broke the protocol.
     Untrusted,
+    /// The peer called, and could not make its offer.
+    HungUp,
     /// Both ends moved at once, or there are too many listeners. Worth another try soon.
     Contended,
     System(Errno),
@@ -60,6 +62,10 @@ pub enum Step {
     Met(Segment),
 }
 
+pub fn has_listeners() -> bool {
+    LISTENERS.load(Relaxed) != 0
+}
+
 fn name(addresses: Addresses) -> Result<SocketAddrUnix, Errno> {
     let Addresses { local, peer } = addresses.canonical();
     SocketAddrUnix::new_abstract_name(format!("rsrs{VERSION} {} {}", local.min(peer), local.max(peer)).as_bytes())
@@ -77,8 +83,8 @@ fn is_ambiguous(uid: u32) -> bool {
 }
 
 impl Meeting {
-    pub fn begin(addresses: Addresses) -> Result<Self, Failure> {
-        let owner = diag::far_owner(addresses)?.ok_or(Failure::NotLocal)?;
+    pub fn begin(fd: Fd, addresses: Addresses) -> Result<Self, Failure> {
+        let owner = diag::peer_owner(fd, addresses)?.ok_or(Failure::NotLocal)?;
         if is_ambiguous(owner) {
             return Err(Failure::Untrusted);
         }
@@ -142,18 +148,27 @@ impl Listener {
         let Some(caller) = &self.caller else { return Ok(None) };
         let (mut hello, mut space) = ([0; HELLO.len()], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
         let mut control = RecvAncillaryBuffer::new(&mut space);
-        match net::recvmsg(caller, &mut [IoSliceMut::new(&mut hello)], &mut control, RecvFlags::CMSG_CLOEXEC) {
-            Err(Errno::AGAIN) => return Ok(None),
-            other => other?,
-        };
+        let received =
+            match net::recvmsg(caller, &mut [IoSliceMut::new(&mut hello)], &mut control, RecvFlags::CMSG_CLOEXEC) {
+                Err(Errno::AGAIN) => return Ok(None),
+                other => other?,
+            };
         let file = control.drain().find_map(|message| match message {
             RecvAncillaryMessage::ScmRights(mut files) => files.next(),
             _ => None,
         });
+        if received.bytes == 0 {
+            return Err(Failure::HungUp);
+        }
+        if file.is_none() && received.flags.contains(ReturnFlags::CTRUNC) {
+            return Err(Errno::MFILE.into());
+        }
         match file.filter(|_| hello == HELLO).map(Segment::attach) {
             Some(Ok(segment)) => Ok(Some(segment)),
             Some(Err(Errno::CANCELED)) => Err(Failure::Contended),
-            Some(Err(Errno::PROTO | Errno::INVAL)) | None => Err(Failure::Untrusted),
+            Some(Err(Errno::PROTO | Errno::INVAL | Errno::BADF | Errno::PERM | Errno::ACCESS)) | None => {
+                Err(Failure::Untrusted)
+            }
             Some(Err(error)) => Err(error.into()),
         }
     }

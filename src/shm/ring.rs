@@ -118,7 +118,9 @@ impl Reader {
         while sink.remaining() != 0 && (self.known != 0 || self.notice_one(ring)) {
             let slot = ring.slot(self.head);
             let (len, offset) = (slot.len.load(Relaxed) as usize, self.offset as usize);
-            let record = ring.payload(self.head, len, slot.position.load(Relaxed)).filter(|_| offset < len);
+            let record = ring
+                .payload(self.head, len, slot.position.load(Relaxed))
+                .filter(|_| offset < len && len <= RECORD_BYTES);
             let unread = record.and_then(|record| record.part(offset, len - offset)).ok_or(Corrupt)?;
             let copied = sink.copy_from(unread);
             if copied < unread.len() {
@@ -163,6 +165,11 @@ impl Reader {
             }
         }
         (self.epoch, self.open) = (next_epoch, false);
+    }
+
+    /// A copy that reads no further than the records known now, however fast the peer adds more.
+    pub fn snapshot(&self) -> Self {
+        Self { open: false, ..*self }
     }
 
     pub fn discard(&mut self) {

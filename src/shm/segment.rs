@@ -4,9 +4,10 @@
 use super::layout::{BULK_BYTES, HEADER_BYTES, Header, SEGMENT_BYTES};
 use super::ring::Ring;
 use crate::sys::memory::{Mapping, Span};
-use crate::sys::{Errno, Result};
+use crate::sys::{Errno, Result, kernel};
+use once_cell::race::OnceBool;
 use rustix::fd::{AsFd, OwnedFd};
-use rustix::fs::{self, MemfdFlags, SealFlags};
+use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
 use rustix::process::{Resource, getrlimit};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
@@ -29,6 +30,13 @@ pub struct Segment {
     /// Loom's atomics cannot live in mapped memory.
     #[cfg(loom)]
     header: std::sync::Arc<Header>,
+}
+
+/// Without overcommit, the first touch of a page that the kernel cannot account for raises SIGBUS.
+fn is_memory_accounted() -> bool {
+    static ACCOUNTED: OnceBool = OnceBool::new();
+    ACCOUNTED
+        .get_or_init(|| kernel::read_file("/proc/sys/vm/overcommit_memory").is_ok_and(|mode| mode.starts_with(b"2")))
 }
 
 impl Segment {
@@ -54,6 +62,9 @@ impl Segment {
         }
         let file = fs::memfd_create(c"rsrs", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
         fs::ftruncate(&file, SEGMENT_BYTES as u64)?;
+        if is_memory_accounted() {
+            fs::fallocate(&file, FallocateFlags::empty(), 0, SEGMENT_BYTES as u64)?;
+        }
         fs::fcntl_add_seals(&file, SEALS)?;
         Ok((Self::map(&file, 0)?, file))
     }

@@ -6,7 +6,7 @@ use crate::rdma::Options;
 use crate::sys::settings::{Connect, settings};
 use crate::sys::upstream::{self, Kind};
 use crate::sys::verbs::AF_IB;
-use crate::sys::{Fd, Result, tcp};
+use crate::sys::{Fd, Result, reserve, tcp};
 use libc::c_int;
 use std::net::Ipv6Addr;
 
@@ -33,6 +33,8 @@ pub fn track_datagram(fd: Fd, api: Api, domain: c_int, flags: c_int) -> Result<(
     if lifetime::is_retired() || (api == Api::Libc && !is_wanted()) {
         return Ok(());
     }
+    // Unlike a stream, it cannot be left to the kernel: its packets have a header.
+    reserve::refill()?;
     lifetime::track(fd, Heritage::new(flags, Some(api.options()), Some(Reason::Udp)));
     super::with(fd, |socket| socket.become_datagram()).unwrap_or(Ok(()))
 }

@@ -5,8 +5,8 @@
 #![allow(unsafe_code)]
 
 use super::lock::{Guard, Lock};
+use super::reserve;
 use dlmalloc::Dlmalloc;
-use rustix::mm::{self, MapFlags, ProtFlags};
 use std::alloc::{GlobalAlloc, Layout};
 use std::ptr;
 
@@ -15,12 +15,7 @@ pub struct Pages;
 // SAFETY: `alloc` returns fresh zeroed mappings, and `free` unmaps exactly what it is given.
 unsafe impl dlmalloc::Allocator for Pages {
     fn alloc(&self, size: usize) -> (*mut u8, usize, u32) {
-        let access = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: the kernel chooses the address, so nothing is replaced.
-        match unsafe { mm::mmap_anonymous(ptr::null_mut(), size, access, MapFlags::PRIVATE) } {
-            Ok(pages) => (pages.cast(), size, 0),
-            Err(_) => (ptr::null_mut(), 0, 0),
-        }
+        reserve::heap_pages(size).map_or((ptr::null_mut(), 0, 0), |pages| (pages, size, 0))
     }
 
     fn remap(&self, _: *mut u8, _: usize, _: usize, _: bool) -> *mut u8 {
@@ -33,7 +28,7 @@ unsafe impl dlmalloc::Allocator for Pages {
 
     fn free(&self, pages: *mut u8, size: usize) -> bool {
         // SAFETY: dlmalloc gives back only pages from `alloc` that it no longer uses.
-        unsafe { mm::munmap(pages.cast(), size) }.is_ok()
+        unsafe { reserve::release_heap_pages(pages, size) }
     }
 
     fn can_release_part(&self, _: u32) -> bool {
@@ -44,9 +39,8 @@ unsafe impl dlmalloc::Allocator for Pages {
         true
     }
 
-    /// A multiple of every page size that Linux uses.
     fn page_size(&self) -> usize {
-        64 * 1024
+        reserve::GRAIN
     }
 }
 

@@ -166,6 +166,16 @@ pub fn is_inheritable(fd: Fd) -> bool {
     rustix::io::fcntl_getfd(fd).is_ok_and(|flags| !flags.contains(rustix::io::FdFlags::CLOEXEC))
 }
 
+/// Whether the kernel's descriptor table reaches this number. `select` ignores those beyond it.
+pub fn is_within_table(number: usize) -> bool {
+    let (mut set, mut zero) = (vec![0u64; number / 64 + 1], to_timespec(Duration::ZERO));
+    set[number / 64] = 1 << (number % 64);
+    let (set, zero) = (set.as_mut_ptr() as usize, &raw mut zero as usize);
+    // SAFETY: the set has as many bits as the call is told of, and the timeout is alive.
+    let select = || unsafe { raw(libc::SYS_pselect6, [number + 1, set, 0, 0, zero]) };
+    rustix::io::retry_on_intr(select) == Err(super::Errno::BADF) || rustix::io::fcntl_getfd(Fd(number as c_int)).is_ok()
+}
+
 /// What tells one open file from another.
 pub fn identity(fd: Fd) -> Result<(u64, u64)> {
     rustix::fs::fstat(fd).map(|status| (status.st_dev, status.st_ino))

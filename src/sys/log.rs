@@ -1,9 +1,12 @@
 //! One line for each event, on stderr or in `RSRS_LOG_FILE`.
 
 use super::private::PrivateFd;
-use super::{Fd, Result, kernel, process};
+use super::{Fd, Result, kernel, process, signal};
 use once_cell::race::OnceBox;
+use rustix::fd::AsRawFd;
 use rustix::fs::{self, Mode, OFlags};
+use rustix::io;
+use rustix::net::{AddressFamily, sockopt};
 use std::ffi::OsStr;
 use std::fmt::Arguments;
 use std::sync::atomic::AtomicU8;
@@ -17,28 +20,45 @@ pub enum Level {
     Debug,
 }
 
-enum Target {
-    File(PrivateFd),
-    /// The file that descriptor 2 was at start-up. The program may reuse the number for its data.
-    Stderr((u64, u64)),
-}
+/// What tells one open file from another.
+type Identity = (u64, u64);
 
 const STDERR: Fd = Fd(2);
 
 static LEVEL: AtomicU8 = AtomicU8::new(Level::Off as u8);
-static TARGET: OnceBox<Target> = OnceBox::new();
+static FILE: OnceBox<(PrivateFd, Identity)> = OnceBox::new();
+/// The program may reuse descriptor 2 for its data.
+static FIRST_STDERR: OnceBox<Option<Identity>> = OnceBox::new();
 
-/// Chooses where lines go. If the file cannot be opened they go to stderr.
-pub fn open(file: Option<&OsStr>) -> Result<()> {
+/// Called at start-up. A network socket is the program's even then, as under inetd.
+pub fn note_stderr() {
+    let is_network = || sockopt::socket_domain(STDERR).is_ok_and(|domain| domain != AddressFamily::UNIX);
+    FIRST_STDERR.get_or_init(|| Box::new(kernel::identity(STDERR).ok().filter(|_| !is_network())));
+}
+
+/// Sends the lines to a file instead of stderr.
+pub fn open(path: &OsStr) -> Result<()> {
     let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::APPEND | OFlags::CLOEXEC | OFlags::NOCTTY;
-    let opened = file.map(|path| PrivateFd::new(fs::open(path, flags, Mode::from_raw_mode(0o666))?)).transpose();
-    let outcome = opened.as_ref().map(drop).map_err(|&error| error);
-    if let Some(target) =
-        opened.ok().flatten().map(Target::File).or_else(|| kernel::identity(STDERR).ok().map(Target::Stderr))
-    {
-        let _ = TARGET.set(Box::new(target));
+    // A FIFO without a reader would block the open.
+    let file = PrivateFd::new(fs::open(path, flags | OFlags::NONBLOCK, Mode::from_raw_mode(0o666))?)?;
+    fs::fcntl_setfl(&file, OFlags::APPEND)?;
+    let identity = kernel::identity(Fd(file.raw()))?;
+    let _ = FILE.set(Box::new((file, identity)));
+    Ok(())
+}
+
+fn deliver(line: &str) {
+    note_stderr();
+    let (fd, identity) = match FILE.get() {
+        Some((file, identity)) => (Fd(file.raw()), Some(*identity)),
+        None => (STDERR, FIRST_STDERR.get().copied().flatten()),
+    };
+    // Another thread could replace the descriptor between the check and the write, but not a copy.
+    let copy = (!process::is_single_threaded()).then(|| io::fcntl_dupfd_cloexec(fd, 3).ok()).flatten();
+    let fd = copy.as_ref().map_or(fd, |copy| Fd(copy.as_raw_fd()));
+    if identity.is_some_and(|identity| kernel::identity(fd) == Ok(identity)) {
+        let _ = signal::without_write_signals(|| io::write(fd, line.as_bytes()));
     }
-    outcome
 }
 
 pub fn set_level(level: Level) {
@@ -62,13 +82,7 @@ pub fn write(level: Level, message: Arguments) {
         }
     }
     line.push('\n');
-    let _ = match TARGET.get() {
-        Some(Target::File(file)) => rustix::io::write(file, line.as_bytes()),
-        Some(Target::Stderr(identity)) if kernel::identity(STDERR) == Ok(*identity) => {
-            rustix::io::write(STDERR, line.as_bytes())
-        }
-        _ => return,
-    };
+    deliver(&line);
 }
 
 macro_rules! at_level {

@@ -14,6 +14,7 @@ pub mod memory;
 pub mod private;
 pub mod process;
 pub mod real;
+pub mod reserve;
 pub mod scope;
 pub mod semaphore;
 pub mod settings;

@@ -7,9 +7,11 @@
 
 use super::lock::{Guard, Lock};
 use super::slots::Slots;
-use super::{Errno, Fd, Result};
+use super::{Errno, Fd, Result, kernel};
+use libc::pollfd;
 use rustix::fd::{AsFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
 use rustix::process::{Resource, getrlimit};
+use smallvec::SmallVec;
 use std::ops::RangeInclusive;
 use std::ptr;
 use std::sync::atomic::AtomicI32;
@@ -19,6 +21,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 /// grow the kernel's table, and `select(getdtablesize(), ..)` would read past its sets.
 const LOW_FLOOR: u64 = 768;
 const HIGH_FLOOR: u64 = 4096;
+const HEADROOM: usize = 16;
 
 /// For each number of ours, the place where its owner reads it.
 static HOMES: Slots<AtomicI32> = Slots::new();
@@ -38,10 +41,23 @@ pub fn within(range: RangeInclusive<RawFd>) -> impl Iterator<Item = RawFd> {
     HOMES.set_within(range)
 }
 
+fn limit() -> u64 {
+    getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX).min(RawFd::MAX as u64)
+}
+
+/// Whether the program may soon need every descriptor, so that we must take none that we can do
+/// without. Numbers are given out from below, so the highest ones tell.
+pub fn is_crowded() -> bool {
+    let highest = (0..limit() as RawFd).rev().take(2 * HEADROOM);
+    let mut probes: SmallVec<[_; 2 * HEADROOM]> = highest.map(|fd| pollfd { fd, events: 0, revents: 0 }).collect();
+    let _ = kernel::poll_now(&mut probes);
+    probes.iter().filter(|probe| probe.revents == libc::POLLNVAL).count() < HEADROOM
+}
+
 /// Moves the descriptor in `home` to a high number and records it there. Returns the old number.
 fn relocate(home: &AtomicI32) -> Result<OwnedFd> {
     let old = home.load(Acquire);
-    let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    let limit = limit();
     let wanted = if old < 512 { LOW_FLOOR } else { HIGH_FLOOR.max(2 * old as u64) };
     let floor = wanted.min(limit - limit / 4) as RawFd;
     let new = rustix::io::fcntl_dupfd_cloexec(Fd(old), floor)?;

@@ -4,6 +4,8 @@ use super::log::{self, Level};
 use super::process;
 use super::scope::Scope;
 use once_cell::race::OnceBox;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -113,13 +115,19 @@ impl Settings {
     }
 }
 
+/// A setting that names a file or a folder.
+pub(super) fn path(name: &str) -> Option<OsString> {
+    let given = process::trusted_variable(name)?;
+    Some(OsStr::from_bytes(given.as_bytes().trim_ascii()).to_owned()).filter(|path| !path.is_empty())
+}
+
 fn open_log() {
     static OPENED: AtomicBool = AtomicBool::new(false);
-    if !OPENED.swap(true, Relaxed) {
-        let file = process::trusted_variable("RSRS_LOG_FILE").filter(|path| !path.is_empty());
-        if let Err(error) = log::open(file.as_deref()) {
-            complain(&[format!("ignoring RSRS_LOG_FILE={:?}: {error}", file.unwrap_or_default())]);
-        }
+    if !OPENED.swap(true, Relaxed)
+        && let Some(file) = path("RSRS_LOG_FILE")
+        && let Err(error) = log::open(&file)
+    {
+        complain(&[format!("ignoring RSRS_LOG_FILE={file:?}: expected a file to append to: {error}")]);
     }
 }
 

@@ -6,7 +6,7 @@
 #![allow(unsafe_code)]
 
 use super::thread::local;
-use super::{Result, errno, process, real};
+use super::{Errno, Result, errno, kernel, process, real};
 use libc::{c_int, c_void, sigaction, sighandler_t, siginfo_t};
 use std::ptr;
 use std::sync::atomic::AtomicU64;
@@ -193,6 +193,28 @@ fn change_mask(how: c_int, signals: u64) -> u64 {
 pub fn with_all_blocked<R>(body: impl FnOnce() -> R) -> R {
     let old = change_mask(libc::SIG_BLOCK, !RESERVED);
     let result = body();
+    change_mask(libc::SIG_SETMASK, old);
+    result
+}
+
+/// Makes a write of our own. The signal of a broken pipe or a full file would end the program.
+pub fn without_write_signals(write: impl FnOnce() -> Result<usize>) -> Result<usize> {
+    let (old, mut pending) = (change_mask(libc::SIG_BLOCK, bit(libc::SIGPIPE) | bit(libc::SIGXFSZ)), 0u64);
+    // SAFETY: the pointer is to the 8 bytes that the call is told of.
+    let _ = unsafe { kernel::raw(libc::SYS_rt_sigpending, [&raw mut pending as usize, 8, 0, 0, 0]) };
+    let result = write();
+    let raised = match result {
+        Err(Errno::PIPE) => bit(libc::SIGPIPE) & !pending,
+        Err(Errno::FBIG) => bit(libc::SIGXFSZ) & !pending,
+        _ => 0,
+    };
+    if raised != 0 {
+        let zero = kernel::to_timespec(std::time::Duration::ZERO);
+        // SAFETY: the pointers are to a set of 8 bytes and to a live timeout.
+        let _ = unsafe {
+            kernel::raw(libc::SYS_rt_sigtimedwait, [&raw const raised as usize, 0, &raw const zero as usize, 8, 0])
+        };
+    }
     change_mask(libc::SIG_SETMASK, old);
     result
 }

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use super::memory::Mapping;
+use super::reserve;
 use std::ops::RangeInclusive;
 use std::os::fd::RawFd;
 use std::ptr;
@@ -41,7 +42,7 @@ impl<T> Slots<T> {
     pub fn find_or_add(&self, fd: RawFd) -> Option<&AtomicPtr<T>> {
         let leaf = self.leaves.get(fd as u32 as usize / LEAF)?;
         if leaf.load(Acquire).is_null() {
-            let pages = Mapping::private(size_of::<Leaf<T>>()).ok()?;
+            let pages = reserve::make_room_for(size_of::<Leaf<T>>(), Mapping::private).ok()?;
             if leaf.compare_exchange(ptr::null_mut(), pages.span().as_ptr().cast(), AcqRel, Acquire).is_ok() {
                 std::mem::forget(pages);
             }

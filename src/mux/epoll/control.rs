@@ -146,7 +146,7 @@ impl Entries {
                 && set.inbox.is_watched()
                 && self.observe(id, Socket::park_and_examine).is_some_and(|entry| entry.fires())
             {
-                set.inbox.wake();
+                self.wake(set);
             }
         }
         Ok(0)

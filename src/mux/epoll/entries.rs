@@ -347,6 +347,23 @@ impl Entries {
         any_fires
     }
 
+    /// Wakes the set's sleepers for an active entry that fires. Without a descriptor for that, the
+    /// entry's own registration stands in until the next `sync`: a socket is nearly always writable.
+    #[cold]
+    pub fn wake(&mut self, set: &Set) {
+        let Err(error) = set.inbox.wake() else { return };
+        let (set_fd, events) = (self.fd(), (libc::EPOLLIN | libc::EPOLLOUT | libc::EPOLLET) as u32);
+        for id in self.active.clone() {
+            if let Some(entry) = self.get(id).filter(|entry| entry.fires())
+                && kernel::epoll_control(set_fd, EPOLL_CTL_MOD, entry.fd, events, super::inbox::token(-1)).is_ok()
+            {
+                entry.must_modify = true;
+                return self.mark_dirty(id);
+            }
+        }
+        crate::sys::log::warn!("epoll set {}: cannot wake its sleepers: {error}", set_fd.0);
+    }
+
     /// Makes an exposed set's descriptor readable exactly if the overlay has something to report.
     pub fn mirror(&mut self, set: &Set) {
         set.inbox.put_out_beacon();
@@ -354,7 +371,7 @@ impl Entries {
         let fires = self.park(|_| false);
         self.sync(set);
         if fires {
-            set.inbox.wake();
+            self.wake(set);
         }
     }
 }

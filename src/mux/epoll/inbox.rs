@@ -103,23 +103,21 @@ impl Inbox {
     pub fn stir(&self, entry: u32) {
         let mut mail = self.mail.lock();
         self.post(&mut mail, entry);
-        self.wake_locked(&mut mail);
-    }
-
-    /// Sends sleepers back to look at the active entries.
-    pub fn wake(&self) {
-        self.wake_locked(&mut self.mail.lock());
-    }
-
-    fn wake_locked(&self, mail: &mut Mail) {
-        if (mail.sleepers[Sleep::Plain as usize] != 0 || self.is_exposed())
-            && let Err(error) = mail.light_beacon()
-        {
+        if let Err(error) = self.wake_locked(&mut mail) {
             warn!("epoll set {}: cannot wake its sleepers: {error}", mail.fd.0);
         }
+    }
+
+    /// Sends sleepers back to look at the active entries. Fails if there is no descriptor for that.
+    pub fn wake(&self) -> Result<()> {
+        self.wake_locked(&mut self.mail.lock())
+    }
+
+    fn wake_locked(&self, mail: &mut Mail) -> Result<()> {
         if mail.sleepers[Sleep::Gated as usize] != 0 {
             gate::raise();
         }
+        if mail.sleepers[Sleep::Plain as usize] != 0 || self.is_exposed() { mail.light_beacon() } else { Ok(()) }
     }
 
     pub fn put_out_beacon(&self) {

@@ -290,7 +290,7 @@ impl Entries {
             let fires = self.park(|entry| !entry.outlook.on_rdma);
             self.sync(set);
             if fires {
-                set.inbox.wake();
+                self.wake(set);
             }
         }
     }

@@ -5,9 +5,10 @@ use crate::rdma;
 use crate::socket::path::{Reason, Share};
 use crate::socket::state::State;
 use crate::socket::{SOCKETS, Socket, report};
+use crate::sys::log::info;
 use crate::sys::private::{self, PrivateFd};
 use crate::sys::table::Handle;
-use crate::sys::{Fd, process, tcp, thread};
+use crate::sys::{Fd, process, reserve, tcp, thread};
 use libc::c_int;
 
 /// What a new socket starts with.
@@ -42,6 +43,9 @@ pub fn track(fd: Fd, heritage: Heritage) {
         return;
     }
     forget(fd);
+    if reserve::refill().is_err() {
+        return info!("descriptor {} is not followed: path=tcp reason={}", fd.0, Reason::NoResources.code());
+    }
     // The program's next descriptor should get the number that it expects. With more threads it
     // cannot expect any, and one of them might be using ours.
     if private::is_private(fd.0 + 1) && process::is_single_threaded() {
@@ -50,6 +54,11 @@ pub fn track(fd: Fd, heritage: Heritage) {
     let pinned = heritage.pinned.or(is_standard(fd).then_some(Reason::Stdio)).or(handover::general_reason());
     SOCKETS
         .insert(fd.0, SOCKETS.create(Socket::new(State::new(fd, heritage.nonblocking, heritage.rdma_first, pinned))));
+}
+
+/// Closes the descriptors that only a rendezvous needs.
+pub fn end_meetings() {
+    SOCKETS.objects().iter().for_each(|socket| socket.state.lock().give_way());
 }
 
 /// `new` has just become another number for the socket at `fd`.

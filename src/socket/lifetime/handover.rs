@@ -9,7 +9,7 @@ use crate::socket::{SOCKETS, Socket, statistics};
 use crate::sys::buffer::Sink;
 use crate::sys::critical::shielded;
 use crate::sys::log::warn;
-use crate::sys::{Fd, Result, kernel, process};
+use crate::sys::{Errno, Fd, Result, kernel, process};
 use rustix::fd::AsRawFd;
 use smallvec::SmallVec;
 use std::sync::atomic::AtomicUsize;
@@ -96,7 +96,9 @@ pub fn hand_over(socket: &Socket, fd: Fd, reason: Reason) {
     let registrations = if process::owns_memory() { &registrations[..] } else { &[] };
     registrations.iter().for_each(|known| known.watcher.set_suspended(known.entry, socket, true));
     if let Err(error) = socket.state.lock().substitute(fd) {
-        warn!("descriptor {}: cannot start a relay, so only hooked calls see its unread bytes: {error}", fd.0);
+        // The new user would otherwise read on behind a gap.
+        warn!("descriptor {}: cannot start a relay for its unread bytes, so it is reset: {error}", fd.0);
+        let _ = rustix::net::connect_unspec(fd);
     }
     if process::owns_memory() {
         socket.state.lock().disengage(fd);
@@ -126,7 +128,9 @@ impl State {
         if let Some(promoted) = self.promoted.clone() {
             return promoted.bequeath(fd, |first, unframer| self.replace_by_relay(fd, first, Some(unframer)));
         }
-        let mut unread = vec![0; self.unread_in_ring(fd)];
+        let (mut unread, len) = (Vec::new(), self.unread_in_ring(fd));
+        unread.try_reserve_exact(len).map_err(|_| Errno::NOMEM)?;
+        unread.resize(len, 0);
         self.take_from_ring(fd, &mut Sink::from_slice(&mut unread), libc::MSG_PEEK)?;
         self.replace_by_relay(fd, unread, None)
     }

@@ -8,7 +8,7 @@ use crate::socket::promoted::{self, Progress};
 use crate::socket::state::State;
 use crate::sys::log::{self, Level, debug};
 use crate::sys::settings::settings;
-use crate::sys::{Errno, Fd, Result, process, tcp};
+use crate::sys::{Errno, Fd, Result, private, process, reserve, tcp};
 use std::sync::Arc;
 
 /// Meeting costs about as much as ten round trips on TCP.
@@ -114,12 +114,16 @@ impl State {
             }
             Err(Failure::Contended) => promotion.retry_soon(),
             Err(Failure::NotLocal) => self.turn_to_rdma(socket, fd),
+            Err(Failure::HungUp) => {
+                promotion.retry_later();
+                self.explain(fd, Reason::PeerOnTcp, true);
+            }
             Err(Failure::Untrusted) => {
                 promotion.retry_later();
                 self.explain(fd, Reason::UntrustedPeer, true);
             }
             Err(Failure::System(error)) => {
-                debug!("descriptor {}: cannot set up shared memory: {error}", fd.0);
+                debug!("descriptor {}: cannot set up a fast path: {error}", fd.0);
                 promotion.retry_later();
                 self.explain(fd, Reason::NoResources, true);
             }
@@ -179,13 +183,26 @@ impl State {
             return None;
         }
         self.promotion.looks = 0;
-        let begin =
-            |addresses| if settings().transports.shm { Meeting::begin(addresses) } else { Err(Failure::NotLocal) };
+        let begin = |addresses| {
+            reserve::refill()?;
+            if private::is_crowded() {
+                return Err(Errno::MFILE.into());
+            }
+            if settings().transports.shm { Meeting::begin(fd, addresses) } else { Err(Failure::NotLocal) }
+        };
         self.addresses(fd).filter(|addresses| addresses.local != addresses.peer).map(begin)
     }
 
     fn saw_every_byte(&self, fd: Fd) -> Result<bool> {
         Ok(self.sent.matches(tcp::bytes_written(fd)?)? && self.received.matches(tcp::bytes_read(fd)?)?)
+    }
+
+    /// Ends a meeting that holds descriptors, because the program needs them.
+    pub fn give_way(&mut self) {
+        if self.promotion.meeting.take_if(|meeting| matches!(**meeting, Meeting::Listening(_))).is_some() {
+            self.promotion.retry_later();
+            self.explain(self.live(Fd(-1)), Reason::NoResources, true);
+        }
     }
 
     pub fn end_meeting(&mut self, socket: &Socket, fd: Fd) {

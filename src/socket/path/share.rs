@@ -7,7 +7,7 @@ use super::Reason;
 use crate::shm::Lane;
 use crate::sys::buffer::Sink;
 use crate::sys::memory::Mapping;
-use crate::sys::{Result, process};
+use crate::sys::{Result, process, reserve};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
@@ -33,7 +33,7 @@ pub struct Share {
 impl Share {
     /// Records for `count` sockets, each with this process as its one holder.
     pub fn create(count: usize) -> Result<impl Iterator<Item = Self>> {
-        let page = Arc::new(Mapping::shared(count * WORDS * size_of::<AtomicU32>())?);
+        let page = Arc::new(reserve::make_room_for(count * WORDS * size_of::<AtomicU32>(), Mapping::shared)?);
         Ok((0..count).map(move |index| {
             let share = Self { page: page.clone(), index, taken: 0, is_counted: true };
             share.word(HOLDERS).store(1, Release);

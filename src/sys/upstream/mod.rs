@@ -58,19 +58,24 @@ impl Defaults {
     }
 }
 
-fn load<T>(read: impl FnOnce(&mut Config) -> T) -> Box<T> {
-    let folder = process::trusted_variable("RSRS_CONFIG_DIR").filter(|folder| !folder.is_empty());
-    let mut config = Config::new(folder.map_or(FOLDER.into(), PathBuf::from));
-    let value = read(&mut config);
-    settings::complain(&config.complaints);
-    Box::new(value)
+/// Threads may read at the same time. Only the one whose value is kept complains.
+fn load<T>(cell: &'static OnceBox<T>, read: impl Fn(&mut Config) -> T) -> &'static T {
+    loop {
+        if let Some(value) = cell.get() {
+            return value;
+        }
+        let mut config = Config::new(settings::path("RSRS_CONFIG_DIR").map_or(FOLDER.into(), PathBuf::from));
+        if cell.set(Box::new(read(&mut config))).is_ok() {
+            settings::complain(&config.complaints);
+        }
+    }
 }
 
 /// For `rsocket`.
 pub fn defaults() -> &'static Defaults {
     static DEFAULTS: OnceBox<Defaults> = OnceBox::new();
-    DEFAULTS.get_or_init(|| {
-        let defaults = load(Defaults::read);
+    load(&DEFAULTS, |config| {
+        let defaults = Defaults::read(config);
         defaults.polling_time.inspect(|&time| POLLING_TIME.store(time.into(), Relaxed));
         defaults
     })
@@ -79,7 +84,7 @@ pub fn defaults() -> &'static Defaults {
 /// For a preloaded `socket`, to which the `RS_*` variables apply as well.
 pub fn preload_defaults() -> &'static Defaults {
     static DEFAULTS: OnceBox<Defaults> = OnceBox::new();
-    DEFAULTS.get_or_init(|| load(|config| defaults().with_environment(config)))
+    load(&DEFAULTS, |config| defaults().with_environment(config))
 }
 
 /// Known only once a socket has needed the files.
@@ -97,5 +102,5 @@ fn short_name() -> String {
 /// What `preload_config` allows this program.
 pub fn rules() -> &'static Rules {
     static RULES: OnceBox<Rules> = OnceBox::new();
-    RULES.get_or_init(|| load(|config| Rules::read(config, &short_name())))
+    load(&RULES, |config| Rules::read(config, &short_name()))
 }

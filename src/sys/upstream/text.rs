@@ -5,6 +5,9 @@ use rustix::fs::{self, Mode, OFlags};
 use std::path::{Path, PathBuf};
 
 const LONGEST_FILE: usize = 1 << 20;
+const LONGEST_LINE: usize = 4096;
+/// For each file.
+const MOST_COMPLAINTS: usize = 20;
 const BYTE_ORDER_MARK: char = '\u{feff}';
 
 pub struct Config {
@@ -25,15 +28,23 @@ impl Config {
             Err(Errno::NOENT) => return,
             Err(error) => return self.complaints.push(format!("ignoring {}: {error}", path.display())),
         };
-        let text = String::from_utf8_lossy(&bytes).replace("\r\n", "\n");
-        for (line, number) in text.trim_start_matches(BYTE_ORDER_MARK).split(['\n', '\r']).zip(1..) {
+        let (text, mut refused) = (String::from_utf8_lossy(&bytes), 0);
+        let lines = text.trim_start_matches(BYTE_ORDER_MARK).lines().flat_map(|line| line.split('\r'));
+        for (line, number) in lines.zip(1..) {
             let content = line.split('#').next().unwrap_or(line).trim();
-            if !content.is_empty()
-                && let Err(cause) =
-                    if content.contains('\0') { Err("expected ASCII or UTF-8 text".into()) } else { apply(content) }
-            {
+            let outcome = match content {
+                "" => continue,
+                _ if content.contains('\0') => Err("expected ASCII or UTF-8 text".into()),
+                _ if content.len() > LONGEST_LINE => Err(format!("expected at most {LONGEST_LINE} bytes")),
+                _ => apply(content),
+            };
+            refused += usize::from(outcome.is_err());
+            if let (Err(cause), ..=MOST_COMPLAINTS) = (outcome, refused) {
                 self.complaints.push(format!("ignoring {}:{number}: {cause}", path.display()));
             }
+        }
+        if refused > MOST_COMPLAINTS {
+            self.complaints.push(format!("ignoring {} more lines of {}", refused - MOST_COMPLAINTS, path.display()));
         }
     }
 
@@ -63,8 +74,9 @@ fn parse_number(text: &str) -> Result<u32, String> {
 /// By raw system calls, which no hook sees and which are no cancellation points.
 fn read(path: &Path) -> Result<Vec<u8>, Errno> {
     let file = fs::open(path, OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK, Mode::empty())?;
-    let (mut bytes, mut piece) = (Vec::new(), [0; 1024]);
-    while bytes.len() <= LONGEST_FILE {
+    let (mut bytes, mut piece, size) = (Vec::new(), [0; 1024], fs::fstat(&file)?.st_size);
+    // A device or a pipe has no size, and may have no end.
+    while bytes.len().max(size as usize) <= LONGEST_FILE {
         match rustix::io::read(&file, &mut piece)? {
             0 => return Ok(bytes),
             count => bytes.extend_from_slice(&piece[..count]),

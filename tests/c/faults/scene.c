@@ -219,7 +219,7 @@ struct scene *scene_start(uint64_t seed, script *play)
     return scene;
 }
 
-static void disturb(struct scene *scene)
+void scene_disturb(struct scene *scene)
 {
     scene->disturbed = true;
     CHECK_OK(sem_post(&scene->to_survivor));
@@ -227,14 +227,14 @@ static void disturb(struct scene *scene)
 
 void scene_await_delivery(struct scene *scene)
 {
-    disturb(scene);
+    scene_disturb(scene);
     while (scene->of_survivor.received < scene->of_victim.accepted)
         usleep(100);
 }
 
 static uint64_t judge(struct scene *scene, bool may_lose_bytes)
 {
-    disturb(scene);
+    scene_disturb(scene);
     await_success(scene->survivor);
     CHECK_LE(scene->of_survivor.received, scene->of_victim.offered);
     if (!(scene->was_reset && may_lose_bytes)) {

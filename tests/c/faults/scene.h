@@ -23,6 +23,7 @@ struct scene {
     enum style style;
     bool victim_connects;
     pid_t victim, survivor;
+    int victim_fd;
     struct account of_victim, of_survivor;
     sem_t to_victim, to_survivor, to_watcher;
     /* The survivor waits in the socket from now on, in every round. */
@@ -53,6 +54,8 @@ struct scene *scene_start(uint64_t seed, script *play);
  * return the bytes that fast paths carried. */
 uint64_t scene_judge_killed(struct scene *scene);
 uint64_t scene_judge_complete(struct scene *scene);
+
+void scene_disturb(struct scene *scene);
 
 /* Waits until the survivor has every byte that the victim's sends have accepted. */
 void scene_await_delivery(struct scene *scene);

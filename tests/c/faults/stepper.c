@@ -58,11 +58,12 @@ bool halt_at(struct scene *scene, enum grain grain, unsigned steps)
     return true;
 }
 
-long entered_call(const struct scene *scene)
+struct call entered_call(const struct scene *scene)
 {
     struct __ptrace_syscall_info info;
     CHECK_OK(ptrace(PTRACE_GET_SYSCALL_INFO, scene->victim, sizeof info, &info));
-    return info.op == PTRACE_SYSCALL_INFO_ENTRY ? (long)info.entry.nr : -1;
+    bool enters = info.op == PTRACE_SYSCALL_INFO_ENTRY;
+    return (struct call){enters ? (long)info.entry.nr : -1, info.entry.args[0]};
 }
 
 void fail_call(const struct scene *scene, int error)

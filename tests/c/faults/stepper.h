@@ -14,8 +14,12 @@ void steps_end(struct actor *victim);
  * been let go, and has succeeded. */
 bool halt_at(struct scene *scene, enum grain grain, unsigned steps);
 
-/* The number of the system call that a halted victim is entering, or -1. */
-long entered_call(const struct scene *scene);
+struct call {
+    long number, first_argument;
+};
+
+/* The system call that a halted victim is entering, or number -1. */
+struct call entered_call(const struct scene *scene);
 
 /* Has that call fail without being made. */
 void fail_call(const struct scene *scene, int error);

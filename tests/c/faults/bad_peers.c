@@ -1,0 +1,323 @@
+/* Mock peers that misuse the rendezvous and the shared memory. */
+#include <arpa/inet.h>
+#include <fcntl.h>
+#include <poll.h>
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stddef.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/ioctl.h>
+#include <sys/mman.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include "common.h"
+
+#define LANE_CASE(name) TAGGED_CASE(name, "on-request lane")
+
+/* Layout version 1. */
+enum { VERSION = 1, LINE = 128, LINES = 1 + 2 * 131, SEGMENT = (36 + 2 * 512) * 1024, ATTACHED = 1 };
+enum { SEALS = F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL, STRANGER = 54321, MOST_FILES = 200 };
+
+static struct address rendezvous_name(int fd, int version)
+{
+    struct sockaddr_in ends[2];
+    CHECK_OK(getsockname(fd, (struct sockaddr *)&ends[0], &(socklen_t){sizeof *ends}));
+    CHECK_OK(getpeername(fd, (struct sockaddr *)&ends[1], &(socklen_t){sizeof *ends}));
+    int ports[] = {ntohs(ends[0].sin_port), ntohs(ends[1].sin_port)}, low = ports[1] < ports[0];
+    const char *host = inet_ntoa(ends[0].sin_addr);
+    struct address name = {.storage.ss_family = AF_UNIX};
+    char *path = ((struct sockaddr_un *)&name.storage)->sun_path;
+    name.length = offsetof(struct sockaddr_un, sun_path) + 1 +
+                  sprintf(path + 1, "rsrs%d %s:%d %s:%d", version, host, ports[low], host, ports[!low]);
+    return name;
+}
+
+static int unix_socket(void)
+{
+    return CHECK_OK(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK, 0));
+}
+
+static int hold_name(int fd, int version, uid_t user)
+{
+    struct address name = rendezvous_name(fd, version);
+    int holder = unix_socket();
+    uid_t self = geteuid();
+    CHECK_OK(bind(holder, SOCKADDR(&name), name.length));
+    CHECK_OK(seteuid(user));
+    CHECK_OK(listen(holder, SOMAXCONN));
+    CHECK_OK(seteuid(self));
+    return holder;
+}
+
+/* -1 if nobody listens, or the backlog is full. */
+static int dial(int fd, uid_t user)
+{
+    struct address name = rendezvous_name(fd, VERSION);
+    int caller = unix_socket();
+    uid_t self = geteuid();
+    CHECK_OK(seteuid(user));
+    int result = connect(caller, SOCKADDR(&name), name.length);
+    CHECK_OK(seteuid(self));
+    if (result < 0)
+        CHECK_OK(close(caller));
+    return result < 0 ? -1 : caller;
+}
+
+static int memory_file(off_t size, int seals)
+{
+    int file = CHECK_OK(memfd_create("mock", MFD_ALLOW_SEALING));
+    CHECK_OK(ftruncate(file, size));
+    CHECK_OK(fcntl(file, F_ADD_SEALS, seals));
+    return file;
+}
+
+static void offer(int caller, char version, int file, size_t copies)
+{
+    char hello[] = {'r', 's', 'r', 's', version};
+    _Alignas(struct cmsghdr) char space[CMSG_SPACE(MOST_FILES * sizeof file)] = {0};
+    struct msghdr message = {.msg_iov = &(struct iovec){hello, sizeof hello}, .msg_iovlen = 1};
+    if (copies > 0) {
+        message.msg_control = space;
+        message.msg_controllen = CMSG_SPACE(copies * sizeof file);
+        struct cmsghdr *rights = CMSG_FIRSTHDR(&message);
+        *rights = (struct cmsghdr){CMSG_LEN(copies * sizeof file), SOL_SOCKET, SCM_RIGHTS};
+        for (size_t i = 0; i < copies; i++)
+            memcpy(CMSG_DATA(rights) + i * sizeof file, &file, sizeof file);
+    }
+    CHECK_EQ(sendmsg(caller, &message, 0), sizeof hello);
+}
+
+static bool is_attached(int file)
+{
+    uint32_t word = 0;
+    return pread(file, &word, sizeof word, 0) == sizeof word && word == ATTACHED;
+}
+
+static void chatter_until(struct pair *pair, const char *reason)
+{
+    for (int round = 0; round < BUSY_ROUNDS; round++) {
+        end_send(&pair->client, PING);
+        end_receive(&pair->server, PING);
+        if (strcmp(path_info(pair->client.fd).reason, reason) == 0)
+            break;
+    }
+    CHECK_REASON(pair->client.fd, reason);
+}
+
+/* Makes an offer to a client that waits at the rendezvous. Returns whether it attached. */
+static bool takes_offer(uid_t user, char version, int file, size_t copies, const char *reason)
+{
+    int before = open_descriptors();
+    struct pair pair = pair_with_plain_server();
+    chatter_until(&pair, "no-peer-library");
+    int caller = CHECK_OK(dial(pair.client.fd, user));
+    offer(caller, version, file, copies);
+    chatter_until(&pair, reason);
+    chatter(&pair, BUSY_ROUNDS);
+    CHECK_EQ(path_fast_sent(pair.client.fd), 0);
+    pair_close(&pair);
+    CHECK_OK(close(caller));
+    CHECK_EQ(open_descriptors(), before);
+    return is_attached(file);
+}
+
+/* Shows that the mock speaks the protocol. It never arrives, so the client stays on TCP. */
+LANE_CASE(sound_offer_is_taken_and_further_descriptors_are_not_kept)
+{
+    CHECK(takes_offer(geteuid(), VERSION, memory_file(SEGMENT, SEALS), 1, "peer-on-tcp"));
+    CHECK(takes_offer(geteuid(), VERSION, memory_file(SEGMENT, SEALS), MOST_FILES, "peer-on-tcp"));
+}
+
+LANE_CASE(unsound_memory_is_refused)
+{
+    int files[] = {
+        memory_file(SEGMENT, 0),
+        memory_file(SEGMENT, SEALS & ~F_SEAL_SHRINK),
+        memory_file(SEGMENT, SEALS | F_SEAL_WRITE),
+        memory_file(0, SEALS),
+        memory_file(SEGMENT - 1, SEALS),
+        memory_file(1LL << 46, SEALS),
+        CHECK_OK(open("/dev/zero", O_RDWR)),
+        CHECK_OK(open("/", O_PATH)),
+        unix_socket(),
+    };
+    for (size_t i = 0; i < sizeof files / sizeof *files; i++)
+        CHECK(!takes_offer(geteuid(), VERSION, files[i], 1, "untrusted-peer"));
+    CHECK(!takes_offer(geteuid(), VERSION, files[0], 0, "untrusted-peer"));
+}
+
+LANE_CASE(another_layout_version_is_never_met)
+{
+    CHECK(!takes_offer(geteuid(), VERSION + 1, memory_file(SEGMENT, SEALS), 1, "untrusted-peer"));
+    struct pair pair = pair_with_plain_server();
+    int holder = hold_name(pair.client.fd, VERSION + 1, geteuid());
+    chatter(&pair, BUSY_ROUNDS);
+    CHECK_REASON(pair.client.fd, "no-peer-library");
+    CHECK_ERRNO(accept(holder, NULL, NULL), EAGAIN);
+}
+
+ROOT_CASE(another_user_who_dials_is_ignored)
+{
+    CHECK(!takes_offer(STRANGER, VERSION, memory_file(SEGMENT, SEALS), 1, "no-peer-library"));
+}
+
+ROOT_CASE(another_user_who_holds_the_name_gets_nothing)
+{
+    struct pair pair = pair_connect();
+    int holder = hold_name(pair.client.fd, VERSION, STRANGER), calls = 0;
+    chatter(&pair, BUSY_ROUNDS);
+    CHECK_REASON(pair.client.fd, "untrusted-peer");
+    CHECK_REASON(pair.server.fd, "untrusted-peer");
+    for (int caller; (caller = accept(holder, NULL, NULL)) >= 0; calls++)
+        CHECK_EQ(read(caller, &(char){0}, 1), 0);
+    CHECK_GT(calls, 0);
+    CHECK_OK(close(holder));
+    pair_warm_up(&pair);
+}
+
+static void flood(uid_t user)
+{
+    struct pair pair = pair_with_plain_server();
+    int before = open_descriptors(), calls = 0, silent[8];
+    memset(silent, -1, sizeof silent);
+    for (int round = 0; round < 5000; round++) {
+        for (int caller; (caller = dial(pair.client.fd, user)) >= 0; calls++) {
+            close(silent[calls % 8]);
+            silent[calls % 8] = caller;
+        }
+        chatter(&pair, 1);
+        if (round % 100 == 0)
+            CHECK_LE(open_descriptors(), before + 8 + 2);
+    }
+    CHECK_GT(calls, 8);
+    pair_fast();
+}
+
+LANE_CASE(flood_of_silent_callers)
+{
+    flood(geteuid());
+}
+
+ROOT_CASE(flood_of_calls_by_another_user)
+{
+    flood(STRANGER);
+}
+
+LANE_CASE(flood_of_busy_plain_peers_takes_few_descriptors)
+{
+    enum { CONNECTIONS = 200, MOST_LISTENERS = 128 };
+    int before = open_descriptors();
+    for (int i = 0; i < CONNECTIONS; i++) {
+        struct pair pair = pair_with_plain_server();
+        chatter(&pair, 80);
+    }
+    CHECK_EQ(open_descriptors(), before + 2 * CONNECTIONS + MOST_LISTENERS);
+}
+
+/* A mapping of the case's own, which outlives the connection. */
+static char *map_segment(unsigned long known)
+{
+    void *start = (void *)strtoul(find_segment(known).range, NULL, 16);
+    char *copy = mremap(start, 0, SEGMENT, MREMAP_MAYMOVE);
+    CHECK(copy != MAP_FAILED);
+    return copy;
+}
+
+LANE_CASE(a_lane_never_holds_another_connections_bytes)
+{
+    static char secret[4000], received[sizeof secret];
+    memset(secret, 's', sizeof secret);
+    for (int i = 0; i < 3; i++) {
+        struct pair pair = pair_fast();
+        char *segment = map_segment(0);
+        CHECK(!memmem(segment, SEGMENT, secret, PING));
+        CHECK_EQ(write(pair.client.fd, secret, sizeof secret), sizeof secret);
+        CHECK_EQ(read(pair.server.fd, received, sizeof secret), sizeof secret);
+        CHECK(memmem(segment, SEGMENT, secret, sizeof secret));
+        pair_close(&pair);
+        CHECK_OK(munmap(segment, SEGMENT));
+    }
+}
+
+struct scribbler {
+    char *segment;
+    struct random random;
+    atomic_bool stops;
+};
+
+/* Mostly the words that mean something, and values close to the right ones. */
+static void scribble(struct scribbler *scribbler)
+{
+    struct random *random = &scribbler->random;
+    size_t line = random_one_in(random, 2) ? random_below(random, LINES)
+                                           : 1 + 131 * random_below(random, 2) + random_below(random, 16);
+    volatile uint32_t *word = (uint32_t *)(scribbler->segment + line * LINE) + random_below(random, 4);
+    uint32_t values[] = {0, UINT32_MAX, random_next(random), *word + random_between(random, 0, 8) - 4,
+                         *word ^ 1u << random_below(random, 32)};
+    *word = values[random_below(random, sizeof values / sizeof *values)];
+}
+
+static void *keep_scribbling(void *argument)
+{
+    for (struct scribbler *scribbler = argument; !scribbler->stops;)
+        scribble(scribbler);
+    return NULL;
+}
+
+/* The bytes are the peer's to choose, but each call must return, with a result that TCP could give. */
+static void call_at_random(struct random *random, int fd, int set)
+{
+    static char bytes[100000];
+    size_t length = random_between(random, 1, random_one_in(random, 8) ? sizeof bytes : 200);
+    ssize_t result = 0;
+    switch (random_below(random, 8)) {
+    case 0: CHECK_OK(poll(&(struct pollfd){fd, POLLIN | POLLOUT, 0}, 1, 0)); break;
+    case 1: CHECK_OK(epoll_wait(set, (struct epoll_event[2]){0}, 2, random_one_in(random, 50))); break;
+    case 2: CHECK_OK(ioctl(fd, FIONREAD, &(int){0})); break;
+    case 3: result = recv(fd, bytes, length, MSG_DONTWAIT | MSG_PEEK); break;
+    case 4 ... 5: result = recv(fd, bytes, length, MSG_DONTWAIT); break;
+    default: result = send(fd, bytes, length, MSG_DONTWAIT | MSG_NOSIGNAL);
+    }
+    CHECK_LE(result, length);
+    CHECK(result >= 0 || errno == EAGAIN || errno == ECONNRESET || errno == EPIPE || errno == ENOTCONN);
+}
+
+LANE_CASE(scribbling_harms_only_its_own_connection)
+{
+    struct pair good = pair_fast();
+    unsigned long good_inode = find_segment(0).inode;
+    unsigned trials = setting_number("TEST_SCRIBBLES", 150), caught = 0;
+    for (unsigned seed = 0; seed < trials; seed++) {
+        struct pair bad = pair_fast();
+        struct scribbler scribbler = {map_segment(good_inode), random_seeded(seed), false};
+        struct random random = random_seeded(~seed);
+        int fds[] = {bad.client.fd, bad.server.fd}, set = CHECK_OK(epoll_create1(0));
+        for (int i = 0; i < 2; i++)
+            CHECK_OK(epoll_ctl(set, EPOLL_CTL_ADD, fds[i],
+                               &(struct epoll_event){.events = EPOLLIN | (i ? EPOLLET : 0)}));
+        bool is_concurrent = seed % 4 == 0;
+        pthread_t thread;
+        if (is_concurrent)
+            CHECK_EQ(pthread_create(&thread, NULL, keep_scribbling, &scribbler), 0);
+        for (int call = 0; call < 300; call++) {
+            call_at_random(&random, fds[random_below(&random, 2)], set);
+            if (!is_concurrent)
+                scribble(&scribbler);
+            chatter(&good, 1);
+        }
+        scribbler.stops = true;
+        if (is_concurrent)
+            CHECK_EQ(pthread_join(thread, NULL), 0);
+        for (int i = 0; i < 2; i++)
+            caught += strcmp(path_info(fds[i]).reason, "corrupt-ring") == 0;
+        pair_close(&bad);
+        CHECK_OK(close(set));
+        CHECK_OK(munmap(scribbler.segment, SEGMENT));
+    }
+    CHECK_GT(caught, 0);
+    pair_warm_up(&good);
+}

@@ -1,0 +1,114 @@
+/* Other users, other network namespaces, and NAT. Each namespace is the case's own. */
+#include <arpa/inet.h>
+#include <sched.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "common.h"
+
+enum { CLIENT_PORT = 7000, PUBLIC_PORT = 7001, SERVER_PORT = 7002, CLIENT_USER = 54321, SERVER_USER };
+
+ROOT_CASE(different_users_are_accelerated)
+{
+    struct address address;
+    int listener = listener_open(&address);
+    pid_t child = CHECK_OK(fork());
+    CHECK_OK(setuid(child == 0 ? CLIENT_USER : SERVER_USER));
+    int fd = child == 0 ? connect_to(&address) : CHECK_OK(accept(listener, NULL, NULL));
+    struct end end = {.fd = fd};
+    if (child == 0) {
+        while (CHECK_OK(recv(fd, &(char){0}, 1, MSG_PEEK)) > 0) {
+            end_receive(&end, PING);
+            end_send(&end, PING);
+        }
+        exit(EXIT_SUCCESS);
+    }
+    do {
+        end_send(&end, PING);
+        end_receive(&end, PING);
+    } while (path_expected() != PATH_TCP && path_fast_sent(fd) + path_fast_received(fd) == 0);
+    CHECK_PATH(fd);
+    CHECK_OK(close(fd));
+    await_success(child);
+}
+
+static void enter_new_network(void)
+{
+    CHECK_OK(unshare(CLONE_NEWNET));
+    CHECK_EQ(system("ip link set lo up"), 0);
+}
+
+static struct sockaddr_in loopback(int port)
+{
+    return (struct sockaddr_in){AF_INET, htons(port), {htonl(INADDR_LOOPBACK)}, {0}};
+}
+
+static int bound_to(int port)
+{
+    struct sockaddr_in address = loopback(port);
+    int fd = CHECK_OK(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
+    CHECK_OK(setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)));
+    CHECK_OK(bind(fd, (struct sockaddr *)&address, sizeof address));
+    return fd;
+}
+
+static struct pair pair_between_fixed_ports(int dialled_port)
+{
+    int listener = bound_to(SERVER_PORT), client = bound_to(CLIENT_PORT);
+    struct sockaddr_in address = loopback(dialled_port);
+    CHECK_OK(listen(listener, 1));
+    CHECK_OK(connect(client, (struct sockaddr *)&address, sizeof address));
+    struct pair pair = pair_of(client, CHECK_OK(accept4(listener, NULL, NULL, SOCK_CLOEXEC)));
+    CHECK_OK(close(listener));
+    return pair;
+}
+
+/* Equal byte counts leave nothing but the addresses to tell the two apart. */
+static void chatter_in_step(struct pair *first, struct pair *second)
+{
+    for (int round = 0; round < BUSY_ROUNDS; round++) {
+        chatter(first, 1);
+        chatter(second, 1);
+    }
+}
+
+/* Gets busy without moving a byte, and so is first at the rendezvous. */
+static void hurry(int fd)
+{
+    for (int call = 0; call < BUSY_ROUNDS; call++)
+        CHECK_ERRNO(recv(fd, &(char){0}, 1, MSG_DONTWAIT), EAGAIN);
+}
+
+ROOT_CASE(equal_addresses_in_two_namespaces)
+{
+    enter_new_network();
+    struct pair there = pair_between_fixed_ports(SERVER_PORT);
+    enter_new_network();
+    struct pair here = pair_between_fixed_ports(SERVER_PORT);
+    hurry(there.client.fd);
+    hurry(here.server.fd);
+    chatter_in_step(&there, &here);
+    CHECK_REASON(there.client.fd, "peer-not-local");
+    CHECK_REASON(there.server.fd, "peer-not-local");
+    pair_warm_up(&here);
+}
+
+/* The first connection's server sees the very addresses that the second one's client has. */
+ROOT_CASE(redirected_connection_beside_its_mirror_image)
+{
+    enter_new_network();
+    CHECK_EQ(system("nft 'table ip nat { chain output { type nat hook output priority -100; "
+                    "tcp dport 7001 redirect to :7002; }; }'"),
+             0);
+    struct pair redirected = pair_between_fixed_ports(PUBLIC_PORT);
+    struct pair mirror = pair_between_fixed_ports(SERVER_PORT);
+    hurry(redirected.server.fd);
+    hurry(mirror.client.fd);
+    chatter_in_step(&redirected, &mirror);
+    CHECK_REASON(redirected.client.fd, "peer-not-local");
+    CHECK_REASON(redirected.server.fd, "peer-not-local");
+    CHECK_EQ(path_fast_sent(mirror.client.fd) + path_fast_sent(mirror.server.fd), 0);
+
+    /* Connection tracking alone is no obstacle. */
+    pair_fast();
+}
