@@ -7,6 +7,7 @@ use std::thread::JoinHandle;
 use once_cell::race::OnceBox;
 
 use super::cm::Destinations;
+use super::promotion::Quotas;
 use super::service::{Lease, Service};
 use crate::sys::lock::Lock;
 use crate::sys::log::info;
@@ -19,6 +20,7 @@ static FIRST: OnceBox<Host> = OnceBox::new();
 #[derive(Default)]
 pub struct Host {
     pub destinations: Lock<Destinations>,
+    pub quotas: Lock<Quotas>,
     pub promoted_links: AtomicU64,
     library: Lock<Option<std::result::Result<&'static Library, String>>>,
     worker: Lock<Worker>,

@@ -132,6 +132,10 @@ impl Stream {
         self.own().map_or(0, |connection| connection.offer(source))
     }
 
+    pub(super) fn mark(&self) -> bool {
+        self.own().is_some_and(Connection::mark)
+    }
+
     pub(super) fn copy_undelivered(&self) -> Vec<u8> {
         self.own().map(Connection::copy_undelivered).unwrap_or_default()
     }

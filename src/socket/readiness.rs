@@ -109,7 +109,7 @@ pub struct Asleep {
 impl Socket {
     pub fn examine(&self, fd: Fd, interest: u32, purpose: Purpose) -> Outlook {
         if self.notifier.get().is_some()
-            && let Some(outlook) = self.examine_rdma(fd)
+            && let Some(outlook) = self.examine_rdma(fd, interest)
         {
             return Outlook { events: outlook.events & (interest | ALWAYS), ..outlook };
         }

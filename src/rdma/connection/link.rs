@@ -18,6 +18,7 @@ impl Connection {
                 is_peer_closed: transport.protocol().peer_ending() == Ending::Disconnected,
                 is_writable: is_up(transport) && transport.is_writable(),
                 unread: transport.protocol().unread(),
+                marks: transport.protocol().ignored_messages(),
                 undelivered: transport.undelivered(),
             })
         })
@@ -26,6 +27,10 @@ impl Connection {
     /// Takes what the ring has room for, and nothing once the link is down.
     pub fn offer(&self, source: &mut Source) -> usize {
         self.polled(|state| state.transport.as_mut().filter(|it| is_up(it)).map_or(0, |it| it.write(source)))
+    }
+
+    pub fn mark(&self) -> bool {
+        self.polled(|state| state.transport.as_mut().is_some_and(Transport::mark))
     }
 
     pub fn copy_undelivered(&self) -> Vec<u8> {

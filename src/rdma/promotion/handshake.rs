@@ -53,6 +53,9 @@ pub struct Failed;
 pub struct Handshake {
     role: Role,
     pub secrets: Secrets,
+    /// This end's traffic class, or zero.
+    class: u8,
+    pub requested_class: Option<u8>,
     offer: Offer,
     has_echoed: bool,
     /// The peer has echoed our token.
@@ -64,8 +67,8 @@ fn tell(link: &mut impl Link, message: Control) -> Result<(), Failed> {
 }
 
 impl Handshake {
-    pub fn new(role: Role, secrets: Secrets) -> Self {
-        Self { role, secrets, offer: Offer::Due(0), has_echoed: false, is_proven: false }
+    pub fn new(role: Role, secrets: Secrets, class: u8) -> Self {
+        Self { role, secrets, class, requested_class: None, offer: Offer::Due(0), has_echoed: false, is_proven: false }
     }
 
     pub fn is_complete(&self) -> bool {
@@ -90,7 +93,14 @@ impl Handshake {
             let mut bytes = [0; SIZE];
             link.receive(&mut Sink::from_slice(&mut bytes), false);
             match (Control::decode(&bytes).ok_or(Failed)?, self.offer) {
-                (Control::Offer(offset), _) if !self.has_echoed => {
+                (Control::Offer { class: 0, .. }, _) if self.role == Role::Listener && self.class != 0 => {
+                    tell(link, Control::Redial(self.class))?;
+                }
+                (Control::Redial(class), _) if self.role == Role::Dialler && self.class == 0 => {
+                    self.requested_class = Some(class);
+                    return Err(Failed);
+                }
+                (Control::Offer { offset, .. }, _) if !self.has_echoed => {
                     if let Some(inbound) = inbound.as_deref_mut() {
                         let key = self.secrets.key;
                         tell(link, if inbound.expect(offset, &key) { Control::Agree(key) } else { Control::Refuse })?;
@@ -126,7 +136,7 @@ impl Handshake {
                 let (from, least) = (outbound.position, u64::from(tcp.unacknowledged() != 0));
                 let offset = from + ahead.max(least);
                 self.offer = Offer::Made { offset, from };
-                tell(link, Control::Offer(offset))?;
+                tell(link, Control::Offer { offset, class: self.class })?;
             }
             Offer::Agreed { offset, key } if offset == outbound.position && tcp.is_writable() => {
                 self.offer = Offer::Kept;

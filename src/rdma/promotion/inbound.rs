@@ -22,9 +22,16 @@ const CUT: u64 = 3;
 /// Bytes are missing, or the peer has broken the protocol.
 const BROKEN: u64 = 4;
 
+#[derive(Clone, Copy, Default)]
+pub struct Available {
+    pub len: u64,
+    /// The sender marks the link with each `Fast`.
+    pub marks: u64,
+}
+
 /// The application's bytes on RDMA, numbered from zero.
 pub trait FastInput {
-    fn available(&mut self, position: u64) -> u64;
+    fn available(&mut self, position: u64) -> Available;
     fn read(&mut self, position: u64, sink: &mut Sink) -> usize;
     /// Whether more can arrive.
     fn is_linked(&self) -> bool;
@@ -35,6 +42,7 @@ pub trait FastInput {
 pub struct Stock {
     pub start: u64,
     pub bytes: Vec<u8>,
+    pub marks: u64,
 }
 
 impl Stock {
@@ -45,8 +53,8 @@ impl Stock {
 }
 
 impl FastInput for Stock {
-    fn available(&mut self, position: u64) -> u64 {
-        self.from(position).len() as u64
+    fn available(&mut self, position: u64) -> Available {
+        Available { len: self.from(position).len() as u64, marks: self.marks }
     }
 
     fn read(&mut self, position: u64, sink: &mut Sink) -> usize {
@@ -88,6 +96,8 @@ pub struct Inbound {
     fast_until: u64,
     /// Where RDMA goes on after the run.
     fast_resume: u64,
+    /// How many `Fast` headers have been taken.
+    fast_phases: u64,
 }
 
 pub(super) fn at_most(len: u64) -> usize {
@@ -143,8 +153,7 @@ impl Inbound {
             if self.phase >= CUT {
                 return Next::Reset;
             }
-            // Counted before the look at TCP: a `Back` arrives there before any later byte here.
-            let available = self.drop_fast_duplicates(fast);
+            let Available { len: available, marks } = self.drop_fast_duplicates(fast);
             if self.owes_fast() {
                 match available {
                     0 if fast.is_linked() => return Next::Wait,
@@ -153,9 +162,12 @@ impl Inbound {
                 }
                 continue;
             }
+            // After a further mark, some of those bytes come after what TCP has yet to tell.
+            let is_fast_next = self.phase == FAST && available != 0 && marks <= self.fast_phases;
             match self.phase {
                 PLAIN => return Next::Tcp(u64::MAX),
                 FRAMED if self.run != 0 && self.skip == 0 => return Next::Tcp(self.run),
+                _ if is_fast_next && fast.is_linked() && tcp.was_empty() => return Next::Fast(available),
                 _ => {}
             }
             let mut bytes = [0; SIZE];
@@ -166,9 +178,9 @@ impl Inbound {
                 1.. if self.skip != 0 => self.drop_tcp_duplicates(tcp),
                 _ if !fits_key => self.phase = if is_certain { BROKEN } else { PLAIN },
                 SIZE => self.take_header(tcp, &bytes, fast),
-                _ if self.phase == FAST && available != 0 && len == 0 => return Next::Fast(available),
+                _ if is_fast_next => return Next::Fast(available),
                 _ if has_ended && (is_certain || len >= TELLING_PREFIX) => {
-                    self.phase = if len == 0 { CUT } else { BROKEN };
+                    self.phase = if len == 0 && available == 0 { CUT } else { BROKEN };
                 }
                 _ if has_ended => self.phase = PLAIN,
                 // A sender that has left the link writes no header, and may wait for an answer.
@@ -178,8 +190,8 @@ impl Inbound {
         }
     }
 
-    /// Returns how many new bytes there are.
-    fn drop_fast_duplicates(&mut self, fast: &mut impl FastInput) -> u64 {
+    /// Returns what is new.
+    fn drop_fast_duplicates(&mut self, fast: &mut impl FastInput) -> Available {
         if !self.owes_fast() {
             self.fast_from = self.fast_resume;
         }
@@ -187,7 +199,7 @@ impl Inbound {
             let mut bin = Sink::discarding(at_most(self.fast_from - self.fast_read));
             self.fast_read += fast.read(self.fast_read, &mut bin) as u64;
         }
-        if self.fast_read < self.fast_from { 0 } else { fast.available(self.fast_read) }
+        if self.fast_read < self.fast_from { Available::default() } else { fast.available(self.fast_read) }
     }
 
     fn drop_tcp_duplicates(&mut self, tcp: &mut impl TcpInput) {
@@ -208,13 +220,13 @@ impl Inbound {
         match (self.phase, header) {
             (FRAMED, Some(Header::Proof(token))) if !has_token => (self.token, self.has_token) = (token, 1),
             (FRAMED, Some(Header::Slow(len))) if has_token => self.run = len.into(),
-            (FRAMED, Some(Header::Fast)) if has_token => self.phase = FAST,
+            (FRAMED, Some(Header::Fast)) if has_token => (self.phase, self.fast_phases) = (FAST, self.fast_phases + 1),
             (FRAMED, Some(Header::End)) => self.phase = PLAIN,
             (FAST, Some(Header::Back { delivered, repeated })) => {
                 let (read, total) = (self.fast_read.max(self.fast_from), delivered.saturating_add(repeated.into()));
                 self.phase = if read <= total { FRAMED } else { BROKEN };
                 // What has arrived both ways is read from RDMA, which has all of it already.
-                let arrived = (self.fast_read + fast.available(self.fast_read)).min(total);
+                let arrived = (self.fast_read + fast.available(self.fast_read).len).min(total);
                 (self.fast_until, self.fast_resume) = (delivered.max(read).max(arrived), total);
                 (self.run, self.skip) = (repeated.into(), self.fast_until - delivered);
             }

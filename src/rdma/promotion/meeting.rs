@@ -2,11 +2,12 @@
 
 use super::budget::{Permit, RING};
 use super::{Health, Link, Role};
+use crate::rdma::host::Host;
 use crate::rdma::{Listener, Observer, Options, Status, Stream};
 use crate::sys::buffer::{Sink, Source};
 use crate::sys::lock::Lock;
 use crate::sys::tcp::Addresses;
-use crate::sys::{Errno, Result};
+use crate::sys::{Result, clock};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
@@ -60,16 +61,32 @@ enum Stage {
     Dialling(QueueLink),
 }
 
+/// Why no meeting may begin now.
+pub enum Obstacle {
+    Memlock,
+    Quota,
+}
+
 pub struct Meeting(Stage);
 
 impl Meeting {
-    /// `ENOMEM` means that no more memory may be pinned.
-    pub fn begin(role: Role, Addresses { local, peer }: Addresses, traffic_class: Option<u8>) -> Result<Self> {
+    /// Comes before `begin`. It loads no library and starts no thread.
+    pub fn permit(role: Role, addresses: Addresses) -> std::result::Result<Permit, Obstacle> {
+        let (permit, host) = (Permit::take().ok_or(Obstacle::Memlock)?, addresses.peer.ip().to_canonical());
+        let is_allowed = role == Role::Listener || Host::current().quotas.lock().take(host, clock::now());
+        if is_allowed { Ok(permit) } else { Err(Obstacle::Quota) }
+    }
+
+    pub fn begin(
+        role: Role,
+        Addresses { local, peer }: Addresses,
+        traffic_class: Option<u8>,
+        permit: Permit,
+    ) -> Result<Self> {
         let server_port = if role == Role::Dialler { local.port() } else { peer.port() };
         let tie = Some(Tie { peer: peer.ip().to_canonical(), server_port });
         let options =
             Options { send_buffer: Some(RING), receive_buffer: Some(RING), traffic_class, tie, ..Options::default() };
-        let permit = Permit::take().ok_or(Errno::NOMEM)?;
         if role == Role::Listener {
             let door = Arc::new(Door::default());
             return Listener::bind(local, 0, &options, door.clone())
@@ -102,6 +119,7 @@ impl Meeting {
                 Some((link, port))
             }
             Stage::Dialling(link) => {
+                Host::current().quotas.lock().lift(link.stream.peer_address().ip().to_canonical());
                 let port = link.stream.local_address().port();
                 Some((link, port))
             }
@@ -138,6 +156,10 @@ impl Link for QueueLink {
 
     fn send(&mut self, source: &mut Source) -> usize {
         self.stream.offer(source)
+    }
+
+    fn mark(&mut self) -> bool {
+        self.stream.mark()
     }
 
     fn receive(&mut self, sink: &mut Sink, peek: bool) -> usize {

@@ -11,12 +11,14 @@ mod meeting;
 #[cfg(test)]
 mod model;
 mod outbound;
+mod quota;
 mod session;
 mod wire;
 
-pub use handshake::{Role, Secrets};
+pub use handshake::{Handshake, Role, Secrets};
 pub use inbound::{Inbound, Next, Stock};
-pub use meeting::{Meeting, QueueLink, Tie};
+pub use meeting::{Meeting, Obstacle, QueueLink, Tie};
+pub use quota::Quotas;
 pub use session::Session;
 
 use crate::sys::Result;
@@ -34,6 +36,10 @@ pub trait TcpInput {
     /// Leaves the bytes, and any error, where they are.
     fn peek(&mut self, bytes: &mut [u8]) -> Glimpse;
     fn read(&mut self, sink: &mut Sink) -> Result<usize>;
+    /// Whether the last look found nothing, and nobody has been told of an arrival since.
+    fn was_empty(&self) -> bool {
+        false
+    }
     /// Whether a read that has bytes already would go on.
     fn has_more(&mut self) -> bool {
         self.peek(&mut [0]).len != 0
@@ -59,6 +65,8 @@ pub struct Health {
     pub is_peer_closed: bool,
     pub is_writable: bool,
     pub unread: usize,
+    /// How many marks have arrived. None that precedes an unread byte is missing.
+    pub marks: u64,
     /// Accepted bytes that the peer's device is not known to have.
     pub undelivered: usize,
 }
@@ -67,6 +75,8 @@ pub struct Health {
 pub trait Link {
     fn health(&mut self) -> Health;
     fn send(&mut self, source: &mut Source) -> usize;
+    /// Sends a signal that is no part of the stream and arrives before any later byte, if it can now.
+    fn mark(&mut self) -> bool;
     fn receive(&mut self, sink: &mut Sink, peek: bool) -> usize;
     fn copy_undelivered(&mut self) -> Vec<u8>;
     /// Stops both directions. All that the peer takes for delivered is readable afterwards.

@@ -1,7 +1,7 @@
 //! The sending direction. It keeps no bytes: each is in the link's ring or in the kernel.
 
 use super::inbound::at_most;
-use super::wire::{Header, Key, SIZE, Token};
+use super::wire::{Header, Key, Token};
 use super::{Link, Tcp};
 use crate::sys::buffer::Source;
 use crate::sys::{Errno, Result};
@@ -31,8 +31,6 @@ pub struct Outbound {
     fast_sent: u64,
     /// `fast_sent` at the last `Fast`.
     fast_start: u64,
-    /// Where the last `Back` ends.
-    back_end: u64,
     ration: u64,
     /// The link has stopped delivering, without having failed.
     pub is_stalled: bool,
@@ -66,9 +64,7 @@ impl Outbound {
     fn can_go_fast(&mut self, tcp: &mut impl Tcp, link: &mut impl Link) -> bool {
         let health = link.health();
         self.is_stalled &= health.undelivered != 0;
-        // The peer must have the last `Back` before it finds bytes on RDMA that come after it.
-        let backlog = LARGEST_BACKLOG.min(self.position - self.back_end);
-        health.is_writable && !self.is_stalled && tcp.unacknowledged() <= backlog
+        health.is_writable && !self.is_stalled && tcp.unacknowledged() <= LARGEST_BACKLOG
     }
 
     fn may_overflow(&self) -> bool {
@@ -111,7 +107,7 @@ impl Outbound {
                 (Mode::Framed(0), _) if !tcp.is_writable() => return Err(Errno::AGAIN),
                 (Mode::Framed(0), proven) => {
                     let is_rationed = proven.is_some();
-                    if proven.is_some_and(|link| self.can_go_fast(tcp, link)) {
+                    if proven.is_some_and(|link| self.can_go_fast(tcp, link) && link.mark()) {
                         self.write_header(tcp, Header::Fast);
                         (self.mode, self.fast_start, self.ration) = (Mode::Fast, self.fast_sent, 0);
                     } else if is_rationed && !self.may_overflow() {
@@ -139,7 +135,6 @@ impl Outbound {
         let undelivered = link.copy_undelivered();
         let repeated = undelivered.len().min(at_most(self.fast_sent - self.fast_start));
         let header = Header::Back { delivered: self.fast_sent - repeated as u64, repeated: repeated as u32 };
-        self.back_end = self.position + SIZE as u64;
         self.write_whole(tcp, &[&header.encode(&self.key), &undelivered[undelivered.len() - repeated..]].concat());
         self.mode = Mode::Framed(0);
     }

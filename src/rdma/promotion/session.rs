@@ -1,9 +1,9 @@
 //! One end of a connection: both directions, and the link while there is one.
 
-use super::handshake::{Failed, Handshake, Role, Secrets};
-use super::inbound::{FastInput, Inbound, Next, Stock};
+use super::handshake::{Failed, Handshake};
+use super::inbound::{Available, FastInput, Inbound, Next, Stock};
 use super::outbound::Outbound;
-use super::{Glimpse, Link, Tcp, TcpInput};
+use super::{Glimpse, Health, Link, Tcp, TcpInput};
 use crate::sys::buffer::{Sink, Source};
 use crate::sys::memory::Span;
 use crate::sys::{Errno, Result};
@@ -20,6 +20,8 @@ pub struct Session<L> {
     outbound: Outbound,
     linked: Option<Linked<L>>,
     stock: Stock,
+    /// The traffic class that the peer has asked the next link to have.
+    pub requested_class: Option<u8>,
 }
 
 /// Where the application's bytes from RDMA are.
@@ -32,10 +34,13 @@ enum Fast<'a, L> {
 }
 
 impl<L: Link> FastInput for Fast<'_, L> {
-    fn available(&mut self, position: u64) -> u64 {
+    fn available(&mut self, position: u64) -> Available {
         match self {
-            Self::Unproven => 0,
-            Self::Link(link) => link.health().unread as u64,
+            Self::Unproven => Available::default(),
+            Self::Link(link) => {
+                let Health { unread, marks, .. } = link.health();
+                Available { len: unread as u64, marks }
+            }
             Self::Stock(stock) => stock.available(position),
             Self::Copied(stock) => stock.available(position),
         }
@@ -73,20 +78,27 @@ impl TcpInput for Copied<'_> {
 }
 
 fn unread_on(link: &mut impl Link, start: u64) -> Stock {
-    let mut bytes = vec![0; link.health().unread];
+    let Health { unread, marks, .. } = link.health();
+    let mut bytes = vec![0; unread];
     link.receive(&mut Sink::from_slice(&mut bytes), true);
-    Stock { start, bytes }
+    Stock { start, bytes, marks }
 }
 
 impl<L: Link> Session<L> {
     pub fn new() -> Self {
-        Self { inbound: Inbound::default(), outbound: Outbound::default(), linked: None, stock: Stock::default() }
+        Self {
+            inbound: Inbound::default(),
+            outbound: Outbound::default(),
+            linked: None,
+            stock: Stock::default(),
+            requested_class: None,
+        }
     }
 
     /// Starts a handshake. The counts are of all bytes written to and read from TCP so far.
-    pub fn attach(&mut self, link: L, role: Role, secrets: Secrets, [sent, received]: [u64; 2]) {
+    pub fn attach(&mut self, link: L, handshake: Handshake, [sent, received]: [u64; 2]) {
         (self.outbound.position, self.inbound.position) = (sent, received);
-        self.linked = Some(Linked { link, handshake: Handshake::new(role, secrets) });
+        self.linked = Some(Linked { link, handshake });
     }
 
     pub fn link(&mut self) -> Option<&mut L> {
@@ -203,9 +215,14 @@ impl<L: Link> Session<L> {
 
     /// The link has delivered nothing for a while, so TCP serves until it does.
     pub fn bypass(&mut self, tcp: &mut impl Tcp) {
+        self.exercise_tcp(tcp);
+        self.outbound.is_stalled = self.is_promoted();
+    }
+
+    /// Gives the TCP connection some traffic. The next send returns to the link.
+    pub fn exercise_tcp(&mut self, tcp: &mut impl Tcp) {
         if let (outbound, Some(link)) = self.output() {
             outbound.come_back(tcp, link);
-            outbound.is_stalled = true;
         }
     }
 
@@ -232,6 +249,7 @@ impl<L: Link> Session<L> {
     pub fn close(&mut self, tcp: &mut impl Tcp) -> Option<L> {
         let Linked { mut link, mut handshake } = self.linked.take()?;
         let _ = handshake.listen(&mut link, None, self.outbound.position);
+        self.requested_class = handshake.requested_class.or(self.requested_class);
         match handshake.agreement() {
             _ if link.health().is_peer_closed => self.outbound.forget(),
             Some((offset, key)) if offset == self.outbound.position && tcp.is_writable() => {

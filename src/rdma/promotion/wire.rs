@@ -27,11 +27,17 @@ pub enum Header {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Control {
     /// The sender would like to write its proof at this offset of its TCP stream.
-    Offer(u64),
+    /// `class` is the link's traffic class as far as the sender knows, or zero.
+    Offer {
+        offset: u64,
+        class: u8,
+    },
     Agree(Key),
     Refuse,
     /// The last message. The application's bytes follow.
     Echo(Token),
+    /// Asks for another link with this traffic class, which only a dialler can set.
+    Redial(u8),
 }
 
 fn pack(parts: &[&[u8]]) -> [u8; SIZE] {
@@ -72,19 +78,21 @@ impl Header {
 impl Control {
     pub fn encode(self) -> [u8; SIZE] {
         match self {
-            Self::Offer(offset) => pack(&[&[1], &offset.to_be_bytes()]),
+            Self::Offer { offset, class } => pack(&[&[1], &offset.to_be_bytes(), &[class]]),
             Self::Agree(key) => pack(&[&[2], &key]),
             Self::Refuse => pack(&[&[3]]),
             Self::Echo(token) => pack(&[&[4], &token]),
+            Self::Redial(class) => pack(&[&[5], &[class]]),
         }
     }
 
     pub fn decode(bytes: &[u8; SIZE]) -> Option<Self> {
         Some(match bytes[0] {
-            1 => Self::Offer(u64::from_be_bytes(field(bytes, 1))),
+            1 => Self::Offer { offset: u64::from_be_bytes(field(bytes, 1)), class: bytes[9] },
             2 => Self::Agree(field(bytes, 1)),
             3 => Self::Refuse,
             4 => Self::Echo(field(bytes, 1)),
+            5 => Self::Redial(bytes[1]),
             _ => return None,
         })
     }

@@ -111,6 +111,7 @@ pub struct Protocol {
     wanted: Ending,
     announced: Ending,
     peer: Ending,
+    ignored_messages: u64,
 }
 
 impl Protocol {
@@ -124,6 +125,7 @@ impl Protocol {
             wanted: Ending::Open,
             announced: Ending::Open,
             peer: Ending::Open,
+            ignored_messages: 0,
         }
     }
 
@@ -151,7 +153,7 @@ impl Protocol {
             Message::Iomap(_) => self.receiver.spend_credit()?,
             Message::Shutdown => self.peer = Ending::Shutdown,
             Message::Disconnect => self.peer = Ending::Disconnected,
-            Message::Ignored => {}
+            Message::Ignored => self.ignored_messages += 1,
         }
         Ok(())
     }
@@ -203,6 +205,10 @@ impl Protocol {
 
     pub fn peer_ending(&self) -> Ending {
         self.peer
+    }
+
+    pub fn ignored_messages(&self) -> u64 {
+        self.ignored_messages
     }
 
     /// How many data messages may be sent.

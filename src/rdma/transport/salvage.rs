@@ -1,6 +1,7 @@
 //! For a stream that goes on over TCP when its queue pair stops: what has arrived, and what may not have.
 
 use super::{Phase, Transport};
+use crate::rdma::protocol::{Message, Payload, Transmit};
 use crate::sys::clock::Deadline;
 use std::time::Duration;
 
@@ -36,6 +37,13 @@ impl Transport {
             rest = after;
         }
         bytes
+    }
+
+    /// Posts a keepalive message, which the peer counts. Returns whether that could be done now.
+    pub fn mark(&mut self) -> bool {
+        let can_post = self.phase == Phase::Running && self.end.can_transmit();
+        let transmit = Transmit { message: Message::Ignored, payload: Payload::None };
+        can_post && self.end.transmit(transmit).map_err(|error| self.fail(error)).is_ok()
     }
 
     pub fn confirm_delivery(&mut self) {

@@ -61,10 +61,13 @@ impl Socket {
     }
 
     /// `None` for a socket that has turned out to be the kernel's alone.
-    pub(super) fn examine_rdma(&self, fd: Fd) -> Option<Outlook> {
+    pub(super) fn examine_rdma(&self, fd: Fd, interest: u32) -> Option<Outlook> {
         if let Some(datagram) = self.datagram() {
             return Some(datagram.outlook(self, fd));
         }
-        self.direct(fd).map(Direct::outlook).or_else(|| self.examine_promoted(fd)).or_else(|| self.examine_listener(fd))
+        self.direct(fd)
+            .map(Direct::outlook)
+            .or_else(|| self.examine_promoted(fd, interest))
+            .or_else(|| self.examine_listener(fd))
     }
 }

@@ -139,7 +139,8 @@ impl State {
         if self.promotion.failures < TRIES_IF_NOT_LOCAL {
             self.promotion.retry_soon()
         } else {
-            self.promotion.stop()
+            // A device may yet appear.
+            self.promotion.retry_later()
         }
         self.explain(fd, if settings().transports.shm { Reason::PeerNotLocal } else { Reason::Disabled }, true);
     }

@@ -94,4 +94,8 @@ reasons! {
     NoStatistics = "no-statistics",
     /// `sendfile` was given a file that only the kernel can read.
     SpecialFile = "special-file",
+    /// A further link would not fit into half of `RLIMIT_MEMLOCK`.
+    Memlock = "memlock",
+    /// No InfiniBand or RoCE device has the connection's address, or the peer's host does not answer on it.
+    RdmaUnreachable = "rdma-unreachable",
 }

@@ -12,6 +12,8 @@ use std::time::{Duration, Instant};
 const PATIENCE: Duration = Duration::from_millis(20);
 /// How long accepted bytes may stay undelivered before TCP repeats them.
 const STALL_LIMIT: Duration = Duration::from_millis(500);
+/// Firewalls forget a quiet TCP connection, and the way back to TCP would be gone.
+const LONGEST_TCP_SILENCE: Duration = Duration::from_secs(20);
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
 const SHORTEST_PAUSE: Duration = Duration::from_millis(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
@@ -28,6 +30,7 @@ pub struct Care {
     pub blocked: Option<Instant>,
     /// Since when RDMA may owe the peer bytes, with none accepted meanwhile.
     pub owing: Option<Instant>,
+    last_exercise: Instant,
     /// Keeps a closed socket open until its bytes have arrived.
     pub keeper: Option<Uninherited>,
 }
@@ -35,7 +38,16 @@ pub struct Care {
 impl Care {
     pub fn new() -> Self {
         let since = clock::now();
-        Self { is_enrolled: false, due: None, since, has_sent: false, blocked: None, owing: None, keeper: None }
+        Self {
+            is_enrolled: false,
+            due: None,
+            since,
+            has_sent: false,
+            blocked: None,
+            owing: None,
+            last_exercise: since,
+            keeper: None,
+        }
     }
 
     pub fn note_unlinked(&mut self) {
@@ -116,6 +128,10 @@ impl Promoted {
         if has_waited {
             session.grant_ration();
             self.announce();
+        }
+        if !is_idle && care.last_exercise.elapsed() >= LONGEST_TCP_SILENCE {
+            care.last_exercise = clock::now();
+            session.exercise_tcp(stream);
         }
         let sends_fast = session.sends_fast();
         let Some(link) = session.link().filter(|_| care.owing.is_some()) else { return };

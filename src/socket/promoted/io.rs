@@ -173,6 +173,7 @@ impl Promoted {
     /// Fails like `receive` if there is nothing to read. The sink stays where it is.
     pub fn peek(&self, fd: Fd, sink: &mut Sink) -> Result<usize> {
         self.with(Some(fd), |inner, stream| {
+            stream.was_empty = false;
             match inner.session.next(stream) {
                 Next::Wait => return if inner.is_read_shut { Ok(0) } else { Err(Errno::AGAIN) },
                 Next::Reset => return Err(inner.session.inbound.take_reset(stream)),
@@ -204,6 +205,7 @@ impl Promoted {
 
 impl super::Inner {
     pub(super) fn unread(&mut self, stream: &mut super::Stream) -> usize {
+        stream.was_empty = false;
         self.session.next(stream);
         self.session.peek(&mut Sink::discarding(usize::MAX), || stream.copy_unread(usize::MAX))
     }

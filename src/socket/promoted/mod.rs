@@ -61,6 +61,8 @@ pub(super) struct Inner {
     /// Set while other processes read from the same state.
     shared: Option<Shared>,
     is_read_shut: bool,
+    /// Spares a read from the link its look at TCP.
+    was_tcp_empty: bool,
 }
 
 impl Promoted {
@@ -75,6 +77,7 @@ impl Promoted {
                 waker: Waker::default(),
                 shared: None,
                 is_read_shut: false,
+                was_tcp_empty: false,
             }),
             is_engaged: false.into(),
             is_on_rdma: false.into(),
@@ -105,6 +108,7 @@ impl Promoted {
         shielded(|| {
             let inner = &mut *self.inner.lock();
             let mut stream = Stream::new(fd.unwrap_or(inner.fd), inner.is_read_shut);
+            stream.was_empty = inner.was_tcp_empty;
             let turn = inner.shared.as_ref().map(|shared| shared.load(&mut inner.session.inbound));
             let before = (inner.session.link().is_some(), inner.session.is_promoted());
             inner.session.tend(&mut stream);
@@ -119,6 +123,7 @@ impl Promoted {
                 turn.store(&inner.session.inbound);
             }
             stream.push();
+            inner.was_tcp_empty = stream.was_empty;
             if before != (inner.session.link().is_some(), inner.session.is_promoted()) {
                 self.note_link(inner);
             }
@@ -135,6 +140,7 @@ impl Promoted {
             inner.search.succeeded();
         } else if inner.session.link().is_none() {
             inner.care.note_unlinked();
+            inner.search.note_unlinked(inner.session.requested_class.take());
         }
         match (self.is_on_rdma.swap(is_promoted, Relaxed), is_promoted) {
             (false, true) => info!("connection {} path=rdma", self.addresses),

@@ -1,6 +1,6 @@
 //! What the waits see of an engaged connection, and the one descriptor that they sleep on.
 
-use super::{Inner, Promoted};
+use super::{Inner, Promoted, Stream};
 use crate::rdma::promotion::Next;
 use crate::socket::Socket;
 use crate::socket::readiness::{INPUT, Kernel, OUTPUT, Outlook, Spinning};
@@ -78,43 +78,57 @@ impl Waker {
 }
 
 impl Inner {
-    fn count_edges(&mut self, has_tcp_edge: bool, is_writable: bool) -> [u64; 2] {
+    /// `is_writable` is `None` if nobody asks.
+    fn count_edges(&mut self, is_writable: Option<bool>) -> [u64; 2] {
         let waker = &mut self.waker;
         let arrivals = self.session.link().map_or(u64::MAX, |link| link.stream.readiness().input_edge);
-        let has_arrivals = std::mem::replace(&mut waker.arrivals, arrivals) != arrivals;
-        waker.edges[0] += u64::from(has_tcp_edge || has_arrivals);
-        waker.edges[1] += u64::from(std::mem::replace(&mut waker.awaits_room, !is_writable) && is_writable);
+        waker.edges[0] += u64::from(std::mem::replace(&mut waker.arrivals, arrivals) != arrivals);
+        if let Some(is_writable) = is_writable {
+            waker.edges[1] += u64::from(std::mem::replace(&mut waker.awaits_room, !is_writable) && is_writable);
+        }
         waker.edges
     }
 }
 
 impl Promoted {
-    fn outlook(&self, fd: Fd) -> (Outlook, bool) {
+    /// Empties the waker of the socket's events. The caller looks at the socket afterwards.
+    fn take_edge(&self, inner: &mut Inner, stream: &mut Stream) {
+        if inner.waker.take_edge(stream.fd) {
+            inner.waker.edges[0] += 1;
+            stream.was_empty = false;
+            // Another thread may be asleep on the edge that this one has taken.
+            self.announce();
+        }
+    }
+
+    fn outlook(&self, fd: Fd, interest: u32) -> (Outlook, bool) {
         self.with(Some(fd), |inner, stream| {
-            let has_tcp_edge = inner.waker.take_edge(fd);
-            if has_tcp_edge {
-                // Another thread may be asleep on the edge that this one has taken.
-                self.announce();
+            let own = kernel::events_now(fd, INPUT | READ_HANGUP | libc::POLLPRI as u32);
+            (stream.is_empty, stream.was_empty) = (own == 0, own == 0);
+            stream.has_hung_up |= own & libc::POLLHUP as u32 != 0;
+            if own != 0 {
+                self.take_edge(inner, stream);
             }
-            let is_writable = inner.session.is_writable(stream);
-            if !is_writable && inner.session.needs_ration() {
+            let is_writable = (interest & OUTPUT != 0).then(|| inner.session.is_writable(stream));
+            if is_writable == Some(false) && inner.session.needs_ration() {
                 inner.care.note_blocked();
             }
             // Before the look at the input: an arrival in between counts again next time.
-            let edges = inner.count_edges(has_tcp_edge, is_writable);
-            let own = kernel::events_now(fd, INPUT | READ_HANGUP | libc::POLLPRI as u32);
-            stream.has_hung_up |= own & libc::POLLHUP as u32 != 0;
+            let edges = inner.count_edges(is_writable);
+            // Asked again, since the edge that was taken may be newer than the first answer.
+            let own = if own == 0 { 0 } else { kernel::events_now(fd, INPUT | READ_HANGUP | libc::POLLPRI as u32) };
             let input = match inner.session.next(stream) {
                 Next::Fast(_) => own | INPUT,
                 Next::Reset => own | INPUT | READ_HANGUP | TROUBLE,
-                // Asked again, since the first answer may have been about a header.
+                Next::Tcp(_) if own == 0 => 0,
+                // The answer may have been about a header.
                 Next::Tcp(_) => own & !INPUT | kernel::events_now(fd, INPUT),
                 Next::Wait if inner.is_read_shut => own | INPUT,
                 // The end of the TCP stream is not the end while RDMA has yet to deliver.
                 Next::Wait => 0,
             };
             let outlook = Outlook {
-                events: input | if is_writable || stream.has_hung_up { OUTPUT } else { 0 },
+                events: input | if is_writable == Some(true) || stream.has_hung_up { OUTPUT } else { 0 },
                 kernel: Kernel::Replaced,
                 edges,
                 spinning: if inner.session.is_promoted() { Spinning::OnQueue } else { Spinning::Useless },
@@ -125,7 +139,10 @@ impl Promoted {
     }
 
     pub fn arm(&self) {
-        self.with(None, |inner, _| inner.session.link().iter().for_each(|link| link.stream.arm()));
+        self.with(None, |inner, stream| {
+            self.take_edge(inner, stream);
+            inner.session.link().iter().for_each(|link| link.stream.arm());
+        });
     }
 
     pub fn wake_fd(&self) -> Option<RawFd> {
@@ -166,12 +183,12 @@ impl Socket {
         self.promoted.get().map(|promoted| &**promoted).filter(|promoted| promoted.is_engaged())
     }
 
-    pub(in crate::socket) fn examine_promoted(&self, fd: Fd) -> Option<Outlook> {
+    pub(in crate::socket) fn examine_promoted(&self, fd: Fd, interest: u32) -> Option<Outlook> {
         let promoted = self.engaged()?;
         // The lock keeps the descriptor from closing.
         let mut state = self.state.lock();
         let fd = state.live(fd);
-        let (mut outlook, is_plain) = promoted.outlook(fd);
+        let (mut outlook, is_plain) = promoted.outlook(fd, interest);
         if is_plain {
             state.disengage(fd);
         }

@@ -2,12 +2,12 @@
 
 use super::{Ear, Inner, Promoted};
 use crate::rdma;
-use crate::rdma::promotion::{Meeting, Role, Secrets};
+use crate::rdma::promotion::{Handshake, Meeting, Obstacle, Role, Secrets};
 use crate::socket::Socket;
 use crate::socket::path::Reason;
 use crate::socket::state::State;
 use crate::sys::critical::shielded;
-use crate::sys::log::debug;
+use crate::sys::log::{debug, info};
 use crate::sys::settings::settings;
 use crate::sys::tcp::{self, Addresses};
 use crate::sys::verbs::sysfs;
@@ -20,8 +20,10 @@ use std::time::{Duration, Instant};
 /// The pause doubles after each failure, so the attempts are spread over about a minute.
 const FIRST_PAUSE: Duration = Duration::from_millis(25);
 const MOST_ATTEMPTS: u32 = 12;
-const MOST_DOUBLINGS: u32 = 7;
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+/// These cost nothing but a look at a counter, and are not attempts.
 const PAUSE_WITHOUT_MEMORY: Duration = Duration::from_secs(1);
+const PAUSE_WITHOUT_QUOTA: Duration = Duration::from_millis(100);
 /// A meeting ends once its connection has made no calls for this long.
 const IDLE_LIMIT: Duration = Duration::from_secs(5);
 
@@ -35,8 +37,14 @@ pub enum Progress {
 pub struct Search {
     meeting: Option<Meeting>,
     attempts: u32,
-    /// A peer that is known to answer may be away for long, as during a save in the background.
-    has_succeeded: bool,
+    /// When a link that had been proven ended. Its peer may be away for long, as during a save in the
+    /// background, so it is never given up.
+    lost_at: Option<Instant>,
+    is_proven: bool,
+    /// The traffic class that the peer has asked for.
+    peer_class: Option<u8>,
+    /// That of the meeting's link.
+    class: Option<u8>,
     not_before: Instant,
     last_step: Instant,
     pub reason: Reason,
@@ -48,7 +56,10 @@ impl Search {
         Self {
             meeting: None,
             attempts: 0,
-            has_succeeded: false,
+            lost_at: None,
+            is_proven: false,
+            peer_class: None,
+            class: None,
             not_before: now,
             last_step: now,
             reason: Reason::NoPeerLibrary,
@@ -61,7 +72,14 @@ impl Search {
 
     pub fn succeeded(&mut self) {
         (self.attempts, self.not_before, self.reason) = (0, clock::now(), Reason::PeerOnTcp);
-        self.has_succeeded = true;
+        self.is_proven = true;
+    }
+
+    pub fn note_unlinked(&mut self, requested_class: Option<u8>) {
+        if std::mem::take(&mut self.is_proven) {
+            self.lost_at = Some(clock::now());
+        }
+        self.peer_class = requested_class.or(self.peer_class);
     }
 
     pub fn stop(&mut self, reason: Reason) {
@@ -76,18 +94,35 @@ impl Search {
 
     /// Every attempt counts as a failure until its link is proven.
     fn count_attempt(&mut self) {
-        self.not_before = clock::now() + FIRST_PAUSE * (1 << self.attempts);
-        self.attempts += u32::from(!self.has_succeeded || self.attempts < MOST_DOUBLINGS);
+        let pause = self.lost_at.map_or(FIRST_PAUSE * (1 << self.attempts), |lost_at| lost_at.elapsed() / 4);
+        self.not_before = clock::now() + pause.clamp(FIRST_PAUSE, LONGEST_PAUSE);
+        self.attempts += u32::from(self.lost_at.is_none());
     }
 
     fn failed(&mut self, addresses: Addresses, error: Errno) {
         debug!("connection {addresses}: no RDMA link: {error}");
         self.meeting = None;
-        self.reason = if error == Errno::NOMEM { Reason::NoResources } else { Reason::NoPeerLibrary };
-        if error == Errno::NOMEM {
-            self.not_before = clock::now() + PAUSE_WITHOUT_MEMORY;
-        } else {
-            self.count_attempt();
+        let reason = match error {
+            Errno::NOMEM | Errno::PERM => Reason::Memlock,
+            Errno::CONNREFUSED if self.lost_at.is_some() => Reason::PeerOnTcp,
+            Errno::CONNREFUSED | Errno::CONNRESET | Errno::CONNABORTED => Reason::NoPeerLibrary,
+            Errno::TIMEDOUT | Errno::HOSTUNREACH | Errno::NETUNREACH | Errno::NODEV | Errno::ADDRNOTAVAIL => {
+                Reason::RdmaUnreachable
+            }
+            _ => Reason::NoResources,
+        };
+        self.explain(addresses, reason);
+        self.count_attempt();
+    }
+
+    fn put_off(&mut self, addresses: Addresses, reason: Reason, pause: Duration) {
+        self.explain(addresses, reason);
+        self.not_before = clock::now() + pause;
+    }
+
+    fn explain(&mut self, addresses: Addresses, reason: Reason) {
+        if std::mem::replace(&mut self.reason, reason) != reason {
+            info!("connection {addresses} path=tcp reason={}", reason.code());
         }
     }
 }
@@ -147,11 +182,21 @@ impl State {
             None if inner.search.attempts >= MOST_ATTEMPTS => return Progress::Never,
             None if inner.search.last_step < inner.search.not_before => {}
             // Its port space is TCP's, and its completions do not tell that bytes have arrived.
-            None if rdma::is_iwarp(addresses.local.ip()) => return Progress::Never,
-            None if !promoted.enrol(inner) => inner.search.failed(addresses, Errno::NOMEM),
-            None => match Meeting::begin(role, addresses, traffic_class(fd, addresses)) {
-                Ok(meeting) => inner.search.meeting = Some(meeting),
-                Err(error) => inner.search.failed(addresses, error),
+            None if rdma::is_iwarp(addresses.local.ip()) => {
+                inner.search.failed(addresses, Errno::NODEV);
+                return Progress::Never;
+            }
+            None => match Meeting::permit(role, addresses) {
+                Err(Obstacle::Memlock) => inner.search.put_off(addresses, Reason::Memlock, PAUSE_WITHOUT_MEMORY),
+                Err(Obstacle::Quota) => inner.search.put_off(addresses, inner.search.reason, PAUSE_WITHOUT_QUOTA),
+                Ok(_) if !promoted.enrol(inner) => inner.search.failed(addresses, Errno::AGAIN),
+                Ok(permit) => {
+                    inner.search.class = traffic_class(fd, addresses).or(inner.search.peer_class);
+                    match Meeting::begin(role, addresses, inner.search.class, permit) {
+                        Ok(meeting) => inner.search.meeting = Some(meeting),
+                        Err(error) => inner.search.failed(addresses, error),
+                    }
+                }
             },
         }
         Progress::Soon
@@ -175,7 +220,7 @@ impl State {
             (_, Err(Errno::AGAIN)) => return Ok(()),
             (sent, received) => [sent?, received?],
         };
-        let notifier = socket.notifier_for(self).ok_or(Errno::NOMEM)?;
+        let notifier = socket.notifier_for(self).ok_or(Errno::MFILE)?;
         let mut random = [0; _];
         getrandom(&mut random, GetRandomFlags::NONBLOCK)?;
         let (link, port) = inner.search.meeting.take().and_then(Meeting::link).ok_or(Errno::CONNABORTED)?;
@@ -183,7 +228,8 @@ impl State {
         link.stream.observe(Arc::new(Ear(promoted.this.clone(), notifier.clone())));
         let _ = promoted.notifier.set(Box::new(notifier.clone()));
         inner.shared.take().inspect(|shared| shared.load(&mut inner.session.inbound).store(&inner.session.inbound));
-        inner.session.attach(link, role, Secrets::new(random, port), counts);
+        let handshake = Handshake::new(role, Secrets::new(random, port), inner.search.class.unwrap_or(0));
+        inner.session.attach(link, handshake, counts);
         inner.search.count_attempt();
         inner.care.since = clock::now();
         promoted.is_engaged.store(true, Release);

@@ -15,13 +15,16 @@ pub struct Stream {
     /// The kernel then reports an end that is not the peer's.
     is_read_shut: bool,
     has_written: bool,
+    pub was_empty: bool,
+    /// The caller has just found the socket empty, so there is no need to look again.
+    pub is_empty: bool,
     /// The kernel has shown that nothing more can be sent.
     pub has_hung_up: bool,
 }
 
 impl Stream {
     pub fn new(fd: Fd, is_read_shut: bool) -> Self {
-        Self { fd, is_read_shut, has_written: false, has_hung_up: false }
+        Self { fd, is_read_shut, has_written: false, was_empty: false, is_empty: false, has_hung_up: false }
     }
 
     /// Sends at once what was written. Replies on RDMA carry no ACK, so Nagle would hold a header
@@ -79,7 +82,8 @@ impl Stream {
 impl TcpInput for Stream {
     fn peek(&mut self, bytes: &mut [u8]) -> Glimpse {
         // The end is asked for first, so that no byte can arrive between it and the count.
-        let events = kernel::events_now(self.fd, libc::POLLIN as u32 | ENDED);
+        let events = if self.is_empty { 0 } else { kernel::events_now(self.fd, libc::POLLIN as u32 | ENDED) };
+        self.was_empty = events == 0;
         self.has_hung_up |= events & libc::POLLHUP as u32 != 0;
         // A peek at an empty socket would take its error.
         let has_bytes = events != 0 && (events & libc::POLLERR as u32 == 0 || tcp::unread(self.fd) != 0);
@@ -88,10 +92,15 @@ impl TcpInput for Stream {
     }
 
     fn read(&mut self, sink: &mut Sink) -> Result<usize> {
+        (self.was_empty, self.is_empty) = (false, false);
         let flags = if sink.discards() { MSG_TRUNC } else { 0 };
         let outcome = kernel::receive_now(self.fd, sink, flags);
         self.has_hung_up |= outcome.is_err_and(|error| ![Errno::AGAIN, Errno::FAULT].contains(&error));
         outcome
+    }
+
+    fn was_empty(&self) -> bool {
+        self.was_empty
     }
 
     fn has_more(&mut self) -> bool {

@@ -22,6 +22,8 @@ pub struct Socket {
     pub is_full: bool,
     /// Headers travel in two segments.
     pub splits: bool,
+    /// Whatever has arrived, the reader may not have heard of it.
+    pub is_unwatched: bool,
     pub written: u64,
     pub read: u64,
 }
@@ -41,6 +43,10 @@ impl TcpInput for Socket {
             0 if !self.has_fin => Err(Errno::AGAIN),
             _ => Ok(count),
         }
+    }
+
+    fn was_empty(&self) -> bool {
+        self.is_unwatched
     }
 
     fn abort(&mut self) {
@@ -78,10 +84,11 @@ impl Tcp for Socket {
 
 #[derive(Clone, Debug, Default, Hash)]
 pub struct Queue {
-    /// Messages that are not acknowledged, of which the first `arrived` are with the peer.
+    /// Messages that are not acknowledged, of which the first `arrived` are with the peer. A mark is empty.
     pub undelivered: Vec<Vec<u8>>,
     pub arrived: usize,
     pub ring: Vec<u8>,
+    pub marks: u64,
     pub is_down: bool,
     pub is_peer_closed: bool,
     /// The peer's ring is full.
@@ -96,6 +103,7 @@ impl Link for Queue {
             is_peer_closed: self.is_peer_closed,
             is_writable: is_up && !self.is_shut,
             unread: self.ring.len(),
+            marks: self.marks,
             undelivered: self.undelivered.iter().map(Vec::len).sum(),
         }
     }
@@ -107,6 +115,11 @@ impl Link for Queue {
         let bytes = take_all(source);
         self.undelivered.push(bytes.clone());
         bytes.len()
+    }
+
+    fn mark(&mut self) -> bool {
+        self.undelivered.push(Vec::new());
+        true
     }
 
     fn receive(&mut self, sink: &mut Sink, peek: bool) -> usize {

@@ -7,7 +7,7 @@ mod channels;
 mod world;
 
 use super::wire::{Control, Header};
-use super::{Link, Role, Secrets, Session};
+use super::{Handshake, Link, Role, Secrets, Session};
 use channels::{Queue, Socket};
 use std::collections::HashSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -126,6 +126,26 @@ fn overflow_and_return_keep_the_order() {
 }
 
 #[test]
+fn a_reader_that_skips_its_look_at_tcp_keeps_the_order() {
+    let mut world = promoted();
+    world.ends.iter_mut().for_each(|end| end.tcp.is_unwatched = true);
+    explore(world, [3, 0], &[WindowShuts, Stalls, Exercise, Leave, Killed], 2);
+}
+
+#[test]
+fn a_listener_with_a_traffic_class_has_the_dialler_call_again() {
+    let mut world = World::new();
+    world.ends[1].session.attach(
+        Queue::default(),
+        Handshake::new(Role::Listener, Secrets::new([9; _], 7), 104),
+        [0, 0],
+    );
+    settle(&mut world);
+    assert_eq!(world.ends[0].session.requested_class, Some(104));
+    assert!(world.ends.iter().all(|end| end.session.is_plain() && end.tcp.written == 0));
+}
+
+#[test]
 fn a_demoted_connection_is_promoted_again() {
     explore(promoted(), [2, 0], &[Leave, Relink], 3);
 }
@@ -141,7 +161,7 @@ fn headers_may_arrive_in_pieces() {
 fn deceived_listener(messages: &[Control], stream: &[u8]) -> (Session<Queue>, Socket) {
     let (mut session, mut tcp) = (Session::new(), Socket { received: stream.to_vec(), ..Socket::default() });
     let link = Queue { ring: messages.iter().flat_map(|message| message.encode()).collect(), ..Queue::default() };
-    session.attach(link, Role::Listener, Secrets::new([9; _], 7), [0, 0]);
+    session.attach(link, Handshake::new(Role::Listener, Secrets::new([9; _], 7), 0), [0, 0]);
     session.tend(&mut tcp);
     (session, tcp)
 }
@@ -149,12 +169,8 @@ fn deceived_listener(messages: &[Control], stream: &[u8]) -> (Session<Queue>, So
 #[test]
 fn a_third_party_makes_a_listener_neither_write_nor_strip_nor_trust() {
     let replayed = Header::Proof([1; _]).encode(&[8; _]);
-    let scripts: [&[Control]; 4] = [
-        &[],
-        &[Control::Offer(0)],
-        &[Control::Offer(0), Control::Agree([8; _])],
-        &[Control::Offer(0), Control::Echo([9; _])],
-    ];
+    let offer = Control::Offer { offset: 0, class: 0 };
+    let scripts: [&[Control]; 4] = [&[], &[offer], &[offer, Control::Agree([8; _])], &[offer, Control::Echo([9; _])]];
     for messages in scripts {
         let (mut session, tcp) = deceived_listener(messages, &replayed);
         assert!(!session.is_promoted() && tcp.flight.is_empty());

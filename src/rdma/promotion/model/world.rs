@@ -2,7 +2,7 @@
 
 use super::channels::{Queue, Socket};
 use crate::rdma::promotion::wire::SIZE;
-use crate::rdma::promotion::{Link, Role, Secrets, Session, TcpInput};
+use crate::rdma::promotion::{Handshake, Link, Role, Secrets, Session, TcpInput};
 use crate::sys::Errno;
 use crate::sys::buffer::{Sink, Source};
 
@@ -25,6 +25,8 @@ pub enum Step {
     WindowShuts,
     WindowOpens,
     Stalls,
+    /// The time has come to give TCP some traffic.
+    Exercise,
     TcpFills,
     TcpDrains,
     OfferTimesOut,
@@ -99,7 +101,8 @@ impl World {
         for (side, role) in [Role::Dialler, Role::Listener].into_iter().enumerate() {
             let (end, mut random) = (&mut self.ends[side], [0xc0 + 2 * self.links + side as u8; _]);
             random[0] = byte(1 - side, 0);
-            end.session.attach(Queue::default(), role, Secrets::new(random, 7), [end.tcp.written, end.tcp.read]);
+            let handshake = Handshake::new(role, Secrets::new(random, 7), 0);
+            end.session.attach(Queue::default(), handshake, [end.tcp.written, end.tcp.read]);
         }
     }
 
@@ -122,7 +125,7 @@ impl World {
         if ![TcpArrives, TcpDrains].contains(&step) {
             require(is_running)?;
         }
-        if [Send, Receive, Tend, Leave, Stalls, Shutdown, Close].contains(&step) {
+        if [Send, Receive, Tend, Leave, Stalls, Exercise, Shutdown, Close].contains(&step) {
             end.session.tend(&mut end.tcp);
         }
         match step {
@@ -145,7 +148,11 @@ impl World {
             RdmaArrives => {
                 let (from, to) = (end.session.link()?, peer.session.link()?);
                 require(!from.is_down && !to.is_down)?;
-                let message = from.undelivered.get(from.arrived)?;
+                if from.undelivered.get(from.arrived)?.is_empty() {
+                    to.marks += 1;
+                    return Some(drop(from.undelivered.remove(from.arrived)));
+                }
+                let message = &from.undelivered[from.arrived];
                 to.ring.extend(message);
                 // The handshake's messages are never repeated, so their acknowledgements decide nothing.
                 if message.len() == SIZE { drop(from.undelivered.remove(0)) } else { from.arrived += 1 }
@@ -173,6 +180,7 @@ impl World {
             WindowShuts => end.session.is_promoted().then(|| end.session.link())??.is_shut = true,
             WindowOpens => end.session.link()?.is_shut = false,
             Stalls => require(end.session.sends_fast()).map(|()| end.session.bypass(&mut end.tcp))?,
+            Exercise => end.session.exercise_tcp(&mut end.tcp),
             TcpFills => end.tcp.is_full = true,
             TcpDrains => end.tcp.is_full = false,
             OfferTimesOut => end.session.retry_offer(true),

@@ -1,0 +1,67 @@
+//! Bounds the dials to a host that has never accepted one, however many connections it makes.
+
+use std::collections::VecDeque;
+use std::net::IpAddr;
+use std::time::{Duration, Instant};
+
+const BURST: u32 = 16;
+/// A program with the library may start there later, so a spent dial comes back.
+const RENEWAL: Duration = Duration::from_secs(2);
+const MOST_HOSTS: usize = 1024;
+
+#[derive(Clone, Copy)]
+enum Quota {
+    /// It is whole again at this time.
+    Renewed(Instant),
+    Unlimited,
+}
+
+/// The host that was dialled last comes last.
+#[derive(Default)]
+pub struct Quotas(VecDeque<(IpAddr, Quota)>);
+
+impl Quotas {
+    /// Whether `host` may be dialled now.
+    pub fn take(&mut self, host: IpAddr, now: Instant) -> bool {
+        let renewed = match self.0.iter().rfind(|(known, _)| *known == host) {
+            Some((_, Quota::Unlimited)) => return true,
+            Some(&(_, Quota::Renewed(at))) => at.max(now) + RENEWAL,
+            None => now + RENEWAL,
+        };
+        let is_allowed = renewed <= now + BURST * RENEWAL;
+        if is_allowed {
+            self.record(host, Quota::Renewed(renewed));
+        }
+        is_allowed
+    }
+
+    /// The host has accepted a dial. Its programs without the library must not use up the others' turns.
+    pub fn lift(&mut self, host: IpAddr) {
+        self.record(host, Quota::Unlimited);
+    }
+
+    fn record(&mut self, host: IpAddr, quota: Quota) {
+        self.0.retain(|(known, _)| *known != host);
+        if self.0.len() == MOST_HOSTS {
+            self.0.pop_front();
+        }
+        self.0.push_back((host, quota));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_host_gets_a_burst_and_then_a_trickle_until_it_accepts() {
+        let (mut quotas, now) = (Quotas::default(), Instant::now());
+        let [host, other] = [1, 2].map(|number| IpAddr::from([192, 0, 2, number]));
+        let mut granted = |host, at| (0..100).filter(|_| quotas.take(host, at)).count();
+        assert_eq!(granted(host, now), BURST as usize);
+        assert_eq!(granted(host, now + 3 * RENEWAL), 3);
+        assert_eq!(granted(other, now), BURST as usize);
+        quotas.lift(host);
+        assert!((0..100).all(|_| quotas.take(host, now)));
+    }
+}
