@@ -72,7 +72,7 @@ pub fn after_fork_in_child() {
 
 /// Wraps a call that replaces the program, and undoes its preparations if it returns.
 pub fn around_exec<R>(exec: impl FnOnce() -> R) -> R {
-    if critical::is_open() || !(super::poll::may_concern_us() || gate::exists()) {
+    if critical::is_open() || !(super::poll::may_concern_us() || lifetime::may_have_rdma_left()) {
         return exec();
     }
     // A vfork child must leave nothing behind in its parent's memory, not even a clean-up handler.
@@ -93,7 +93,7 @@ pub fn before_spawn() {
 }
 
 pub fn before_exit() {
-    let has_work = !SOCKETS.is_empty() || gate::exists() || promoted::is_attending();
+    let has_work = !SOCKETS.is_empty() || lifetime::may_have_rdma_left();
     if has_work && !critical::is_open() && process::owns_memory() {
         critical::section(|| {
             sockets::before_exit();

@@ -3,7 +3,7 @@
 pub use super::path::note_kernel_events;
 pub use crate::shm::Expectation;
 
-use super::Socket;
+use super::{Reason, Socket};
 use crate::shm::KernelNews;
 use crate::sys::Fd;
 use crate::sys::clock::Ticks;
@@ -77,6 +77,8 @@ pub trait Watcher: Send + Sync {
     /// The lane is about to open, and the set must close it before it sleeps. `None` forbids it.
     /// Called with the socket's lock held.
     fn admit(&self, entry: u32) -> Option<Admission>;
+    /// Whether the set is itself watched.
+    fn is_exposed(&self) -> bool;
     /// The socket has changed without the kernel's knowledge. Called with any lock held.
     fn stir(&self, entry: u32);
     /// A descriptor of the socket is about to close. After the last, the registration is gone.
@@ -200,6 +202,16 @@ impl Socket {
         }
         self.arm(fd);
         self.examine(fd, interest, Purpose::Glance)
+    }
+
+    /// For a socket in a set that is itself watched. A link's completions, and headers, would make the
+    /// set readable with nothing to report.
+    pub fn keep_off_rdma(&self, fd: Fd) {
+        let Some(promoted) = self.engaged() else { return };
+        let mut state = self.state.lock();
+        let fd = state.live(fd);
+        state.pin(fd, Reason::UnseenWait);
+        promoted.await_silence(fd);
     }
 
     pub fn has_descriptor(&self, fd: Fd) -> bool {

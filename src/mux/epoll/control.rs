@@ -97,6 +97,9 @@ impl Entries {
         }
         let is_attended = socket.is_attended();
         let is_watched = is_attended && set.inbox.is_watched();
+        if is_watched && set.inbox.is_exposed() {
+            socket.keep_off_rdma(fd);
+        }
         let (old, is_in_step, can_wait) = match known.and_then(|id| self.get(id)) {
             Some(entry) => {
                 let is_timeless = is_timeless(wanted) && is_timeless(entry.in_kernel);

@@ -119,9 +119,14 @@ pub(super) fn reset_in_child() {
 impl Set {
     /// From now on the set's descriptor is readable whenever the set has something to report.
     fn expose(&self) {
+        let is_news = !self.inbox.is_exposed();
         self.inbox.expose();
         self.refresh_nested();
-        self.entries.lock().mirror(self);
+        let mut entries = self.entries.lock();
+        if is_news {
+            entries.slots.iter().flatten().for_each(|entry| entry.socket.keep_off_rdma(entry.fd));
+        }
+        entries.mirror(self);
     }
 
     #[inline]
@@ -136,6 +141,10 @@ impl Set {
 impl Watcher for Set {
     fn admit(&self, entry: u32) -> Option<Admission> {
         self.inbox.admit(entry)
+    }
+
+    fn is_exposed(&self) -> bool {
+        self.inbox.is_exposed()
     }
 
     fn stir(&self, entry: u32) {

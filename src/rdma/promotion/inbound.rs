@@ -117,6 +117,11 @@ impl Inbound {
         self.phase == PLAIN && !self.owes_fast() && self.skip == 0
     }
 
+    /// Whether a `Back` must yet come.
+    pub fn is_fast(&self) -> bool {
+        self.phase == FAST
+    }
+
     fn owes_fast(&self) -> bool {
         self.fast_read.max(self.fast_from) < self.fast_until
     }

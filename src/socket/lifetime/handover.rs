@@ -10,13 +10,21 @@ use crate::sys::buffer::Sink;
 use crate::sys::critical::shielded;
 use crate::sys::log::warn;
 use crate::sys::{Errno, Fd, Result, kernel, process};
+use crate::wait::gate;
 use rustix::fd::AsRawFd;
 use smallvec::SmallVec;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 /// The number of the reason for which the whole process stays on TCP.
 static GENERAL_REASON: AtomicUsize = AtomicUsize::new(usize::MAX);
+
+static HAS_FINISHED_RDMA: AtomicBool = AtomicBool::new(false);
+
+/// Whether threads or connections may remain that an exec or exit must wind up. It makes no call.
+pub fn may_have_rdma_left() -> bool {
+    (gate::exists() || promoted::is_attending()) && !HAS_FINISHED_RDMA.load(Acquire)
+}
 
 pub(super) fn general_reason() -> Option<Reason> {
     Reason::ALL.get(GENERAL_REASON.load(Acquire)).copied()
@@ -58,6 +66,7 @@ pub fn give_up(reason: Reason) {
         shielded(|| promoted::finish(true));
         if !has_direct {
             shielded(rdma::finish);
+            HAS_FINISHED_RDMA.store(true, Release);
         }
     }
 }

@@ -6,4 +6,4 @@ pub mod process;
 mod relay;
 
 pub use descriptors::{Heritage, closing, duplicated, end_meetings, forget, track};
-pub use handover::{demote, give_up, hand_over, is_retired};
+pub use handover::{demote, give_up, hand_over, is_retired, may_have_rdma_left};

@@ -132,7 +132,7 @@ impl State {
     }
 
     pub fn keep_receiving_on_tcp(&mut self) {
-        self.leave_rdma(self.live(Fd(-1)), Reason::SocketOption);
+        self.leave_rdma(self.live(Fd(-1)), Reason::UnseenWait);
         self.receives_on_tcp = true;
         self.close_lane();
     }

@@ -96,6 +96,8 @@ reasons! {
     SpecialFile = "special-file",
     /// A further link would not fit into half of `RLIMIT_MEMLOCK`.
     Memlock = "memlock",
+    /// The program waits for input where we cannot see it, which RDMA could not wake.
+    UnseenWait = "unseen-wait",
     /// No InfiniBand or RoCE device has the connection's address, or the peer's host does not answer on it.
     RdmaUnreachable = "rdma-unreachable",
 }

@@ -131,9 +131,19 @@ impl Promoted {
     /// After `leave`, for a user that reads the kernel socket. Returns whether that will see exactly
     /// the peer's bytes.
     pub fn await_farewell(&self, fd: Fd) -> bool {
+        self.await_headers(fd, false)
+    }
+
+    /// Like `await_farewell`, but also behind unread bytes, so that no later header wakes a watcher.
+    pub fn await_silence(&self, fd: Fd) {
+        self.await_headers(fd, true);
+    }
+
+    fn await_headers(&self, fd: Fd, even_with_bytes: bool) -> bool {
         loop {
             let (is_awaited, is_plain, waited) = self.with(Some(fd), |inner, stream| {
                 let is_awaited = awaits_header(inner.session.next(stream), &inner.session.inbound, stream);
+                let is_awaited = is_awaited || (even_with_bytes && inner.session.inbound.is_fast());
                 (is_awaited && !inner.is_read_shut, inner.session.is_plain(), inner.care.since.elapsed())
             });
             let Some(limit) = FAREWELL_LIMIT.checked_sub(waited).filter(|_| is_awaited) else { return is_plain };
@@ -149,7 +159,8 @@ impl Promoted {
         // The relay's first turn comes after this one.
         self.with(Some(fd), |inner, _| {
             let (first, inbound, stock) = inner.session.bequeath();
-            start(first, Unframer { shared, stock }).map(|()| inner.session.inbound = inbound)
+            start(first, Unframer { shared, stock })
+                .map(|()| (inner.session.inbound, inner.has_relay) = (inbound, true))
         })?;
         // The parent of a vfork child keeps the socket itself.
         if process::owns_memory() {
@@ -182,12 +193,12 @@ impl Promoted {
 
     /// This process is about to close the socket. `sends_fin` if nobody can write to it any more.
     pub fn close(&self, fd: Fd, is_last: bool, sends_fin: bool) {
-        let had_link = self.with(Some(fd), |inner, stream| {
+        let (had_link, has_relay) = self.with(Some(fd), |inner, stream| {
             inner.search.stop(Reason::Closing);
             self.is_on_rdma.store(false, Relaxed);
-            inner.session.close(stream).map(QueueLink::close).is_some()
+            (inner.session.close(stream).map(QueueLink::close).is_some(), inner.has_relay)
         });
-        if !is_last || !self.is_engaged() {
+        if !is_last || has_relay || !self.is_engaged() {
             return;
         }
         // A header that is unread at the close would turn the FIN into a reset.
@@ -196,7 +207,11 @@ impl Promoted {
         }
         self.with(Some(fd), |inner, stream| {
             if inner.unread(stream) != 0 {
-                return tcp::reset_on_close(fd);
+                // For its own bytes the kernel does that, and it knows of every holder.
+                if matches!(inner.session.next(stream), Next::Fast(_)) {
+                    tcp::reset_on_close(fd);
+                }
+                return;
             }
             if inner.session.is_plain() || sockopt::socket_linger(fd) == Ok(Some(Duration::ZERO)) {
                 return;

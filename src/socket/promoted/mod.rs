@@ -61,6 +61,8 @@ pub(super) struct Inner {
     /// Set while other processes read from the same state.
     shared: Option<Shared>,
     is_read_shut: bool,
+    /// A relay holds the socket too, and reads it.
+    has_relay: bool,
     /// Spares a read from the link its look at TCP.
     was_tcp_empty: bool,
 }
@@ -77,6 +79,7 @@ impl Promoted {
                 waker: Waker::default(),
                 shared: None,
                 is_read_shut: false,
+                has_relay: false,
                 was_tcp_empty: false,
             }),
             is_engaged: false.into(),

@@ -1,13 +1,13 @@
 //! What the waits see of an engaged connection, and the one descriptor that they sleep on.
 
-use super::{Inner, Promoted, Stream};
+use super::{Inner, Promoted};
 use crate::rdma::promotion::Next;
 use crate::socket::Socket;
 use crate::socket::readiness::{INPUT, Kernel, OUTPUT, Outlook, Spinning};
 use crate::socket::state::State;
 use crate::sys::log::warn;
 use crate::sys::private::PrivateFd;
-use crate::sys::{Errno, Fd, Result, kernel, process};
+use crate::sys::{Errno, Fd, Result, kernel, process, tcp};
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLLET, EPOLLIN, EPOLLOUT, EPOLLRDHUP, epoll_event};
 use rustix::event::epoll::{self, CreateFlags};
 use std::cell::Cell;
@@ -19,6 +19,13 @@ const CHANNEL: u64 = 1;
 const TROUBLE: u32 = (libc::POLLERR | libc::POLLHUP) as u32;
 const READ_HANGUP: u32 = libc::POLLRDHUP as u32;
 
+#[derive(Clone, Copy, Default, PartialEq)]
+struct Arrivals {
+    on_link: u64,
+    on_tcp: u64,
+    conditions: u32,
+}
+
 /// An epoll set with the edges of the TCP socket, and the link's completion channel.
 #[derive(Default)]
 pub struct Waker {
@@ -26,8 +33,8 @@ pub struct Waker {
     /// A forked child must not take its parent's edges.
     owner: i32,
     edges: [u64; 2],
-    /// `Inner::arrivals` at the last look.
-    arrivals: u64,
+    /// At the last look.
+    arrivals: Arrivals,
     awaits_room: bool,
 }
 
@@ -78,10 +85,15 @@ impl Waker {
 }
 
 impl Inner {
-    /// `is_writable` is `None` if nobody asks.
-    fn count_edges(&mut self, is_writable: Option<bool>) -> [u64; 2] {
+    /// `own` is the socket's events, and `is_writable` is `None` if nobody asks.
+    fn count_edges(&mut self, fd: Fd, own: u32, is_writable: Option<bool>) -> [u64; 2] {
         let waker = &mut self.waker;
-        let arrivals = self.session.link().map_or(u64::MAX, |link| link.stream.readiness().input_edge);
+        // Totals, so that it does not matter which call has taken a header or a completion.
+        let arrivals = Arrivals {
+            on_link: self.session.link().map_or(waker.arrivals.on_link, |link| link.stream.readiness().input_edge),
+            on_tcp: self.session.inbound.position + if own & INPUT != 0 { tcp::unread(fd) as u64 } else { 0 },
+            conditions: own & !INPUT,
+        };
         waker.edges[0] += u64::from(std::mem::replace(&mut waker.arrivals, arrivals) != arrivals);
         if let Some(is_writable) = is_writable {
             waker.edges[1] += u64::from(std::mem::replace(&mut waker.awaits_room, !is_writable) && is_writable);
@@ -91,32 +103,17 @@ impl Inner {
 }
 
 impl Promoted {
-    /// Empties the waker of the socket's events. The caller looks at the socket afterwards.
-    fn take_edge(&self, inner: &mut Inner, stream: &mut Stream) {
-        if inner.waker.take_edge(stream.fd) {
-            inner.waker.edges[0] += 1;
-            stream.was_empty = false;
-            // Another thread may be asleep on the edge that this one has taken.
-            self.announce();
-        }
-    }
-
     fn outlook(&self, fd: Fd, interest: u32) -> (Outlook, bool) {
         self.with(Some(fd), |inner, stream| {
             let own = kernel::events_now(fd, INPUT | READ_HANGUP | libc::POLLPRI as u32);
             (stream.is_empty, stream.was_empty) = (own == 0, own == 0);
             stream.has_hung_up |= own & libc::POLLHUP as u32 != 0;
-            if own != 0 {
-                self.take_edge(inner, stream);
-            }
             let is_writable = (interest & OUTPUT != 0).then(|| inner.session.is_writable(stream));
             if is_writable == Some(false) && inner.session.needs_ration() {
                 inner.care.note_blocked();
             }
             // Before the look at the input: an arrival in between counts again next time.
-            let edges = inner.count_edges(is_writable);
-            // Asked again, since the edge that was taken may be newer than the first answer.
-            let own = if own == 0 { 0 } else { kernel::events_now(fd, INPUT | READ_HANGUP | libc::POLLPRI as u32) };
+            let edges = inner.count_edges(fd, own, is_writable);
             let input = match inner.session.next(stream) {
                 Next::Fast(_) => own | INPUT,
                 Next::Reset => own | INPUT | READ_HANGUP | TROUBLE,
@@ -140,7 +137,11 @@ impl Promoted {
 
     pub fn arm(&self) {
         self.with(None, |inner, stream| {
-            self.take_edge(inner, stream);
+            if inner.waker.take_edge(stream.fd) {
+                stream.was_empty = false;
+                // Another thread may be asleep on the edge that this one has taken.
+                self.announce();
+            }
             inner.session.link().iter().for_each(|link| link.stream.arm());
         });
     }

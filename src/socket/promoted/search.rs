@@ -165,8 +165,8 @@ impl State {
         if inner.session.link().is_some() {
             return Progress::Eventually;
         }
-        if self.receives_on_tcp {
-            inner.search.stop(Reason::SocketOption);
+        if self.receives_on_tcp || self.registrations.iter().any(|known| known.watcher.is_exposed()) {
+            inner.search.stop(Reason::UnseenWait);
             return Progress::Never;
         }
         let (role, addresses) = (if self.is_connector { Role::Listener } else { Role::Dialler }, promoted.addresses);
@@ -203,17 +203,20 @@ impl State {
     }
 
     /// Whether every reader and writer is sure to come through our hooks, and to find us engaged.
-    fn can_engage(&mut self) -> bool {
+    fn can_engage(&mut self, search: &mut Search) -> bool {
         let mut admissions = self.registrations.iter().map(|known| known.watcher.admit(known.entry));
-        // A set that does not admit is asleep or polled, and `Notifier` reaches it.
+        // A set that does not admit is asleep, and `Notifier` reaches it.
         self.waits_seen |= admissions.any(|admission| admission.is_none_or(|admission| admission.is_waited_on));
         let is_seen = self.waits_seen || self.sleeps != 0 || !self.nonblocking;
+        if !is_seen {
+            search.reason = Reason::UnseenWait;
+        }
         is_seen && self.sent.calls == 0 && self.received.calls == 0
     }
 
     /// Starts the handshake on the meeting's link, unless this is the wrong moment.
     fn engage(&mut self, socket: &Socket, fd: Fd, promoted: &Promoted, inner: &mut Inner, role: Role) -> Result<()> {
-        if self.receives_on_tcp || !(promoted.is_engaged() || self.can_engage()) {
+        if !promoted.is_engaged() && !self.can_engage(&mut inner.search) {
             return Ok(());
         }
         let counts = match (tcp::bytes_written(fd), tcp::bytes_read(fd)) {

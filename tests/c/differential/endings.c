@@ -251,7 +251,9 @@ CASE(bytes_outlive_sigkill)
 {
     struct remote remote = remote_start(send_and_be_killed);
     await_killed(remote.process, SIGKILL);
-    expect_unread_then_end(&remote.end, UNREAD + MESSAGE);
+    end_receive(&remote.end, UNREAD + MESSAGE);
+    expect_end_after_kill(remote.end.fd);
+    CHECK_CARRIED(remote.end.fd, UNREAD, UNREAD);
 }
 
 static void leave_bytes_unread(struct end *end)
@@ -287,7 +289,7 @@ CASE(nonblocking_reader_learns_that_the_peer_was_killed)
     char byte;
     ssize_t count;
     while ((count = recv(remote.end.fd, &byte, 1, MSG_DONTWAIT)) != 0)
-        CHECK(count == -1 && errno == EAGAIN);
+        CHECK(count == -1 && (errno == EAGAIN || (errno == ECONNRESET && path_is_promoted_rdma())));
     await_killed(remote.process, SIGKILL);
     CHECK_CARRIED(remote.end.fd, UNREAD, UNREAD);
 }

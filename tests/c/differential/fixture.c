@@ -76,6 +76,14 @@ void expect_end_of_file(int fd)
     CHECK_EQ(read(fd, &byte, 1), 0);
 }
 
+void expect_end_after_kill(int fd)
+{
+    char byte;
+    if (path_is_promoted_rdma())
+        CHECK_ERRNO(read(fd, &byte, 1), ECONNRESET);
+    expect_end_of_file(fd);
+}
+
 int unread_count(int fd)
 {
     int count = -1;

@@ -56,6 +56,8 @@ void fill_until_full(struct end *end);
 
 void expect_nothing_to_read(int fd);
 void expect_end_of_file(int fd);
+/* On RDMA nobody can tell whether a killed peer's bytes have all arrived, so a reset comes first. */
+void expect_end_after_kill(int fd);
 
 int unread_count(int fd);
 void set_nonblocking(int fd, bool enabled);

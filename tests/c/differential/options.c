@@ -218,7 +218,7 @@ DIRECT_CASE(common_options_read_back)
     int before = get_option(fd, SOL_SOCKET, SO_SNDBUF);
     set_option(fd, SOL_SOCKET, SO_SNDBUF, 32 * 1024);
     CHECK_EQ(get_option(fd, SOL_SOCKET, SO_SNDBUF),
-             path_expected() == PATH_RDMA ? before : 64 * 1024);
+             path_is_direct() ? before : 64 * 1024);
     struct stat status;
     CHECK_OK(fstat(fd, &status));
     CHECK(S_ISSOCK(status.st_mode));

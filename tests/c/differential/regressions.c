@@ -45,8 +45,12 @@ CASE(edge_triggered_reader_finds_the_end_after_a_kill)
     end_send(&remote.end, 1);
     await_killed(remote.process, SIGKILL);
     CHECK(poll_one(fd, POLLRDHUP, LONG_WAIT_MS) & POLLRDHUP);
-    AWAIT_EVENT(set, fd, EPOLLIN);
+    struct epoll_event event;
+    CHECK_EQ(epoll_wait(set, &event, 1, LONG_WAIT_MS), 1);
+    CHECK_EQ(event.events & ~(path_is_promoted_rdma() ? EPOLLERR | EPOLLHUP : 0), EPOLLIN);
     end_receive(&remote.end, MESSAGE);
+    if (path_is_promoted_rdma())
+        CHECK_ERRNO(recv(fd, &(char){0}, 1, MSG_DONTWAIT), ECONNRESET);
     CHECK_EQ(recv(fd, &(char){0}, 1, MSG_DONTWAIT), 0);
 }
 

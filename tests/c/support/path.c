@@ -9,6 +9,7 @@
 static const char *const path_names[] = {"tcp", "shm", "rdma"};
 static int (*socket_info)(int fd, struct path_info *info, size_t size);
 static enum path expected;
+static bool is_direct;
 
 /* Done up front, because cases later clear the environment or install seccomp filters. */
 __attribute__((constructor)) static void read_settings(void)
@@ -18,11 +19,22 @@ __attribute__((constructor)) static void read_settings(void)
     while (strcmp(name, path_names[expected]) != 0)
         if (++expected > PATH_RDMA)
             FAIL("TEST_PATH=%s is not tcp, shm or rdma", name);
+    is_direct = expected == PATH_RDMA && strcmp(getenv("RSRS_CONNECT") ?: "", "rdma-first") == 0;
 }
 
 enum path path_expected(void)
 {
     return expected;
+}
+
+bool path_is_direct(void)
+{
+    return is_direct;
+}
+
+bool path_is_promoted_rdma(void)
+{
+    return expected == PATH_RDMA && !is_direct;
 }
 
 bool path_library_loaded(void)

@@ -17,6 +17,10 @@ struct path_info {
 enum path path_expected(void);
 bool path_library_loaded(void);
 
+/* The two ways to RDMA: direct rsockets, and connections that began on TCP. */
+bool path_is_direct(void);
+bool path_is_promoted_rdma(void);
+
 /* All zeros without the library, or for a descriptor that it does not follow. */
 struct path_info path_info(int fd);
 
