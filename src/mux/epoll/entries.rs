@@ -366,12 +366,19 @@ impl Entries {
 
     /// Makes an exposed set's descriptor readable exactly if the overlay has something to report.
     pub fn mirror(&mut self, set: &Set) {
-        set.inbox.put_out_beacon();
-        self.collect_mail(set);
-        let fires = self.park(|_| false);
-        self.sync(set);
-        if fires {
-            self.wake(set);
+        // A look can itself change a socket, which lights the beacon again. Should that go on, a
+        // beacon that is lit in vain does no harm.
+        for _ in 0..3 {
+            set.inbox.put_out_beacon();
+            self.collect_mail(set);
+            let fires = self.park(|_| false);
+            self.sync(set);
+            if fires {
+                return self.wake(set);
+            }
+            if !set.inbox.has_mail() {
+                return;
+            }
         }
     }
 }

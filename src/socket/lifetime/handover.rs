@@ -71,10 +71,18 @@ pub fn give_up(reason: Reason) {
     }
 }
 
+/// The table does not show that a vfork child has put a relay at `fd`, whose stream has no headers.
+fn is_replaced_in_vfork(socket: &Socket, fd: Fd) -> bool {
+    socket.engaged().is_some_and(|promoted| !promoted.is_at(fd))
+}
+
 /// For a user that only writes, or that our hooks still serve: unread bytes can stay in the ring.
 pub fn demote(socket: &Socket, fd: Fd, reason: Reason) {
     if socket.direct(fd).is_some() {
         warn!("descriptor {} is a direct rsocket, which only hooked calls can use ({})", fd.0, reason.code());
+        return;
+    }
+    if is_replaced_in_vfork(socket, fd) {
         return;
     }
     let mut state = socket.state.lock();
@@ -93,6 +101,9 @@ pub fn demote(socket: &Socket, fd: Fd, reason: Reason) {
 /// For a user that reads the kernel socket. If the ring holds unread bytes, every descriptor of the
 /// socket becomes one end of a loopback connection that a relay feeds.
 pub fn hand_over(socket: &Socket, fd: Fd, reason: Reason) {
+    if is_replaced_in_vfork(socket, fd) {
+        return;
+    }
     demote(socket, fd, reason);
     let registrations = {
         let mut state = socket.state.lock();

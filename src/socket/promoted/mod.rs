@@ -143,6 +143,7 @@ impl Promoted {
             inner.search.succeeded();
         } else if inner.session.link().is_none() {
             inner.care.note_unlinked();
+            inner.waker.forget_channel();
             inner.search.note_unlinked(inner.session.requested_class.take());
         }
         match (self.is_on_rdma.swap(is_promoted, Relaxed), is_promoted) {

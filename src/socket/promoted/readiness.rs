@@ -32,6 +32,7 @@ pub struct Waker {
     set: Option<PrivateFd>,
     /// A forked child must not take its parent's edges.
     owner: i32,
+    channel: Option<RawFd>,
     edges: [u64; 2],
     /// At the last look.
     arrivals: Arrivals,
@@ -50,7 +51,12 @@ impl Waker {
             result => result,
         };
         channel.map_or(Ok(()), |channel| add(Fd(channel), EPOLLIN, CHANNEL))?;
-        add(fd, EPOLLIN | EPOLLOUT | EPOLLRDHUP | EPOLLET, SOCKET)
+        add(fd, EPOLLIN | EPOLLOUT | EPOLLRDHUP | EPOLLET, SOCKET).map(|()| self.channel = channel)
+    }
+
+    /// Nobody empties the channel of a link that has ended, and it closes only later.
+    pub fn forget_channel(&mut self) {
+        self.channel.take().into_iter().for_each(|channel| self.rest(Fd(channel)));
     }
 
     fn fd(&self) -> Fd {
