@@ -41,6 +41,7 @@ pub fn before_fork() {
     held.0.extend(sets.iter().map(epoll::hold_entries));
     held.0.extend(all_sockets.iter().map(sockets::hold_state));
     held.0.extend(all_sockets.iter().map(sockets::hold_promoted));
+    held.0.push(Box::new(rdma::freeze()));
     held.0.push(Box::new(promoted::freeze()));
     held.0.extend(all_sockets.iter().map(sockets::hold_notifier));
     held.0.extend(sets.iter().map(epoll::hold_inbox));

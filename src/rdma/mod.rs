@@ -27,4 +27,5 @@ pub use datagram::{Arrival, Datagrams, Way};
 pub use host::{finish, forget_after_fork, has_device};
 pub use listener::Listener;
 pub use options::Options;
+pub use service::freeze;
 pub use stream::Stream;

@@ -28,6 +28,14 @@ pub type Token = usize;
 const WAKE: Token = 0;
 const MANAGER: Token = 1;
 
+/// Held while the thread is not waiting.
+static AT_WORK: Lock<()> = Lock::new(());
+
+/// Held across a fork, or the child could inherit a lock of libibverbs that nobody will release.
+pub fn freeze() -> impl Sized {
+    AT_WORK.lock()
+}
+
 pub struct Service {
     pub host: &'static Host,
     epoll: Uninherited,

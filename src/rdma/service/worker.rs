@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{Timespec, epoll};
 
-use super::{MANAGER, Service, Token, WAKE};
+use super::{AT_WORK, MANAGER, Service, Token, WAKE};
 use crate::rdma::Stream;
 use crate::rdma::cm::{Manager, Outcome};
 use crate::rdma::connection::{Connection, Next};
@@ -38,6 +38,7 @@ impl Worker {
     pub fn run(mut self) {
         while !self.stop_if_idle() {
             let mut due = self.wait();
+            let _at_work = AT_WORK.lock();
             // First, so that an answer that has arrived beats its deadline.
             if due.contains(&MANAGER) {
                 self.handle_connection_events();
@@ -49,6 +50,7 @@ impl Worker {
             due.dedup();
             due.into_iter().for_each(|token| self.visit(token));
         }
+        let _at_work = AT_WORK.lock();
         let manager = self.service.manager.lock().take();
         drop(manager);
     }
