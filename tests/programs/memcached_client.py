@@ -1,4 +1,4 @@
-"""Stores and reads back values from eight threads: memcached_client.py ADDRESS PORT."""
+"""Stores and reads back values from threads: memcached_client.py ADDRESS PORT THREADS ROUNDS."""
 
 import random
 import socket
@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 def check(seed):
     generator = random.Random(seed)
     with socket.create_connection(sys.argv[1:3]) as server, server.makefile("rb") as replies:
-        for number in range(500):
+        for number in range(int(sys.argv[4])):
             key = b"key-%d-%d" % (seed, number % 20)
             value = generator.randbytes(generator.choice([1, 100, 100, 3000, 70000]))
             server.sendall(b"set %s 0 0 %d\r\n%s\r\n" % (key, len(value), value))
@@ -19,6 +19,7 @@ def check(seed):
             assert replies.read(len(expected)) == expected
 
 
-with ThreadPoolExecutor(8) as pool:
-    list(pool.map(check, range(8)))
+threads = int(sys.argv[3])
+with ThreadPoolExecutor(threads) as pool:
+    list(pool.map(check, range(threads)))
 print("verified")

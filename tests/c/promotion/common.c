@@ -11,9 +11,16 @@ struct address address_from(const char *host, const char *port)
     return address;
 }
 
+void set_class(int fd)
+{
+    int class = setting_number("TEST_CLASS", 0);
+    CHECK_OK(setsockopt(fd, IPPROTO_IP, IP_TOS, &class, sizeof class));
+}
+
 int listen_at(const struct address *address)
 {
     int listener = CHECK_OK(socket(AF_INET, SOCK_STREAM, 0));
+    set_class(listener);
     CHECK_OK(bind(listener, SOCKADDR(address), address->length));
     CHECK_OK(listen(listener, SOMAXCONN));
     setlinebuf(stdout);
@@ -32,6 +39,23 @@ void round_trip(struct pair *pair)
     end_receive(&pair->server, PING);
     end_send(&pair->server, PING);
     end_receive(&pair->client, PING);
+}
+
+void keep_busy(struct pair *pair)
+{
+    for (int round = 0; round < 300; round++)
+        round_trip(pair);
+}
+
+long pinned_kib(void)
+{
+    FILE *status = fopen("/proc/self/status", "re");
+    CHECK(status);
+    long pinned = -1;
+    for (char line[256]; fgets(line, sizeof line, status);)
+        sscanf(line, "VmPin: %ld", &pinned);
+    CHECK_EQ(fclose(status), 0);
+    return CHECK_OK(pinned);
 }
 
 void fork_briefly(void)

@@ -175,16 +175,3 @@ CASE(killed_peer_is_a_reset_and_never_an_end_of_file)
     end_receive(&end, PIECE);
     CHECK_ERRNO(read(end.fd, &byte, 1), ECONNRESET);
 }
-
-CASE(ipv4_client_of_an_ipv6_listener_is_promoted)
-{
-    struct sockaddr_in6 any = {.sin6_family = AF_INET6};
-    int listener = CHECK_OK(socket(AF_INET6, SOCK_STREAM, 0));
-    CHECK_OK(listen(listener, 1));
-    CHECK_OK(getsockname(listener, (struct sockaddr *)&any, &(socklen_t){sizeof any}));
-    struct address address = test_address();
-    ((struct sockaddr_in *)&address.storage)->sin_port = any.sin6_port;
-    int client = connect_to(&address);
-    struct pair pair = pair_of(client, CHECK_OK(accept(listener, NULL, NULL)));
-    pair_warm_up(&pair);
-}

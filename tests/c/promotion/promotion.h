@@ -16,6 +16,9 @@ enum { PING = 16, PIECE = 16 * 1024 };
 /* An IPv4 address and a port, as a role gets them. */
 struct address address_from(const char *host, const char *port);
 
+/* Sets IP_TOS to TEST_CLASS. */
+void set_class(int fd);
+
 /* Listens there, and says so on standard output. */
 int listen_at(const struct address *address);
 
@@ -23,6 +26,11 @@ int listen_at(const struct address *address);
 struct end end_of(int fd, bool is_client);
 
 void round_trip(struct pair *pair);
+
+long pinned_kib(void);
+
+/* Plays ping-pong for longer than a connection needs to count as busy. */
+void keep_busy(struct pair *pair);
 
 /* Forks a child that ends at once, which takes every connection off RDMA. */
 void fork_briefly(void);

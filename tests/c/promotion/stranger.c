@@ -3,7 +3,9 @@
 
 #include "promotion.h"
 
-enum { MESSAGE = 32, OFFER = 1, AGREE = 2, ECHO = 4, RING = 4096, RECEIVES = 16 };
+enum { MESSAGE = 32, KEY = 16, TOKEN = 15, RING = 4096, RECEIVES = 64 };
+enum { OFFER = 1, AGREE = 2, ECHO = 4 };
+enum { PROOF = 1, END = 5 };
 
 struct buffer {
     uint64_t address;
@@ -82,12 +84,6 @@ static void tell(const uint8_t message[MESSAGE])
     stranger.target.address += MESSAGE;
 }
 
-static void keep_busy(struct pair *pair)
-{
-    for (int round = 0; round < 300; round++)
-        round_trip(pair);
-}
-
 /* A connection whose client is listening on RDMA. The option keeps its server from dialling. */
 static struct pair listening_pair(void)
 {
@@ -107,6 +103,25 @@ static void expect_undisturbed(struct pair *pair)
         CHECK_EQ(stranger.ring[i], 0);
 }
 
+static bool has_message(size_t number)
+{
+    return ((volatile uint8_t *)stranger.ring)[number * MESSAGE] != 0;
+}
+
+/* Offers a proof at `offset`. Meanwhile only the client writes, so the offset stays ahead. */
+static const uint8_t *obtain_key(struct pair *pair, uint64_t offset)
+{
+    uint8_t offer[MESSAGE] = {OFFER};
+    memcpy(offer + 1, &(uint64_t){htobe64(offset)}, sizeof offset);
+    tell(offer);
+    while (!has_message(0)) {
+        end_send(&pair->client, PING);
+        end_receive(&pair->server, PING);
+    }
+    CHECK_EQ(stranger.ring[0], AGREE);
+    return stranger.ring + 1;
+}
+
 CASE(stranger_without_a_token_gets_nothing)
 {
     struct pair pair = listening_pair();
@@ -116,21 +131,59 @@ CASE(stranger_without_a_token_gets_nothing)
     expect_undisturbed(&pair);
 }
 
-/* A token or key of an earlier link is as good as a guess: each link draws its own. */
 CASE(stranger_with_a_wrong_token_gets_nothing)
 {
     struct pair pair = listening_pair();
     CHECK(dial(&pair, 0xd0, 0));
-    uint8_t offer[MESSAGE] = {OFFER};
-    uint64_t offset = htobe64(pair.server.out.offset + 1000 * PING);
-    memcpy(offer + 1, &offset, sizeof offset);
-    tell(offer);
-    while (*(volatile uint8_t *)stranger.ring == 0)
-        round_trip(&pair);
-    CHECK_EQ(stranger.ring[0], AGREE);
+    obtain_key(&pair, pair.server.out.offset + 1000 * PING);
     uint8_t echo[MESSAGE] = {ECHO};
     memcpy(echo + 1, stranger.ring + 1, 15);
     tell(echo);
     for (int turn = 0; turn < 4; turn++)
         expect_undisturbed(&pair);
+}
+
+/* The whole handshake as docs/promotion.md has it, by somebody who does hold the server's socket.
+ * Leaves its last two messages in `transcript`. */
+static void shake_hands(struct pair *pair, uint8_t transcript[2][MESSAGE])
+{
+    uint8_t header[MESSAGE] = {[KEY] = PROOF}, answer[MESSAGE];
+    CHECK(dial(pair, 0xd0, 0));
+    memcpy(header, obtain_key(pair, pair->server.out.offset), KEY);
+    memcpy(header + MESSAGE - 2, &(uint16_t){rdma_get_src_port(stranger.id)}, 2);
+    CHECK_EQ(write(pair->server.fd, header, MESSAGE), MESSAGE);
+
+    transcript[0][0] = AGREE;
+    memset(transcript[0] + 1, 0x5a, KEY);
+    for (size_t next = 1; recv(pair->server.fd, answer, MESSAGE, MSG_DONTWAIT) != MESSAGE;)
+        if (has_message(next) && stranger.ring[next++ * MESSAGE] == OFFER)
+            tell(transcript[0]);
+    CHECK(memcmp(answer, transcript[0] + 1, KEY) == 0 && answer[KEY] == PROOF);
+    transcript[1][0] = ECHO;
+    memcpy(transcript[1] + 1, answer + KEY + 1, TOKEN);
+    tell(transcript[1]);
+    while (path_info(pair->client.fd).path != PATH_RDMA)
+        CHECK_EQ(poll(&(struct pollfd){pair->client.fd, POLLIN, 0}, 1, 1), 0);
+
+    CHECK_OK(rdma_disconnect(stranger.id));
+    CHECK_EQ(recv(pair->server.fd, answer, MESSAGE, MSG_WAITALL), MESSAGE);
+    CHECK_EQ(answer[KEY], END);
+    header[KEY] = END;
+    CHECK_EQ(write(pair->server.fd, header, MESSAGE), MESSAGE);
+}
+
+CASE(stranger_with_a_replayed_token_gets_nothing)
+{
+    struct pair pair = listening_pair();
+    uint8_t transcript[2][MESSAGE] = {0};
+    shake_hands(&pair, transcript);
+    for (size_t first = 0; first < 2; first++) {
+        memset(&stranger, 0, sizeof stranger);
+        do
+            keep_busy(&pair);
+        while (!dial(&pair, 0xd0, 0));
+        obtain_key(&pair, 2 * MESSAGE + pair.server.out.offset);
+        tell(transcript[first]);
+        expect_undisturbed(&pair);
+    }
 }

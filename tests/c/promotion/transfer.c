@@ -1,4 +1,5 @@
 /* Verified transfers between two processes, which may be on two machines. */
+#include <netinet/tcp.h>
 #include <sys/epoll.h>
 
 #include "promotion.h"
@@ -33,7 +34,9 @@ static struct end connect_to_echo(char **arguments)
 {
     struct address address = address_from(arguments[0], arguments[1]);
     setlinebuf(stdout);
-    return (struct end){.fd = connect_to(&address)};
+    int fd = connect_to(&address);
+    set_class(fd);
+    return (struct end){.fd = fd};
 }
 
 static bool is_on_rdma(const struct end *end)
@@ -87,10 +90,13 @@ ROLE(steady)
 {
     signal(SIGUSR1, stop);
     struct end end = connect_to_echo(arguments);
+    unsigned patience = setting_number("TEST_USER_TIMEOUT_MS", 0);
+    CHECK_OK(setsockopt(end.fd, IPPROTO_TCP, TCP_USER_TIMEOUT, &patience, sizeof patience));
     for (int piece = 0; !is_told_to_stop; piece++) {
         push(&end, PIECE);
-        if (piece % 32 == 0)
-            printf("path %u\n", path_info(end.fd).path);
+        struct path_info info = path_info(end.fd);
+        if (piece % 8 == 0)
+            printf("path %u reason=%s\n", info.path, info.reason);
     }
     finish(&end);
 }
@@ -114,6 +120,6 @@ ROLE(crowd)
             promoted += is_on_rdma(&ends[i]);
         }
     }
-    printf("%d on RDMA\n", promoted);
+    printf("%d on RDMA, %ld KiB pinned\n", promoted, pinned_kib());
     free(ends);
 }

@@ -5,6 +5,7 @@
 #include <sys/socket.h>
 
 #include "support/check.h"
+#include "support/path.h"
 
 /* Default buffers hold this much, however it is cut up, without the reader's help. */
 enum { SURE_CAPACITY = 24 * 1024, LEAST_LOAD_OF_A_SEND = 64 };
@@ -20,6 +21,13 @@ uint64_t model_unread(const struct model *model, unsigned end)
 bool model_send_returns(const struct model *model, unsigned end, size_t size)
 {
     return OUTBOUND->finished || OUTBOUND->load + size <= SURE_CAPACITY;
+}
+
+bool model_has_room_now(const struct model *model, unsigned end, size_t size)
+{
+    /* As between hosts, the room that a reader makes takes time to reach the writer. */
+    bool may_lag = path_is_promoted_rdma() && OUTBOUND->has_been_crowded;
+    return !model->may_be_reset && !may_lag && model_send_returns(model, end, size);
 }
 
 bool model_receive_returns(const struct model *model, unsigned end)
@@ -63,8 +71,9 @@ void model_saw_send(struct model *model, unsigned end, size_t size, ssize_t resu
             CHECK_EQ(result, -EPIPE);
         return;
     }
-    if (!model->may_be_reset && model_send_returns(model, end, size))
+    if (model_has_room_now(model, end, size))
         CHECK_EQ(result, size);
+    flow->has_been_crowded |= !model_send_returns(model, end, size);
     if (result == -EAGAIN)
         return;
     CHECK_GE(result, size > 0);

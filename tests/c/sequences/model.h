@@ -13,6 +13,7 @@
 struct flow {
     uint64_t sent, arrived, received;
     uint64_t load; /* buffer space used since the flow was last empty */
+    bool has_been_crowded; /* a send has gone beyond what buffers are sure to hold */
     bool finished, finish_arrived;
 };
 
@@ -38,6 +39,9 @@ struct model {
 };
 
 uint64_t model_unread(const struct model *model, unsigned end);
+
+/* Whether a non-blocking send is sure to be taken whole. */
+bool model_has_room_now(const struct model *model, unsigned end, size_t size);
 
 /* Whether a blocking call is sure to return without help from the other end. */
 bool model_send_returns(const struct model *model, unsigned end, size_t size);

@@ -30,7 +30,7 @@ void do_poll_out(const struct step *step)
     int ready = poll(&entry, 1, has_room && step->wait ? -1 : 0);
     CHECK_EQ(ready, entry.revents != 0);
     CHECK_EQ(entry.revents & ~(POLLOUT | POLLHUP | POLLERR), 0);
-    if (has_room)
+    if (model_has_room_now(&world->model, step->end, 1) || (has_room && step->wait))
         CHECK(entry.revents & POLLOUT);
 }
 

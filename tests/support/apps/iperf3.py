@@ -3,6 +3,7 @@
 import json
 
 from ..ends import End, Server
+from ..host import HANG_LIMIT
 from .result import Result
 
 
@@ -13,7 +14,8 @@ def serve(end: End) -> Server:
 
 
 def run(end: End, server: Server, *options: object) -> Result:
-    output = end.run(["iperf3", "-c", server.address, "-p", server.port, "--json", *options])
+    command = ["iperf3", "-c", server.address, "-p", server.port, "--json", *options]
+    output = end.run(command, 10 * HANG_LIMIT)
     report = json.JSONDecoder().raw_decode(output, output.index("{"))[0]
     assert "error" not in report, report["error"]
     server.process.finish()

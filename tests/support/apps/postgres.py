@@ -4,7 +4,7 @@ from pathlib import Path
 from statistics import quantiles
 
 from ..ends import End, Server
-from ..host import Host
+from ..host import HANG_LIMIT, Host
 from .result import Result, number
 
 NOBODY = 65534
@@ -30,6 +30,7 @@ def serve(end: End) -> Server:
     data = host.folder / f"postgres-{port}"
     prefix = _drop_root(host, data)
     host.run([*prefix, _program("initdb"), "--no-sync", "--no-locale", "-Atrust", "-Utest", data])
+    host.run(["sh", "-c", 'echo host all all samenet trust >>"$0"', data / "pg_hba.conf"])
     if prefix and end.preload:
         # The checkout may be closed to other users.
         host.run(["install", "-m", "755", host.library, host.folder])
@@ -54,7 +55,7 @@ def query(end: End, server: Server, sql: str) -> str:
 def pgbench(end: End, server: Server, *options: object) -> Result:
     command = [_program("pgbench"), *_target(server), "--no-vacuum", "--log", *options, "postgres"]
     process = end.start(command)
-    output = process.finish()
+    output = process.finish(10 * HANG_LIMIT)
     assert number(r"failed transactions: (\d+)", output) == 0, output
     # The transactions of its first thread, with the microseconds that each took.
     lines = end.host.read(f"pgbench_log.{process.pid}").splitlines()

@@ -150,7 +150,8 @@ impl World {
                 require(!from.is_down && !to.is_down)?;
                 if from.undelivered.get(from.arrived)?.is_empty() {
                     to.marks += 1;
-                    return Some(drop(from.undelivered.remove(from.arrived)));
+                    from.undelivered.remove(from.arrived);
+return Some(());
                 }
                 let message = &from.undelivered[from.arrived];
                 to.ring.extend(message);

@@ -1,0 +1,122 @@
+/* Which connections are promoted, what they cost, and why the others are not. */
+#include <fcntl.h>
+#include <sys/epoll.h>
+#include <sys/resource.h>
+#include <sys/sendfile.h>
+
+#include "promotion.h"
+
+CASE(ipv4_client_of_an_ipv6_listener_is_promoted)
+{
+    struct sockaddr_in6 any = {.sin6_family = AF_INET6};
+    int listener = CHECK_OK(socket(AF_INET6, SOCK_STREAM, 0));
+    CHECK_OK(listen(listener, 1));
+    CHECK_OK(getsockname(listener, (struct sockaddr *)&any, &(socklen_t){sizeof any}));
+    struct address address = test_address();
+    ((struct sockaddr_in *)&address.storage)->sin_port = any.sin6_port;
+    int client = connect_to(&address);
+    struct pair pair = pair_of(client, CHECK_OK(accept(listener, NULL, NULL)));
+    pair_warm_up(&pair);
+}
+
+static void warm_up_together(struct pair *pairs, size_t count)
+{
+    for (size_t promoted = 0; promoted < count;) {
+        promoted = 0;
+        for (size_t i = 0; i < count; i++) {
+            round_trip(&pairs[i]);
+            promoted += path_fast_received(pairs[i].client.fd) > 0;
+        }
+    }
+    for (size_t i = 0; i < count; i++)
+        CHECK_PATH(pairs[i].client.fd);
+}
+
+CASE(connections_from_one_client_port_are_all_promoted)
+{
+    struct pair pairs[4];
+    struct address source = test_address();
+    for (size_t i = 0; i < sizeof pairs / sizeof *pairs; i++) {
+        struct address server;
+        int listener = listener_open(&server), client = test_socket(0);
+        CHECK_OK(setsockopt(client, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)));
+        CHECK_OK(bind(client, SOCKADDR(&source), source.length));
+        CHECK_OK(getsockname(client, SOCKADDR(&source), &source.length));
+        CHECK_OK(connect(client, SOCKADDR(&server), server.length));
+        pairs[i] = pair_of(client, CHECK_OK(accept(listener, NULL, NULL)));
+    }
+    warm_up_together(pairs, sizeof pairs / sizeof *pairs);
+}
+
+/* devices ADDRESS ADDRESS: one process has a connection on each of two devices. */
+ROLE(devices)
+{
+    struct pair pairs[2];
+    for (int i = 0; i < 2; i++) {
+        CHECK_OK(setenv("TEST_ADDRESS", arguments[i], true));
+        pairs[i] = pair_connect();
+    }
+    warm_up_together(pairs, 2);
+}
+
+CASE(cold_connection_pins_nothing_and_a_promoted_one_little)
+{
+    struct pair pair = pair_connect();
+    for (int round = 0; round < 10; round++)
+        round_trip(&pair);
+    CHECK_EQ(pinned_kib(), 0);
+    pair_warm_up(&pair);
+    CHECK_GT(pinned_kib(), 0);
+    CHECK_LE(pinned_kib(), 2 * 256);
+}
+
+static void expect_reason(struct pair *pair, int fd, const char *reason)
+{
+    keep_busy(pair);
+    struct path_info info = path_info(fd);
+    if (info.path != PATH_TCP || strcmp(info.reason, reason) != 0)
+        FAIL("on path %u for the reason '%s', not '%s'", info.path, info.reason, reason);
+}
+
+CASE(low_memlock_keeps_a_connection_on_tcp_until_it_is_raised)
+{
+    struct rlimit limit;
+    CHECK_OK(getrlimit(RLIMIT_MEMLOCK, &limit));
+    CHECK_OK(setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){64 * 1024, limit.rlim_max}));
+    struct pair pair = pair_connect();
+    expect_reason(&pair, pair.client.fd, "memlock");
+    expect_reason(&pair, pair.server.fd, "memlock");
+    CHECK_OK(setrlimit(RLIMIT_MEMLOCK, &limit));
+    pair_warm_up(&pair);
+}
+
+CASE(polled_epoll_set_keeps_its_sockets_on_tcp)
+{
+    struct pair pair = pair_connect();
+    int set = CHECK_OK(epoll_create1(0));
+    CHECK_OK(epoll_ctl(set, EPOLL_CTL_ADD, pair.server.fd, &(struct epoll_event){EPOLLIN, {0}}));
+    CHECK_EQ(poll(&(struct pollfd){set, POLLIN, 0}, 1, 0), 0);
+    expect_reason(&pair, pair.server.fd, "unseen-wait");
+}
+
+/* Only the kernel knows what to make of a file that cannot be read at an offset. */
+CASE(sending_a_special_file_returns_to_tcp)
+{
+    struct pair pair = pair_fast();
+    CHECK_ERRNO(sendfile(pair.client.fd, CHECK_OK(epoll_create1(0)), NULL, 1), EINVAL);
+    expect_reason(&pair, pair.client.fd, "special-file");
+}
+
+/* The connection manager refuses every command on a channel that was opened under other ids. */
+CASE(connections_outlive_a_change_of_user)
+{
+    struct pair pair = pair_fast();
+    pair_leave_unread(&pair, PING);
+    CHECK_OK(setgid(65534));
+    CHECK_OK(setuid(65534));
+    pair_warm_up(&pair);
+    struct pair later = pair_fast();
+    fork_briefly();
+    pair_warm_up(&pair);
+    pair_warm_up(&later);
+}

@@ -1,0 +1,98 @@
+"""A connection that began on TCP carries on wherever TCP would, whatever happens to RDMA."""
+
+import re
+import time
+
+import pytest
+
+from support.ends import End
+from support.network import changed, dropping_rdma, impaired, link_down, without_device
+from support.promotion import LONG, RDMA, TCP, Echo, Steady
+from support.suites import Suite
+
+FAULTS = Suite("faults")
+
+pytestmark = pytest.mark.usefixtures("roce", "guests")
+
+
+@pytest.fixture
+def transfer(promoting):
+    """On RDMA at the start. At the end every byte has come back, and the server is content."""
+    server = Echo(promoting.server)
+    client = Steady(promoting.client, server)
+    client.wait_for(RDMA)
+    yield client
+    client.finish()
+    server.process.finish()
+
+
+def test_loss_delay_and_reordering(rdma_host, rdma_peer, transfer, full):
+    netem = "loss 1% delay 1ms reorder 2%"
+    with impaired(rdma_host, netem), impaired(rdma_peer, netem):
+        for _ in range(40 if full else 3):
+            transfer.wait_for(RDMA)
+
+
+def test_an_outage(rdma_peer, transfer, full):
+    with link_down(rdma_peer):
+        time.sleep(30 if full else 1)
+    transfer.wait_for(RDMA)
+
+
+def test_a_fabric_that_begins_to_drop_rdma_but_passes_tcp(rdma_host, transfer):
+    with dropping_rdma(rdma_host):
+        for _ in range(3):
+            transfer.wait_for_progress()
+
+
+@pytest.mark.parametrize("where", ["server", "client"])
+def test_a_device_is_removed_and_comes_back(promoting, transfer, where):
+    with without_device(getattr(promoting, where).host):
+        for _ in range(3):
+            transfer.wait_for_progress()
+    transfer.wait_for(RDMA)
+
+
+def test_a_device_appears_later(promoting):
+    with without_device(promoting.client.host):
+        client = Steady(promoting.client, Echo(promoting.server))
+        client.wait_for(TCP, "peer-not-local")
+    client.wait_for(RDMA)
+    client.finish()
+
+
+def test_an_address_without_a_device(promoting):
+    host = promoting.client.host
+    add = "ip link add bare type dummy; ip address add 198.51.100.2/24 dev bare; ip link set bare up"
+    with changed(host, add, "ip link delete bare"):
+        end = End(host, host.preload(RSRS_TRANSPORTS="rdma"))
+        client = Steady(end, Echo(end, address="198.51.100.2"))
+        client.wait_for(TCP, "rdma-unreachable")
+        client.finish()
+
+
+def test_a_peer_that_loses_power_is_a_timeout_as_on_tcp(promoting):
+    patience = ["env", "TEST_USER_TIMEOUT_MS=2000"]
+    client = Steady(promoting.client, Echo(promoting.server), patience)
+    client.wait_for(RDMA)
+    with impaired(promoting.server.host, "loss 100%"):
+        assert client.process.wait() != 0
+    assert "ETIMEDOUT" in client.process.output
+
+
+def test_tcp_stays_in_use_so_that_firewalls_remember_it(promoting, transfer):
+    def segments():
+        report = promoting.client.host.run(["ss", "-Hti", "dst", promoting.server.host.address])
+        return re.findall(r"data_segs_out:(\d+)", report)
+
+    transfer.wait_for(RDMA)
+    before = segments()
+    transfer.process.wait_until(lambda: segments() != before, "another TCP segment")
+    transfer.wait_for(RDMA)
+
+
+def test_dying_peers(rdma_host, full):
+    cases = FAULTS.tagged("dying") if full else ["killed_at_random_moments"]
+    settings = {"TEST_KILLS": 200 if full else 8, "TEST_HANG_SECONDS": LONG}
+    env = rdma_host.preload(RSRS_TRANSPORTS="rdma", RSRS_PROMOTE_AFTER=4, **settings).env
+    print(FAULTS.run(rdma_host, *cases, path="rdma", env=env, timeout=2 * LONG))
