@@ -81,7 +81,7 @@ def test_memcached_with_four_threads(ends, host):
     options = ["-l", host.address, "-p", port, "-t", 4, "-u", getpass.getuser()]
     server = ends.server.serve(["memcached", *options], port)
     client = [sys.executable, programs.PROGRAMS / "memcached_client.py", host.address, port]
-    assert ends.client.run(client) == "verified\n"
+    assert ends.client.run([*client, 8, 500]) == "verified\n"
     ends.assert_local_path()
     assert server.process.stop() == 0
 

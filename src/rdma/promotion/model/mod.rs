@@ -38,20 +38,24 @@ struct Search<'a> {
 }
 
 impl Search<'_> {
-    fn explore(&mut self, world: &World, faults_left: u8) {
-        let own = digest(world);
+    fn explore(&mut self, world: &World, own: u64, faults_left: u8) {
         if !self.seen.insert(own ^ u64::from(faults_left)) {
             return;
         }
         self.has_used_rdma |= world.has_used_rdma;
         let faults = if faults_left == 0 { &[] } else { self.faults };
         let mut can_go_on = false;
+        // An impossible step changes nothing, so its copy serves the next.
+        let mut copy = None;
         for (side, &step) in (0..2).flat_map(|side| INEVITABLE.iter().chain(faults).map(move |step| (side, step))) {
-            let (mut next, is_fault) = (world.clone(), !INEVITABLE.contains(&step));
+            let (mut next, is_fault) = (copy.take().unwrap_or_else(|| world.clone()), !INEVITABLE.contains(&step));
             self.trail.0.push((side, step));
-            if next.step(side, step).is_some() && digest(&next) != own {
-                can_go_on |= !is_fault;
-                self.explore(&next, faults_left - u8::from(is_fault));
+            match next.step(side, step).map(|()| digest(&next)).filter(|&next| next != own) {
+                Some(digest) => {
+                    can_go_on |= !is_fault;
+                    self.explore(&next, digest, faults_left - u8::from(is_fault));
+                }
+                None => copy = Some(next),
             }
             self.trail.0.pop();
         }
@@ -81,7 +85,7 @@ fn settle(world: &mut World) {
 fn explore(mut world: World, goals: [u8; 2], faults: &[Step], count: u8) {
     world.ends.iter_mut().zip(goals).for_each(|(end, goal)| end.goal += goal);
     let mut search = Search { faults, seen: HashSet::new(), trail: Trail(Vec::new()), has_used_rdma: false };
-    search.explore(&world, count);
+    search.explore(&world, digest(&world), count);
     assert!(search.has_used_rdma);
     println!("{} states", search.seen.len());
 }

@@ -116,7 +116,7 @@ impl World {
         })
     }
 
-    /// `None` if the step is not possible now.
+    /// `None` if the step is not possible now, and has changed nothing.
     pub fn step(&mut self, side: usize, step: Step) -> Option<()> {
         let [first, second] = &mut self.ends;
         let (end, peer) = if side == 0 { (first, second) } else { (second, first) };
@@ -125,13 +125,20 @@ impl World {
         if ![TcpArrives, TcpDrains].contains(&step) {
             require(is_running)?;
         }
+        require(match step {
+            Send => end.life == Life::Open && end.sent < end.goal && !end.tcp.is_reset,
+            Receive => !end.has_finished,
+            Leave => end.session.link().is_some(),
+            Stalls | Exercise => end.session.sends_fast(),
+            Shutdown => end.life == Life::Open,
+            _ => true,
+        })?;
         if [Send, Receive, Tend, Leave, Stalls, Exercise, Shutdown, Close].contains(&step) {
             end.session.tend(&mut end.tcp);
         }
         match step {
             Tend => {}
             Send => {
-                require(end.life == Life::Open && end.sent < end.goal && !end.tcp.is_reset)?;
                 let outcome = end.session.send(&mut end.tcp, &mut Source::from_slice(&[byte(side, end.sent)]));
                 end.sent += u8::from(outcome.is_ok());
                 self.has_used_rdma |= outcome == Ok(true);
@@ -139,10 +146,7 @@ impl World {
                     end.session.grant_ration();
                 }
             }
-            Receive => {
-                require(!end.has_finished)?;
-                end.receive(side, peer, self.is_damaged);
-            }
+            Receive => end.receive(side, peer, self.is_damaged),
             TcpArrives if end.tcp.flight.is_empty() => peer.tcp.has_fin |= end.life != Life::Open,
             TcpArrives => peer.tcp.received.extend(end.tcp.flight.remove(0)),
             RdmaArrives => {
@@ -151,7 +155,7 @@ impl World {
                 if from.undelivered.get(from.arrived)?.is_empty() {
                     to.marks += 1;
                     from.undelivered.remove(from.arrived);
-return Some(());
+                    return Some(());
                 }
                 let message = &from.undelivered[from.arrived];
                 to.ring.extend(message);
@@ -168,10 +172,7 @@ return Some(());
                 let link = end.session.link()?;
                 (link.is_down, link.is_peer_closed) = (true, peer.said_goodbye);
             }
-            Leave => {
-                end.session.link()?;
-                end.session.leave(&mut end.tcp);
-            }
+            Leave => end.session.leave(&mut end.tcp),
             Relink => {
                 let is_free = |end: &mut End| end.life == Life::Open && end.session.link().is_none();
                 require(side == 0 && is_free(end) && is_free(peer))?;
@@ -180,13 +181,12 @@ return Some(());
             LinkFails => end.session.link()?.sever(),
             WindowShuts => end.session.is_promoted().then(|| end.session.link())??.is_shut = true,
             WindowOpens => end.session.link()?.is_shut = false,
-            Stalls => require(end.session.sends_fast()).map(|()| end.session.bypass(&mut end.tcp))?,
+            Stalls => end.session.bypass(&mut end.tcp),
             Exercise => end.session.exercise_tcp(&mut end.tcp),
             TcpFills => end.tcp.is_full = true,
             TcpDrains => end.tcp.is_full = false,
             OfferTimesOut => end.session.retry_offer(true),
             Shutdown => {
-                require(end.life == Life::Open)?;
                 end.session.finish_sending(&mut end.tcp);
                 end.life = Life::Shut;
             }
