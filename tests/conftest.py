@@ -13,8 +13,9 @@ from pathlib import Path
 
 import pytest
 
-from support import guests
 from support.agent import Agent
+from support.ends import Ends
+from support.guests import Machine, boot
 from support.host import Host
 from support.project import LIBRARY
 from support.suites import SOURCES, build_suites
@@ -113,12 +114,12 @@ def host(request, local_agent, library):
 @pytest.fixture(scope="session")
 def rdma_machines(pytestconfig, local_agent, library):
     if address := pytestconfig.getoption("rdma_address"):
-        machine = guests.Machine(local_agent, address, pytestconfig.getoption("rdma_address6"))
+        machine = Machine(local_agent, address, pytestconfig.getoption("rdma_address6"))
         yield machine, machine
         return
     if SOURCES.exists():
         build_suites()
-    with guests.boot(pytestconfig.getoption("rdma_device")) as machines:
+    with boot(pytestconfig.getoption("rdma_device")) as machines:
         yield machines
 
 
@@ -132,3 +133,23 @@ def rdma_host(request, rdma_machines, library):
 def rdma_peer(request, rdma_machines, library):
     """The other end of `rdma_host`'s cable; with a real device, the same machine."""
     yield from _lend(request, rdma_machines[1].host(library))
+
+
+@pytest.fixture
+def roce(pytestconfig):
+    if pytestconfig.getoption("rdma_device") == "siw":
+        pytest.skip("needs RoCE")
+
+
+@pytest.fixture
+def guests(pytestconfig):
+    if pytestconfig.getoption("rdma_address"):
+        pytest.skip("changes the network or its user, so it needs the two guests")
+
+
+@pytest.fixture
+def promoting(rdma_host, rdma_peer):
+    """Two ends whose busy connections move to RDMA."""
+    # Two guests need no settings. On one machine, shared memory would come first.
+    settings = {"RSRS_TRANSPORTS": "rdma"} if rdma_host.address == rdma_peer.address else {}
+    return Ends.on(rdma_host, rdma_peer, "both", **settings)

@@ -1,4 +1,4 @@
-//! The RDMA state of one process. A forked child abandons its parent's and starts afresh.
+//! The RDMA state of one process. It starts afresh in a forked child, and after a change of user.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
@@ -14,8 +14,10 @@ use crate::sys::log::info;
 use crate::sys::verbs::{self, Library, sysfs};
 use crate::sys::{Errno, Result};
 
-/// The first of a chain that has one host for each forebear that used RDMA. The last is this process's.
+/// The first of a chain: the hosts of forebears that used RDMA, and then this process's. The last is current.
 static FIRST: OnceBox<Host> = OnceBox::new();
+/// Each costs a copy of librdmacm, and threads that differ in their credentials would make them for ever.
+const MOST_OWN_HOSTS: usize = 4;
 
 #[derive(Default)]
 pub struct Host {
@@ -25,6 +27,8 @@ pub struct Host {
     library: Lock<Option<std::result::Result<&'static Library, String>>>,
     worker: Lock<Worker>,
     inherited: AtomicBool,
+    /// It serves only the connections that it has.
+    retired: AtomicBool,
     successor: OnceBox<Host>,
 }
 
@@ -46,7 +50,7 @@ impl Worker {
 impl Host {
     fn slot() -> &'static OnceBox<Self> {
         let mut slot = &FIRST;
-        while let Some(host) = slot.get().filter(|host| host.is_inherited()) {
+        while let Some(host) = slot.get().filter(|host| host.is_inherited() || host.retired.load(Ordering::Relaxed)) {
             slot = &host.successor;
         }
         slot
@@ -54,6 +58,21 @@ impl Host {
 
     pub fn current() -> &'static Self {
         Self::slot().get_or_init(Box::default)
+    }
+
+    /// This process's hosts, oldest first.
+    pub fn own() -> impl Iterator<Item = &'static Self> {
+        std::iter::successors(FIRST.get(), |host| host.successor.get()).filter(|host| !host.is_inherited())
+    }
+
+    /// The host for a new connection or listener.
+    pub fn usable() -> &'static Self {
+        let host = Self::current();
+        let library = host.library.lock().as_ref().and_then(|library| library.as_ref().ok().copied());
+        if library.is_some_and(Library::was_opened_by_another_user) && Self::own().count() < MOST_OWN_HOSTS {
+            host.retired.store(true, Ordering::Relaxed);
+        }
+        Self::current()
     }
 
     pub fn is_inherited(&self) -> bool {
@@ -105,9 +124,7 @@ impl Host {
 /// At exit: closes every stream, waits until accepted bytes and disconnect messages have completed or the
 /// peer has stalled for too long, and joins the service thread. Other threads may still be inside calls.
 pub fn finish() {
-    if let Some(host) = Host::slot().get() {
-        host.finish();
-    }
+    Host::own().for_each(Host::finish);
 }
 
 /// Whether there is a device, and libraries to use it with. If not, the reason is logged.
@@ -117,8 +134,8 @@ pub fn has_device() -> bool {
 
 /// In a forked child, once the locks that were held across the fork are free again.
 pub fn forget_after_fork() {
-    if let Some(host) = Host::slot().get() {
-        host.abandon();
+    if Host::own().next().is_some() {
+        Host::own().for_each(Host::abandon);
         verbs::close_inherited();
     }
 }

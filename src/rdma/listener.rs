@@ -22,7 +22,7 @@ pub struct Listener {
 
 impl Listener {
     pub fn bind(address: SocketAddr, backlog: u32, options: &Options, observer: Arc<dyn Observer>) -> Result<Self> {
-        let host = Host::current();
+        let host = Host::usable();
         let library = host.library()?;
         let lease = Arc::new(host.lease()?);
         let (token, queue) = (lease.service.new_token(), Arc::new(AcceptQueue::new(backlog, options, observer)));

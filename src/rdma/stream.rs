@@ -26,7 +26,7 @@ impl Stream {
 
     /// Starts a connect, which ends within a deadline. ENODEV means that RDMA is not available.
     pub fn connect(local: Option<SocketAddr>, remote: SocketAddr, options: &Options) -> Result<Self> {
-        cm::connect(Host::current(), local, remote, options).map(Self)
+        cm::connect(Host::usable(), local, remote, options).map(Self)
     }
 
     /// In a forked child the connection is the parent's, and its lock may be held by a thread that is gone.

@@ -31,6 +31,11 @@ class Suite:
         assert names, f"the suite {self.name} has no cases"
         return names
 
+    def tagged(self, tag: str) -> list[str]:
+        names = subprocess.check_output([self.binary, "--list", tag], text=True).split()
+        assert names, f"no case of {self.name} is tagged {tag}"
+        return names
+
     def run(
         self,
         host: Host,

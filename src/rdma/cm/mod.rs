@@ -47,7 +47,7 @@ pub fn is_iwarp(local: IpAddr) -> bool {
         return false;
     }
     let ask_the_manager = || {
-        let library = Host::current().library()?;
+        let library = Host::usable().library()?;
         library.refresh_devices()?;
         let id = Id::new(&Arc::new(EventChannel::new(library)?), 0)?;
         id.bind((local, 0).into()).map(|()| id.is_iwarp())

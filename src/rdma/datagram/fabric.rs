@@ -102,7 +102,7 @@ impl Fabric {
 
     fn channel(&mut self, set: BorrowedFd) -> Result<Arc<EventChannel>> {
         if self.channel.is_none() && settings().transports.rdma {
-            let library = Host::current().library()?;
+            let library = Host::usable().library()?;
             library.refresh_devices()?;
             let channel = EventChannel::new(library)?;
             watch(set, channel.fd())?;

@@ -14,7 +14,8 @@ pub struct Permit(&'static Host);
 
 impl Permit {
     pub fn take() -> Option<Self> {
-        let (host, limit) = (Host::current(), getrlimit(Resource::Memlock).current.unwrap_or(u64::MAX));
+        let host = Host::own().next().unwrap_or_else(Host::current);
+        let limit = getrlimit(Resource::Memlock).current.unwrap_or(u64::MAX);
         let add = |links: u64| (links < limit / 2 / PINNED).then_some(links + 1);
         host.promoted_links.fetch_update(Relaxed, Relaxed, add).ok().map(|_| Self(host))
     }

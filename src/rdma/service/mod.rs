@@ -117,7 +117,9 @@ impl Service {
             Some(manager) => manager,
             None => {
                 let manager = Manager::new(library)?;
-                epoll::add(&self.epoll, manager.channel(), EventData::new_u64(MANAGER as u64), EventFlags::IN)?;
+                // By edge, since a change of user leaves the channel readable and impossible to read.
+                let flags = EventFlags::IN | EventFlags::ET;
+                epoll::add(&self.epoll, manager.channel(), EventData::new_u64(MANAGER as u64), flags)?;
                 slot.insert(manager)
             }
         };

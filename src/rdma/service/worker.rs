@@ -27,12 +27,13 @@ struct Timer {
 
 pub struct Worker {
     service: Arc<Service>,
+    has_events_left: bool,
     timers: BTreeMap<Token, Timer>,
 }
 
 impl Worker {
     pub fn new(service: Arc<Service>) -> Self {
-        Self { service, timers: BTreeMap::new() }
+        Self { service, has_events_left: false, timers: BTreeMap::new() }
     }
 
     pub fn run(mut self) {
@@ -40,7 +41,7 @@ impl Worker {
             let mut due = self.wait();
             let _at_work = AT_WORK.lock();
             // First, so that an answer that has arrived beats its deadline.
-            if due.contains(&MANAGER) {
+            if std::mem::take(&mut self.has_events_left) || due.contains(&MANAGER) {
                 self.handle_connection_events();
             }
             let now = clock::now();
@@ -135,5 +136,7 @@ impl Worker {
                 }
             }
         }
+        self.has_events_left = true;
+        self.service.wake();
     }
 }

@@ -95,6 +95,13 @@ impl Library {
         self.devices.lock().adopted.iter().flat_map(|(_, fields)| fields).flatten().for_each(Adopted::hollow_out);
     }
 
+    /// The kernel refuses commands on RDMA files once the caller's credentials have changed, in any way.
+    pub fn was_opened_by_another_user(&self) -> bool {
+        let devices = self.devices.lock();
+        let commands = devices.adopted.first().and_then(|(_, [commands, _])| commands.as_ref());
+        commands.is_some_and(|commands| rustix::io::write(commands, &[]) == Err(Errno::ACCESS))
+    }
+
     pub(super) fn knows(&self, context: *mut ibv_context) -> bool {
         self.devices.lock().adopted.iter().any(|(known, _)| *known == context)
     }

@@ -103,7 +103,7 @@ CASE(polled_epoll_set_keeps_its_sockets_on_tcp)
 CASE(sending_a_special_file_returns_to_tcp)
 {
     struct pair pair = pair_fast();
-    CHECK_ERRNO(sendfile(pair.client.fd, CHECK_OK(epoll_create1(0)), NULL, 1), EINVAL);
+    CHECK_ERRNO(sendfile(pair.client.fd, CHECK_OK(open("/proc/self/mem", O_RDONLY)), NULL, 1), EINVAL);
     expect_reason(&pair, pair.client.fd, "special-file");
 }
 
