@@ -135,5 +135,3 @@ def test_many_connections_stay_inside_half_of_memlock(rdma_host, rdma_peer, gues
     promoted, pinned = map(int, re.search(r"(\d+) on RDMA, (\d+) KiB", output).groups())
     assert promoted >= 12 and pinned <= 4096
     server.finish()
-
-

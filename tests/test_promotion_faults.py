@@ -63,7 +63,9 @@ def test_a_device_appears_later(promoting):
 
 def test_an_address_without_a_device(promoting):
     host = promoting.client.host
-    add = "ip link add bare type dummy; ip address add 198.51.100.2/24 dev bare; ip link set bare up"
+    add = (
+        "ip link add bare type dummy; ip address add 198.51.100.2/24 dev bare; ip link set bare up"
+    )
     with changed(host, add, "ip link delete bare"):
         end = End(host, host.preload(RSRS_TRANSPORTS="rdma"))
         client = Steady(end, Echo(end, address="198.51.100.2"))
