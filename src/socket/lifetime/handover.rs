@@ -116,9 +116,11 @@ pub fn hand_over(socket: &Socket, fd: Fd, reason: Reason) {
     let registrations = if process::owns_memory() { &registrations[..] } else { &[] };
     registrations.iter().for_each(|known| known.watcher.set_suspended(known.entry, socket, true));
     if let Err(error) = socket.state.lock().substitute(fd) {
-        // The new user would otherwise read on behind a gap.
-        warn!("descriptor {}: cannot start a relay for its unread bytes, so it is reset: {error}", fd.0);
-        let _ = rustix::net::connect_unspec(fd);
+        warn!("descriptor {}: cannot start a relay for its unread bytes: {error}", fd.0);
+        // A filter leaves the reads to our hooks. Any other user would read on behind a gap.
+        if reason != Reason::Seccomp {
+            let _ = rustix::net::connect_unspec(fd);
+        }
     }
     if process::owns_memory() {
         socket.state.lock().disengage(fd);
