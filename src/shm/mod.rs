@@ -1,5 +1,6 @@
 //! The shared-memory lane that runs beside a TCP connection within one host.
 
+mod caller;
 mod lane;
 mod layout;
 #[cfg(all(test, loom))]

@@ -4,22 +4,23 @@
 //! dials it and sends a segment. Each requires the other to be the user who owns the far TCP
 //! socket. No step blocks: the connection's own calls drive them.
 
+use super::caller::{HELLO, silence, take_offer};
 use super::layout::VERSION;
 use super::segment::Segment;
+use crate::sys::detach::Undertaker;
 use crate::sys::private::PrivateFd;
 use crate::sys::tcp::Addresses;
 use crate::sys::{Errno, Fd, diag, kernel};
-use rustix::fd::{AsFd, OwnedFd};
+use rustix::fd::{AsFd, BorrowedFd, OwnedFd};
 use rustix::net::{
-    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType, sockopt,
+    self, AddressFamily, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, Shutdown, SocketAddrUnix, SocketFlags,
+    SocketType, sockopt,
 };
-use std::io::{IoSlice, IoSliceMut};
+use std::io::IoSlice;
 use std::mem::MaybeUninit;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-const HELLO: [u8; 5] = [b'r', b's', b'r', b's', VERSION];
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
 /// A listener whose connection goes idle keeps its descriptor, so their number is capped.
@@ -50,6 +51,10 @@ pub struct Listener {
     owner: u32,
     /// A verified peer whose segment has not come yet.
     caller: Option<PrivateFd>,
+    /// A caller whose queue is not safe to close.
+    suspect: Option<OwnedFd>,
+    /// Dropped last.
+    undertaker: Option<Undertaker>,
 }
 
 pub enum Meeting {
@@ -71,6 +76,10 @@ fn name(addresses: Addresses) -> Result<SocketAddrUnix, Errno> {
     SocketAddrUnix::new_abstract_name(format!("rsrs{VERSION} {} {}", local.min(peer), local.max(peer)).as_bytes())
 }
 
+fn unix_socket() -> Result<OwnedFd, Errno> {
+    net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)
+}
+
 fn is_run_by(socket: impl AsFd, owner: u32) -> bool {
     sockopt::socket_peercred(socket).is_ok_and(|peer| peer.uid.as_raw() == owner)
 }
@@ -88,12 +97,16 @@ impl Meeting {
         if is_ambiguous(owner) {
             return Err(Failure::Untrusted);
         }
-        let (name, socket) =
-            (name(addresses)?, net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)?);
+        let (name, socket) = (name(addresses)?, unix_socket()?);
+        // Whoever holds the name must not be able to send us descriptors.
+        net::shutdown(&socket, Shutdown::Read)?;
         match net::connect(&socket, &name) {
             Ok(()) if is_run_by(&socket, owner) => offer(&socket).map(Self::Offered),
             Ok(()) | Err(Errno::AGAIN) => Err(Failure::Untrusted),
-            Err(Errno::CONNREFUSED) => Listener::open(socket, &name, owner).map(Self::Listening),
+            Err(Errno::CONNREFUSED) => {
+                drop(socket);
+                Listener::open(&name, owner).map(Self::Listening)
+            }
             Err(error) => Err(error.into()),
         }
     }
@@ -127,49 +140,67 @@ fn offer(socket: &OwnedFd) -> Result<Segment, Failure> {
 }
 
 impl Listener {
-    fn open(socket: OwnedFd, name: &SocketAddrUnix, owner: u32) -> Result<Self, Failure> {
+    fn open(name: &SocketAddrUnix, owner: u32) -> Result<Self, Failure> {
         if LISTENERS.load(Relaxed) >= MOST_LISTENERS {
             return Err(Failure::Contended);
         }
-        let socket = PrivateFd::new(socket)?;
+        let socket = PrivateFd::new(unix_socket()?)?;
         net::bind(&socket, name)
             .map_err(|error| if error == Errno::ADDRINUSE { Failure::Contended } else { error.into() })?;
         net::listen(&socket, 4)?;
         LISTENERS.fetch_add(1, Relaxed);
-        Ok(Self { socket, owner, caller: None })
+        Ok(Self { socket, owner, caller: None, suspect: None, undertaker: None })
+    }
+
+    /// A failing accept costs several times as much.
+    fn is_called(&self) -> bool {
+        kernel::events_now(Fd(self.socket.raw()), libc::POLLIN as u32) != 0
     }
 
     fn receive(&mut self) -> Result<Option<Segment>, Failure> {
-        // A failing accept costs several times as much as a poll.
-        if self.caller.is_none() && kernel::events_now(Fd(self.socket.raw()), libc::POLLIN as u32) != 0 {
+        if self.caller.is_none() && self.is_called() {
             let caller = net::accept_with(&self.socket, FLAGS)?;
-            self.caller = is_run_by(&caller, self.owner).then(|| PrivateFd::new(caller)).transpose()?;
+            if is_run_by(&caller, self.owner) {
+                self.caller = Some(PrivateFd::new(caller)?);
+            } else if !silence(&caller) {
+                self.suspect = Some(caller);
+                return Err(Failure::Untrusted);
+            }
         }
         let Some(caller) = &self.caller else { return Ok(None) };
-        let (mut hello, mut space) = ([0; HELLO.len()], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
-        let mut control = RecvAncillaryBuffer::new(&mut space);
-        let received =
-            match net::recvmsg(caller, &mut [IoSliceMut::new(&mut hello)], &mut control, RecvFlags::CMSG_CLOEXEC) {
-                Err(Errno::AGAIN) => return Ok(None),
-                other => other?,
-            };
-        let file = control.drain().find_map(|message| match message {
-            RecvAncillaryMessage::ScmRights(mut files) => files.next(),
-            _ => None,
-        });
-        if received.bytes == 0 {
-            return Err(Failure::HungUp);
+        match take_offer(caller).and_then(Segment::attach) {
+            Ok(segment) => Ok(Some(segment)),
+            Err(Errno::AGAIN) => Ok(None),
+            Err(Errno::PIPE) => Err(Failure::HungUp),
+            Err(Errno::CANCELED) => Err(Failure::Contended),
+            Err(Errno::PROTO | Errno::PERM | Errno::ACCESS) => Err(Failure::Untrusted),
+            Err(error) => Err(error.into()),
         }
-        if file.is_none() && received.flags.contains(ReturnFlags::CTRUNC) {
-            return Err(Errno::MFILE.into());
-        }
-        match file.filter(|_| hello == HELLO).map(Segment::attach) {
-            Some(Ok(segment)) => Ok(Some(segment)),
-            Some(Err(Errno::CANCELED)) => Err(Failure::Contended),
-            Some(Err(Errno::PROTO | Errno::INVAL | Errno::BADF | Errno::PERM | Errno::ACCESS)) | None => {
-                Err(Failure::Untrusted)
+    }
+
+    /// Whether no caller has left anything behind that could make a close wait.
+    fn turn_callers_away(&mut self) -> bool {
+        let is_harmless = |caller: BorrowedFd| {
+            if is_run_by(caller, self.owner) {
+                let _ = take_offer(caller);
             }
-            Some(Err(error)) => Err(error.into()),
+            silence(caller)
+        };
+        if self.suspect.is_some() || !self.caller.iter().all(|caller| is_harmless(caller.as_fd())) {
+            return false;
+        }
+        let was_called = self.is_called();
+        let _ = net::shutdown(&self.socket, Shutdown::Read);
+        loop {
+            match net::accept_with(&self.socket, FLAGS) {
+                Ok(caller) if is_harmless(caller.as_fd()) => {}
+                Ok(caller) => {
+                    self.suspect = Some(caller);
+                    return false;
+                }
+                Err(Errno::AGAIN | Errno::INVAL) => return true,
+                Err(_) => return !was_called,
+            }
         }
     }
 }
@@ -177,5 +208,8 @@ impl Listener {
 impl Drop for Listener {
     fn drop(&mut self) {
         LISTENERS.fetch_sub(1, Relaxed);
+        if !self.turn_callers_away() {
+            self.undertaker = Undertaker::start().ok();
+        }
     }
 }

@@ -1,9 +1,11 @@
-//! Starts a process that the program can neither see nor wait for.
+//! Starts processes that the program can neither see nor wait for.
 #![allow(unsafe_code)]
 
 use super::{Errno, Result, kernel, signal};
 use rustix::fd::RawFd;
-use rustix::process::{Pid, Resource, WaitOptions, getrlimit, waitpid};
+use rustix::process::{self, Pid, Resource, Signal, WaitOptions, getrlimit, waitpid};
+
+const WITHOUT_SIGCHLD: WaitOptions = WaitOptions::from_bits_retain(libc::__WCLONE as u32);
 
 /// Like fork, but with no handlers run and no `SIGCHLD` at the child's end.
 fn copy_process() -> Result<Option<Pid>> {
@@ -35,7 +37,7 @@ fn close_from_to(first: RawFd, last: RawFd) {
 pub fn spawn(name: &std::ffi::CStr, keep: [RawFd; 2], body: impl FnOnce()) -> Result<()> {
     signal::with_all_blocked(|| {
         if let Some(child) = copy_process()? {
-            let status = waitpid(Some(child), WaitOptions::from_bits_retain(libc::__WCLONE as u32))?;
+            let status = waitpid(Some(child), WITHOUT_SIGCHLD)?;
             let started = status.is_some_and(|(_, status)| status.exit_status() == Some(0));
             return if started { Ok(()) } else { Err(Errno::AGAIN) };
         }
@@ -44,8 +46,8 @@ pub fn spawn(name: &std::ffi::CStr, keep: [RawFd; 2], body: impl FnOnce()) -> Re
         for (first, last) in [(0, low - 1), (low + 1, high - 1), (high + 1, RawFd::MAX)] {
             close_from_to(first, last);
         }
-        let _ = rustix::process::setsid();
-        let _ = rustix::process::chdir(c"/");
+        let _ = process::setsid();
+        let _ = process::chdir(c"/");
         let _ = rustix::thread::set_name(name);
         match copy_process() {
             Ok(None) => body(),
@@ -54,4 +56,32 @@ pub fn spawn(name: &std::ffi::CStr, keep: [RawFd; 2], body: impl FnOnce()) -> Re
         }
         exit(0)
     })
+}
+
+/// A process that holds every descriptor until this is dropped. Those that we close meanwhile get
+/// their last close from a process that is ending, which never lingers.
+pub struct Undertaker(Pid);
+
+impl Undertaker {
+    pub fn start() -> Result<Self> {
+        let parent = process::getpid();
+        signal::with_all_blocked(|| {
+            if let Some(child) = copy_process()? {
+                return Ok(Self(child));
+            }
+            let _ = process::set_parent_process_death_signal(Some(Signal::KILL));
+            while process::getppid() == Some(parent) {
+                let _ = kernel::poll_without_libc(&mut []);
+            }
+            exit(0)
+        })
+    }
+}
+
+impl Drop for Undertaker {
+    fn drop(&mut self) {
+        if process::kill_process(self.0, Signal::KILL).is_ok() {
+            let _ = rustix::io::retry_on_intr(|| waitpid(Some(self.0), WITHOUT_SIGCHLD));
+        }
+    }
 }

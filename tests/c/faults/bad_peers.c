@@ -12,6 +12,7 @@
 #include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/un.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include "common.h"
@@ -126,10 +127,9 @@ static bool takes_offer(uid_t user, char version, int file, size_t copies, const
 }
 
 /* Shows that the mock speaks the protocol. It never arrives, so the client stays on TCP. */
-LANE_CASE(sound_offer_is_taken_and_further_descriptors_are_not_kept)
+LANE_CASE(sound_offer_is_taken)
 {
     CHECK(takes_offer(geteuid(), VERSION, memory_file(SEGMENT, SEALS), 1, "peer-on-tcp"));
-    CHECK(takes_offer(geteuid(), VERSION, memory_file(SEGMENT, SEALS), MOST_FILES, "peer-on-tcp"));
 }
 
 LANE_CASE(unsound_memory_is_refused)
@@ -148,6 +148,7 @@ LANE_CASE(unsound_memory_is_refused)
     for (size_t i = 0; i < sizeof files / sizeof *files; i++)
         CHECK(!takes_offer(geteuid(), VERSION, files[i], 1, "untrusted-peer"));
     CHECK(!takes_offer(geteuid(), VERSION, files[0], 0, "untrusted-peer"));
+    CHECK(!takes_offer(geteuid(), VERSION, memory_file(SEGMENT, SEALS), MOST_FILES, "untrusted-peer"));
 }
 
 LANE_CASE(another_layout_version_is_never_met)
@@ -162,7 +163,50 @@ LANE_CASE(another_layout_version_is_never_met)
 
 ROOT_CASE(another_user_who_dials_is_ignored)
 {
-    CHECK(!takes_offer(STRANGER, VERSION, memory_file(SEGMENT, SEALS), 1, "no-peer-library"));
+    CHECK(!takes_offer(STRANGER, VERSION, memory_file(SEGMENT, SEALS), 1, "untrusted-peer"));
+}
+
+/* Its last close waits for an hour: the peer, which stays open, never reads. */
+static int lingering_socket(void)
+{
+    static char bytes[1 << 16];
+    int fd = pair_with_plain_server().client.fd;
+    while (send(fd, bytes, sizeof bytes, MSG_DONTWAIT) > 0)
+        ;
+    CHECK_OK(setsockopt(fd, SOL_SOCKET, SO_LINGER, &(struct linger){1, 3600}, sizeof(struct linger)));
+    return fd;
+}
+
+enum moment { FIRST_MESSAGE, BEHIND_AN_EMPTY_MESSAGE, BEHIND_A_SOUND_OFFER, BEFORE_THE_CLOSE };
+
+static void leave_lingering_sockets(uid_t user)
+{
+    for (enum moment moment = FIRST_MESSAGE; moment <= BEFORE_THE_CLOSE; moment++) {
+        struct pair pair = pair_with_plain_server();
+        int file = lingering_socket();
+        chatter_until(&pair, "no-peer-library");
+        int caller = CHECK_OK(dial(pair.client.fd, user));
+        if (moment == BEHIND_AN_EMPTY_MESSAGE)
+            CHECK_OK(send(caller, "", 0, 0));
+        if (moment == BEHIND_A_SOUND_OFFER)
+            offer(caller, VERSION, memory_file(SEGMENT, SEALS), 1);
+        offer(caller, VERSION, file, 1);
+        CHECK_OK(close(file));
+        if (moment != BEFORE_THE_CLOSE)
+            chatter(&pair, BUSY_ROUNDS);
+        pair_close(&pair);
+        CHECK_ERRNO(waitpid(-1, NULL, __WALL | WNOHANG), ECHILD);
+    }
+}
+
+LANE_CASE(descriptor_that_is_slow_to_close_holds_nobody_up)
+{
+    leave_lingering_sockets(geteuid());
+}
+
+ROOT_CASE(another_users_descriptor_that_is_slow_to_close_holds_nobody_up)
+{
+    leave_lingering_sockets(STRANGER);
 }
 
 ROOT_CASE(another_user_who_holds_the_name_gets_nothing)

@@ -206,6 +206,7 @@ static bool is_set_up_call(long call)
         SYS_sendmsg, SYS_getsockopt, SYS_setsockopt, SYS_getsockname, SYS_getpeername,  SYS_ioctl,
         SYS_fcntl,   SYS_fstat,      SYS_fstatfs,    SYS_ftruncate,   SYS_memfd_create, SYS_mmap,
         SYS_mremap,  SYS_openat,     SYS_ppoll,      SYS_eventfd2,    SYS_clone3,       SYS_getrandom,
+        SYS_shutdown,
     };
     for (size_t i = 0; i < sizeof calls / sizeof *calls; i++)
         if (calls[i] == call)
