@@ -1,13 +1,19 @@
 //! Moves the busy TCP connections of unmodified programs to RDMA or shared memory.
 //!
 //! Imports point one way: `abi`, `mux`, `socket`, then `wait`, `shm` and `rdma`, then `sys`.
-// Unit tests export no hooks, so much is out of their reach.
-#![cfg_attr(test, allow(dead_code))]
+// Unit tests and fuzz targets export no hooks, so much is out of their reach.
+#![cfg_attr(any(test, fuzzing), allow(dead_code))]
+#![cfg_attr(fuzzing, allow(unused_imports))]
 
+#[cfg(not(fuzzing))]
 mod abi;
+#[cfg(any(fuzzing, all(test, not(loom))))]
+pub mod fuzz;
+#[cfg(not(fuzzing))]
 mod mux;
 mod rdma;
 mod shm;
+#[cfg(not(fuzzing))]
 mod socket;
 mod sys;
 mod wait;

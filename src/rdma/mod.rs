@@ -27,5 +27,7 @@ pub use datagram::{Arrival, Datagrams, Way};
 pub use host::{finish, forget_after_fork, has_device};
 pub use listener::Listener;
 pub use options::Options;
+#[cfg(any(fuzzing, all(test, not(loom))))]
+pub use protocol::fuzz;
 pub use service::freeze;
 pub use stream::Stream;

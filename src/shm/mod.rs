@@ -1,6 +1,8 @@
 //! The shared-memory lane that runs beside a TCP connection within one host.
 
 mod caller;
+#[cfg(any(fuzzing, all(test, not(loom))))]
+pub mod fuzz;
 mod lane;
 mod layout;
 #[cfg(all(test, loom))]

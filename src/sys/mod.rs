@@ -6,6 +6,8 @@ pub mod critical;
 pub mod detach;
 pub mod diag;
 pub mod errno;
+#[cfg(any(fuzzing, all(test, not(loom))))]
+pub mod fuzz;
 pub mod heap;
 pub mod kernel;
 pub mod lock;

@@ -19,8 +19,8 @@ const RSOCKET_VERSION: u8 = 1;
 /// The TCP connection that a link is for. The link's own addresses give the rest of the tuple.
 #[derive(Clone, Copy, Debug)]
 pub struct Tie {
-    peer: IpAddr,
-    server_port: u16,
+    pub(super) peer: IpAddr,
+    pub(super) server_port: u16,
 }
 
 impl Tie {

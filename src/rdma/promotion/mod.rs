@@ -5,6 +5,8 @@
 //! [`Link`], so `model` explores the very code that runs. `meeting` makes the real links.
 
 mod budget;
+#[cfg(any(fuzzing, all(test, not(loom))))]
+pub mod fuzz;
 mod handshake;
 mod inbound;
 mod meeting;

@@ -4,6 +4,8 @@
 
 mod buffer;
 pub mod datagram;
+#[cfg(any(fuzzing, all(test, not(loom))))]
+pub mod fuzz;
 mod hello;
 mod iomap;
 mod message;

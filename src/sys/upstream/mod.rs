@@ -1,5 +1,7 @@
 //! The settings of rdma-core's rsockets. Each is read when the first socket needs it.
 
+#[cfg(any(fuzzing, all(test, not(loom))))]
+pub mod fuzz;
 mod rules;
 #[cfg(test)]
 mod tests;

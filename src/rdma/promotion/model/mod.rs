@@ -3,7 +3,7 @@
 //! In each state the applications have seen exactly each other's bytes, or an error that TCP would
 //! have given too. From each state the inevitable steps alone deliver all the rest.
 
-mod channels;
+pub(super) mod channels;
 mod world;
 
 use super::wire::{Control, Header};
