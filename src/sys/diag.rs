@@ -11,14 +11,15 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
 const LISTENING: u8 = 10;
 
+/// Of any netlink message.
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-struct Header {
-    len: u32,
-    kind: u16,
-    flags: u16,
-    sequence: u32,
-    port: u32,
+pub struct Header {
+    pub len: u32,
+    pub kind: u16,
+    pub flags: u16,
+    pub sequence: u32,
+    pub port: u32,
 }
 
 #[derive(FromBytes, IntoBytes, Immutable)]

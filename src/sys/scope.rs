@@ -118,6 +118,12 @@ impl Scope {
         answer
     }
 
+    #[allow(dead_code, reason = "only the tool asks")]
+    pub fn excludes_all_of(&self, subnet: Subnet) -> bool {
+        let covers = |wider: &Subnet| wider.prefix <= subnet.prefix && wider.contains(subnet.address);
+        self.except.iter().any(|rule| matches!(rule, Rule::Subnet(wider) if covers(wider)))
+    }
+
     /// `None` if the answer depends on a fact that is missing.
     pub fn allows(&self, facts: Facts) -> Option<bool> {
         let is_wanted = self.only.as_ref().map_or(Some(true), |only| self.any_matches(only, facts));

@@ -82,7 +82,7 @@ impl Settings {
     }
 
     /// Returns the settings, and a complaint about each value that the default replaced.
-    pub(super) fn parse(variable: impl Fn(&str) -> Option<String>) -> (Self, Vec<String>) {
+    pub fn parse(variable: impl Fn(&str) -> Option<String>) -> (Self, Vec<String>) {
         let mut parser = Parser { variable, complaints: Vec::new() };
         let connects = [
             ("tcp-first", Connect::TcpFirst),

@@ -58,7 +58,7 @@ reasons! {
     PeerOnTcp = "peer-on-tcp",
     /// Another user holds the rendezvous name, or the peer offered an unsound segment.
     UntrustedPeer = "untrusted-peer",
-    /// A system call of the set-up failed, or the process has 4096 lanes.
+    /// A system call of the set-up failed, descriptors or memory are short, or a limit is reached.
     NoResources = "no-resources",
     /// Another process holds the socket too.
     SharedAfterFork = "shared-after-fork",
@@ -96,7 +96,7 @@ reasons! {
     SpecialFile = "special-file",
     /// A further link would not fit into half of `RLIMIT_MEMLOCK`.
     Memlock = "memlock",
-    /// The program waits for input where we cannot see it, which RDMA could not wake.
+    /// The program waits for input where the library cannot see it, and RDMA could not wake it.
     UnseenWait = "unseen-wait",
     /// No InfiniBand or RoCE device has the connection's address, or the peer's host does not answer on it.
     RdmaUnreachable = "rdma-unreachable",

@@ -60,13 +60,17 @@ impl Defaults {
     }
 }
 
+fn folder() -> PathBuf {
+    settings::path("RSRS_CONFIG_DIR").map_or(FOLDER.into(), PathBuf::from)
+}
+
 /// Threads may read at the same time. Only the one whose value is kept complains.
 fn load<T>(cell: &'static OnceBox<T>, read: impl Fn(&mut Config) -> T) -> &'static T {
     loop {
         if let Some(value) = cell.get() {
             return value;
         }
-        let mut config = Config::new(settings::path("RSRS_CONFIG_DIR").map_or(FOLDER.into(), PathBuf::from));
+        let mut config = Config::new(folder());
         if cell.set(Box::new(read(&mut config))).is_ok() {
             settings::complain(&config.complaints);
         }
@@ -105,4 +109,21 @@ fn short_name() -> String {
 pub fn rules() -> &'static Rules {
     static RULES: OnceBox<Rules> = OnceBox::new();
     load(&RULES, |config| Rules::read(config, &short_name()))
+}
+
+#[allow(dead_code, reason = "only the tool asks")]
+pub struct Inspection {
+    pub folder: PathBuf,
+    pub complaints: Vec<String>,
+    /// `preload_config` has rules.
+    pub restricts: bool,
+}
+
+/// Reads every file and variable, and applies none.
+#[allow(dead_code, reason = "only the tool asks")]
+pub fn inspect() -> Inspection {
+    let mut config = Config::new(folder());
+    Defaults::read(&mut config).with_environment(&mut config);
+    let restricts = Rules::read(&mut config, "").restricts;
+    Inspection { folder: folder(), complaints: config.complaints, restricts }
 }

@@ -24,7 +24,7 @@ struct Rule {
 #[derive(Debug, Default, PartialEq)]
 pub struct Rules {
     /// Some line is valid, for whichever program.
-    restricts: bool,
+    pub(super) restricts: bool,
     own: Vec<Rule>,
 }
 

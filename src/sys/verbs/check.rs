@@ -95,10 +95,10 @@ fn constants_match() {
         };
     }
     same!(ibv_transport_type: IBV_TRANSPORT_IWARP);
-    same!(ibv_access_flags.0: IBV_ACCESS_LOCAL_WRITE, IBV_ACCESS_REMOTE_WRITE);
+    same!(ibv_access_flags.0: IBV_ACCESS_LOCAL_WRITE, IBV_ACCESS_REMOTE_WRITE, IBV_ACCESS_REMOTE_READ);
     assert_eq!(IBV_FORK_UNNEEDED, c::IBV_FORK_UNNEEDED);
     same!(ibv_qp_type: IBV_QPT_RC, IBV_QPT_UD);
-    same!(ibv_wr_opcode: IBV_WR_RDMA_WRITE, IBV_WR_RDMA_WRITE_WITH_IMM, IBV_WR_SEND);
+    same!(ibv_wr_opcode: IBV_WR_RDMA_WRITE, IBV_WR_RDMA_WRITE_WITH_IMM, IBV_WR_SEND, IBV_WR_RDMA_READ);
     same!(ibv_send_flags.0: IBV_SEND_SIGNALED, IBV_SEND_INLINE);
     same!(ibv_wc_status: IBV_WC_SUCCESS);
     same!(ibv_wc_flags.0: IBV_WC_WITH_IMM);

@@ -174,7 +174,7 @@ impl Id {
         Ok(Self { raw: created(raw)?, channel: channel.clone(), is_native: false })
     }
 
-    fn with<R>(&self, action: impl FnOnce(&Functions, *mut rdma_cm_id) -> R) -> R {
+    pub(super) fn with<R>(&self, action: impl FnOnce(&Functions, *mut rdma_cm_id) -> R) -> R {
         let _exclusive = self.channel.calls.lock();
         action(&self.library().call, self.raw.as_ptr())
     }
@@ -293,7 +293,7 @@ impl Id {
         self.with(|call, id| check(unsafe { (call.rdma_accept)(id, &mut parameters) }))
     }
 
-    fn parameters(&self, private_data: &[u8]) -> Result<rdma_conn_param, Errno> {
+    pub(super) fn parameters(&self, private_data: &[u8]) -> Result<rdma_conn_param, Errno> {
         self.context().ok_or(Errno::NODEV)?;
         Ok(rdma_conn_param {
             private_data: private_data.as_ptr().cast(),

@@ -13,6 +13,7 @@ mod loan;
 mod native;
 mod path;
 mod queue_pair;
+pub mod reading;
 pub mod sysfs;
 mod work;
 

@@ -81,13 +81,22 @@ impl QueuePair {
     }
 
     pub fn post_send(&mut self, request: &SendRequest) -> Result<(), Errno> {
-        let post = self.completions.operations().post_send.ok_or(Errno::NOSYS)?;
-        let (opcode, remote, imm_data) = match request.operation {
+        let action = match request.operation {
             Operation::Write(remote) => (IBV_WR_RDMA_WRITE, remote, [0; 4]),
             Operation::WriteWithImmediate(remote, word) => (IBV_WR_RDMA_WRITE_WITH_IMM, remote, word),
             Operation::Send => (IBV_WR_SEND, Remote::default(), [0; 4]),
         };
-        let mut element = self.local.element(&request.bytes)?;
+        let element = self.local.element(&request.bytes)?;
+        self.post(request, action, element)
+    }
+
+    pub(super) fn post(
+        &mut self,
+        request: &SendRequest,
+        (opcode, remote, imm_data): (std::ffi::c_uint, Remote, [u8; 4]),
+        mut element: ibv_sge,
+    ) -> Result<(), Errno> {
+        let post = self.completions.operations().post_send.ok_or(Errno::NOSYS)?;
         let mut work = ibv_send_wr {
             wr_id: request.id,
             next: ptr::null_mut(),
@@ -141,8 +150,12 @@ impl QueuePair {
         self.completions.fd()
     }
 
+    pub(super) fn domain(&self) -> &Arc<super::Domain> {
+        &self.local.domain
+    }
+
     pub fn expose(&mut self, loan: Loan) -> Result<u32, Errno> {
-        Ok(self.loans.push_mut(Exposure::new(&self.local.domain, loan)?).key())
+        Ok(self.loans.push_mut(Exposure::new(self.domain(), loan)?).key())
     }
 
     pub fn withdraw(&mut self, key: u32) {

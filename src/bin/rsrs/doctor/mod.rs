@@ -1,0 +1,64 @@
+//! `rsrs doctor`: checks what the fast paths need, and tries them.
+
+mod devices;
+mod environment;
+mod fabric;
+mod ipsec;
+pub mod probe;
+mod report;
+mod transfers;
+
+use crate::output::Context;
+use crate::{Outcome, installation};
+use report::Report;
+use std::net::{SocketAddr, ToSocketAddrs};
+
+/// Check this host, and move real bytes on each fast path
+///
+/// Checks the library, the settings in this environment, rdma-core's libraries and files, RDMA devices and their
+/// addresses, locked memory and IPsec. Each problem comes with a command that fixes it. Run it as the service's user,
+/// with the service's environment.
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  rsrs doctor              Check this host
+  rsrs doctor 192.0.2.2    Also check the route to that peer
+
+Exit status:
+  0  At least one fast path works
+  1  None does, or PEER has no address")]
+pub struct Options {
+    /// A host whose route to check. Nothing needs to run there
+    #[arg(value_hint = clap::ValueHint::Hostname)]
+    peer: Option<String>,
+    #[command(flatten)]
+    library: installation::Choice,
+}
+
+pub fn resolve(host: &str, port: u16) -> Result<SocketAddr, String> {
+    let addresses = (host.trim_matches(['[', ']']), port).to_socket_addrs();
+    addresses.context(format!("cannot resolve {host}"))?.next().ok_or_else(|| format!("{host} has no address"))
+}
+
+pub fn run(options: &Options) -> Outcome {
+    let peer = options.peer.as_deref().map(|peer| resolve(peer, fabric::ANY_PORT)).transpose()?;
+    let report = &mut Report::default();
+    let library = environment::check_library(report, &options.library);
+    let settings = environment::check_settings(report);
+    environment::check_files(report);
+    environment::check_statistics(report, &settings);
+
+    let devices = devices::check(report);
+    let fabric = fabric::open(report, !devices.is_empty());
+    let endpoints = fabric.as_ref().map(|fabric| fabric.check_addresses(report, &devices)).unwrap_or_default();
+    if !devices.is_empty() {
+        environment::check_memlock(report);
+    }
+    if let Some(peer) = peer {
+        fabric::check_route(report, fabric.as_ref(), peer);
+    }
+    ipsec::check(report, peer.map(|peer| peer.ip()), &settings, !devices.is_empty());
+
+    let working = library.map(|library| transfers::check(report, &library, &settings, &endpoints)).unwrap_or_default();
+    report.conclude(&working).map(|()| i32::from(working.is_empty()))
+}

@@ -1,0 +1,57 @@
+//! What reaches the terminal: colour only there, and other people's text only as text.
+
+use anstyle::{AnsiColor, Style};
+use std::fmt::Display;
+use std::io::Write;
+
+pub const GOOD: Style = AnsiColor::Green.on_default();
+pub const DOUBTFUL: Style = AnsiColor::Yellow.on_default();
+pub const BAD: Style = AnsiColor::Red.on_default().bold();
+pub const HEADING: Style = Style::new().bold();
+
+/// Spells out whatever could move the cursor, end the line or reorder it.
+pub fn escaped(text: &str) -> String {
+    let spell = |letter: char| match letter {
+        '\'' | '"' | '\\' => letter.to_string(),
+        _ => letter.escape_debug().to_string(),
+    };
+    text.chars().map(spell).collect()
+}
+
+/// One word for a shell, in a command that we suggest.
+pub fn quoted(word: &str) -> String {
+    match word.chars().all(|letter| letter.is_ascii_alphanumeric() || "_-./:,".contains(letter)) {
+        true => word.to_owned(),
+        false => format!("'{}'", word.replace('\'', r"'\''")),
+    }
+}
+
+/// Styles are dropped unless standard output is a terminal that wants them.
+pub fn print(text: &str) -> Result<(), String> {
+    let mut stdout = anstream::stdout().lock();
+    stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()).context("cannot write the output")
+}
+
+fn report(style: Style, kind: &str, message: &str) {
+    let line = format!("rsrs: {style}{kind}:{style:#} {}\n", escaped(message));
+    let _ = anstream::stderr().write_all(line.as_bytes());
+}
+
+pub fn warning(message: &str) {
+    report(DOUBTFUL.bold(), "warning", message);
+}
+
+pub fn error(message: &str) {
+    report(BAD, "error", message);
+}
+
+pub trait Context<T> {
+    /// Says what failed, before the cause.
+    fn context(self, what: impl Display) -> Result<T, String>;
+}
+
+impl<T, E: Display> Context<T> for Result<T, E> {
+    fn context(self, what: impl Display) -> Result<T, String> {
+        self.map_err(|cause| format!("{what}: {cause}"))
+    }
+}

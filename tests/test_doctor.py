@@ -1,0 +1,107 @@
+"""`rsrs doctor` finds each fault, and its advice cures it."""
+
+import os
+import re
+import shlex
+
+import pytest
+
+from support.tool import rsrs, tool
+
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
+
+
+def problems(output):
+    """The topic, the finding and the fix of each."""
+    found = re.findall(r"^problem +(\S+) +(.*)\n +fix: (.+)", output, re.MULTILINE)
+    assert len(found) == int(re.search(r"(\d+) problems?\.\n$", output)[1]), output
+    return found
+
+
+def in_shell(host, script, *wrapper):
+    process = host.start([*wrapper, "bash", "-c", script], {"RSRS": tool(host)})
+    return process.wait(), process.output
+
+
+def test_shared_memory_works(host):
+    status, output = rsrs(host, "doctor", "localhost")
+    assert status == 0 and "Working: shm" in output and "is this host" in output, output
+    assert re.search(r"^ok +transfer +shared memory: \d+ KiB carried and verified", output, re.M)
+
+
+def test_no_path_is_a_failure(host):
+    status, output = rsrs(host, "doctor", env={"RSRS_TRANSPORTS": "none"})
+    assert status == 1 and "No fast path works" in output and "unset RSRS_TRANSPORTS" in output
+
+
+@pytest.mark.parametrize(("name", "topic"), [("absent.so", "library"), ("empty.so", "transfer")])
+def test_bad_library(host, name, topic):
+    host.write("empty.so", "")
+    status, output = rsrs(host, "doctor", "--library", name)
+    assert status == 1 and topic in [topic for topic, _, _ in problems(output)], output
+
+
+def test_the_transfer_is_real(host):
+    refuse = "strace --seccomp-bpf -fo trace -e memfd_create -e inject=memfd_create:error=EPERM"
+    status, output = in_shell(host, f"RSRS_TRANSPORTS=shm {refuse} $RSRS doctor")
+    _, finding, fix = problems(output)[-1]
+    assert status == 1 and "stayed on TCP" in finding, output
+    assert "path=shm" in host.run(["bash", "-c", fix.replace("rsrs ", f"{tool(host)} ")])
+
+
+def test_settings_and_files(host):
+    host.write("mem_default", "lots\n")
+    host.write("preload_config", "# a comment\nnginx * *\n")
+    env = {
+        "RSRS_GATE": "never\x1b[2J",
+        "RSRS_TRANSPORT": "shm",
+        "RSRS_ONLY": "80,1-",
+        "RS_INLINE": "x",
+    }
+    env |= {"RSRS_LOG_FILE": "/nowhere/log", "RSRS_CONFIG_DIR": host.folder}
+    status, output = rsrs(host, "doctor", env=env)
+    found = [fix for topic, _, fix in problems(output) if topic in ("settings", "files")]
+    assert status == 0 and "\x1b" not in output and "preload_config:2" in output
+    assert sorted(shlex.split(fix, comments=True) for fix in found) == sorted(
+        [["unset", name] for name in env if name != "RSRS_CONFIG_DIR"]
+        + [["sudoedit", f"{host.folder}/{name}"] for name in ("mem_default", "preload_config")]
+    )
+
+
+@needs_root
+def test_ipsec_policies_and_a_missing_route(host):
+    policy = "ip xfrm policy add src {0} dst {1} dir {2}"
+    script = f"""ip link set lo up
+        {policy.format("192.0.2.1", "198.51.100.0/24", "out")} tmpl proto esp mode transport
+        {policy.format("::/0", "2001:db8::/32", "out")} tmpl proto esp mode transport
+        {policy.format("192.0.2.1", "203.0.113.0/24", "in")} tmpl proto esp mode transport
+        {policy.format("192.0.2.1", "203.0.113.0/25", "out")}
+        $RSRS doctor; echo ====; $RSRS doctor 203.0.113.1; echo ====
+        eval "$($RSRS doctor | grep -o 'export RSRS_EXCEPT.*')"; $RSRS doctor"""
+    _, output = in_shell(host, script, "unshare", "-n")
+    everyone, other_peer, cured = output.split("====\n")
+    advice = re.search(r"fix: export RSRS_EXCEPT=(.*)", everyone)[1]
+    assert set(advice.split(",")) == {"198.51.100.0/24", "2001:db8::/32"}
+    assert "no policy that RDMA would bypass" in other_peer and "no route to" in other_peer
+    assert "no policy that RDMA would bypass" in cured
+
+
+def test_host_with_a_device(rdma_host, rdma_peer):
+    with rdma_host.sending_rdma(256 * 1024):
+        status, output = rsrs(rdma_host, "doctor", rdma_peer.address)
+    assert status == 0 and not problems(output) and "Working: shm and rdma" in output, output
+    assert re.search(r"^ok +device .* is ACTIVE", output, re.M), output
+    assert re.search(rf"^ok +address .* serves .*{rdma_host.address}", output, re.M), output
+    assert re.search(rf"^ok +route .*{rdma_peer.address}", output, re.M), output
+
+
+def test_faults_of_a_host_with_a_device(rdma_host):
+    script = """
+        trap 'rdma link delete spare0; ip link delete spare; ip link delete plain' EXIT
+        ip link add spare type dummy; rdma link add spare0 type rxe netdev spare
+        ip link add plain up type dummy; ip address add 198.51.100.1/24 dev plain
+        RSRS_TRANSPORTS=none prlimit --memlock=65536 $RSRS doctor 198.51.100.2"""
+    status, output = in_shell(rdma_host, script)
+    fixes = {topic: fix for topic, _, fix in problems(output)}
+    assert status == 1 and set(fixes) == {"device", "address", "memlock", "route"}, output
+    assert fixes["device"] == "sudo ip link set spare up" and "dev spare" in fixes["address"]

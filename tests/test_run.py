@@ -1,0 +1,130 @@
+"""`rsrs run`, and the tool's help."""
+
+import re
+import shutil
+
+import pytest
+
+from support.apps import redis
+from support.ends import End
+from support.log import Log
+from support.project import ROOT
+from support.tool import rsrs, tool
+
+COMMANDS = ["run", "stat", "doctor", "ping", "completions"]
+SHOW_PRELOAD = ["printenv", "LD_PRELOAD"]
+
+
+def test_accelerates_redis(host):
+    port, run = host.free_port(), [tool(host), "run"]
+    host.serve([*run, "redis-server", "--bind", host.address, "--port", port, "--save", ""], port)
+    logged = [*run, "--log", "info", "--log-file", "client.log"]
+    host.run([*logged, "redis-benchmark", "-p", port, "-c", 1, "-n", 2000, "-t", "ping_inline"])
+    Log(host.read("client.log")).assert_carried("shm")
+
+
+def test_becomes_the_program(host):
+    script = 'echo $$ "$@"; grep SigIgn /proc/$$/status; exit 7'
+    words = ["sh", "-c", script, "sh", "--help", "--log", "a b", ""]
+    for trap in "true", "trap '' PIPE":
+        outer = ["sh", "-c", f'{trap}; exec "$@"', "sh"]
+        ours, plain = host.start([*outer, tool(host), "run", *words]), host.start([*outer, *words])
+        assert (ours.wait(), plain.wait()) == (7, 7)
+        assert ours.output == plain.output.replace(str(plain.pid), str(ours.pid), 1)
+
+
+def test_keeps_other_preloads_and_adds_itself_once(host):
+    nested = ["run", tool(host), "run", *SHOW_PRELOAD]
+    expected = f"libm.so.6:libutil.so.1:{host.library}\n"
+    assert rsrs(host, *nested, env={"LD_PRELOAD": "libm.so.6 libutil.so.1"}) == (0, expected)
+
+
+def test_library_in_a_folder_with_a_space(host):
+    folder = host.folder / "my tools"
+    folder.mkdir()
+    for file in tool(host), host.library:
+        shutil.copy(file, folder)
+    server = redis.serve(End(host, host.preload()))
+    client = ["redis-cli", "-p", server.port, "-r", 1000, "ping"]
+    assert "path=shm" in host.run([folder / "rsrs", "run", "--log", "info", *client])
+
+
+def test_each_setting_of_the_manual_has_a_flag(host):
+    documented = set(re.findall(r"`(RSRS_\w+)`", (ROOT / "docs" / "settings.md").read_text()))
+    assert set(re.findall(r"\[(RSRS_\w+)\]", rsrs(host, "run", "--help")[1])) == documented
+    flags = ["--transports", "shm", "--spin-us=0", "--except", "22,sshd", "--config-dir", "here"]
+    _, output = rsrs(host, "run", *flags, "env", env={"RSRS_SPIN_US": 9, "RSRS_GATE": "shared"})
+    assert set(re.findall(r"^RSRS_.*", output, re.MULTILINE)) == {
+        "RSRS_TRANSPORTS=shm",
+        "RSRS_SPIN_US=0",
+        "RSRS_EXCEPT=22,sshd",
+        f"RSRS_CONFIG_DIR={host.folder}/here",
+        "RSRS_GATE=shared",
+    }
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "message"),
+    [
+        ([], 2, "required"),
+        (["--gate", "never", "true"], 2, "expected always or shared"),
+        (["--only", "80,70000", "true"], 2, "expected a port"),
+        (["--no-such-flag", "true"], 2, "unexpected argument"),
+        (["--library", "absent.so", "true"], 125, "absent.so: No such file"),
+        (["/etc/passwd"], 126, "Permission denied"),
+        (["absent\x1b[2J"], 127, r"cannot run absent\u{1b}[2J"),
+    ],
+)
+def test_failures(host, words, status, message):
+    actual, output = rsrs(host, "run", *words)
+    assert actual == status and message in output, output
+
+
+def test_tool_without_its_library(host):
+    alone = host.start([shutil.copy(tool(host), host.folder), "run", "true"])
+    assert alone.wait() == 125 and "--library" in alone.output
+
+
+GO_SECTION = '__attribute__((section(".go.buildinfo"), used)) char info[32] = "Go buildinf:";'
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "mode", "warning"),
+    [
+        ("", [], 0o755, None),
+        ("", ["-static"], 0o755, "statically linked"),
+        ("", ["-static-pie"], 0o755, "statically linked"),
+        ("", [], 0o4755, "set-uid"),
+        ("", [], 0o2755, "set-gid"),
+        (GO_SECTION, [], 0o755, "Go program"),
+    ],
+)
+def test_warns_and_runs_all_the_same(host, source, options, mode, warning):
+    source = host.write("program.c", source + "int main(void) { return 3; }")
+    host.run(["gcc", source, "-o", "program", *options])
+    (host.folder / "program").chmod(mode)
+    script = host.write("script", f"#! {host.folder}/program -x\n", 0o755)
+    for name in "program", script:
+        status, output = rsrs(host, "run", name, env={"PATH": f"/nowhere:{host.folder}"})
+        expected = f"rsrs: warning: {host.folder}/program is .*{warning}.*\n" if warning else ""
+        assert status == 3 and re.fullmatch(expected, output), output
+
+
+@pytest.mark.parametrize("command", ["", *COMMANDS])
+def test_help_has_examples(host, command):
+    status, output = rsrs(host, *command.split(), "--help")
+    assert status == 0 and f"rsrs {command}" in output.split("Examples:")[1]
+    assert "\x1b" not in output and "probe" not in output
+
+
+def test_bash_completes(host):
+    script = f"""source <({tool(host)} completions bash)
+        try() {{ COMP_WORDS=("$@") COMP_CWORD=$(($# - 1)); _rsrs rsrs "${{@: -1}}" "${{@: -2:1}}"
+                 echo "${{COMPREPLY[@]}}"; }}
+        try rsrs p; try rsrs stat --pro; try rsrs run --tra"""
+    assert host.run(["bash", "-c", script]).split() == ["ping", "--prometheus", "--transports"]
+
+
+def test_tool_has_no_hooks_and_library_none_of_the_tool(host):
+    assert not host.run(["nm", "-D", "--defined-only", "-j", tool(host)]).split()
+    assert not re.search("clap|serde|hdrhistogram", host.run(["nm", host.library]))
