@@ -17,6 +17,7 @@ from support.agent import Agent
 from support.ends import Ends
 from support.guests import Machine, boot
 from support.host import Host
+from support.network import fragile
 from support.project import LIBRARY
 from support.suites import SOURCES, build_suites
 
@@ -145,6 +146,14 @@ def roce(pytestconfig):
 def guests(pytestconfig):
     if pytestconfig.getoption("rdma_address"):
         pytest.skip("changes the network or its user, so it needs the two guests")
+
+
+@pytest.fixture
+def fragile_network(pytestconfig, guests, rdma_host, rdma_peer):
+    """For tests that use support.network. It leaves the guests with working devices."""
+    kind = pytestconfig.getoption("rdma_device")
+    with fragile(rdma_host, kind), fragile(rdma_peer, kind):
+        yield
 
 
 @pytest.fixture

@@ -6,13 +6,20 @@ import time
 import pytest
 
 from support.ends import End
-from support.network import changed, dropping_rdma, impaired, link_down, without_device
+from support.network import (
+    changed,
+    dropping_rdma,
+    impaired,
+    link_down,
+    renew_device,
+    without_device,
+)
 from support.promotion import LONG, RDMA, TCP, Echo, Steady
 from support.suites import Suite
 
 FAULTS = Suite("faults")
 
-pytestmark = pytest.mark.usefixtures("roce", "guests")
+pytestmark = pytest.mark.usefixtures("roce", "fragile_network")
 
 
 @pytest.fixture
@@ -33,9 +40,18 @@ def test_loss_delay_and_reordering(rdma_host, rdma_peer, transfer, full):
             transfer.wait_for(RDMA)
 
 
-def test_an_outage(rdma_peer, transfer, full):
+def test_an_outage_of_the_cable(rdma_host, rdma_peer, transfer, full):
+    with impaired(rdma_host, "loss 100%"), impaired(rdma_peer, "loss 100%"):
+        time.sleep(30 if full else 1)
+    for _ in range(3):
+        transfer.wait_for(RDMA)
+
+
+def test_a_link_goes_down_and_up(rdma_peer, transfer, full):
     with link_down(rdma_peer):
         time.sleep(30 if full else 1)
+    transfer.wait_for_progress()
+    renew_device(rdma_peer)
     transfer.wait_for(RDMA)
 
 

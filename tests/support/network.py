@@ -17,8 +17,24 @@ def changed(host: Host, change: str, undo: str) -> Iterator[None]:
         host.run(["sh", "-ec", undo])
 
 
+def renew_device(host: Host, kind: str = "rxe") -> None:
+    """Once its host has refused it a packet, Soft-RoCE can set up no more connections."""
+    with without_device(host, kind):
+        pass
+
+
+@contextlib.contextmanager
+def fragile(host: Host, kind: str) -> Iterator[None]:
+    """Comes before any traffic, since the host refuses packets while its queue is exchanged."""
+    with changed(host, "tc qdisc add dev eth0 root netem", "tc qdisc del dev eth0 root"):
+        yield
+    renew_device(host, kind)
+
+
 def impaired(host: Host, netem: str) -> Change:
-    return changed(host, f"tc qdisc add dev eth0 root netem {netem}", "tc qdisc del dev eth0 root")
+    """Within `fragile`."""
+    change = "tc qdisc change dev eth0 root netem"
+    return changed(host, f"{change} {netem}", f"{change} loss 0% delay 0ms reorder 0%")
 
 
 def link_down(host: Host) -> Change:

@@ -158,9 +158,15 @@ impl<L: Link> Session<L> {
     }
 
     /// Returns how many bytes came from TCP and how many from RDMA.
-    pub fn receive(&mut self, tcp: &mut impl TcpInput, sink: &mut Sink) -> Result<[usize; 2]> {
+    pub fn receive(&mut self, tcp: &mut impl Tcp, sink: &mut Sink) -> Result<[usize; 2]> {
+        let has_framing_ended = self.inbound.is_plain() && self.is_promoted();
         let (inbound, mut fast) = self.input();
-        inbound.receive(tcp, &mut fast, sink)
+        let counts = inbound.receive(tcp, &mut fast, sink)?;
+        // The peer writes on without the link, so it has left, and the word of that was lost.
+        if has_framing_ended && counts[0] != 0 {
+            self.leave(tcp);
+        }
+        Ok(counts)
     }
 
     /// What RDMA has delivered and the application has not read.

@@ -3,15 +3,19 @@
 use super::stream::Stream;
 use super::{Inner, Promoted, attendant};
 use crate::rdma::promotion::Link;
+use crate::socket::path::Reason;
 use crate::sys::clock;
 use crate::sys::log::debug;
 use crate::sys::verbs::Uninherited;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 /// How long a writer faces a shut window before some of its bytes go over TCP.
 const PATIENCE: Duration = Duration::from_millis(20);
 /// How long accepted bytes may stay undelivered before TCP repeats them.
 const STALL_LIMIT: Duration = Duration::from_millis(500);
+/// How long a link may then go on delivering nothing before it makes way for a new one.
+const RECOVERY_LIMIT: Duration = Duration::from_secs(5);
 /// Firewalls forget a quiet TCP connection, and the way back to TCP would be gone.
 const LONGEST_TCP_SILENCE: Duration = Duration::from_secs(20);
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
@@ -28,8 +32,10 @@ pub struct Care {
     pub has_sent: bool,
     /// Since when a writer has been waiting.
     pub blocked: Option<Instant>,
-    /// Since when RDMA may owe the peer bytes, with none accepted meanwhile.
+    /// Since when RDMA may owe the peer bytes, with none delivered meanwhile.
     pub owing: Option<Instant>,
+    /// How many it had delivered at the last visit.
+    delivered: u64,
     last_exercise: Instant,
     /// Keeps a closed socket open until its bytes have arrived.
     pub keeper: Option<Uninherited>,
@@ -45,6 +51,7 @@ impl Care {
             has_sent: false,
             blocked: None,
             owing: None,
+            delivered: 0,
             last_exercise: since,
             keeper: None,
         }
@@ -135,14 +142,21 @@ impl Promoted {
         }
         let sends_fast = session.sends_fast();
         let Some(link) = session.link().filter(|_| care.owing.is_some()) else { return };
-        if !is_idle {
+        let delivered = self.carried[0].load(Relaxed).wrapping_sub(link.health().undelivered as u64);
+        if std::mem::replace(&mut care.delivered, delivered) != delivered {
             care.owing = Some(clock::now());
-            return;
+            if !is_idle {
+                return;
+            }
         }
         link.stream.confirm_delivery();
-        if link.health().undelivered == 0 || !sends_fast {
+        let waited = care.owing.map_or(Duration::ZERO, |since| since.elapsed());
+        if link.health().undelivered == 0 {
             care.owing = None;
-        } else if care.owing.take_if(|since| since.elapsed() >= STALL_LIMIT).is_some() {
+        } else if waited >= RECOVERY_LIMIT {
+            inner.search.stop(Reason::RdmaUnreachable);
+            session.leave(stream);
+        } else if waited >= STALL_LIMIT && sends_fast {
             debug!("connection {}: RDMA has stalled, so TCP takes over", self.addresses);
             session.bypass(stream);
             self.announce();
