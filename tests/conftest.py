@@ -13,11 +13,11 @@ from pathlib import Path
 
 import pytest
 
+from support import network
 from support.agent import Agent
 from support.ends import Ends
 from support.guests import Machine, boot
 from support.host import Host
-from support.network import fragile
 from support.project import LIBRARY
 from support.suites import SOURCES, build_suites
 
@@ -121,6 +121,9 @@ def rdma_machines(pytestconfig, local_agent, library):
     if SOURCES.exists():
         build_suites()
     with boot(pytestconfig.getoption("rdma_device")) as machines:
+        for machine in machines:
+            with machine.host(library) as guest:
+                network.prepare(guest)
         yield machines
 
 
@@ -146,14 +149,6 @@ def roce(pytestconfig):
 def guests(pytestconfig):
     if pytestconfig.getoption("rdma_address"):
         pytest.skip("changes the network or its user, so it needs the two guests")
-
-
-@pytest.fixture
-def fragile_network(pytestconfig, guests, rdma_host, rdma_peer):
-    """For tests that use support.network. It leaves the guests with working devices."""
-    kind = pytestconfig.getoption("rdma_device")
-    with fragile(rdma_host, kind), fragile(rdma_peer, kind):
-        yield
 
 
 @pytest.fixture

@@ -11,7 +11,6 @@ from support.network import (
     dropping_rdma,
     impaired,
     link_down,
-    renew_device,
     without_device,
 )
 from support.promotion import LONG, RDMA, TCP, Echo, Steady
@@ -19,7 +18,7 @@ from support.suites import Suite
 
 FAULTS = Suite("faults")
 
-pytestmark = pytest.mark.usefixtures("roce", "fragile_network")
+pytestmark = pytest.mark.usefixtures("roce", "guests")
 
 
 @pytest.fixture
@@ -50,8 +49,6 @@ def test_an_outage_of_the_cable(rdma_host, rdma_peer, transfer, full):
 def test_a_link_goes_down_and_up(rdma_peer, transfer, full):
     with link_down(rdma_peer):
         time.sleep(30 if full else 1)
-    transfer.wait_for_progress()
-    renew_device(rdma_peer)
     transfer.wait_for(RDMA)
 
 

@@ -51,6 +51,11 @@ impl Listener {
         Arc::strong_count(&self.queue.places) > 1
     }
 
+    /// Whether the connection manager has let go of it, as when its device is removed.
+    pub fn is_deaf(&self) -> bool {
+        Arc::strong_count(&self.queue) == 1
+    }
+
     /// How many connections have ever become ready to accept.
     pub fn arrivals(&self) -> u64 {
         self.queue.arrivals.load(Ordering::Acquire)

@@ -17,29 +17,25 @@ def changed(host: Host, change: str, undo: str) -> Iterator[None]:
         host.run(["sh", "-ec", undo])
 
 
-def renew_device(host: Host, kind: str = "rxe") -> None:
-    """Once its host has refused it a packet, Soft-RoCE can set up no more connections."""
-    with without_device(host, kind):
-        pass
-
-
-@contextlib.contextmanager
-def fragile(host: Host, kind: str) -> Iterator[None]:
-    """Comes before any traffic, since the host refuses packets while its queue is exchanged."""
-    with changed(host, "tc qdisc add dev eth0 root netem", "tc qdisc del dev eth0 root"):
-        yield
-    renew_device(host, kind)
+def prepare(host: Host) -> None:
+    """Comes before any traffic. The host refuses packets while its queue is exchanged, and Soft-RoCE
+    sets up no more connections once one of its packets has been refused."""
+    host.run(["tc", "qdisc", "add", "dev", "eth0", "root", "netem"])
 
 
 def impaired(host: Host, netem: str) -> Change:
-    """Within `fragile`."""
     change = "tc qdisc change dev eth0 root netem"
     return changed(host, f"{change} {netem}", f"{change} loss 0% delay 0ms reorder 0%")
 
 
-def link_down(host: Host) -> Change:
+@contextlib.contextmanager
+def link_down(host: Host, kind: str = "rxe") -> Iterator[None]:
+    """The host refuses packets meanwhile, so it gets a new RDMA device afterwards."""
     up = f"ip link set eth0 up; ip address add {host.address6}/64 dev eth0 nodad"
-    return changed(host, "ip link set eth0 down", up)
+    with changed(host, "ip link set eth0 down", up):
+        yield
+    with without_device(host, kind):
+        pass
 
 
 def without_device(host: Host, kind: str = "rxe") -> Change:

@@ -13,6 +13,8 @@ use crate::sys::{Errno, Result, clock};
 const LINGER: Duration = Duration::from_secs(60);
 /// The same while the process waits to exit.
 const LINGER_AT_EXIT: Duration = Duration::from_secs(10);
+/// TCP has all the bytes of a promoted connection by then, so only a courtesy is at stake.
+const LINGER_OF_A_LINK: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Care {
@@ -80,6 +82,9 @@ impl Connection {
             Status::Connecting if inner.closing.is_some() => Next::Release(Errno::CONNABORTED),
             Status::Connecting if clock::now() < inner.connect_deadline => Next::At(inner.connect_deadline),
             Status::Connecting | Status::Failed(_) => Next::Release(Errno::TIMEDOUT),
+            Status::Connected if inner.closing.is_some() && self.facts().options.tie.is_some() => {
+                self.finish_closing(inner, LINGER_OF_A_LINK, watch)
+            }
             Status::Connected if inner.closing.is_some() => {
                 self.finish_closing(inner, if exiting { LINGER_AT_EXIT } else { LINGER }, watch)
             }

@@ -7,7 +7,7 @@ use crate::rdma::{Listener, Observer, Options, Status, Stream};
 use crate::sys::buffer::{Sink, Source};
 use crate::sys::lock::Lock;
 use crate::sys::tcp::Addresses;
-use crate::sys::{Result, clock};
+use crate::sys::{Errno, Result, clock};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
@@ -101,6 +101,7 @@ impl Meeting {
     /// Whether `link` will succeed. An error ends the meeting.
     pub fn is_ready(&self) -> Result<bool> {
         match &self.0 {
+            Stage::Listening(listener, _) if listener.is_deaf() => Err(Errno::NODEV),
             Stage::Listening(listener, _) => Ok(listener.pending() != 0),
             Stage::Dialling(link) => match link.stream.status() {
                 Status::Failed(error) => Err(error),
