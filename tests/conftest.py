@@ -134,6 +134,14 @@ def rdma_host(request, rdma_machines, library):
 
 
 @pytest.fixture
+def guest(rdma_host, pytestconfig):
+    """For a test that changes the whole machine."""
+    if pytestconfig.getoption("rdma_address"):
+        pytest.skip("runs only in a guest")
+    return rdma_host
+
+
+@pytest.fixture
 def rdma_peer(request, rdma_machines, library):
     """The other end of `rdma_host`'s cable; with a real device, the same machine."""
     yield from _lend(request, rdma_machines[1].host(library))

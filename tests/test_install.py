@@ -101,11 +101,9 @@ def test_package(host):
     check_redis(host, prefix)
 
 
-def test_library_in_ld_so_preload(rdma_host, pytestconfig):
+def test_library_in_ld_so_preload(guest):
     """In a guest, and there in a mount namespace whose /etc ends with it."""
-    if pytestconfig.getoption("rdma_address"):
-        pytest.skip("runs only in a guest")
-    port = rdma_host.free_port()
+    port = guest.free_port()
     script = f"""set -e
         {shlex.join(map(str, INSTALL))} --prefix prefix >/dev/null
         mkdir layers; mount -t tmpfs tmpfs layers; mkdir layers/data layers/work
@@ -117,6 +115,6 @@ def test_library_in_ld_so_preload(rdma_host, pytestconfig):
         RSRS_LOG=info redis-cli -p {port} -r 1000 ping | sort | uniq -c
         prefix/bin/rsrs run sh -c 'grep -c "r-xp.*librsrs" /proc/$$/maps'
         su nobody -s /bin/sh -c 'id -un'"""
-    output = rdma_host.run(["unshare", "-m", "bash", "-c", script])
+    output = guest.run(["unshare", "-m", "bash", "-c", script])
     assert re.search(r"path=shm .*shm_sent=[1-9]", output), output
     assert output.split()[-4:] == ["1000", "PONG", "1", "nobody"], output

@@ -232,10 +232,10 @@ def test_a_user_sees_only_their_own_and_root_sees_all(host):
     assert refused.wait() == 1 and "another user's" in refused.output
 
 
-def test_a_user_who_may_not_trace(rdma_host):
+def test_a_user_who_may_not_trace(guest):
     scope = "/proc/sys/kernel/yama/ptrace_scope"
     script = f"""set -e
-        cp {rdma_host.library} {tool(rdma_host)} {PROGRAMS / "scenes.py"} .
+        cp {guest.library} {tool(guest)} {PROGRAMS / "scenes.py"} .
         before=$(cat {scope}); trap "echo $before >{scope}" EXIT; echo 1 >{scope}
         user="setpriv --reuid=60001 --regid=60001 --clear-groups"
         mkfifo ready
@@ -245,7 +245,7 @@ def test_a_user_who_may_not_trace(rdma_host):
         $user ./rsrs stat --json $!
         kill $!
     """
-    assert [row["path"] for row in json.loads(rdma_host.run(["bash", "-c", script]))] == ["shm"] * 2
+    assert [row["path"] for row in json.loads(guest.run(["bash", "-c", script]))] == ["shm"] * 2
 
 
 @needs_root

@@ -54,7 +54,8 @@ fn is_half_free() -> Result<bool> {
 /// Removes what a process has left that was killed between making a segment and removing it.
 fn reap(key: c_int) {
     let is_abandoned = |status: libc::shmid_ds| {
-        let is_like_ours = c_int::from(status.shm_perm.mode) == OWNER_ONLY && status.shm_segsz.is_power_of_two();
+        let is_like_ours =
+            i64::from(status.shm_perm.mode) == i64::from(OWNER_ONLY) && status.shm_segsz.is_power_of_two();
         let has_ended = |maker| test_kill_process(maker) == Err(Errno::SRCH);
         is_like_ours && status.shm_nattch == 0 && Pid::from_raw(status.shm_cpid.max(0)).is_some_and(has_ended)
     };

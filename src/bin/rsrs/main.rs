@@ -2,7 +2,9 @@
 // Rust's own `main` would change SIGPIPE and closed descriptors, and `rsrs run` would pass that on.
 #![no_main]
 
+mod arguments;
 mod doctor;
+mod flags;
 mod installation;
 mod manual;
 mod output;
@@ -23,9 +25,10 @@ type Outcome = Result<i32, String>;
 
 /// Run programs under the rsrs library, and see whether it helps them
 ///
-/// The library moves the busy TCP connections of unmodified programs to shared memory on one host, or to RDMA between
-/// hosts. Both ends of a connection need it.
+/// The library moves the busy TCP connections of unmodified programs to shared
+/// memory on one host, or to RDMA between hosts. Both ends of a connection need it.
 #[derive(Parser)]
+#[command(verbatim_doc_comment)]
 #[command(
     name = "rsrs",
     version,

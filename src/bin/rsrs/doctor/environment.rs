@@ -1,9 +1,9 @@
 //! Checks what a process would start with: the library, settings, files and limits.
 
 use super::report::Report;
+use crate::flags::SETTINGS;
 use crate::installation::{self, Choice};
 use crate::output::quoted;
-use crate::run::flags::SETTINGS;
 use crate::sys::memory::Mapping;
 use crate::sys::settings::Settings;
 use crate::sys::{sysv, upstream};

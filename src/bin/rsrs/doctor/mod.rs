@@ -8,17 +8,18 @@ pub mod probe;
 mod report;
 mod transfers;
 
-use crate::output::Context;
+use crate::arguments::resolve;
 use crate::{Outcome, installation};
 use report::Report;
-use std::net::{SocketAddr, ToSocketAddrs};
 
 /// Check this host, and move real bytes on each fast path
 ///
-/// Checks the library, the settings in this environment, rdma-core's libraries and files, RDMA devices and their
-/// addresses, locked memory and IPsec. Each problem comes with a command that fixes it. Run it as the service's user,
-/// with the service's environment.
+/// Checks the library, the settings in this environment, rdma-core's libraries and
+/// files, RDMA devices and their addresses, locked memory and IPsec. Each problem
+/// comes with a command that fixes it. Run it as the service's user, with the
+/// service's environment.
 #[derive(clap::Args)]
+#[command(verbatim_doc_comment)]
 #[command(after_help = "\
 Examples:
   rsrs doctor              Check this host
@@ -33,11 +34,6 @@ pub struct Options {
     peer: Option<String>,
     #[command(flatten)]
     library: installation::Choice,
-}
-
-pub fn resolve(host: &str, port: u16) -> Result<SocketAddr, String> {
-    let addresses = (host.trim_matches(['[', ']']), port).to_socket_addrs();
-    addresses.context(format!("cannot resolve {host}"))?.next().ok_or_else(|| format!("{host} has no address"))
 }
 
 pub fn run(options: &Options) -> Outcome {

@@ -2,9 +2,9 @@
 
 use super::fabric::Endpoint;
 use super::report::Report;
+use crate::flags::SETTINGS;
 use crate::installation;
 use crate::output::{Context, quoted};
-use crate::run::flags::SETTINGS;
 use crate::sys::settings::Settings;
 use std::net::{IpAddr, Ipv4Addr};
 use std::path::Path;

@@ -8,7 +8,7 @@ mod session;
 mod summary;
 
 use crate::Outcome;
-use crate::doctor::resolve;
+use crate::arguments::{resolve, seconds};
 use crate::output::Context;
 use crate::sys::verbs::{EventChannel, Library, sysfs};
 use interrupt::Interrupt;
@@ -18,9 +18,11 @@ use std::time::Duration;
 
 /// Test RDMA between two hosts, or against rping
 ///
-/// In each round the server reads a text from the client's memory and writes it back. Either end may be rdma-core's
-/// rping instead. Both end with a summary of the rounds' times, also on Ctrl-C.
+/// In each round the server reads a text from the client's memory and writes it
+/// back. Either end may be rdma-core's rping instead. Both end with a summary of
+/// the rounds' times, also on Ctrl-C.
 #[derive(clap::Args)]
+#[command(verbatim_doc_comment)]
 #[command(group = clap::ArgGroup::new("role").required(true), after_help = "\
 Examples:
   rsrs ping -s -P                         Serve clients until interrupted
@@ -62,7 +64,7 @@ pub struct Options {
     #[arg(short = 'P', long, conflicts_with = "client")]
     persistent: bool,
     /// How long to wait for each answer of the peer
-    #[arg(short = 'W', long, value_name = "SECONDS", default_value = "120", value_parser = crate::stat::seconds)]
+    #[arg(short = 'W', long, value_name = "SECONDS", default_value = "120", value_parser = seconds)]
     timeout: Duration,
 }
 

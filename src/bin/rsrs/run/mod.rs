@@ -1,9 +1,8 @@
 //! `rsrs run`: becomes a program, with the library preloaded.
 
-pub mod flags;
 mod program;
 
-use crate::{installation, output};
+use crate::{flags, installation, output};
 use std::ffi::{CString, OsString};
 use std::io;
 use std::os::unix::ffi::OsStringExt;
@@ -15,9 +14,11 @@ const NOT_FOUND: i32 = 127;
 
 /// Run a program under the library
 ///
-/// Adds the library to LD_PRELOAD and becomes COMMAND, whose children inherit it. Each setting is the environment
-/// variable that its description names; a flag wins over the variable. Warns if the library cannot help the program.
+/// Adds the library to LD_PRELOAD and becomes COMMAND, whose children inherit it.
+/// Each setting is the environment variable that its description names; a flag wins
+/// over the variable. Warns if the library cannot help the program.
 #[derive(clap::Args)]
+#[command(verbatim_doc_comment)]
 #[command(after_help = "\
 Examples:
   rsrs run redis-server --port 6380                Accelerate a server

@@ -13,6 +13,7 @@ mod survey;
 mod table;
 
 use crate::Outcome;
+use crate::arguments::seconds;
 use crate::output::{self, Context};
 use std::io::{IsTerminal, Write};
 use std::time::Duration;
@@ -21,9 +22,10 @@ const CLEAR_SCREEN: &[u8] = b"\x1b[H\x1b[2J";
 
 /// List live connections, the path of each, and why one is on TCP
 ///
-/// Reads what processes under the library publish, without stopping or signalling them. A user sees their own
-/// processes, and root sees all.
+/// Reads what processes under the library publish, without stopping or signalling
+/// them. A user sees their own processes, and root sees all.
 #[derive(clap::Args)]
+#[command(verbatim_doc_comment)]
 #[command(after_help = "\
 Examples:
   rsrs stat                    Every connection
@@ -50,11 +52,6 @@ pub struct Options {
     /// The time between repeats
     #[arg(short = 'n', long, value_name = "SECONDS", default_value = "1", requires = "watch", value_parser = seconds)]
     interval: Duration,
-}
-
-pub fn seconds(text: &str) -> Result<Duration, &'static str> {
-    let seconds = text.parse().ok().filter(|seconds| (0.01..=1e6).contains(seconds));
-    seconds.map(Duration::from_secs_f64).ok_or("expected a number from 0.01 to 1000000")
 }
 
 pub fn run(options: &Options) -> Outcome {
