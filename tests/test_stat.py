@@ -265,6 +265,14 @@ def test_root_sees_into_a_container(host):
 
 
 @needs_root
+def test_containers_that_share_only_their_network_meet(host):
+    port, container = host.free_port(), ["unshare", "-ipf", "--kill-child"]
+    echo = ["socat", f"TCP-LISTEN:{port},bind={host.address}", "PIPE"]
+    host.serve([*container, *echo], port, host.preload().env)
+    assert scene(host, "client_of", port, prefix=container).info["path"] == "shm"
+
+
+@needs_root
 def test_root_sees_the_workers_of_nginx(host):
     loaded = End(host, host.preload())
     server = nginx.serve(loaded, workers=2)

@@ -10,11 +10,11 @@ use super::segment::Segment;
 use crate::sys::detach::Undertaker;
 use crate::sys::private::PrivateFd;
 use crate::sys::tcp::Addresses;
-use crate::sys::{Errno, Fd, diag, kernel};
-use rustix::fd::{AsFd, BorrowedFd, OwnedFd};
+use crate::sys::{Errno, Fd, diag, kernel, tcp};
+use rustix::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use rustix::net::{
     self, AddressFamily, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, Shutdown, SocketAddrUnix, SocketFlags,
-    SocketType, sockopt,
+    SocketType,
 };
 use std::io::IoSlice;
 use std::mem::MaybeUninit;
@@ -81,7 +81,10 @@ fn unix_socket() -> Result<OwnedFd, Errno> {
 }
 
 fn is_run_by(socket: impl AsFd, owner: u32) -> bool {
-    sockopt::socket_peercred(socket).is_ok_and(|peer| peer.uid.as_raw() == owner)
+    // Not through rustix, whose type cannot hold the pid 0 of a peer in another PID namespace.
+    let (fd, mut credentials) = (Fd(socket.as_fd().as_raw_fd()), [0; size_of::<libc::ucred>()]);
+    tcp::option(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, &mut credentials) == Ok(credentials.len())
+        && credentials[std::mem::offset_of!(libc::ucred, uid)..].starts_with(&owner.to_ne_bytes())
 }
 
 /// Users that our user namespace does not map all look like this one, and prove nothing.
