@@ -92,9 +92,11 @@ def test_many_clients(rdma_host, rdma_peer, full):
     server, target = serve(rdma_host, "ours", "-P")
     held = ["ls", f"/proc/{server.pid}/task"]
     client = " ".join(map(str, [tool(rdma_peer), "ping", *target, "-C", 3, "-V"]))
-    script = f"seq {total} | xargs -P {at_once} -I @ {client}"
+    # One process that started them all could not keep so many running.
+    lane = f"for _ in $(seq {total // at_once}); do {client} || echo failure; done"
+    script = f"for _ in $(seq {at_once}); do ({lane}) & done; wait"
     output = rdma_peer.run(["sh", "-c", script], timeout=3600 if full else 120)
-    assert output.count("3 rounds, passed") == total
+    assert output.count("3 rounds, passed") == total and "failure" not in output
     server.wait_until(lambda: len(rdma_host.run(held).split()) == 1, "the end of its threads")
     assert server.stop() == 0 and f"{total} clients, 0 with errors" in server.output
     assert rounds(server.output) == 3 * total
