@@ -18,8 +18,8 @@ def changed(host: Host, change: str, undo: str) -> Iterator[None]:
 
 
 def prepare(host: Host) -> None:
-    """Comes before any traffic. The host refuses packets while its queue is exchanged, and Soft-RoCE
-    sets up no more connections once one of its packets has been refused."""
+    """Comes before any traffic. The host refuses packets while its queue is exchanged, and
+    Soft-RoCE sets up no more connections once one of its packets has been refused."""
     host.run(["tc", "qdisc", "add", "dev", "eth0", "root", "netem"])
 
 
