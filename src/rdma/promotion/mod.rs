@@ -17,6 +17,7 @@ mod quota;
 mod session;
 mod wire;
 
+pub use budget::RING;
 pub use handshake::{Handshake, Role, Secrets};
 pub use inbound::{Inbound, Next, Stock};
 pub use meeting::{Meeting, Obstacle, QueueLink, Tie};

@@ -2,7 +2,7 @@
 
 use super::stream::Stream;
 use super::{Inner, Promoted, attendant};
-use crate::rdma::promotion::Link;
+use crate::rdma::promotion::{Link, RING};
 use crate::socket::path::Reason;
 use crate::sys::clock;
 use crate::sys::log::debug;
@@ -10,8 +10,12 @@ use crate::sys::verbs::Uninherited;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-/// How long a writer faces a shut window before some of its bytes go over TCP.
-const PATIENCE: Duration = Duration::from_millis(20);
+/// How long a writer is held up before some of its bytes go over TCP. A reader that is merely slow
+/// makes room sooner.
+const PATIENCE: Duration = Duration::from_millis(100);
+/// How often a writer that is held up is looked after, and one that is not.
+const WHILE_BLOCKED: Duration = Duration::from_millis(5);
+const WHILE_OWING: Duration = Duration::from_millis(50);
 /// How long accepted bytes may stay undelivered before TCP repeats them.
 const STALL_LIMIT: Duration = Duration::from_millis(500);
 /// How long a link may then go on delivering nothing before it makes way for a new one.
@@ -26,14 +30,18 @@ pub struct Care {
     is_enrolled: bool,
     /// When the earliest visit that we have asked for is due.
     due: Option<Instant>,
+    /// That visit comes soon enough for a writer that is held up.
+    is_due_soon: bool,
     /// When the link began or ended, or the socket was closed.
     pub since: Instant,
     /// Since the last visit.
     pub has_sent: bool,
     /// Since when a writer has been waiting.
-    pub blocked: Option<Instant>,
+    blocked: Option<Instant>,
+    /// The link has taken nothing since a writer was last allowed onto TCP.
+    is_overflowing: bool,
     /// Since when RDMA may owe the peer bytes, with none delivered meanwhile.
-    pub owing: Option<Instant>,
+    owing: Option<Instant>,
     /// How many it had delivered at the last visit.
     delivered: u64,
     last_exercise: Instant,
@@ -47,6 +55,8 @@ impl Care {
         Self {
             is_enrolled: false,
             due: None,
+            is_due_soon: false,
+            is_overflowing: false,
             since,
             has_sent: false,
             blocked: None,
@@ -59,6 +69,12 @@ impl Care {
 
     pub fn note_unlinked(&mut self) {
         (self.since, self.blocked, self.owing) = (clock::now(), None, None);
+        (self.is_due_soon, self.is_overflowing) = (false, false);
+    }
+
+    pub fn note_sent_fast(&mut self) {
+        (self.blocked, self.is_overflowing) = (None, false);
+        self.owing.get_or_insert_with(clock::now);
     }
 
     pub fn note_blocked(&mut self) {
@@ -82,12 +98,14 @@ impl Promoted {
     pub(super) fn plan_visit(&self, inner: &mut Inner) {
         let care = &mut inner.care;
         let pause = match inner.session.link().is_some() {
-            true if inner.session.is_promoted() => {
-                if care.due.is_some() || (care.blocked.is_none() && care.owing.is_none()) {
-                    return;
+            true if inner.session.is_promoted() => match (care.blocked, care.owing) {
+                (Some(_), _) if !care.is_due_soon => {
+                    care.is_due_soon = true;
+                    WHILE_BLOCKED
                 }
-                care.blocked.map_or(PATIENCE, |since| PATIENCE.saturating_sub(since.elapsed()))
-            }
+                (None, Some(_)) if care.due.is_none() => WHILE_OWING,
+                _ => return,
+            },
             false if inner.search.is_meeting() => LONGEST_PAUSE,
             false if care.keeper.is_none() => {
                 if std::mem::take(&mut care.is_enrolled) {
@@ -114,12 +132,14 @@ impl Promoted {
             if inner.care.due.take_if(|due| *due <= now).is_none() {
                 return;
             }
+            inner.care.is_due_soon = false;
             let is_idle = !std::mem::take(&mut inner.care.has_sent);
             inner.search.expire(now);
             if inner.care.keeper.is_some() {
                 inner.linger();
             } else if inner.session.is_promoted() {
-                self.look_after_output(inner, stream, is_idle);
+                self.look_after_writer(inner, stream);
+                self.look_after_delivery(inner, stream, is_idle);
             } else if inner.care.since.elapsed() < HANDSHAKE_LIMIT {
                 inner.session.retry_offer(is_idle);
             } else if inner.session.link().is_some() {
@@ -129,13 +149,25 @@ impl Promoted {
         });
     }
 
-    fn look_after_output(&self, inner: &mut Inner, stream: &mut Stream, is_idle: bool) {
+    fn look_after_writer(&self, inner: &mut Inner, stream: &mut Stream) {
         let (care, session) = (&mut inner.care, &mut inner.session);
-        let has_waited = care.blocked.take_if(|since| since.elapsed() >= PATIENCE).is_some();
-        if has_waited {
+        let (Some(since), Some(health)) = (care.blocked, session.link().map(Link::health)) else { return };
+        // No event tells that TCP's backlog has become small enough for a return to the link.
+        if !session.is_writable(stream) {
+            // With its own window shut too, the peer is unlikely to read before we do.
+            let is_hopeless = !health.is_writable && (care.is_overflowing || health.unread > RING as usize / 2);
+            if since.elapsed() < if is_hopeless { WHILE_BLOCKED } else { PATIENCE } {
+                return;
+            }
+            care.is_overflowing = true;
             session.grant_ration();
-            self.announce();
         }
+        care.blocked = None;
+        self.announce();
+    }
+
+    fn look_after_delivery(&self, inner: &mut Inner, stream: &mut Stream, is_idle: bool) {
+        let (care, session) = (&mut inner.care, &mut inner.session);
         if !is_idle && care.last_exercise.elapsed() >= LONGEST_TCP_SILENCE {
             care.last_exercise = clock::now();
             session.exercise_tcp(stream);

@@ -9,7 +9,7 @@ use crate::socket::readiness::{INPUT, OUTPUT};
 use crate::socket::state::State;
 use crate::sys::buffer::{Sink, Source};
 use crate::sys::lock::Guard;
-use crate::sys::{Errno, Fd, Result, clock, critical, kernel, signal, thread};
+use crate::sys::{Errno, Fd, Result, critical, kernel, signal, thread};
 use libc::{MSG_NOSIGNAL, MSG_PEEK, MSG_WAITALL, c_int};
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -128,8 +128,7 @@ impl Promoted {
                 match outcome {
                     Ok(true) => {
                         self.carried[0].fetch_add(count, Relaxed);
-                        inner.care.blocked = None;
-                        inner.care.owing.get_or_insert_with(clock::now);
+                        inner.care.note_sent_fast();
                     }
                     Ok(false) => {
                         *on_tcp += count;
