@@ -72,6 +72,11 @@ impl<T: Send + Sync> Table<T> {
     }
 
     #[inline(always)]
+    pub fn holds(&self, fd: RawFd, handle: &Handle<T>) -> bool {
+        self.slots.find(fd).is_some_and(|slot| slot.load(Acquire) == handle.0.as_ptr())
+    }
+
+    #[inline(always)]
     pub fn get(&self, fd: RawFd) -> Option<Handle<T>> {
         let slot = self.slots.find(fd)?;
         loop {

@@ -23,7 +23,16 @@ impl Interest {
 }
 
 /// Serves a call whose target `fd` is a socket or set of ours. Runs inside a critical section.
+#[inline]
 pub fn control(set_fd: Fd, operation: c_int, fd: Fd, event: Option<Interest>, original: Original) -> Result<usize> {
+    if SETS.get(set_fd.0).is_some_and(|set| set.entries.lock().change_again(&set, operation, fd, event).is_some()) {
+        return Ok(0);
+    }
+    control_slowly(set_fd, operation, fd, event, original)
+}
+
+#[inline(never)]
+fn control_slowly(set_fd: Fd, operation: c_int, fd: Fd, event: Option<Interest>, original: Original) -> Result<usize> {
     let Some(socket) = SOCKETS.get(fd.0) else {
         thread::note_kernel_call();
         return original().inspect(|_| nest(set_fd, operation, fd));
@@ -75,6 +84,32 @@ fn judge(operation: c_int, old: Option<Interest>, new: Option<Interest>) -> Resu
 }
 
 impl Entries {
+    /// Event loops change a busy socket's interest several times for each message. This serves the
+    /// plain changes of an entry that has had one postponed before, without the socket's lock.
+    #[inline(always)]
+    fn change_again(&mut self, set: &Set, operation: c_int, fd: Fd, event: Option<Interest>) -> Option<()> {
+        let is_plain = |interest: Interest| !interest.has(EPOLLET | EPOLLEXCLUSIVE | EPOLLONESHOT);
+        let (id, is_private) = (self.recent.get(fd)?, !self.has_been_forked && !set.inbox.is_watched());
+        let entry = self.get(id).filter(|entry| is_private && entry.fd == fd && entry.is_active)?;
+        // A quiet outlook shows that it was on the lane at the last look, and the next look comes before
+        // the next report.
+        if entry.outlook.kernel != Kernel::Quiet || !entry.changes_plainly || !SOCKETS.holds(fd.0, &entry.socket) {
+            return None;
+        }
+        let wanted = match (operation, entry.wanted) {
+            (EPOLL_CTL_ADD, None) | (EPOLL_CTL_MOD, Some(_)) => Some(event.filter(|&event| is_plain(event))?),
+            (EPOLL_CTL_DEL, Some(_)) => None,
+            _ => return None,
+        };
+        if wanted.is_some_and(|wanted| wanted.events & INPUT != 0) && !entry.has_asked_for_input {
+            return None;
+        }
+        entry.wanted = wanted;
+        self.mark_dirty(id);
+        self.activate(id);
+        Some(())
+    }
+
     fn change(
         &mut self,
         set: &Arc<Set>,
@@ -121,11 +156,16 @@ impl Entries {
             socket.register(Registration { watcher: set.clone(), entry, fd, wants_input: false });
             entry
         });
-        let wants_input = |interest: Option<Interest>| interest.is_some_and(|interest| interest.events & INPUT != 0);
-        if wants_input(wanted) != wants_input(old) {
-            socket.set_wants_input(&**set, id, wants_input(wanted));
+        if can_wait {
+            self.recent.put(fd, id);
         }
         let Some(entry) = self.get(id) else { return Ok(0) };
+        // A socket that wrongly thinks so merely asks the set before it opens its lane.
+        let wants_input = wanted.is_some_and(|it| it.events & INPUT != 0) || (can_wait && entry.has_asked_for_input);
+        if std::mem::replace(&mut entry.has_asked_for_input, wants_input) != wants_input {
+            socket.set_wants_input(&**set, id, wants_input);
+        }
+        entry.changes_plainly = can_wait && !wanted.is_some_and(|wanted| wanted.has(EPOLLONESHOT));
         if goes_to_kernel {
             (entry.in_kernel, entry.must_modify) = (wanted, false);
         } else {

@@ -39,6 +39,10 @@ pub struct Entry {
     /// The kernel socket must not be registered: it is a placeholder, or about to be exchanged.
     pub is_replaced: bool,
     pub is_suspended: bool,
+    /// What the socket has been told. A postponed change never withdraws it.
+    pub has_asked_for_input: bool,
+    /// The last change was postponed, and left it level-triggered.
+    pub changes_plainly: bool,
     /// The keys under which the entry is in the index: the program's data, and our token.
     keys: [Option<u64>; 2],
     is_dirty: bool,
@@ -64,6 +68,8 @@ impl Entry {
             must_modify: false,
             is_replaced: false,
             is_suspended: false,
+            has_asked_for_input: false,
+            changes_plainly: false,
             keys: [None; 2],
             is_dirty: false,
             is_active: false,
@@ -88,8 +94,9 @@ impl Entry {
         }
         self.empty_looks = self.empty_looks.saturating_add(1);
         // A spin that the user has set must find the lane still open at its end. Ticks may run fast.
-        let spin = settings().given_spin().map_or(0, |spin| 3 * spin.as_nanos() as u64);
-        self.empty_looks >= IDLE_LOOKS && now.since(self.last_busy) >= IDLE_AFTER + spin
+        let spin = || settings().given_spin().map_or(0, |spin| 3 * spin.as_nanos() as u64);
+        let silence = now.since(self.last_busy);
+        silence >= IDLE_AFTER && self.empty_looks >= IDLE_LOOKS && silence >= IDLE_AFTER + spin()
     }
 
     /// Whether the last outlook still stands, as far as can be told without the socket's lock.
@@ -129,6 +136,24 @@ impl Entry {
     }
 }
 
+/// Guesses the entry of a descriptor. It takes memory only in a set that has had a change postponed.
+#[derive(Default)]
+pub struct Recent(Vec<u32>);
+
+impl Recent {
+    const PLACES: usize = 1024;
+
+    #[inline(always)]
+    pub fn get(&self, fd: Fd) -> Option<u32> {
+        self.0.get(fd.0 as usize % Self::PLACES).copied()
+    }
+
+    pub fn put(&mut self, fd: Fd, id: u32) {
+        self.0.resize(Self::PLACES, 0);
+        self.0[fd.0 as usize % Self::PLACES] = id;
+    }
+}
+
 pub struct Entries {
     /// This process's descriptors for the set.
     pub fds: Vec<Fd>,
@@ -136,6 +161,7 @@ pub struct Entries {
     vacant: Vec<u32>,
     pub active: Vec<u32>,
     dirty: Vec<u32>,
+    pub recent: Recent,
     /// Finds the entries behind a kernel event. Holds only those whose events we must know of.
     index: BTreeSet<(u64, u32)>,
     pub nested: Vec<Weak<Set>>,
@@ -157,6 +183,7 @@ impl Entries {
             vacant: Vec::new(),
             active: Vec::new(),
             dirty: Vec::new(),
+            recent: Recent::default(),
             index: BTreeSet::new(),
             nested: Vec::new(),
             has_been_active: false,
@@ -213,6 +240,7 @@ impl Entries {
         (0..self.slots.len() as u32).for_each(|id| self.remove(set, id));
     }
 
+    #[cold]
     fn set_key(&mut self, id: u32, which: usize, key: u64) {
         let Some(entry) = self.get(id).filter(|entry| entry.keys[which] != Some(key)) else { return };
         if let Some(old) = entry.keys[which].replace(key) {
@@ -222,8 +250,9 @@ impl Entries {
     }
 
     /// Makes the entry's kernel events traceable.
+    #[inline(always)]
     pub fn index(&mut self, id: u32) {
-        if let Some(wanted) = self.get(id).and_then(|entry| entry.wanted) {
+        if let Some(wanted) = self.get(id).and_then(|entry| entry.wanted.filter(|it| entry.keys[0] != Some(it.data))) {
             self.set_key(id, 0, wanted.data);
         }
     }
@@ -232,6 +261,7 @@ impl Entries {
         self.index.range((data, 0)..=(data, u32::MAX)).map(|&(_, id)| id)
     }
 
+    #[inline(always)]
     pub fn activate(&mut self, id: u32) {
         let Some(entry) = self.get(id) else { return };
         (entry.has_had_traffic, entry.outlook.spinning) = (true, Spinning::Useless);
@@ -284,6 +314,7 @@ impl Entries {
         }
     }
 
+    #[inline(always)]
     pub fn mark_dirty(&mut self, id: u32) {
         if self.get(id).is_some_and(|entry| !std::mem::replace(&mut entry.is_dirty, true)) {
             self.dirty.push(id);

@@ -43,6 +43,8 @@ pub struct Mail {
 pub struct Inbox {
     pub mail: Lock<Mail>,
     has_mail: AtomicBool,
+    /// Mirrors the counts. It turns true only under the lock of the set's entries.
+    has_sleepers: AtomicBool,
     /// The set is watched where we cannot close lanes first, so they stay closed.
     is_exposed: AtomicBool,
     has_nested: AtomicBool,
@@ -79,7 +81,13 @@ impl Inbox {
             is_waited_on: false,
             beacon: None,
         };
-        Self { mail: Lock::new(mail), has_mail: false.into(), is_exposed: false.into(), has_nested: false.into() }
+        Self {
+            mail: Lock::new(mail),
+            has_mail: false.into(),
+            has_sleepers: false.into(),
+            is_exposed: false.into(),
+            has_nested: false.into(),
+        }
     }
 
     fn post(&self, mail: &mut Mail, entry: u32) {
@@ -146,24 +154,29 @@ impl Inbox {
         let mut mail = self.mail.lock();
         mail.sleepers[sleep as usize] += 1;
         mail.is_waited_on = true;
+        self.has_sleepers.store(true, Release);
     }
 
     pub fn end_sleep(&self, sleep: Sleep) {
-        let sleepers = &mut self.mail.lock().sleepers[sleep as usize];
-        *sleepers = sleepers.saturating_sub(1);
+        let mail = &mut *self.mail.lock();
+        mail.sleepers[sleep as usize] = mail.sleepers[sleep as usize].saturating_sub(1);
+        self.has_sleepers.store(mail.has_sleepers(), Release);
     }
 
+    #[inline(always)]
     pub fn has_sleepers(&self) -> bool {
-        self.mail.lock().has_sleepers()
+        self.has_sleepers.load(Acquire)
     }
 
     /// Whether anybody is relying on the kernel's set right now.
+    #[inline(always)]
     pub fn is_watched(&self) -> bool {
         self.is_exposed() || self.has_sleepers()
     }
 
     pub fn forget_sleepers(&self) {
         self.mail.lock().sleepers = [0; 2];
+        self.has_sleepers.store(false, Release);
     }
 
     pub fn renumber(&self, fd: Fd) {
