@@ -1,7 +1,6 @@
 """Plain C programs see the same on the bare kernel and under the library."""
 
 import os
-import subprocess
 
 import pytest
 
@@ -13,12 +12,6 @@ FAMILIES = pytest.mark.parametrize("ipv6", [False, True], ids=["ipv4", "ipv6"])
 PROCESSES = 4
 # Emulated guests are slow, so the quick share takes every so-manyth case.
 RDMA_STRIDE = 4
-
-
-def tagged(tag):
-    names = subprocess.check_output([SUITE.binary, "--list", tag], text=True).split()
-    assert names, f"no case is tagged {tag}"
-    return names
 
 
 def run(host, cases, path, env, *, ipv6=False, processes=PROCESSES):
@@ -56,7 +49,7 @@ def test_with_the_fast_paths_switched_off(host):
 
 @FAMILIES
 def test_on_direct_rdma(rdma_host, full, ipv6):
-    cases = tagged("direct") if full else tagged("direct")[int(ipv6) :: RDMA_STRIDE]
+    cases = SUITE.tagged("direct") if full else SUITE.tagged("direct")[int(ipv6) :: RDMA_STRIDE]
     env = rdma_host.preload(RSRS_CONNECT="rdma-first", TEST_HANG_SECONDS=90).env
     with rdma_host.sending_rdma(packets=len(cases)):
         run(rdma_host, cases, "rdma", env, ipv6=ipv6, processes=2)
@@ -72,9 +65,9 @@ def guest(request, pytestconfig):
 
 @pytest.mark.rdma
 def test_giving_up_privileges(guest):
-    run_on_kernel_and_shared_memory(guest, tagged("root"))
+    run_on_kernel_and_shared_memory(guest, SUITE.tagged("root"))
 
 
 @pytest.mark.rdma
 def test_descriptor_numbers_past_65536(guest):
-    run_on_kernel_and_shared_memory(guest, tagged("high-numbers"))
+    run_on_kernel_and_shared_memory(guest, SUITE.tagged("high-numbers"))

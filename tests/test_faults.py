@@ -3,7 +3,6 @@
 import os
 import re
 import resource
-import subprocess
 
 import pytest
 
@@ -14,12 +13,6 @@ LONG_LIMIT = 1800
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
 
 
-def tagged(tag):
-    names = subprocess.check_output([SUITE.binary, "--list", tag], text=True).split()
-    assert names, f"no case is tagged {tag}"
-    return names
-
-
 def run(host, *cases, path="shm", **settings):
     """`tcp` is the bare kernel, which shows that a case asks for no more than TCP gives."""
     loaded = {"LD_PRELOAD": host.library, "RSRS_PROMOTE_AFTER": 4} if path != "tcp" else {}
@@ -27,7 +20,7 @@ def run(host, *cases, path="shm", **settings):
 
 
 @pytest.mark.parametrize("path", ["tcp", "shm"])
-@pytest.mark.parametrize("case", tagged("dying"))
+@pytest.mark.parametrize("case", SUITE.tagged("dying"))
 def test_dying_peer(host, full, case, path):
     long = {"TEST_KILLS": 2000, "TEST_HANG_SECONDS": LONG_LIMIT}
     run(host, case, path=path, **(long if full else {"TEST_HANG_SECONDS": 120}))
@@ -35,23 +28,23 @@ def test_dying_peer(host, full, case, path):
 
 def test_peer_killed_inside_a_send(host, full):
     stride = 1 if full else 13
-    run(host, *tagged("instructions"), TEST_STEP_STRIDE=stride, TEST_HANG_SECONDS=LONG_LIMIT)
+    run(host, *SUITE.tagged("instructions"), TEST_STEP_STRIDE=stride, TEST_HANG_SECONDS=LONG_LIMIT)
 
 
 @pytest.mark.parametrize("path", ["tcp", "shm"])
-@pytest.mark.parametrize("case", tagged("starving"))
+@pytest.mark.parametrize("case", SUITE.tagged("starving"))
 def test_starving(host, case, path):
     run(host, case, path=path)
 
 
-@pytest.mark.parametrize("case", tagged("set-up") + tagged("lane"))
+@pytest.mark.parametrize("case", SUITE.tagged("set-up") + SUITE.tagged("lane"))
 def test_failing_set_up_or_bad_peer(host, full, case):
     long = {"TEST_SCRIBBLES": 5000, "TEST_HANG_SECONDS": LONG_LIMIT}
     run(host, case, **(long if full else {"TEST_HANG_SECONDS": 120}))
 
 
 @needs_root
-@pytest.mark.parametrize("case", tagged("root"))
+@pytest.mark.parametrize("case", SUITE.tagged("root"))
 def test_other_users_and_namespaces(host, case):
     run(host, case)
 

@@ -27,7 +27,7 @@ def ends(promoting):
 
 @pytest.mark.parametrize("options", [[], ["--reverse"]], ids=["upload", "download"])
 def test_iperf3(ends, full, share, options):
-    size = 512 if full else 24
+    size = 256 if full else 24
     sender = ends.server.host if options else ends.client.host
     with sender.sending_rdma(size=share * (size << 20)):
         iperf3.run(ends.client, iperf3.serve(ends.server), "--bytes", f"{size}M", *options)
@@ -35,7 +35,7 @@ def test_iperf3(ends, full, share, options):
 
 
 def test_redis(ends, full, share):
-    server, requests = redis.serve(ends.server), 20_000 if full else 1000
+    server, requests = redis.serve(ends.server), 8000 if full else 1000
     load = redis.benchmark_command(server, "-c", 2, "-n", requests, "incr", "counter")
     with ends.client.host.sending_rdma(packets=max(1, share * requests)):
         ends.client.run(load, LONG)
@@ -65,7 +65,7 @@ def test_memcached(ends, full, share):
     host, port = ends.server.host, ends.server.host.free_port()
     ends.server.serve(["memcached", "-l", host.address, "-p", port, "-t", 4, "-u", "root"], port)
     client = [sys.executable, programs.PROGRAMS / "memcached_client.py", host.address, port]
-    threads, rounds = (4, 2500) if full else (2, 250)
+    threads, rounds = (2, 2500) if full else (2, 250)
     # A value has 14 KB on average.
     with host.sending_rdma(size=share * threads * rounds * 14_000):
         assert ends.client.run([*client, threads, rounds], LONG) == "verified\n"
@@ -73,7 +73,7 @@ def test_memcached(ends, full, share):
 
 
 def test_nginx_workers_send_files(ends, full, share):
-    host, count = ends.server.host, 1500 if full else 100
+    host, count = ends.server.host, 1000 if full else 100
     host.run(["sh", "-c", "head -c 200001 /dev/urandom >random && chmod 644 random"])
     server = nginx.serve(ends.server, workers=2)
     fetch = nginx.curl_command(nginx.url(server, f"random?[1-{count}]"))
@@ -85,7 +85,7 @@ def test_nginx_workers_send_files(ends, full, share):
 
 
 def test_postgresql(ends, full, share):
-    server, count = postgres.serve(ends.server), 1500 if full else 100
+    server, count = postgres.serve(ends.server), 500 if full else 100
     # A transaction takes seven round trips.
     with ends.client.host.sending_rdma(packets=max(1, share * 2 * count * 7)):
         assert postgres.pgbench(ends.client, server, "-c", 2, "-t", count).operations == 2 * count

@@ -8,9 +8,9 @@ from support.ends import Ends
 each_preloaded = pytest.mark.parametrize("preloaded", ["server", "client", "both"])
 
 
-def run_pair(ends, program, server_options, client_options):
+def run_pair(ends, program, server_options, client_options, address=None):
     """Runs a program that prints its figures only after a good transfer."""
-    port, address = ends.server.host.free_port(), ends.server.host.address
+    port, address = ends.server.host.free_port(), address or ends.server.host.address
     server = ends.server.serve([program, "-p", port, *server_options], port, rdma=True)
     output = ends.client.run([program, "-s", address, "-p", port, *client_options])
     for each in (output, server.process.finish()):
@@ -28,6 +28,34 @@ def test_riostream(rdma_host, rdma_peer, preloaded, full):
             client_mode = "blocking" if mode == "async" and preloaded == "server" else mode
             run_pair(ends, "riostream", [*options, "-T", mode], [*options, "-T", client_mode])
             ends.assert_carried("rdma", share=1.0)
+
+
+OPTIONS = [
+    ("rstream", ["-f", "name"]),
+    ("rstream", ["-T", "resolve"]),
+    ("riostream", ["-f", "ipv6"]),
+    ("rstream", ["-f", "ip"]),
+    ("rstream", ["-f", "ipv6"]),
+    ("rstream", ["-k", 1]),
+    ("rstream", ["-i", 200]),
+    ("riostream", ["-f", "name"]),
+    ("riostream", ["-f", "ip"]),
+    ("riostream", ["-i", 200]),
+    ("riostream", ["-B", 5000]),
+]
+
+
+@each_preloaded
+def test_options(rdma_host, rdma_peer, preloaded, full, pytestconfig):
+    if pytestconfig.getoption("rdma_address"):
+        pytest.skip("adds a name to /etc/hosts, so it needs the two guests")
+    rdma_peer.run(["sh", "-c", f"echo {rdma_host.address} rdma-server >>/etc/hosts"])
+    addresses = {"name": "rdma-server", "ipv6": rdma_host.address6}
+    for program, option in OPTIONS if full else OPTIONS[:2]:
+        ends = Ends.on(rdma_host, rdma_peer, preloaded)
+        options = ["-S", 4099, "-C", 5, "-I", 2, "-T", "verify", "-T", "blocking", *option]
+        run_pair(ends, program, options, options, addresses.get(option[1]))
+        ends.assert_carried("rdma", share=1.0)
 
 
 @each_preloaded

@@ -120,6 +120,11 @@ impl<'a> Span<'a> {
         unsafe { ptr::copy_nonoverlapping(self.start, bytes.as_mut_ptr(), self.len.min(bytes.len())) }
     }
 
+    pub fn zero(self) {
+        // SAFETY: the range is writable, and no reference covers a span.
+        unsafe { self.start.write_bytes(0, self.len) }
+    }
+
     /// Copies in as many bytes as both sides have.
     pub fn write(self, bytes: &[u8]) {
         // SAFETY: both ranges are valid for the shorter length, and no reference covers a span.

@@ -280,6 +280,11 @@ pub struct Interruptions {
     ignored: u64,
 }
 
+/// Whether every handler that ran during the thread's last wait has `SA_RESTART`.
+pub fn all_restart() -> bool {
+    local().unrestartable.load(Relaxed) == 0
+}
+
 impl Interruptions {
     /// A `restartable` call goes on after a handler with `SA_RESTART`. Signals in `mask` are
     /// blocked for the call, so they do not end it.

@@ -3,11 +3,13 @@
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::address::{in_family_of, unmapped};
 use super::destinations::KNOWN_HOST_LIMIT;
+use super::pool::{Pool, Taken};
+use super::request::Request;
 use crate::rdma::Options;
 use crate::rdma::connection::{Connection, Facts};
 use crate::rdma::listener::{AcceptQueue, Place};
@@ -15,7 +17,7 @@ use crate::rdma::protocol::{HELLO_SIZE, Hello, Mode};
 use crate::rdma::service::{Service, Token};
 use crate::rdma::transport::{Endpoint, Transport};
 use crate::sys::log::{debug, info};
-use crate::sys::verbs::{Domain, Event, EventChannel, EventKind, Id, Library, QueuePair};
+use crate::sys::verbs::{Event, EventChannel, EventKind, Id, Library, QueuePair};
 use crate::sys::{Errno, Result, clock};
 
 /// Requests that the kernel holds until we look. The listener's own backlog is applied after that.
@@ -45,46 +47,22 @@ struct Listening {
 
 struct Link {
     step: Step,
+    memory: Option<Taken>,
     id: Arc<Id>,
     connection: Arc<Connection>,
 }
 
 enum Step {
     Resolving,
-    Requested(Box<Endpoint>),
+    Requested(Request),
     Accepted(Box<Transport>, Arc<AcceptQueue>, Place),
     Done,
-}
-
-/// One protection domain for each device, for as long as a queue pair uses it.
-#[derive(Default)]
-struct Domains(Vec<Weak<Domain>>);
-
-impl Domains {
-    fn of(&mut self, id: &Id) -> Result<Arc<Domain>> {
-        self.0.retain(|domain| domain.strong_count() > 0);
-        if let Some(domain) = self.0.iter().filter_map(Weak::upgrade).find(|domain| domain.serves(id)) {
-            return Ok(domain);
-        }
-        let domain = Arc::new(Domain::new(id)?);
-        self.0.push(Arc::downgrade(&domain));
-        Ok(domain)
-    }
-
-    fn endpoint(&mut self, id: &Arc<Id>, options: &Options) -> Result<Endpoint> {
-        let domain = self.of(id)?;
-        let mode = if id.is_iwarp() { Mode::Send } else { Mode::Immediate };
-        Endpoint::new(options.sizes(domain.max_queue()), mode, |memory, capacity| {
-            QueuePair::new(id, &domain, &memory.mapping, memory.exposed, capacity)
-        })
-        .inspect_err(|error| info!("rdma: cannot set up a queue pair (is `ulimit -l` too low?): {error}"))
-    }
 }
 
 pub struct Manager {
     library: &'static Library,
     channel: Arc<EventChannel>,
-    domains: Domains,
+    pub pool: Pool,
     listeners: BTreeMap<Token, Listening>,
     links: BTreeMap<Token, Link>,
 }
@@ -101,7 +79,7 @@ impl Manager {
             Errno::NODEV
         })?;
         let (listeners, links) = (BTreeMap::new(), BTreeMap::new());
-        Ok(Self { library, channel: Arc::new(channel), domains: Domains::default(), listeners, links })
+        Ok(Self { library, channel: Arc::new(channel), pool: Pool::default(), listeners, links })
     }
 
     pub fn channel(&self) -> BorrowedFd<'_> {
@@ -140,7 +118,8 @@ impl Manager {
         let id = Arc::new(self.new_id(connection.token, &connection.facts().options)?);
         id.resolve_address(source, remote, limit)?;
         connection.service.adopt(connection)?;
-        self.links.insert(connection.token, Link { step: Step::Resolving, id, connection: connection.clone() });
+        let link = Link { step: Step::Resolving, memory: None, id, connection: connection.clone() };
+        self.links.insert(connection.token, link);
         Ok(())
     }
 
@@ -152,13 +131,14 @@ impl Manager {
 
     pub fn forget(&mut self, token: Token) {
         self.listeners.remove(&token);
-        self.links.remove(&token);
+        if let Some(memory) = self.links.remove(&token).and_then(|link| link.memory) {
+            self.pool.put(memory, clock::now());
+        }
     }
 
     /// Call it when an id on a removed device has been forgotten.
     pub fn release_removed_devices(&self) {
-        let unused = self.domains.0.iter().all(|domain| domain.strong_count() == 0);
-        if self.library.refresh_devices() == Err(Errno::NODEV) && unused {
+        if self.library.refresh_devices() == Err(Errno::NODEV) && self.pool.holds_no_device() {
             self.library.let_go_of_all_devices();
         }
     }
@@ -177,9 +157,10 @@ impl Manager {
             }
             (EventKind::DeviceRemoved, link) => {
                 self.listeners.remove(&token);
+                self.pool.remove_device(token);
                 Outcome::DeviceRemoved(link.map(|link| link.connection.clone()))
             }
-            (kind, Some(link)) => link.advance(kind, &private_data, &mut self.domains).unwrap_or_else(|error| {
+            (kind, Some(link)) => link.advance(kind, &private_data, &mut self.pool).unwrap_or_else(|error| {
                 debug!("rdma: the handshake with {} failed: {error}", link.connection.facts().peer);
                 Outcome::Failed(link.connection.clone(), error)
             }),
@@ -195,19 +176,38 @@ impl Manager {
         let options = queue.options();
         let hello = decode(private_data, &options, peer)?;
         let place = queue.reserve().ok_or(Errno::NOBUFS)?;
-        let endpoint = self.domains.endpoint(id, &options)?;
+        let (endpoint, memory) = new_endpoint(id, &options, service, &mut self.pool)?;
         let reply = encode(&endpoint, &options);
         let facts = Facts { local, peer, options };
         let connection = Connection::new(service, token, facts, clock::now() + KNOWN_HOST_LIMIT);
-        service.adopt(&connection)?;
         let step = Step::Accepted(Box::new(Transport::new(endpoint, hello)), queue.clone(), place);
-        self.links.insert(token, Link { step, id: id.clone(), connection: connection.clone() });
+        self.links.insert(token, Link { step, memory: Some(memory), id: id.clone(), connection: connection.clone() });
+        service.adopt(&connection).inspect_err(|_| self.forget(token))?;
         id.accept(&reply).inspect_err(|_| connection.close(true))
     }
 }
 
+/// Whatever the device's error, it means a lack of resources here and says nothing about the peer.
+fn new_endpoint(id: &Arc<Id>, options: &Options, service: &Service, pool: &mut Pool) -> Result<(Endpoint, Taken)> {
+    let (mode, mut taken) = (if id.is_iwarp() { Mode::Send } else { Mode::Immediate }, None);
+    let endpoint = pool.max_queue(id, service).and_then(|max_queue| {
+        Endpoint::new(options.sizes(max_queue), mode, |extent, capacity| {
+            let block = &taken.insert(pool.take(id, extent)?).block;
+            Ok((block.memory.clone(), QueuePair::new(id, block, capacity)?))
+        })
+    });
+    match endpoint {
+        Ok(endpoint) => Ok((endpoint, taken.ok_or(Errno::NOMEM)?)),
+        Err(error) => {
+            info!("rdma: cannot set up a queue pair (is `ulimit -l` too low?): {error}");
+            taken.into_iter().for_each(|memory| pool.put(memory, clock::now()));
+            Err(Errno::NOMEM)
+        }
+    }
+}
+
 impl Link {
-    fn advance(&mut self, event: EventKind, private_data: &[u8], domains: &mut Domains) -> Result<Outcome> {
+    fn advance(&mut self, event: EventKind, private_data: &[u8], pool: &mut Pool) -> Result<Outcome> {
         match (event, &self.step) {
             (EventKind::AddressResolved, Step::Resolving) => {
                 if self.id.addresses().is_some_and(|(local, remote)| local.ip() == remote.ip()) {
@@ -219,10 +219,11 @@ impl Link {
                 }
             }
             (EventKind::RouteResolved, Step::Resolving) => {
-                let endpoint = domains.endpoint(&self.id, &self.connection.facts().options)?;
-                let request = encode(&endpoint, &self.connection.facts().options);
-                self.step = Step::Requested(Box::new(endpoint));
-                self.id.connect(&request)?;
+                let options = &self.connection.facts().options;
+                let (endpoint, memory) = new_endpoint(&self.id, options, &self.connection.service, pool)?;
+                self.memory = Some(memory);
+                let hello = encode(&endpoint, options);
+                self.step = Step::Requested(Request::send(&self.id, endpoint, hello, &self.connection)?);
             }
             (EventKind::Established, _) => return self.establish(private_data, false),
             (EventKind::Disconnected, Step::Accepted(..)) => return self.establish(private_data, true),
@@ -242,10 +243,10 @@ impl Link {
         let addresses = addresses(&self.id, connection.facts().peer)?;
         self.id.route().map(|path| connection.route.set(Box::new(path)));
         let (transport, listener) = match std::mem::replace(&mut self.step, Step::Done) {
-            Step::Requested(endpoint) => {
+            Step::Requested(request) => {
                 connection.service.host.destinations.lock().record_success(unmapped(addresses.1));
                 let hello = decode(private_data, &connection.facts().options, addresses.1)?;
-                (Box::new(Transport::new(*endpoint, hello)), None)
+                (Box::new(Transport::new(request.answered()?, hello)), None)
             }
             Step::Accepted(transport, queue, place) => (transport, Some((queue, place))),
             Step::Resolving => return Err(Errno::PROTO),

@@ -3,6 +3,8 @@
 mod address;
 mod destinations;
 mod manager;
+mod pool;
+mod request;
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;

@@ -81,7 +81,8 @@ impl Connection {
         self.update(|inner| match inner.state.status {
             Status::Connecting if inner.closing.is_some() => Next::Release(Errno::CONNABORTED),
             Status::Connecting if clock::now() < inner.connect_deadline => Next::At(inner.connect_deadline),
-            Status::Connecting | Status::Failed(_) => Next::Release(Errno::TIMEDOUT),
+            Status::Connecting => Next::Release(Errno::TIMEDOUT),
+            Status::Failed(error) => Next::Release(error),
             Status::Connected if inner.closing.is_some() && self.facts().options.tie.is_some() => {
                 self.finish_closing(inner, LINGER_OF_A_LINK, watch)
             }

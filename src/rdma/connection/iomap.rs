@@ -9,7 +9,8 @@ use crate::sys::{Errno, Result};
 
 impl Connection {
     pub fn map(&self, loan: Loan, offset: Option<u64>) -> Result<()> {
-        self.with_transport(|transport| transport.map(loan, offset))
+        let map = || self.with_transport(|transport| transport.map(loan, offset));
+        map().or_else(|error| if error == Errno::NOMEM && self.service.free_idle_memory() { map() } else { Err(error) })
     }
 
     pub fn unmap(&self, address: u64, length: u32) -> Result<()> {

@@ -36,8 +36,8 @@ impl Connection {
 impl Inner {
     /// Sends a keepalive if one is due. If it fails, that wakes a sleeper like any other completion.
     pub(super) fn keep_alive(&mut self) {
+        let Some(keepalive) = self.keepalive.as_mut().filter(|keepalive| keepalive.due <= clock::now()) else { return };
         let now = clock::now();
-        let Some(keepalive) = self.keepalive.as_mut().filter(|keepalive| keepalive.due <= now) else { return };
         self.state.pump(Pace::Flush);
         let Some(transport) = self.state.transport.as_mut().filter(|transport| transport.is_open()) else {
             self.keepalive = None;

@@ -140,6 +140,8 @@ impl Connection {
             }
             let result = call(&mut inner.state);
             if inner.has_backlog() {
+                // The service thread stays away while the application keeps calling.
+                inner.keep_alive();
                 self.pumped.store(true, Ordering::Relaxed);
                 if std::mem::replace(&mut inner.care, Care::Standby) != Care::Standby {
                     self.service.request_visit(self.token);
@@ -213,6 +215,11 @@ impl Connection {
 
     pub fn extend_connect(&self, deadline: Instant) {
         self.inner.lock().connect_deadline = deadline;
+    }
+
+    pub fn fail_to_connect(&self, error: Errno) {
+        self.update(|inner| inner.state.fail_to_connect(error));
+        self.service.request_visit(self.token);
     }
 
     pub fn establish(&self, mut transport: Transport, local: SocketAddr, peer: SocketAddr) {

@@ -8,12 +8,14 @@ use crate::rdma::Options;
 use crate::rdma::protocol::datagram::PACKET_SIZE;
 use crate::sys::log::debug;
 use crate::sys::memory::Mapping;
-use crate::sys::verbs::{AddressHandle, BATCH, Completion, DatagramQueuePair, Domain, EventChannel, Id};
+use crate::sys::verbs::{AddressHandle, BATCH, Completion, DatagramQueuePair, EventChannel, Id, uninherited_mapping};
 use crate::sys::{Errno, Result};
 
 /// Each receive starts with room for the routing header.
 const ROUTING_HEADER: usize = 40;
 const SLOT: usize = ROUTING_HEADER + PACKET_SIZE;
+/// A packet that overflows its receive fails an adapter's queue pair, so all share room for the largest MTU.
+const SPILL: usize = 4096 - PACKET_SIZE;
 
 /// How many packets can be sent, and received, at once.
 pub fn depths(options: &Options, max_queue: u32) -> (usize, usize) {
@@ -24,7 +26,7 @@ pub fn depths(options: &Options, max_queue: u32) -> (usize, usize) {
 
 pub struct Port {
     pub queue_pair: DatagramQueuePair,
-    /// The send slots, and then the receive slots.
+    /// The send slots, the receive slots and the spill.
     memory: Arc<Mapping>,
     sends: usize,
     receives: usize,
@@ -42,13 +44,13 @@ impl Port {
         if id.is_iwarp() {
             return Err(Errno::NOTSUP);
         }
-        let domain = Domain::new(&id)?;
-        let (sends, receives) = depths(options, domain.max_queue());
-        let memory = Arc::new(Mapping::private((sends + receives) * SLOT)?);
-        let mut queue_pair = DatagramQueuePair::new(id, domain, &memory, sends as u32, receives as u32)?;
+        let (sends, receives) = depths(options, id.max_queue()?);
+        let memory = uninherited_mapping((sends + receives) * SLOT + SPILL)?;
+        let mut queue_pair = DatagramQueuePair::new(id, &memory, sends as u32, receives as u32)?;
         // A thread may be asleep on the socket already.
         queue_pair.arm()?;
-        (sends..sends + receives).try_for_each(|index| queue_pair.post_receive(&slot(index * SLOT)))?;
+        let spill = spill(&memory);
+        (sends..sends + receives).try_for_each(|index| queue_pair.post_receive(&slot(index * SLOT), &spill))?;
         Ok(Self { queue_pair, memory, sends, receives, next_send: 0, batch: Vec::with_capacity(BATCH) })
     }
 
@@ -77,8 +79,10 @@ impl Port {
                 let (start, mut packet) = (completion.id as usize, [0; PACKET_SIZE]);
                 let length = (completion.length as usize).saturating_sub(ROUTING_HEADER).min(PACKET_SIZE);
                 self.memory.span().part(start + ROUTING_HEADER, length).ok_or(Errno::FAULT)?.read(&mut packet);
-                self.queue_pair.post_receive(&slot(start))?;
-                deliver(&packet[..length]);
+                self.queue_pair.post_receive(&slot(start), &spill(&self.memory))?;
+                if completion.length as usize <= SLOT {
+                    deliver(&packet[..length]);
+                }
             }
             if count < BATCH {
                 break;
@@ -90,4 +94,8 @@ impl Port {
 
 fn slot(start: usize) -> Range<usize> {
     start..start + SLOT
+}
+
+fn spill(memory: &Mapping) -> Range<usize> {
+    memory.span().len() - SPILL..memory.span().len()
 }

@@ -1,6 +1,7 @@
 //! The service thread, as other threads see it.
 //!
-//! It runs while a connection or a lease exists. Locks are taken in this order: manager, connection, agenda.
+//! It runs while a connection, a lease or pooled memory exists.
+//! Locks are taken in this order: manager, connection, agenda.
 
 mod worker;
 
@@ -131,6 +132,11 @@ impl Service {
         if let Some(manager) = self.manager.lock().as_mut() {
             manager.forget(token);
         }
+    }
+
+    /// Returns whether any was pinned.
+    pub fn free_idle_memory(&self) -> bool {
+        self.manager.lock().as_mut().is_some_and(|manager| manager.pool.drain())
     }
 
     /// Keeps the connection until a visit releases it.

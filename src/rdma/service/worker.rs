@@ -29,11 +29,13 @@ pub struct Worker {
     service: Arc<Service>,
     has_events_left: bool,
     timers: BTreeMap<Token, Timer>,
+    /// When the oldest pooled memory is to be freed.
+    expiry: Option<Instant>,
 }
 
 impl Worker {
     pub fn new(service: Arc<Service>) -> Self {
-        Self { service, has_events_left: false, timers: BTreeMap::new() }
+        Self { service, has_events_left: false, timers: BTreeMap::new(), expiry: None }
     }
 
     pub fn run(mut self) {
@@ -43,6 +45,7 @@ impl Worker {
             // First, so that an answer that has arrived beats its deadline.
             if std::mem::take(&mut self.has_events_left) || due.contains(&MANAGER) {
                 self.handle_connection_events();
+                self.expire_pool();
             }
             let now = clock::now();
             due.extend(self.timers.iter().filter(|(_, timer)| timer.due <= now).map(|(&token, _)| token));
@@ -50,6 +53,9 @@ impl Worker {
             due.sort_unstable();
             due.dedup();
             due.into_iter().for_each(|token| self.visit(token));
+            if self.expiry.is_some_and(|expiry| expiry <= now) {
+                self.expire_pool();
+            }
         }
         let _at_work = AT_WORK.lock();
         let manager = self.service.manager.lock().take();
@@ -58,13 +64,18 @@ impl Worker {
 
     fn stop_if_idle(&self) -> bool {
         let mut agenda = self.service.agenda.lock();
-        agenda.stopped = agenda.connections.is_empty() && (agenda.leases == 0 || agenda.exiting_thread.is_some());
+        let is_wanted = (agenda.leases != 0 || self.expiry.is_some()) && agenda.exiting_thread.is_none();
+        agenda.stopped = agenda.connections.is_empty() && !is_wanted;
         agenda.stopped
     }
 
+    fn expire_pool(&mut self) {
+        self.expiry = self.service.manager.lock().as_mut().and_then(|manager| manager.pool.expire(clock::now()));
+    }
+
     fn wait(&self) -> Vec<Token> {
-        let pause = self.timers.values().map(|timer| timer.due.saturating_duration_since(clock::now())).min();
-        let timeout = pause.and_then(|pause| Timespec::try_from(pause).ok());
+        let next = self.timers.values().map(|timer| timer.due).chain(self.expiry).min();
+        let timeout = next.and_then(|next| Timespec::try_from(next.saturating_duration_since(clock::now())).ok());
         let mut events = [MaybeUninit::uninit(); EVENTS_PER_PASS];
         let Ok((events, _)) = epoll::wait(&self.service.epoll, &mut events, timeout.as_ref()) else {
             return Vec::new();
@@ -101,6 +112,7 @@ impl Worker {
         }
         connection.release(error);
         self.service.forget_id(connection.token);
+        self.expire_pool();
         self.timers.remove(&connection.token);
         let _dropped_unlocked = self.service.agenda.lock().connections.remove(&connection.token);
     }

@@ -9,12 +9,26 @@ use parking_lot::Mutex;
 use rustix::event::{EventfdFlags, eventfd};
 
 use crate::rdma::protocol::Mode;
-use crate::rdma::transport::{Memory, QueuePair};
+use crate::rdma::transport::QueuePair;
 use crate::sys::Errno;
 use crate::sys::memory::{Mapping, Span};
-use crate::sys::verbs::{BATCH, Capacity, Completion, Loan, Operation, ReceiveRequest, Remote, SendRequest};
+use crate::sys::verbs::{BATCH, Capacity, Completion, Extent, Loan, Operation, ReceiveRequest, Remote, SendRequest};
 
 const FLUSHED: &str = "work request flushed";
+
+/// A call that a test can make fail.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verb {
+    PostSend,
+    PostReceive,
+    Poll,
+    RequestEvent,
+}
+
+/// Only the id and the status of a failed completion are defined, so the rest looks like a message.
+fn failed(id: u64, reason: &'static str) -> Completion {
+    Completion { id, failure: Some(reason), length: 1, immediate: Some(1u32.to_be_bytes()) }
+}
 
 /// Where a test can make something happen in the middle of a call.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -28,8 +42,8 @@ pub type Hook = Box<dyn FnOnce() + Send>;
 
 struct Posted {
     request: SendRequest,
-    /// Only inline bytes are copied when posted. The rest is read from memory on delivery.
-    inlined: Option<Vec<u8>>,
+    /// As they were when posted. Unless they are inline, the device may read them until it has delivered them.
+    bytes: Vec<u8>,
     number: u64,
 }
 
@@ -45,6 +59,11 @@ pub struct Port {
     receives: VecDeque<ReceiveRequest>,
     completions: VecDeque<(Completion, Option<u64>)>,
     armed: bool,
+    /// An event trails its completion. While this is set, the events that are under way wait in it.
+    late_events: Option<u64>,
+    pub broken: Option<Verb>,
+    /// A flood: this request uses up each receive as soon as it is posted.
+    pub flood: Option<Operation>,
     channel: Arc<OwnedFd>,
     failed: bool,
     pub paused: bool,
@@ -52,6 +71,7 @@ pub struct Port {
     pub hooks: Vec<(Point, Hook)>,
     pub messages: u64,
     pub polls: u64,
+    pub channel_calls: u64,
 }
 
 impl Port {
@@ -86,14 +106,27 @@ impl Port {
             "completion queue overrun"
         );
         if std::mem::take(&mut self.armed) {
-            rustix::io::write(&self.channel, &1u64.to_ne_bytes()).unwrap();
+            match &mut self.late_events {
+                Some(count) => *count += 1,
+                None => self.post_events(1),
+            }
         }
+    }
+
+    fn post_events(&self, count: u64) {
+        rustix::io::write(&self.channel, &count.to_ne_bytes()).unwrap();
+    }
+
+    pub fn delay_events(&mut self, delays: bool) {
+        let late = std::mem::replace(&mut self.late_events, delays.then_some(0));
+        self.post_events(late.unwrap_or(0));
     }
 
     fn complete_send(&mut self, failure: Option<&'static str>) {
         let Posted { request, number, .. } = self.sends.pop_front().unwrap();
+        let good = Completion { id: request.id, failure: None, length: u32::MAX, immediate: None };
         if request.signalled || failure.is_some() {
-            self.complete(Completion { id: request.id, failure, length: 0, immediate: None }, Some(number));
+            self.complete(failure.map_or(good, |reason| failed(request.id, reason)), Some(number));
         }
     }
 
@@ -103,7 +136,7 @@ impl Port {
             self.complete_send(Some(FLUSHED));
         }
         while let Some(ReceiveRequest { id, .. }) = self.receives.pop_front() {
-            self.complete(Completion { id, failure: Some(FLUSHED), length: 0, immediate: None }, None);
+            self.complete(failed(id, FLUSHED), None);
         }
     }
 
@@ -140,14 +173,16 @@ impl Wire {
     /// Delivers what `side` has posted, in order, as far as its peer is ready.
     pub fn deliver(&mut self, side: usize) {
         let Ok([from, to]) = self.ports.get_disjoint_mut([side, 1 - side]) else { return };
-        while let Some(Posted { request, inlined, .. }) = from.sends.front().filter(|_| !from.paused && !from.failed) {
-            let bytes = inlined.clone().unwrap_or_else(|| from.read(&request.bytes));
-            match to.execute(request.operation, &bytes, self.mode) {
+        while let Some(Posted { request, bytes, .. }) = from.sends.front().filter(|_| !from.paused && !from.failed) {
+            assert!(request.inline || *bytes == from.read(&request.bytes), "bytes changed while the device had them");
+            match to.execute(request.operation, bytes, self.mode) {
                 Ok(true) => from.complete_send(None),
                 Ok(false) => return,
                 Err(failure) => {
                     from.complete_send(Some(failure));
                     from.fail();
+                    // A request that the responder refuses fails its queue pair as well.
+                    to.fail();
                 }
             }
         }
@@ -179,13 +214,14 @@ pub struct Simulated {
 }
 
 impl Simulated {
-    pub fn plug_in(wire: &Arc<Mutex<Wire>>, memory: &Memory, capacity: Capacity) -> Result<Self, Errno> {
+    pub fn plug_in(wire: &Arc<Mutex<Wire>>, extent: Extent, capacity: Capacity) -> Result<(Arc<Mapping>, Self), Errno> {
+        let memory = Arc::new(Mapping::private(extent.length)?);
         let channel = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK | EventfdFlags::SEMAPHORE)?);
         let ports = &mut wire.lock().ports;
         let side = ports.len();
         ports.push(Port {
-            memory: memory.mapping.clone(),
-            exposed: memory.exposed,
+            memory: memory.clone(),
+            exposed: extent.exposed,
             key: side as u32 + 1,
             capacity,
             sends: VecDeque::new(),
@@ -194,6 +230,9 @@ impl Simulated {
             receives: VecDeque::new(),
             completions: VecDeque::new(),
             armed: false,
+            late_events: None,
+            broken: None,
+            flood: None,
             channel: channel.clone(),
             failed: false,
             paused: false,
@@ -201,12 +240,17 @@ impl Simulated {
             hooks: Vec::new(),
             messages: 0,
             polls: 0,
+            channel_calls: 0,
         });
-        Ok(Self { wire: wire.clone(), side, channel })
+        Ok((memory, Self { wire: wire.clone(), side, channel }))
     }
 
     fn with_port<R>(&self, action: impl FnOnce(&mut Port) -> R) -> R {
         action(&mut self.wire.lock().ports[self.side])
+    }
+
+    fn enter(&self, verb: Verb) -> Result<(), Errno> {
+        if self.with_port(|port| port.broken == Some(verb)) { Err(Errno::IO) } else { Ok(()) }
     }
 
     fn reach(&self, point: Point) {
@@ -225,13 +269,14 @@ impl QueuePair for Simulated {
     }
 
     fn post_send(&mut self, request: &SendRequest) -> Result<(), Errno> {
+        self.enter(Verb::PostSend)?;
         self.with_port(|port| {
             port.posted += 1;
             assert!(port.posted - port.retired <= port.capacity.sends.into(), "send queue overflow");
             assert!(!request.inline || request.bytes.len() <= port.capacity.inline as usize, "too long to inline");
             port.messages += u64::from(!matches!(request.operation, Operation::Write(_)));
-            let inlined = request.inline.then(|| port.read(&request.bytes));
-            port.sends.push_back(Posted { request: request.clone(), inlined, number: port.posted });
+            let bytes = port.read(&request.bytes);
+            port.sends.push_back(Posted { request: request.clone(), bytes, number: port.posted });
         });
         self.wire.lock().deliver(self.side);
         self.reach(Point::AfterPostSend);
@@ -239,18 +284,21 @@ impl QueuePair for Simulated {
     }
 
     fn post_receives(&mut self, requests: &[ReceiveRequest]) -> Result<(), Errno> {
+        self.enter(Verb::PostReceive)?;
         self.with_port(|port| {
             port.receives.extend(requests.iter().cloned());
             assert!(port.receives.len() as u32 <= port.capacity.receives, "receive queue overflow");
             if port.failed {
                 port.fail();
             }
+            while port.flood.is_some_and(|flood| port.execute(flood, &[], Mode::Immediate) == Ok(true)) {}
         });
         self.wire.lock().deliver(1 - self.side);
         Ok(())
     }
 
     fn poll(&mut self, completions: &mut Vec<Completion>) -> Result<(), Errno> {
+        self.enter(Verb::Poll)?;
         self.with_port(|port| {
             port.polls += 1;
             for (completion, send_number) in port.completions.drain(..BATCH.min(port.completions.len())) {
@@ -262,12 +310,14 @@ impl QueuePair for Simulated {
     }
 
     fn take_event(&mut self) -> bool {
+        self.with_port(|port| port.channel_calls += 1);
         rustix::io::read(&self.channel, &mut [0; 8]).is_ok()
     }
 
     fn request_event(&mut self) -> Result<(), Errno> {
+        self.enter(Verb::RequestEvent)?;
         self.reach(Point::BeforeRequestEvent);
-        self.with_port(|port| port.armed = true);
+        self.with_port(|port| (port.armed, port.channel_calls) = (true, port.channel_calls + 1));
         Ok(())
     }
 

@@ -7,7 +7,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use device::Simulated;
-pub(super) use device::{Point, Wire};
+pub(super) use device::{Point, Verb, Wire};
 use parking_lot::Mutex;
 
 use super::connection::{Connection, Facts};
@@ -46,7 +46,7 @@ impl Setup {
 
     pub fn connect(&self) -> (Stream, Stream, Fabric) {
         let wire = Arc::new(Mutex::new(Wire { mode: self.mode, ports: Vec::new() }));
-        let plug_in = |memory: &_, capacity| Simulated::plug_in(&wire, memory, capacity);
+        let plug_in = |extent, capacity| Simulated::plug_in(&wire, extent, capacity);
         let ends = [(); 2].map(|()| Endpoint::new(self.options.sizes(u32::MAX), self.mode, plug_in).unwrap());
         let hellos = ends.each_ref().map(|end| Hello::decode(&end.hello().encode()).unwrap());
         let mut sides = 0..;

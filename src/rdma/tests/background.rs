@@ -34,6 +34,34 @@ fn only_arm_consumes_events_and_it_leaves_the_queue_armed() {
 }
 
 #[test]
+fn an_event_that_trails_its_completion_leaves_no_queue_unarmed() {
+    let (a, b, fabric) = connect();
+    let channel = Fd(b.wake_fd().unwrap());
+    b.arm();
+    fabric.wire.lock().ports[1].delay_events(true);
+    send(&a, b"x").unwrap();
+    receive(&b, 9).unwrap();
+    b.arm();
+    send(&a, b"y").unwrap();
+    fabric.wire.lock().ports[1].delay_events(false);
+    assert!(is_readable(channel));
+    b.arm();
+    assert!(!is_readable(channel));
+    send(&a, b"z").unwrap();
+    assert!(is_readable(channel));
+}
+
+#[test]
+fn a_sleep_takes_one_event_and_requests_one() {
+    let (a, b, fabric) = connect();
+    for _ in 0..100 {
+        b.arm();
+        send(&a, b"x").unwrap();
+    }
+    assert_eq!(fabric.wire.lock().ports[1].channel_calls, 199);
+}
+
+#[test]
 fn the_observer_hears_of_completions_with_no_lock_held_and_of_nothing_else() {
     struct Reentrant(std::sync::Weak<Stream>, AtomicUsize);
     impl Observer for Reentrant {

@@ -3,6 +3,7 @@
 mod background;
 mod behaviour;
 mod ends;
+mod faults;
 mod transfer;
 
 use std::net::Shutdown;

@@ -52,6 +52,7 @@ fn run(setup: &Setup, total: usize, sizes: &[usize], stutter: bool) {
         while stutter && !ends.iter().all(|end| end.is_finished()) {
             for (side, paused) in [(0, true), (1, true), (0, false), (1, false)] {
                 fabric.pause(side, paused);
+                fabric.wire.lock().ports[side].delay_events(paused);
                 std::thread::sleep(Duration::from_micros(50));
             }
         }

@@ -1,6 +1,7 @@
 //! One end's queue pair and memory: turns messages into work requests, and completions into messages.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use super::memory::Memory;
 use super::queue_pair::QueuePair;
@@ -8,7 +9,8 @@ use super::send_queue::SendQueue;
 use crate::rdma::options::{SPARE_RECEIVES, Sizes};
 use crate::rdma::protocol::{Buffer, Hello, IOMAP_ENTRY_SIZE, Local, Message, Mode, Payload, Transmit, Violation};
 use crate::sys::Errno;
-use crate::sys::verbs::{Capacity, Completion, Operation, ReceiveRequest, Remote, SendRequest};
+use crate::sys::memory::Mapping;
+use crate::sys::verbs::{Capacity, Completion, Extent, Operation, ReceiveRequest, Remote, SendRequest};
 
 /// Marks the id of a receive, whose other bits are the index of its word.
 const RECEIVE: u64 = 1 << 63;
@@ -29,12 +31,11 @@ impl Endpoint {
     pub fn new<Q: QueuePair + 'static>(
         sizes: Sizes,
         mode: Mode,
-        create: impl FnOnce(&Memory, Capacity) -> Result<Q, Errno>,
+        create: impl FnOnce(Extent, Capacity) -> Result<(Arc<Mapping>, Q), Errno>,
     ) -> Result<Self, Errno> {
-        let memory = Memory::new(sizes, mode)?;
         let receives = u32::from(sizes.credits) + SPARE_RECEIVES;
-        let mut queue_pair =
-            create(&memory, Capacity { sends: sizes.send_queue.into(), receives, inline: sizes.inline })?;
+        let capacity = Capacity { sends: sizes.send_queue.into(), receives, inline: sizes.inline };
+        let (memory, mut queue_pair) = Memory::new(sizes, mode, |extent| create(extent, capacity))?;
         let request = |index| ReceiveRequest { id: RECEIVE | index as u64, bytes: memory.receive_word(index) };
         queue_pair.post_receives(&(0..receives as usize).map(request).collect::<Vec<_>>())?;
         Ok(Self {

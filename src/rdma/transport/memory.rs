@@ -1,4 +1,4 @@
-//! The registered memory of one connection. It is mapped afresh, so it holds nobody else's bytes.
+//! The registered memory of one connection. It starts zeroed, so it holds nobody else's bytes.
 //!
 //! ```text
 //! | slots | iomap table | receive ring | advertisements | message words | send ring |
@@ -15,16 +15,15 @@ use crate::rdma::protocol::{
 };
 use crate::sys::Result;
 use crate::sys::memory::{Mapping, Span};
+use crate::sys::verbs::Extent;
 
 const SLOTS: usize = 8;
 const WORD: usize = 4;
 const CACHE_LINE: usize = 64;
 
 pub struct Memory {
-    pub mapping: Arc<Mapping>,
+    mapping: Arc<Mapping>,
     pub receive_ring: usize,
-    /// The length of the part that the peer may write.
-    pub exposed: usize,
     advertisements: usize,
     send_words: usize,
     receive_words: usize,
@@ -34,7 +33,12 @@ pub struct Memory {
 }
 
 impl Memory {
-    pub fn new(sizes: Sizes, mode: Mode) -> Result<Self> {
+    /// `obtain` supplies the pages, and whatever comes with them.
+    pub fn new<T>(
+        sizes: Sizes,
+        mode: Mode,
+        obtain: impl FnOnce(Extent) -> Result<(Arc<Mapping>, T)>,
+    ) -> Result<(Self, T)> {
         let mut end = 0usize;
         let mut place = |length: usize| {
             let start = end.next_multiple_of(CACHE_LINE);
@@ -48,8 +52,8 @@ impl Memory {
         let send_words = place(usize::from(sizes.send_queue) * word_size);
         let receive_words = place((usize::from(sizes.credits) + SPARE_RECEIVES as usize) * word_size);
         let send_ring = place(sizes.send_buffer as usize);
-        let (mapping, exposed) = (Arc::new(Mapping::private(end)?), receive_ring + sizes.receive_buffer as usize);
-        Ok(Self { mapping, receive_ring, exposed, advertisements, send_words, receive_words, word_size, send_ring })
+        let (mapping, rest) = obtain(Extent { length: end, exposed: receive_ring + sizes.receive_buffer as usize })?;
+        Ok((Self { mapping, receive_ring, advertisements, send_words, receive_words, word_size, send_ring }, rest))
     }
 
     /// What to tell the peer, once the exposed part is registered under `key`.

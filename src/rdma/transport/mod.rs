@@ -12,8 +12,6 @@ use std::fmt::Debug;
 use std::os::fd::BorrowedFd;
 
 pub use endpoint::Endpoint;
-#[cfg(test)]
-pub use memory::Memory;
 use placement::Mappings;
 pub use queue_pair::QueuePair;
 
@@ -54,6 +52,8 @@ pub struct Transport {
     peer: Hello,
     /// Completions still count after a failure, until the receives are flushed.
     salvages: bool,
+    /// An event was requested and has not been taken. There is never more than this one.
+    awaits_event: bool,
     batch: Vec<Completion>,
     mappings: Mappings,
     keepalive: Option<keepalive::Question>,
@@ -69,6 +69,7 @@ impl Transport {
             phase: Phase::Running,
             peer,
             salvages: false,
+            awaits_event: false,
             batch: Vec::with_capacity(BATCH),
             mappings: Mappings::default(),
             keepalive: None,
@@ -173,8 +174,12 @@ impl Transport {
     /// Empties the channel and asks for an event. Poll afterwards: earlier completions cause none.
     pub fn arm(&mut self) {
         let Some(queue_pair) = &mut self.end.queue_pair else { return };
-        while queue_pair.take_event() {}
-        if let Err(error) = queue_pair.request_event() {
+        if self.awaits_event && !queue_pair.take_event() {
+            return;
+        }
+        let requested = queue_pair.request_event();
+        self.awaits_event = requested.is_ok();
+        if let Err(error) = requested {
             self.fail(error);
         }
     }

@@ -70,7 +70,8 @@ pub fn wait_for<T>(
         if has_moved {
             interruptions.forbid_restart();
         }
-        if interruptions.occurred() {
+        // A restart looks the descriptor up again.
+        if interruptions.occurred() || (interruptions.has_any_run() && !socket.state.lock().is_named_by(fd)) {
             return Err(Errno::INTR);
         }
         if deadline.is_some_and(Deadline::has_passed) {

@@ -12,7 +12,7 @@ use super::state::State;
 use super::{Reason, Socket};
 use crate::sys::clock::Ticks;
 use crate::sys::lock::Guard;
-use crate::sys::{Errno, Fd, Result};
+use crate::sys::{Errno, Fd, Result, signal};
 use crate::wait;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -108,6 +108,20 @@ impl State {
 fn after_close(state: Guard<State>, original: super::Original) -> Result<usize> {
     drop(state);
     wait::sleep((), |()| original())
+}
+
+/// A direct call that a handler with `SA_RESTART` ended starts again on whatever has the number now.
+fn restart_if_closed(
+    socket: &Socket,
+    fd: Fd,
+    result: Result<usize>,
+    original: Option<super::Original>,
+) -> Result<usize> {
+    let Some(original) = original.filter(|_| result == Err(Errno::INTR) && signal::all_restart()) else {
+        return result;
+    };
+    let mut state = socket.state.lock();
+    if state.is_named_by(fd) { result } else { after_close(state, original) }
 }
 
 /// What a call returns that has moved `done` bytes before it met `last`.

@@ -32,7 +32,7 @@ pub fn receive(socket: &Socket, fd: Fd, sink: Result<Sink>, flags: c_int, origin
         return wait::sleep((), |()| original());
     }
     if let Some(direct) = socket.connected_direct(fd, flags)? {
-        return match sink {
+        let result = match sink {
             // A bad buffer is noticed only once there is something to put into it.
             Err(Errno::FAULT) => match direct.receive(socket, fd, &mut Sink::discarding(1), flags | MSG_PEEK) {
                 Ok(1..) => Err(Errno::FAULT),
@@ -40,6 +40,7 @@ pub fn receive(socket: &Socket, fd: Fd, sink: Result<Sink>, flags: c_int, origin
             },
             sink => direct.receive(socket, fd, &mut sink?, flags),
         };
+        return super::restart_if_closed(socket, fd, result, Some(original));
     }
     let mut state = socket.state.lock();
     if !state.is_named_by(fd) {

@@ -32,7 +32,7 @@ pub fn send(
     original: Option<Original>,
 ) -> Result<usize> {
     if let Some(direct) = socket.connected_direct(fd, flags)? {
-        return direct.send(socket, fd, &mut source?, flags);
+        return super::restart_if_closed(socket, fd, direct.send(socket, fd, &mut source?, flags), original);
     }
     let mut state = socket.state.lock();
     let original = match original {

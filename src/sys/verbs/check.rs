@@ -102,7 +102,7 @@ fn constants_match() {
     same!(ibv_send_flags.0: IBV_SEND_SIGNALED, IBV_SEND_INLINE);
     same!(ibv_wc_status: IBV_WC_SUCCESS);
     same!(ibv_wc_flags.0: IBV_WC_WITH_IMM);
-    same!(rdma_port_space: RDMA_PS_TCP, RDMA_PS_UDP);
+    same!(rdma_port_space: RDMA_PS_IB, RDMA_PS_TCP, RDMA_PS_UDP);
     same!(rdma_cm_event_type: RDMA_CM_EVENT_ADDR_RESOLVED, RDMA_CM_EVENT_ADDR_ERROR, RDMA_CM_EVENT_ROUTE_RESOLVED);
     same!(rdma_cm_event_type: RDMA_CM_EVENT_ROUTE_ERROR, RDMA_CM_EVENT_CONNECT_REQUEST, RDMA_CM_EVENT_CONNECT_ERROR);
     same!(rdma_cm_event_type: RDMA_CM_EVENT_UNREACHABLE, RDMA_CM_EVENT_REJECTED, RDMA_CM_EVENT_ESTABLISHED);

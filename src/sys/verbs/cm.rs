@@ -9,7 +9,6 @@ use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use rustix::io::{Errno, ioctl_fionbio};
 use rustix::net::SocketAddrAny;
 
@@ -17,6 +16,7 @@ use super::declarations::*;
 use super::descriptor::Adopted;
 use super::native::REQUEST_PREFIX;
 use super::{AF_IB, Domain, Library, NativeAddress, Path, check, created};
+use crate::sys::lock::Lock;
 use crate::sys::{Fd, errno};
 
 /// The most retries, which for "receiver not ready" means no limit. The rsocket protocol depends on that.
@@ -26,8 +26,8 @@ pub struct EventChannel {
     library: &'static Library,
     raw: NonNull<rdma_event_channel>,
     field: Option<Adopted>,
-    /// Taking an event changes its id and that id's queue pair, so it excludes every other call on an id.
-    calls: Mutex<()>,
+    /// Taking an event changes its id and that id's queue pair, so it excludes the other calls on an id.
+    calls: Lock<()>,
 }
 
 // SAFETY: the channel belongs to no thread.
@@ -58,7 +58,7 @@ impl EventChannel {
     pub fn new(library: &'static Library) -> Result<Self, Errno> {
         // SAFETY: it has no preconditions.
         let raw = created(unsafe { (library.call.rdma_create_event_channel)() })?;
-        let mut channel = Self { library, raw, field: None, calls: Mutex::new(()) };
+        let mut channel = Self { library, raw, field: None, calls: Lock::new(()) };
         // SAFETY: the field lives until `drop`, which ends the adoption first.
         channel.field = Some(unsafe { Adopted::new(&raw mut (*raw.as_ptr()).fd) }?);
         ioctl_fionbio(channel.fd(), true)?;
@@ -174,6 +174,28 @@ impl Id {
         Ok(Self { raw: created(raw)?, channel: channel.clone(), is_native: false })
     }
 
+    /// Another id on this one's device. It only receives the removal event, in a port space that rsockets leave alone.
+    pub fn sentinel(&self, token: usize) -> Result<Self, Errno> {
+        let mut id = Self::in_space(&self.channel, token, RDMA_PS_IB)?;
+        id.is_native = self.is_native;
+        let (mut local, _) = self.addresses().ok_or(Errno::AFNOSUPPORT)?;
+        local.set_port(0);
+        id.bind(local)?;
+        if id.shares_device(self) { Ok(id) } else { Err(Errno::NODEV) }
+    }
+
+    pub fn shares_device(&self, other: &Self) -> bool {
+        self.context() == other.context()
+    }
+
+    /// The deepest send queue and receive queue that can share a completion queue.
+    pub fn max_queue(&self) -> Result<u32, Errno> {
+        let (context, mut limits) = (self.context().ok_or(Errno::NODEV)?, ibv_device_attr::default());
+        // SAFETY: the id keeps the context open, and `limits` has the full size.
+        check(unsafe { (self.library().call.ibv_query_device)(context.as_ptr(), &mut limits) })?;
+        Ok(limits.max_qp_wr.min(limits.max_cqe / 2).max(0) as u32)
+    }
+
     pub(super) fn with<R>(&self, action: impl FnOnce(&Functions, *mut rdma_cm_id) -> R) -> R {
         let _exclusive = self.channel.calls.lock();
         action(&self.library().call, self.raw.as_ptr())
@@ -282,8 +304,9 @@ impl Id {
         let mut parameters = self.parameters(&request)?;
         // iWARP may open a connection with an RDMA Read of its own.
         parameters.initiator_depth = self.is_iwarp().into();
+        // Without the lock, since it can block. librdmacm lets another thread take the answer meanwhile.
         // SAFETY: the id is alive and has a device, and the private data outlives the call.
-        self.with(|call, id| check(unsafe { (call.rdma_connect)(id, &mut parameters) }))
+        check(unsafe { (self.library().call.rdma_connect)(self.raw.as_ptr(), &mut parameters) })
     }
 
     pub fn accept(&self, private_data: &[u8]) -> Result<(), Errno> {

@@ -9,7 +9,6 @@ use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
 use rustix::io::Errno;
-use rustix::mm::{Advice, madvise};
 
 use super::completion_queue::CompletionQueue;
 use super::declarations::*;
@@ -48,20 +47,18 @@ pub struct DatagramQueuePair {
     source: Option<([u8; 16], u8)>,
     completions: CompletionQueue,
     region: Region,
-    /// Last, because it keeps the device open for the others.
-    id: Id,
+    id: Arc<Id>,
 }
 
 // SAFETY: verbs objects belong to no thread.
 unsafe impl Send for DatagramQueuePair {}
 
 impl DatagramQueuePair {
-    /// `id` must be bound to an address of the domain's device.
-    pub fn new(id: Id, domain: Domain, memory: &Arc<Mapping>, sends: u32, receives: u32) -> Result<Self, Errno> {
-        let (span, domain) = (memory.span(), Arc::new(domain));
-        // SAFETY: the advice covers exactly the mapping, which a child never touches.
-        unsafe { madvise(span.as_ptr().cast(), span.len(), Advice::LinuxDontFork) }?;
-        let region = Region::new(&domain, memory, 0..span.len(), IBV_ACCESS_LOCAL_WRITE)?;
+    /// `id` must be bound to a device's address.
+    pub fn new(id: Id, memory: &Arc<Mapping>, sends: u32, receives: u32) -> Result<Self, Errno> {
+        let id = Arc::new(id);
+        let domain = Domain::new(&id)?;
+        let region = Region::new(&domain, memory, 0..memory.span().len(), IBV_ACCESS_LOCAL_WRITE)?;
         let completions = CompletionQueue::new(&domain, sends + receives)?;
         let mut attributes = ibv_qp_init_attr {
             qp_context: ptr::null_mut(),
@@ -72,7 +69,7 @@ impl DatagramQueuePair {
                 max_send_wr: sends,
                 max_recv_wr: receives,
                 max_send_sge: 1,
-                max_recv_sge: 1,
+                max_recv_sge: 2,
                 max_inline_data: 0,
             },
             qp_type: IBV_QPT_UD,
@@ -146,12 +143,13 @@ impl DatagramQueuePair {
         Ok(())
     }
 
-    pub fn post_receive(&mut self, bytes: &Range<usize>) -> Result<(), Errno> {
+    /// What does not fit `bytes` goes to `spill`.
+    pub fn post_receive(&mut self, bytes: &Range<usize>, spill: &Range<usize>) -> Result<(), Errno> {
         let post = self.completions.operations().post_recv.ok_or(Errno::NOSYS)?;
-        let mut element = self.region.element(bytes)?;
-        let mut work =
-            ibv_recv_wr { wr_id: bytes.start as u64, next: ptr::null_mut(), sg_list: &mut element, num_sge: 1 };
-        // SAFETY: the request is valid during the call, and its buffer lies in a region that outlives the queue pair.
+        let mut elements = [self.region.element(bytes)?, self.region.element(spill)?];
+        let (next, sg_list) = (ptr::null_mut(), elements.as_mut_ptr());
+        let mut work = ibv_recv_wr { wr_id: bytes.start as u64, next, sg_list, num_sge: 2 };
+        // SAFETY: the request is valid during the call, and its buffers lie in a region that outlives the queue pair.
         check(unsafe { post(self.raw.as_ptr(), &mut work, &mut ptr::null_mut()) })
     }
 

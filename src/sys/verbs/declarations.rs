@@ -24,6 +24,7 @@ pub const IBV_SEND_INLINE: c_uint = 8;
 pub const IBV_WC_SUCCESS: c_uint = 0;
 pub const IBV_WC_WITH_IMM: c_uint = 2;
 
+pub const RDMA_PS_IB: c_uint = 0x013f;
 pub const RDMA_PS_TCP: c_uint = 0x0106;
 pub const RDMA_PS_UDP: c_uint = 0x0111;
 pub const RDMA_UDP_QKEY: u32 = 0x0123_4567;

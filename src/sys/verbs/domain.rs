@@ -1,4 +1,4 @@
-//! A device's protection domain, and the memory registered in it.
+//! A protection domain, and the memory registered in it.
 
 #![allow(unsafe_code)]
 
@@ -8,16 +8,31 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use rustix::io::Errno;
+use rustix::mm::{Advice, madvise};
 
-use super::declarations::{ibv_context, ibv_device_attr, ibv_mr, ibv_pd, ibv_sge};
-use super::{Id, Library, check, created};
+use super::declarations::{ibv_context, ibv_mr, ibv_pd, ibv_sge};
+use super::{Id, Library, created};
 use crate::sys::memory::Mapping;
 
-pub struct Domain {
-    pub(super) library: &'static Library,
-    pub(super) context: NonNull<ibv_context>,
-    pub(super) raw: NonNull<ibv_pd>,
-    max_queue: u32,
+pub(super) fn page_size() -> usize {
+    // SAFETY: it has no preconditions.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
+/// Zeroed pages to register. The device would go on using the old page if a fork made the parent copy it on write.
+pub fn uninherited_mapping(length: usize) -> Result<Arc<Mapping>, Errno> {
+    let memory = Mapping::private(length)?;
+    // SAFETY: the advice covers exactly the mapping, which a child never touches.
+    unsafe { madvise(memory.span().as_ptr().cast(), length, Advice::LinuxDontFork) }?;
+    Ok(Arc::new(memory))
+}
+
+pub(super) struct Domain {
+    pub library: &'static Library,
+    pub context: NonNull<ibv_context>,
+    pub raw: NonNull<ibv_pd>,
+    /// librdmacm closes a removed device with its last id.
+    _keeps_device_open: Arc<Id>,
 }
 
 // SAFETY: verbs are thread-safe.
@@ -27,26 +42,14 @@ unsafe impl Sync for Domain {}
 
 impl Domain {
     /// A new domain on the device that `id` is bound to.
-    pub fn new(id: &Id) -> Result<Self, Errno> {
+    pub fn new(id: &Arc<Id>) -> Result<Arc<Self>, Errno> {
         let (library, context) = (id.library(), id.context().ok_or(Errno::NODEV)?);
         if !library.knows(context.as_ptr()) {
             library.refresh_devices()?;
         }
-        let mut limits = ibv_device_attr::default();
-        // SAFETY: the id keeps the context open, and `limits` has the full size.
-        check(unsafe { (library.call.ibv_query_device)(context.as_ptr(), &mut limits) })?;
-        // SAFETY: as above.
+        // SAFETY: the id keeps the context open.
         let raw = created(unsafe { (library.call.ibv_alloc_pd)(context.as_ptr()) })?;
-        Ok(Self { library, context, raw, max_queue: limits.max_qp_wr.min(limits.max_cqe / 2).max(0) as u32 })
-    }
-
-    pub fn serves(&self, id: &Id) -> bool {
-        id.context() == Some(self.context)
-    }
-
-    /// The deepest send queue and receive queue that can share a completion queue.
-    pub fn max_queue(&self) -> u32 {
-        self.max_queue
+        Ok(Arc::new(Self { library, context, raw, _keeps_device_open: id.clone() }))
     }
 }
 
@@ -63,6 +66,11 @@ pub(super) struct Region {
     pub domain: Arc<Domain>,
     memory: Arc<Mapping>,
 }
+
+// SAFETY: verbs objects belong to no thread.
+unsafe impl Send for Region {}
+// SAFETY: it never changes.
+unsafe impl Sync for Region {}
 
 impl Region {
     pub fn new(domain: &Arc<Domain>, memory: &Arc<Mapping>, range: Range<usize>, access: c_int) -> Result<Self, Errno> {

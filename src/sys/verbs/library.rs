@@ -8,13 +8,13 @@ use std::os::fd::AsRawFd;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use parking_lot::Mutex;
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::io::Errno;
 
 use super::created;
 use super::declarations::{Functions, IBV_FORK_UNNEEDED, ibv_context};
 use super::descriptor::Adopted;
+use crate::sys::lock::Lock;
 
 /// Counts the loads of this process and its ancestors.
 static LOADS: AtomicUsize = AtomicUsize::new(0);
@@ -23,7 +23,7 @@ pub struct Library {
     pub(super) call: Functions,
     /// The kernel gives a forked child its own copy of pinned pages, as Linux does from 5.12.
     pub(super) copies_on_fork: bool,
-    devices: Mutex<Devices>,
+    devices: Lock<Devices>,
 }
 
 /// librdmacm closes a removed device once no list names it, so the list is held while its fields are adopted.
@@ -60,7 +60,7 @@ impl Library {
         let fork_status: Option<extern "C" fn() -> c_uint> =
             unsafe { std::mem::transmute(find(c"ibv_is_fork_initialized".as_ptr())) };
         let copies_on_fork = fork_status.is_some_and(|status| status() == IBV_FORK_UNNEEDED);
-        Ok(Box::leak(Box::new(Self { call, copies_on_fork, devices: Mutex::default() })))
+        Ok(Box::leak(Box::new(Self { call, copies_on_fork, devices: Lock::default() })))
     }
 
     /// Opens the devices that have appeared and lets go of those that were removed. Returns how many there are.

@@ -10,9 +10,11 @@ use rustix::io::Errno;
 use rustix::mm::{Advice, madvise};
 
 use super::declarations::{IBV_ACCESS_LOCAL_WRITE, IBV_ACCESS_REMOTE_WRITE, ibv_mr};
+use super::domain::page_size;
 use super::{Domain, created};
 
 /// A buffer that the program has given up to a peer.
+#[derive(Clone, Copy)]
 pub struct Loan {
     start: *mut c_void,
     length: u32,
@@ -46,8 +48,7 @@ impl Exposure {
         let raw = created(unsafe { register(domain.raw.as_ptr(), start, length as usize, access) })?;
         if domain.library.copies_on_fork {
             // libibverbs has hidden the pages from children, and with them whatever else the program keeps there.
-            // SAFETY: it has no preconditions.
-            let before = start.addr() % unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+            let before = start.addr() % page_size();
             // SAFETY: the advice restores the default.
             let _ = unsafe { madvise(start.wrapping_byte_sub(before), before + length as usize, Advice::LinuxDoFork) };
         }

@@ -1,5 +1,6 @@
 //! Owning wrappers around libibverbs and librdmacm, which are opened on first need and never linked.
 
+mod block;
 #[cfg(all(test, feature = "check-declarations"))]
 mod check;
 mod cm;
@@ -20,10 +21,12 @@ mod work;
 use std::ffi::c_int;
 use std::ptr::NonNull;
 
+pub use block::{Block, Extent};
 pub use cm::{Event, EventChannel, EventKind, Id};
 pub use datagram::{AddressHandle, DatagramQueuePair};
 pub use descriptor::{Uninherited, close_inherited};
-pub use domain::Domain;
+use domain::Domain;
+pub use domain::uninherited_mapping;
 pub use library::Library;
 pub use loan::Loan;
 pub use native::{AF_IB, NativeAddress};

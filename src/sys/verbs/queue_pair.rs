@@ -8,23 +8,19 @@ use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
 use rustix::io::Errno;
-use rustix::mm::{Advice, madvise};
 
 use super::completion_queue::CompletionQueue;
 use super::declarations::*;
-use super::domain::Region;
 use super::loan::{Exposure, Loan};
-use super::{BATCH, Capacity, Completion, Domain, Id, Operation, ReceiveRequest, Remote, SendRequest, check};
-use crate::sys::memory::Mapping;
+use super::{BATCH, Block, Capacity, Completion, Id, Operation, ReceiveRequest, Remote, SendRequest, check};
 
 pub struct QueuePair {
     raw: NonNull<ibv_qp>,
     inline: u32,
     completions: CompletionQueue,
-    exposed: Region,
-    local: Region,
     loans: Vec<Exposure>,
-    /// Last, because it keeps the device open for the others.
+    /// After the loans, which lie in its domain and must end before another peer gets that.
+    block: Arc<Block>,
     id: Arc<Id>,
 }
 
@@ -32,20 +28,9 @@ pub struct QueuePair {
 unsafe impl Send for QueuePair {}
 
 impl QueuePair {
-    /// The peer may write the first `exposed` bytes of `memory`. Work requests use the rest.
-    pub fn new(
-        id: &Arc<Id>,
-        domain: &Arc<Domain>,
-        memory: &Arc<Mapping>,
-        exposed: usize,
-        capacity: Capacity,
-    ) -> Result<Self, Errno> {
-        let span = memory.span();
-        // The device would go on using the old page if a fork made the parent copy it on write.
-        // SAFETY: the advice covers exactly the mapping, which a child never touches.
-        unsafe { madvise(span.as_ptr().cast(), span.len(), Advice::LinuxDontFork) }?;
-        let local = Region::new(domain, memory, exposed..span.len(), IBV_ACCESS_LOCAL_WRITE)?;
-        let exposed = Region::new(domain, memory, 0..exposed, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE)?;
+    /// `block` must be on the id's device, and have no other queue pair.
+    pub fn new(id: &Arc<Id>, block: &Arc<Block>, capacity: Capacity) -> Result<Self, Errno> {
+        let domain = &block.local.domain;
         let completions = CompletionQueue::new(domain, capacity.sends + capacity.receives)?;
         let create = |inline| {
             let mut attributes = ibv_qp_init_attr {
@@ -63,17 +48,17 @@ impl QueuePair {
                 qp_type: IBV_QPT_RC,
                 sq_sig_all: 0,
             };
-            // SAFETY: the completion queue and the regions, which hold the domain, outlive the queue pair.
+            // SAFETY: the completion queue and the block, which holds the domain, outlive the queue pair.
             let raw = unsafe { id.create_queue_pair(domain, &mut attributes) }?;
             Ok::<_, Errno>((raw, attributes.cap.max_inline_data))
         };
         // No query tells how much a device can inline.
         let (raw, inline) = create(capacity.inline).or_else(|_| create(0))?;
-        Ok(Self { raw, inline, completions, exposed, local, loans: Vec::new(), id: id.clone() })
+        Ok(Self { raw, inline, completions, loans: Vec::new(), block: block.clone(), id: id.clone() })
     }
 
     pub fn remote_key(&self) -> u32 {
-        self.exposed.remote_key()
+        self.block.exposed.remote_key()
     }
 
     pub fn max_inline(&self) -> u32 {
@@ -86,7 +71,7 @@ impl QueuePair {
             Operation::WriteWithImmediate(remote, word) => (IBV_WR_RDMA_WRITE_WITH_IMM, remote, word),
             Operation::Send => (IBV_WR_SEND, Remote::default(), [0; 4]),
         };
-        let element = self.local.element(&request.bytes)?;
+        let element = self.block.local.element(&request.bytes)?;
         self.post(request, action, element)
     }
 
@@ -122,7 +107,7 @@ impl QueuePair {
             let mut chain: [_; BATCH] = std::array::from_fn(|_| (unused(), ibv_sge::default()));
             let mut next = ptr::null_mut();
             for (request, (work, element)) in batch.iter().zip(&mut chain).rev() {
-                *element = self.local.element(&request.bytes)?;
+                *element = self.block.local.element(&request.bytes)?;
                 *work =
                     ibv_recv_wr { wr_id: request.id, next, num_sge: c_int::from(element.length > 0), sg_list: element };
                 next = work;
@@ -151,7 +136,7 @@ impl QueuePair {
     }
 
     pub(super) fn domain(&self) -> &Arc<super::Domain> {
-        &self.local.domain
+        &self.block.local.domain
     }
 
     pub fn expose(&mut self, loan: Loan) -> Result<u32, Errno> {

@@ -118,6 +118,32 @@ DIRECT_CASE(receive_is_restarted_after_a_signal)
     finish_fast(&pair);
 }
 
+/* The JVM closes a socket so: the number stays taken, and reads as ended. */
+static void replace_then_interrupt(void *end)
+{
+    int ended[2];
+    CHECK_OK(socketpair(AF_UNIX, SOCK_STREAM, 0, ended));
+    CHECK_OK(close(ended[1]));
+    CHECK_OK(dup2(ended[0], ((struct end *)end)->fd));
+    interrupt_main_thread(NULL);
+}
+
+DIRECT_CASE(receive_on_a_replaced_descriptor_ends_at_a_signal)
+{
+    for (int restarts = 0; restarts < 2; restarts++) {
+        struct pair pair = pair_fast();
+        count_signal(SIGUSR1, restarts ? SA_RESTART : 0);
+        pthread_t other = once_asleep(replace_then_interrupt, &pair.server);
+        if (restarts)
+            CHECK_EQ(read(pair.server.fd, &(char){0}, 1), 0);
+        else
+            CHECK_ERRNO(read(pair.server.fd, &(char){0}, 1), EINTR);
+        join(other);
+        expect_end_of_file(pair.client.fd);
+        pair_close(&pair);
+    }
+}
+
 static void check_sigio(int (*enable)(int fd))
 {
     struct pair pair = pair_with_unread();

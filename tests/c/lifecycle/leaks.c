@@ -60,14 +60,15 @@ static bool is_back(const struct holdings *now, const struct holdings *then)
            strcmp(now->rdma, then->rdma) == 0;
 }
 
-/* A connection's RDMA resources may outlive close until the peer has answered. */
+/* A connection's RDMA resources outlive close until the peer has answered, and its memory is pooled
+ * for a moment more. */
 static struct holdings settled_holdings(void)
 {
     struct holdings held = holdings();
     for (int64_t deadline = now_ms() + RELEASE_LIMIT_MS; path_expected() == PATH_RDMA;) {
         usleep(500000);
         struct holdings later = holdings();
-        if (is_back(&held, &later) && is_back(&later, &held))
+        if (held.pinned_kib == 0 && is_back(&held, &later) && is_back(&later, &held))
             break;
         CHECK_LT(now_ms(), deadline);
         held = later;

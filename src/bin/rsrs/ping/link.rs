@@ -4,7 +4,7 @@ use crate::output::Context;
 use crate::sys::Errno;
 use crate::sys::memory::{Mapping, Span};
 use crate::sys::verbs::reading::Readable;
-use crate::sys::verbs::{Capacity, Domain, Id, Operation, QueuePair, ReceiveRequest, Remote, SendRequest};
+use crate::sys::verbs::{Block, Capacity, Extent, Id, Operation, QueuePair, ReceiveRequest, Remote, SendRequest};
 use rustix::event::{PollFd, PollFlags, poll};
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -79,8 +79,9 @@ impl Link {
     /// Each buffer has `size` bytes. The first receive is posted.
     pub fn new(id: &Arc<Id>, size: usize) -> Result<Self, String> {
         let register = || {
-            let (own, open) = (Arc::new(Mapping::private(REPLY + size)?), Arc::new(Mapping::private(2 * size)?));
-            let queue_pair = QueuePair::new(id, &Arc::new(Domain::new(id)?), &own, UNUSED.end, CAPACITY)?;
+            let block = Arc::new(Block::new(id, Extent { length: REPLY + size, exposed: UNUSED.end })?);
+            let (own, open) = (block.memory.clone(), Arc::new(Mapping::private(2 * size)?));
+            let queue_pair = QueuePair::new(id, &block, CAPACITY)?;
             let readable = Readable::new(&queue_pair, &open)?;
             Ok(Self { queue_pair, readable, own, open, size, arrivals: VecDeque::new() })
         };

@@ -1,0 +1,46 @@
+//! Verbs that fail, and peers that flood or fall silent.
+
+use super::*;
+use crate::rdma::Probing;
+use crate::rdma::sim::Verb;
+use crate::sys::verbs::{Operation, Remote};
+
+#[test]
+fn a_verb_that_fails_resets_the_connection_which_can_still_be_closed() {
+    for verb in [Verb::PostSend, Verb::PostReceive, Verb::Poll, Verb::RequestEvent] {
+        let (a, b, fabric) = connect();
+        fabric.wire.lock().ports[1].broken = Some(verb);
+        send(&a, b"x").unwrap();
+        let _ = send(&b, b"y").inspect_err(|&error| assert_eq!(error, Errno::CONNRESET));
+        b.arm();
+        assert!(b.readiness().events.contains(PollFlags::HUP), "{verb:?}");
+        drop(b);
+        eventually(|| fabric.is_freed(1));
+        assert_eq!(Bell::on(&a).drain(&a, usize::MAX).1, Err(Errno::CONNRESET), "{verb:?}");
+    }
+}
+
+#[test]
+fn a_flood_of_control_messages_costs_each_call_a_bounded_number_of_polls() {
+    let (a, b, fabric) = connect();
+    let keepalive = Operation::WriteWithImmediate(Remote::default(), 0xe000_0001u32.to_be_bytes());
+    (0..400).for_each(|_| fabric.wire.lock().inject(1, keepalive, &[]));
+    fabric.wire.lock().ports[1].flood = Some(keepalive);
+    assert_eq!(receive(&b, 9), Err(Errno::AGAIN));
+    assert!(fabric.wire.lock().ports[1].polls < 100);
+    fabric.wire.lock().ports[1].flood = None;
+    assert_eq!((send(&a, b"x"), Bell::on(&b).drain(&b, 1)), (Ok(1), (1, Ok(()))));
+}
+
+#[test]
+fn keepalives_go_on_while_the_application_polls_a_backlog() {
+    let (a, _b, fabric) = connect();
+    overfill(&a);
+    fabric.pause(0, true);
+    a.set_keepalive(Some(Probing { period: Duration::from_millis(5), patience: Duration::from_millis(5) })).unwrap();
+    let start = Instant::now();
+    while !a.readiness().events.contains(PollFlags::ERR) {
+        assert!(start.elapsed() < HANG_LIMIT);
+    }
+    assert_eq!(a.take_error(), Some(Errno::TIMEDOUT));
+}
