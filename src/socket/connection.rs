@@ -71,9 +71,10 @@ pub fn connect(socket: &Socket, fd: Fd, destination: Destination, original: Orig
             false => await_direct(socket, fd),
         };
     }
+    let mut was_connector = false;
     if let Destination::Address(address) = destination {
         let mut state = socket.state.lock();
-        state.is_connector |= state.promoted.is_none();
+        was_connector = std::mem::replace(&mut state.is_connector, true);
         if exclusion::allows_program().is_none() && tcp::is_unused(fd) {
             state.judge_destination(fd, address);
         }
@@ -100,6 +101,9 @@ pub fn connect(socket: &Socket, fd: Fd, destination: Destination, original: Orig
         _ => {}
     }
     let result = wait::sleep((), |()| original()).inspect(|_| socket.note_connected(fd));
+    if result == Err(Errno::ISCONN) {
+        socket.state.lock().is_connector = was_connector;
+    }
     if matches!(result, Ok(_) | Err(Errno::INPROGRESS | Errno::INTR)) && matches!(destination, Destination::Address(_))
     {
         socket.expect_switch(Role::Client);

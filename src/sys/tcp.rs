@@ -119,7 +119,13 @@ impl Info {
         u64::from_ne_bytes(self.field(128))
     }
 
-    fn bytes_written(&self) -> u64 {
+    /// Includes the SYN of a socket that has connected.
+    fn bytes_acknowledged(&self) -> u64 {
+        u64::from_ne_bytes(self.field(120))
+    }
+
+    /// Too high once the host has dropped a segment on its way out, which is then counted again.
+    fn bytes_offered(&self) -> u64 {
         let unsent = u32::from_ne_bytes(self.field(144));
         let (sent, resent) = (u64::from_ne_bytes(self.field(200)), u64::from_ne_bytes(self.field(208)));
         sent.wrapping_sub(resent).wrapping_add(unsent.into())
@@ -160,9 +166,18 @@ pub fn copy_options(from: Fd, to: &impl rustix::fd::AsRawFd) {
 }
 
 /// How many bytes the socket has accepted. `ENOTCONN` once a FIN of ours would be among them.
-pub fn bytes_written(fd: Fd) -> Result<u64> {
-    let info = Info::of(fd)?;
-    if [ESTABLISHED, CLOSE_WAIT].contains(&info.state()) { Ok(info.bytes_written()) } else { Err(Errno::NOTCONN) }
+/// `EAGAIN` means that an acknowledgement came in between.
+pub fn bytes_written(fd: Fd, is_connector: bool) -> Result<u64> {
+    let (before, queued, info) = (Info::of(fd)?, unacknowledged(fd), Info::of(fd)?);
+    if ![ESTABLISHED, CLOSE_WAIT].contains(&info.state()) {
+        return Err(Errno::NOTCONN);
+    }
+    if before.bytes_acknowledged() != info.bytes_acknowledged() {
+        return Err(Errno::AGAIN);
+    }
+    let sequence = info.bytes_acknowledged() + queued as u64;
+    // A send with `MSG_FASTOPEN` connects too, and then only the other count leaves the SYN out.
+    Ok(if is_connector { sequence.saturating_sub(1) } else { sequence.min(info.bytes_offered()) })
 }
 
 /// How many bytes have been read from the socket. `ENOTCONN` once the peer's FIN would be among

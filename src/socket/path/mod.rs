@@ -83,7 +83,7 @@ impl State {
 
     /// Makes the count of kernel writes exact if it can be done now.
     pub fn recount_sent(&mut self, fd: Fd) -> bool {
-        let outcome = self.sent.recount(|| tcp::bytes_written(fd));
+        let outcome = self.sent.recount(|| tcp::bytes_written(fd, self.is_connector));
         self.accept_recount(fd, outcome)
     }
 

@@ -195,7 +195,8 @@ impl State {
     }
 
     fn saw_every_byte(&self, fd: Fd) -> Result<bool> {
-        Ok(self.sent.matches(tcp::bytes_written(fd)?)? && self.received.matches(tcp::bytes_read(fd)?)?)
+        Ok(self.sent.matches(tcp::bytes_written(fd, self.is_connector)?)?
+            && self.received.matches(tcp::bytes_read(fd)?)?)
     }
 
     /// Ends a meeting that holds descriptors, because the program needs them.

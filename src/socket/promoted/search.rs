@@ -219,8 +219,8 @@ impl State {
         if !promoted.is_engaged() && !self.can_engage(&mut inner.search) {
             return Ok(());
         }
-        let counts = match (tcp::bytes_written(fd), tcp::bytes_read(fd)) {
-            (_, Err(Errno::AGAIN)) => return Ok(()),
+        let counts = match (tcp::bytes_written(fd, self.is_connector), tcp::bytes_read(fd)) {
+            (Err(Errno::AGAIN), _) | (_, Err(Errno::AGAIN)) => return Ok(()),
             (sent, received) => [sent?, received?],
         };
         let notifier = socket.notifier_for(self).ok_or(Errno::MFILE)?;

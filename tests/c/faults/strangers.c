@@ -112,3 +112,16 @@ ROOT_CASE(redirected_connection_beside_its_mirror_image)
     /* Connection tracking alone is no obstacle. */
     pair_fast();
 }
+
+/* The kernel's count of bytes sent includes each try that the host itself has dropped. */
+ROOT_CASE(segments_that_the_host_dropped_do_not_count)
+{
+    enter_new_network();
+    CHECK_EQ(system("nft 'table ip f { chain output { type filter hook output priority 0; "
+                    "tcp flags & psh != 0 limit rate 1/hour burst 2 packets drop; }; }'"),
+             0);
+    struct pair pair = pair_connect();
+    end_send(&pair.client, 1);
+    end_receive(&pair.server, 1);
+    pair_warm_up(&pair);
+}
