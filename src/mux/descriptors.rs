@@ -36,11 +36,14 @@ pub fn duplicated(fd: Fd, new: Fd) {
 /// The program has run out of descriptors. Returns whether we had any that we can do without.
 #[cold]
 pub fn give_way() -> bool {
-    let has_spare = rendezvous::has_listeners() && !critical::is_open() && process::owns_memory();
-    if has_spare {
-        critical::section(lifetime::end_meetings);
+    let (has_meetings, may_have_links) = (rendezvous::has_listeners(), lifetime::may_have_rdma_left());
+    if !(has_meetings || may_have_links) || critical::is_open() || !process::owns_memory() {
+        return false;
     }
-    has_spare
+    critical::section(|| {
+        lifetime::end_meetings();
+        lifetime::give_up_links() || has_meetings
+    })
 }
 
 /// `fd` is about to go to code that knows only the kernel.

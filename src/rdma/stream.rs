@@ -149,6 +149,10 @@ impl Stream {
         self.own().inspect(|connection| connection.sever());
     }
 
+    pub(super) fn release(&self) {
+        self.own().inspect(|connection| connection.release(Errno::CONNABORTED));
+    }
+
     /// Closes it so that the peer gets ECONNRESET.
     pub(super) fn reset(self) {
         if let Some(connection) = self.own() {

@@ -136,6 +136,11 @@ pub struct QueueLink {
 }
 
 impl QueueLink {
+    /// Frees the queue pair and its descriptor now, and not in the background.
+    pub fn release(self) {
+        self.stream.release();
+    }
+
     /// Tells the peer that the application has closed, unless that would have to wait for it.
     pub fn close(mut self) {
         self.is_closing = self.stream.unsent() == 0;

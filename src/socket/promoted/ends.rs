@@ -3,8 +3,9 @@
 use super::shared::Shared;
 use super::stream::Stream;
 use super::{Inner, Promoted};
-use crate::rdma::promotion::{Inbound, Next, QueueLink, Session, Stock};
+use crate::rdma::promotion::{Inbound, Link, Next, QueueLink, Session, Stock};
 use crate::socket::path::Reason;
+use crate::socket::state::State;
 use crate::sys::buffer::Sink;
 use crate::sys::log::warn;
 use crate::sys::verbs::Uninherited;
@@ -244,5 +245,28 @@ impl Promoted {
                 inner.care.keeper = None;
             });
         }
+    }
+}
+
+impl State {
+    /// For a program that has run out of descriptors. Returns whether one of ours has closed.
+    pub fn give_up_link(&mut self) -> bool {
+        let Some(promoted) = self.promoted.clone().filter(|promoted| promoted.wake_fd().is_some()) else {
+            return false;
+        };
+        let fd = self.live(Fd(-1));
+        let had_link = promoted.with(Some(fd), |inner, stream| {
+            inner.search.stop(Reason::NoResources);
+            inner.session.link().into_iter().for_each(Link::sever);
+            inner.session.close(stream).map(QueueLink::release).is_some()
+        });
+        // For good, since an epoll set would take a new waker with the old number for the old one.
+        self.pin(fd, Reason::NoResources);
+        promoted.await_farewell(fd);
+        self.disengage(fd);
+        if !promoted.is_engaged() {
+            promoted.inner.lock().waker.close();
+        }
+        had_link || !promoted.is_engaged()
     }
 }

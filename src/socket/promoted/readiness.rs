@@ -59,6 +59,10 @@ impl Waker {
         self.channel.take().into_iter().for_each(|channel| self.rest(Fd(channel)));
     }
 
+    pub fn close(&mut self) {
+        self.set = None;
+    }
+
     fn fd(&self) -> Fd {
         Fd(self.set.as_ref().map_or(-1, PrivateFd::raw))
     }

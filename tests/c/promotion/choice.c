@@ -3,6 +3,7 @@
 #include <sys/epoll.h>
 #include <sys/resource.h>
 #include <sys/sendfile.h>
+#include <sys/syscall.h>
 
 #include "promotion.h"
 
@@ -105,6 +106,26 @@ CASE(sending_a_special_file_returns_to_tcp)
     struct pair pair = pair_fast();
     CHECK_ERRNO(sendfile(pair.client.fd, CHECK_OK(open("/proc/self/mem", O_RDONLY)), NULL, 1), EINVAL);
     expect_reason(&pair, pair.client.fd, "special-file");
+}
+
+CASE(links_give_their_descriptors_to_the_program)
+{
+    enum { PAIRS = 3, DESCRIPTORS_OF_A_LINK = 2 };
+    CHECK_OK(setrlimit(RLIMIT_NOFILE, &(struct rlimit){256, 256}));
+    struct pair pairs[PAIRS];
+    for (int i = 0; i < PAIRS; i++)
+        pairs[i] = pair_connect();
+    warm_up_together(pairs, PAIRS);
+    while (syscall(SYS_memfd_create, "filler", 0) >= 0)
+        continue;
+    int gained = 0;
+    while (open("/dev/null", O_RDONLY) >= 0)
+        gained++;
+    CHECK_EQ(errno, EMFILE);
+    /* Both ends are here, and the one that hears of the end may have freed one early. */
+    CHECK_GE(gained, 2 * PAIRS * DESCRIPTORS_OF_A_LINK - PAIRS);
+    for (int i = 0; i < PAIRS; i++)
+        expect_reason(&pairs[i], pairs[i].client.fd, "no-resources");
 }
 
 /* The connection manager refuses every command on a channel that was opened under other ids. */
