@@ -264,7 +264,13 @@ pub fn shutdown(socket: &Socket, fd: Fd, how: c_int, original: Original) -> Resu
         _ if is_listener || tcp::is_unused(fd) => {}
         _ => state.pin(fd, Reason::Closing),
     }
-    let result = original();
+    // Only the kernel can end the reads of another holder.
+    let may_defer = how != Shutdown::Write && state.share.is_none();
+    let result = match state.engaged().is_some_and(|promoted| may_defer && promoted.defer_read_shutdown(fd)) {
+        true if how == Shutdown::Both => net::shutdown(fd, net::Shutdown::Write).map(|()| 0),
+        true => Ok(0),
+        false => original(),
+    };
     drop(state);
     if closed_listener.is_some() {
         drop(closed_listener);

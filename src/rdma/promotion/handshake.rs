@@ -6,6 +6,9 @@ use super::wire::{Control, Key, SIZE, Token};
 use super::{Link, Tcp};
 use crate::sys::buffer::{Sink, Source};
 
+/// An honest peer waits for answers, so only a flood brings so many messages at once.
+const MOST_WAITING: usize = 16;
+
 #[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
 pub enum Role {
     /// It accepted the TCP connection, and writes its proof first.
@@ -89,7 +92,10 @@ impl Handshake {
 
     /// Handles the peer's messages. Without `inbound` the link is ending, and offers get no answer.
     pub fn listen(&mut self, link: &mut impl Link, mut inbound: Option<&mut Inbound>, sent: u64) -> Result<(), Failed> {
-        while !self.is_proven && link.health().unread >= SIZE {
+        for _ in 0..MOST_WAITING {
+            if self.is_proven || link.health().unread < SIZE {
+                return Ok(());
+            }
             let mut bytes = [0; SIZE];
             link.receive(&mut Sink::from_slice(&mut bytes), false);
             match (Control::decode(&bytes).ok_or(Failed)?, self.offer) {
@@ -115,7 +121,7 @@ impl Handshake {
                 _ => return Err(Failed),
             }
         }
-        Ok(())
+        Err(Failed)
     }
 
     /// Sends what is due on either channel.

@@ -12,6 +12,10 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 /// So many bytes that equal the start of the key are no accident.
 const TELLING_PREFIX: usize = 4;
 
+/// No honest sender needs so many between two of its application's bytes. A flood of headers must not
+/// hold a call up.
+const MOST_STEPS: usize = 256;
+
 /// TCP holds only the application's bytes.
 const PLAIN: u64 = 0;
 /// After `run` bytes comes a header, or else the stream is plain from there on.
@@ -154,7 +158,7 @@ impl Inbound {
 
     /// Takes headers and duplicates out of the way.
     pub fn advance(&mut self, tcp: &mut impl TcpInput, fast: &mut impl FastInput) -> Next {
-        loop {
+        for _ in 0..MOST_STEPS {
             if self.phase >= CUT {
                 return Next::Reset;
             }
@@ -193,6 +197,8 @@ impl Inbound {
                 _ => return Next::Wait,
             }
         }
+        self.phase = BROKEN;
+        Next::Reset
     }
 
     /// Returns what is new.

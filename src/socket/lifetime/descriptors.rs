@@ -130,6 +130,8 @@ fn release(fd: Fd, is_still_open: bool) {
     }
     let fd = if is_still_open { fd } else { Fd(-1) };
     if socket.is_attended() && socket.count() > 1 + state.orphaned_handles {
+        // An exit would no longer find the socket, so the kernel must have its bytes now.
+        state.leave_rdma(fd, Reason::Closing);
         state.keeper = rustix::io::fcntl_dupfd_cloexec(fd, 0).and_then(PrivateFd::new).ok();
     }
     if state.keeper.is_none() {

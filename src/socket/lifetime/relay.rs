@@ -5,7 +5,7 @@ use crate::socket::promoted::Unframer;
 use crate::sys::tcp::{self, Addresses};
 use crate::sys::{Errno, Fd, Result, detach, diag, kernel};
 use libc::{POLLIN, POLLOUT, pollfd};
-use rustix::event::{PollFd, PollFlags};
+use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::fd::{AsRawFd, OwnedFd};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, Shutdown, SocketFlags, SocketType, sockopt};
 use rustix::{fs, io};
@@ -13,6 +13,8 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 const BUFFER: usize = 64 * 1024;
+/// No poll can wait for the rest of a header.
+const PAUSE_WITHIN_A_HEADER: Timespec = Timespec { tv_sec: 0, tv_nsec: 5_000_000 };
 
 /// Connects two sockets at the connection's own local address. Returns the user's and the relay's.
 fn local_pair(mut address: SocketAddr) -> Result<(OwnedFd, OwnedFd)> {
@@ -108,6 +110,9 @@ impl Pump {
             match received {
                 Ok(0) => self.flow = Flow::Ended,
                 Ok(count) => self.pending = 0..count,
+                Err(Errno::AGAIN) if self.unframer.as_mut().is_some_and(|it| it.awaits_rest(self.from)) => {
+                    let _ = rustix::thread::nanosleep(&PAUSE_WITHIN_A_HEADER);
+                }
                 Err(Errno::AGAIN) => {}
                 Err(_) => self.flow = Flow::Broken,
             }

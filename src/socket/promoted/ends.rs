@@ -45,6 +45,11 @@ impl Unframer {
         counts.map(|[slow, fast]| slow + fast)
     }
 
+    /// Whether a poll of the socket would show bytes that are only the start of a header.
+    pub fn awaits_rest(&mut self, fd: Fd) -> bool {
+        self.step(fd, Inbound::advance) == Next::Wait && tcp::unread(fd) != 0
+    }
+
     /// Whether `receive` has something that a poll of the socket would not show.
     pub fn has_ready(&mut self, fd: Fd) -> bool {
         matches!(self.step(fd, Inbound::advance), Next::Fast(_) | Next::Reset)
@@ -74,6 +79,13 @@ impl Inner {
 
     fn must_linger(&mut self, stream: &mut Stream) -> bool {
         must_linger(self.session.next(stream), &self.session.inbound, stream)
+    }
+
+    /// For a socket that no more headers will reach.
+    pub(super) fn settle_shutdown(&mut self, fd: Fd) {
+        if std::mem::take(&mut self.owes_read_shutdown) {
+            let _ = net::shutdown(fd, net::Shutdown::Read);
+        }
     }
 
     fn kept(&self) -> Option<Stream> {
@@ -145,7 +157,7 @@ impl Promoted {
             let (is_awaited, is_plain, waited) = self.with(Some(fd), |inner, stream| {
                 let is_awaited = awaits_header(inner.session.next(stream), &inner.session.inbound, stream);
                 let is_awaited = is_awaited || (even_with_bytes && inner.session.inbound.is_fast());
-                (is_awaited && !inner.is_read_shut, inner.session.is_plain(), inner.care.since.elapsed())
+                (is_awaited && !stream.is_read_shut, inner.session.is_plain(), inner.care.since.elapsed())
             });
             let Some(limit) = FAREWELL_LIMIT.checked_sub(waited).filter(|_| is_awaited) else { return is_plain };
             let _ =
@@ -174,6 +186,7 @@ impl Promoted {
     pub fn forget_input(&self, fd: Fd) {
         let inner = &mut *self.inner.lock();
         (inner.session, inner.shared) = (Session::new(), None);
+        inner.settle_shutdown(fd);
         if self.is_engaged() {
             let _ = inner.waker.watch(fd, None);
             self.announce();
@@ -185,11 +198,20 @@ impl Promoted {
         self.with(Some(fd), |inner, stream| {
             inner.search.stop(Reason::Closing);
             inner.is_read_shut |= how != Shutdown::Write;
+            inner.is_write_shut |= how != Shutdown::Read;
             if how != Shutdown::Read {
                 inner.session.finish_sending(stream);
             }
             inner.session.is_promoted() && how != Shutdown::Both
         })
+    }
+
+    /// Stands in for the kernel's shutdown for reading, unless no header can come any more.
+    pub fn defer_read_shutdown(&self, fd: Fd) -> bool {
+        let inner = &mut *self.inner.lock();
+        inner.owes_read_shutdown = !inner.session.is_plain() && !tcp::is_unused(fd);
+        self.announce();
+        inner.owes_read_shutdown
     }
 
     /// This process is about to close the socket. `sends_fin` if nobody can write to it any more.
@@ -220,9 +242,13 @@ impl Promoted {
             if sends_fin {
                 let _ = net::shutdown(fd, net::Shutdown::Write);
             }
-            if inner.must_linger(stream) && self.enrol(inner) {
-                inner.care.keeper = rustix::io::fcntl_dupfd_cloexec(fd, 0).and_then(Uninherited::new).ok();
-                inner.care.since = clock::now();
+            if !inner.must_linger(stream) {
+                return;
+            }
+            let keeper = rustix::io::fcntl_dupfd_cloexec(fd, 0).and_then(Uninherited::new);
+            match keeper.ok().filter(|_| self.enrol(inner)) {
+                Some(keeper) => (inner.care.keeper, inner.care.since) = (Some(keeper), clock::now()),
+                None => inner.linger_detached(stream),
             }
         });
     }

@@ -98,7 +98,7 @@ fn fill(socket: &Socket, state: Guard<State>, fd: Fd, sink: &mut Sink, flags: c_
     let last = serve(socket, state, fd, (flags, INPUT), |state, fd, blocks, has_moved| {
         let wants_all = blocks && flags & MSG_WAITALL != 0;
         if flags & MSG_PEEK != 0 || wanted == 0 {
-            let has_ended = kernel::events_now(fd, libc::POLLRDHUP as u32) != 0;
+            let has_ended = kernel::events_now(fd, libc::POLLRDHUP as u32) != 0 || promoted.inner.lock().is_read_shut;
             peeked = promoted.peek(fd, sink)?;
             if wants_all && peeked < wanted && !has_ended {
                 *has_moved = true;
@@ -173,16 +173,25 @@ impl Promoted {
     pub fn peek(&self, fd: Fd, sink: &mut Sink) -> Result<usize> {
         self.with(Some(fd), |inner, stream| {
             stream.was_empty = false;
+            let nothing = if inner.is_read_shut { Ok(0) } else { Err(Errno::AGAIN) };
             match inner.session.next(stream) {
-                Next::Wait => return if inner.is_read_shut { Ok(0) } else { Err(Errno::AGAIN) },
+                Next::Wait => return nothing,
                 Next::Reset => return Err(inner.session.inbound.take_reset(stream)),
                 Next::Tcp(_) if stream.peek(&mut [0]).len == 0 => {
-                    kernel::receive_now(fd, &mut Sink::from_slice(&mut [0]), MSG_PEEK)?;
+                    match kernel::receive_now(fd, &mut Sink::from_slice(&mut [0]), MSG_PEEK) {
+                        Err(Errno::AGAIN) => return nothing,
+                        Ok(1..) => {}
+                        end => return end,
+                    }
                 }
                 Next::Tcp(_) | Next::Fast(_) => {}
             }
             let most = sink.remaining().saturating_mul(FRAMING).saturating_add(DUPLICATES);
-            Ok(sink.tentatively(|sink| inner.session.peek(sink, || stream.copy_unread(most))))
+            match sink.tentatively(|sink| inner.session.peek(sink, || stream.copy_unread(most))) {
+                // A mark has just come, and its header has not.
+                0 if sink.remaining() != 0 => nothing,
+                count => Ok(count),
+            }
         })
     }
 

@@ -61,6 +61,10 @@ pub(super) struct Inner {
     /// Set while other processes read from the same state.
     shared: Option<Shared>,
     is_read_shut: bool,
+    is_write_shut: bool,
+    /// The kernel has not been told of `is_read_shut`. Once both ways are shut, it would answer a
+    /// header with a reset, and drop what it has yet to deliver.
+    owes_read_shutdown: bool,
     /// A relay holds the socket too, and reads it.
     has_relay: bool,
     /// Spares a read from the link its look at TCP.
@@ -79,6 +83,8 @@ impl Promoted {
                 waker: Waker::default(),
                 shared: None,
                 is_read_shut: false,
+                is_write_shut: false,
+                owes_read_shutdown: false,
                 has_relay: false,
                 was_tcp_empty: false,
             }),
@@ -110,7 +116,7 @@ impl Promoted {
     fn with<R>(&self, fd: Option<Fd>, body: impl FnOnce(&mut Inner, &mut Stream) -> R) -> R {
         shielded(|| {
             let inner = &mut *self.inner.lock();
-            let mut stream = Stream::new(fd.unwrap_or(inner.fd), inner.is_read_shut);
+            let mut stream = Stream::new(fd.unwrap_or(inner.fd), inner.is_read_shut && !inner.owes_read_shutdown);
             stream.was_empty = inner.was_tcp_empty;
             let turn = inner.shared.as_ref().map(|shared| shared.load(&mut inner.session.inbound));
             let before = (inner.session.link().is_some(), inner.session.is_promoted());
@@ -143,7 +149,7 @@ impl Promoted {
             inner.search.succeeded();
         } else if inner.session.link().is_none() {
             inner.care.note_unlinked();
-            inner.waker.forget_channel();
+            inner.waker.note_unlinked();
             inner.search.note_unlinked(inner.session.requested_class.take());
         }
         match (self.is_on_rdma.swap(is_promoted, Relaxed), is_promoted) {

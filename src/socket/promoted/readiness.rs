@@ -54,8 +54,10 @@ impl Waker {
         add(fd, EPOLLIN | EPOLLOUT | EPOLLRDHUP | EPOLLET, SOCKET).map(|()| self.channel = channel)
     }
 
-    /// Nobody empties the channel of a link that has ended, and it closes only later.
-    pub fn forget_channel(&mut self) {
+    pub fn note_unlinked(&mut self) {
+        // The link's last arrivals may not have been counted.
+        self.edges[0] += 1;
+        // Nobody empties its channel, which closes only later.
         self.channel.take().into_iter().for_each(|channel| self.rest(Fd(channel)));
     }
 
@@ -118,12 +120,17 @@ impl Promoted {
             let own = kernel::events_now(fd, INPUT | READ_HANGUP | libc::POLLPRI as u32);
             (stream.is_empty, stream.was_empty) = (own == 0, own == 0);
             stream.has_hung_up |= own & libc::POLLHUP as u32 != 0;
+            let shut = match (inner.owes_read_shutdown, inner.is_write_shut) {
+                (false, _) => 0,
+                (true, false) => INPUT | READ_HANGUP,
+                (true, true) => INPUT | READ_HANGUP | libc::POLLHUP as u32,
+            };
             let is_writable = (interest & OUTPUT != 0).then(|| inner.session.is_writable(stream));
             if is_writable == Some(false) && inner.session.needs_ration() {
                 inner.care.note_blocked();
             }
             // Before the look at the input: an arrival in between counts again next time.
-            let edges = inner.count_edges(fd, own, is_writable);
+            let edges = inner.count_edges(fd, own | shut, is_writable);
             let input = match inner.session.next(stream) {
                 Next::Fast(_) => own | INPUT,
                 Next::Reset => own | INPUT | READ_HANGUP | TROUBLE,
@@ -135,7 +142,7 @@ impl Promoted {
                 Next::Wait => 0,
             };
             let outlook = Outlook {
-                events: input | if is_writable == Some(true) || stream.has_hung_up { OUTPUT } else { 0 },
+                events: input | shut | if is_writable == Some(true) || stream.has_hung_up { OUTPUT } else { 0 },
                 kernel: Kernel::Replaced,
                 edges,
                 spinning: if inner.session.is_promoted() { Spinning::OnQueue } else { Spinning::Useless },
@@ -176,6 +183,7 @@ impl State {
             if inner.session.is_plain() {
                 inner.session = super::Session::new();
                 inner.waker.rest(fd);
+                inner.settle_shutdown(fd);
                 promoted.is_engaged.store(false, Release);
                 promoted.announce();
             }

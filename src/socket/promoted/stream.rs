@@ -13,7 +13,7 @@ const ENDED: u32 = (libc::POLLRDHUP | libc::POLLHUP | libc::POLLERR) as u32;
 pub struct Stream {
     pub fd: Fd,
     /// The kernel then reports an end that is not the peer's.
-    is_read_shut: bool,
+    pub is_read_shut: bool,
     has_written: bool,
     pub was_empty: bool,
     /// The caller has just found the socket empty, so there is no need to look again.

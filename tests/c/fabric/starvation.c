@@ -2,18 +2,20 @@
  * serve both direct rsockets and promotion. */
 #include "fabric.h"
 
-static void expect_tcp(struct pair *pair)
+static bool stays_on_tcp(struct pair *pair)
 {
-    ping_pong(pair, 100);
+    ping_pong(pair, 300);
     for (int side = 0; side < 2; side++) {
         struct path_info info = path_info(side ? pair->server.fd : pair->client.fd);
-        CHECK_EQ(info.path, PATH_TCP);
+        if (info.path != PATH_TCP)
+            return false;
         CHECK_EQ(info.rdma_sent + info.rdma_received, 0);
         CHECK_NE(info.reason[0], '\0');
         printf(" %s", info.reason);
     }
     puts("");
     pair_close(pair);
+    return true;
 }
 
 static bool is_on_rdma(const struct pair *pair)
@@ -33,11 +35,8 @@ static bool fail_from(long call)
         return false;
     printf("call %ld, %s:", call, shim_failed());
     /* The pool's own id can be done without. */
-    ping_pong(&pair, 200);
-    if (is_on_rdma(&pair))
+    if (!stays_on_tcp(&pair))
         puts(" not needed");
-    else
-        expect_tcp(&pair);
     return true;
 }
 
@@ -53,8 +52,7 @@ static void starve(int resource, rlim_t value)
 {
     limit_as_nobody(resource, value);
     struct pair pair = pair_connect();
-    ping_pong(&pair, 300);
-    expect_tcp(&pair);
+    CHECK(stays_on_tcp(&pair));
 }
 
 TAGGED_CASE(no_memory_may_be_locked, "starvation")

@@ -1,5 +1,7 @@
 /* Accepted bytes arrive, and no byte of the library's does, whatever either process does next. */
 #include <fcntl.h>
+#include <pthread.h>
+#include <stdatomic.h>
 #include <sys/wait.h>
 
 #include "promotion.h"
@@ -90,6 +92,54 @@ CASE(backlog_of_an_ended_process_survives_a_late_header)
     fork_briefly();
     CHECK_OK(shutdown(end.fd, SHUT_WR));
     end_receive(&end, BACKLOG);
+    expect_end_of_file(end.fd);
+}
+
+static void send_backlog_and_shut_down(struct end *end)
+{
+    send_backlog(end);
+    CHECK_OK(shutdown(end->fd, SHUT_RDWR));
+    raise(SIGSTOP);
+}
+
+/* The reader answers the end of the link with a header, which a socket that is shut both ways resets. */
+CASE(backlog_survives_a_shutdown_of_both_directions)
+{
+    pid_t peer;
+    struct end end = start_peer(&peer, send_backlog_and_shut_down);
+    await_stopped(peer);
+    fork_briefly();
+    end_receive(&end, BACKLOG);
+    expect_end_of_file(end.fd);
+    CHECK_OK(kill(peer, SIGCONT));
+    await_success(peer);
+}
+
+static atomic_int reader;
+
+static void *read_for_ever(void *end)
+{
+    reader = gettid();
+    end_receive(end, 1);
+    return NULL;
+}
+
+static void close_under_a_reader(struct end *end)
+{
+    CHECK_EQ(pthread_create(&(pthread_t){0}, NULL, read_for_ever, end), 0);
+    while (!reader)
+        sched_yield();
+    await_asleep(reader);
+    end_send(end, PIECE);
+    CHECK_OK(close(end->fd));
+}
+
+CASE(exit_is_clean_after_a_close_under_a_blocked_reader)
+{
+    pid_t peer;
+    struct end end = start_peer(&peer, close_under_a_reader);
+    await_success(peer);
+    end_receive(&end, PIECE);
     expect_end_of_file(end.fd);
 }
 

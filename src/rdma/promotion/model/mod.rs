@@ -7,7 +7,7 @@ pub(super) mod channels;
 mod world;
 
 use super::wire::{Control, Header};
-use super::{Handshake, Link, Role, Secrets, Session};
+use super::{Handshake, Link, Next, Role, Secrets, Session};
 use channels::{Queue, Socket};
 use std::collections::HashSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -181,4 +181,16 @@ fn a_third_party_makes_a_listener_neither_write_nor_strip_nor_trust() {
         assert_eq!(tcp.received, replayed);
         assert!(session.link().is_none_or(|link| link.health().undelivered <= replayed.len()));
     }
+}
+
+#[test]
+fn floods_of_offers_or_of_empty_headers_end_the_call() {
+    let (mut session, _) = deceived_listener(&[Control::Offer { offset: 0, class: 0 }; 1000], &[]);
+    assert!(session.link().is_none());
+
+    let [_, mut end] = promoted().ends;
+    let key = World::secrets(1, 1).key;
+    end.tcp.received = Header::Slow(0).encode(&key).repeat(1000);
+    assert_eq!(end.session.next(&mut end.tcp), Next::Reset);
+    assert!(!end.tcp.received.is_empty());
 }

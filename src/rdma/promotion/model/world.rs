@@ -96,12 +96,16 @@ impl World {
         world
     }
 
+    pub fn secrets(link: u8, side: usize) -> Secrets {
+        let mut random = [0xc0 + 2 * link + side as u8; _];
+        random[0] = byte(1 - side, 0);
+        Secrets::new(random, 7)
+    }
+
     fn link(&mut self) {
         self.links += 1;
         for (side, role) in [Role::Dialler, Role::Listener].into_iter().enumerate() {
-            let (end, mut random) = (&mut self.ends[side], [0xc0 + 2 * self.links + side as u8; _]);
-            random[0] = byte(1 - side, 0);
-            let handshake = Handshake::new(role, Secrets::new(random, 7), 0);
+            let (end, handshake) = (&mut self.ends[side], Handshake::new(role, Self::secrets(self.links, side), 0));
             end.session.attach(Queue::default(), handshake, [end.tcp.written, end.tcp.read]);
         }
     }
