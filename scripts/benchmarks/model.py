@@ -6,7 +6,7 @@ from enum import Enum
 from statistics import median
 from typing import Literal
 
-Metric = Literal["rate", "latency_us", "p99_us", "cpu_us", "server_cpu_us", "fast_share"]
+Metric = Literal["rate", "latency_us", "p99_us", "cpu_us", "server_cpu_us", "fast_share", "bytes"]
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,8 @@ class Sample:
     cpu_us: float | None = None
     server_cpu_us: float | None = None
     fast_share: float | None = None
+    # Memory for each connection.
+    bytes: float | None = None
 
 
 def values(samples: Sequence[Sample], metric: Metric) -> list[float]:

@@ -12,6 +12,7 @@ COLUMNS: dict[Metric, str] = {
     "cpu_us": "CPU µs/op",
     "server_cpu_us": "server's CPU",
     "fast_share": "fast path",
+    "bytes": "bytes",
 }
 
 
@@ -42,8 +43,9 @@ def as_text(outcome: Outcome) -> str:
     if outcome.error:
         return "\n".join([*lines, f"  FAILED: {outcome.error}", ""])
     headings = COLUMNS | {"rate": f"{outcome.unit}/s"}
-    table = {"": list(headings.values())} | {
-        name: [_cell(samples, metric) for metric in COLUMNS]
+    shown = [it for it in COLUMNS if any(values(each, it) for each in outcome.samples.values())]
+    table = {"": [headings[metric] for metric in shown]} | {
+        name: [_cell(samples, metric) for metric in shown]
         for name, samples in outcome.samples.items()
     }
     lines += [

@@ -6,7 +6,7 @@ from functools import partial
 
 from support.apps.rstream import Transfer
 
-from . import workloads
+from . import memory, workloads
 from .model import Rule, Sample, Target
 from .rig import Rig
 
@@ -56,6 +56,11 @@ def paced_row(requests: int) -> Row:
         versus(workloads.echo, rate=requests),
         [Target("cpu_us", Rule.AT_MOST, 1.25), Target("latency_us", Rule.AT_MOST, 1.05)],
     )
+
+
+def memory_row(name: str, title: str, workload: Callable[..., Sample], most: int) -> Row:
+    target = Target("bytes", Rule.AT_MOST_MORE, most)
+    return Row(f"memory-{name}", f"memory of {title}", versus(workload, "no library"), [target])
 
 
 def rstream_row(name: str, title: str, transfer: Transfer, target: Target) -> Row:
@@ -166,6 +171,9 @@ ROWS = [
         [Target("latency_us", Rule.AT_MOST_MORE, 500)],
         "starts",
     ),
+    memory_row("cold", "a cold connection in an epoll set", memory.cold, 512),
+    memory_row("small", "a connection with small messages", memory.small_messages, 64 << 10),
+    memory_row("bulk", "a connection with a bulk flow", memory.bulk, 2 << 20),
     # Last, so that no guest runs beside the other rows.
     rstream_row(
         "latency", "64 B latency", Transfer(64, 1, 2000), Target("latency_us", Rule.LOWER, 1)

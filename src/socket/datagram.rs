@@ -33,7 +33,7 @@ impl Drop for Datagram {
 impl Socket {
     #[inline(always)]
     pub fn datagram(&self) -> Option<&Datagram> {
-        self.datagram.get().map(Box::as_ref)
+        self.datagram.get()
     }
 
     pub(super) fn become_datagram(&self) -> Result<()> {

@@ -28,6 +28,7 @@ use crate::sys::table::{Handle, Table};
 use crate::sys::{Fd, Result};
 use datagram::Datagram;
 use direct::{Direct, Notifier, Switch};
+use once_cell::race::OnceBox;
 use once_cell::sync::OnceCell;
 use promoted::Promoted;
 use state::State;
@@ -43,11 +44,11 @@ pub struct Socket {
     state: Lock<State>,
     // Each cell is set at most once, under the state's lock, and then read without it.
     segment: OnceCell<Arc<Segment>>,
-    direct: OnceCell<Box<Direct>>,
-    notifier: OnceCell<Arc<Notifier>>,
-    datagram: OnceCell<Box<Datagram>>,
+    direct: OnceBox<Direct>,
+    notifier: OnceBox<Arc<Notifier>>,
+    datagram: OnceBox<Datagram>,
     switch: Switch,
-    promoted: OnceCell<Arc<Promoted>>,
+    promoted: OnceBox<Arc<Promoted>>,
 }
 
 impl Socket {
@@ -56,11 +57,11 @@ impl Socket {
         Self {
             state: Lock::new(state),
             segment: OnceCell::new(),
-            direct: OnceCell::new(),
-            notifier: OnceCell::new(),
-            datagram: OnceCell::new(),
+            direct: OnceBox::new(),
+            notifier: OnceBox::new(),
+            datagram: OnceBox::new(),
             switch: Switch::default(),
-            promoted: OnceCell::new(),
+            promoted: OnceBox::new(),
         }
     }
 

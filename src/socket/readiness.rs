@@ -250,7 +250,7 @@ impl Socket {
 
     /// Warns the other holders that a set which they have too is about to change.
     pub fn note_shared_set_edit(&self) {
-        self.state.lock().share.iter().for_each(super::path::Share::note_epoll_edit);
+        self.state.lock().share.iter().for_each(|share| share.note_epoll_edit());
     }
 
     pub fn entry_in(&self, watcher: &dyn Watcher, fd: Fd) -> Option<u32> {

@@ -50,7 +50,7 @@ pub struct State {
     /// Why the socket is on TCP for good.
     pub pinned: Option<Reason>,
     pub promotion: Promotion,
-    pub share: Option<Share>,
+    pub share: Option<Box<Share>>,
     pub express: Option<Box<Express>>,
     pub promoted: Option<Arc<Promoted>>,
     /// Calls under way that keep it engaged.

@@ -1,6 +1,7 @@
 //! `epoll_ctl`.
 
-use super::entries::{Entries, Entry, Trigger};
+use super::entries::Entries;
+use super::entry::{Entry, Interest, Trigger};
 use super::{SETS, Set, track, with};
 use crate::socket::readiness::{INPUT, Kernel, Purpose, Registration};
 use crate::socket::{Original, SOCKETS, Socket};
@@ -8,19 +9,6 @@ use crate::sys::table::Handle;
 use crate::sys::{Errno, Fd, Result, thread};
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, EPOLLET, EPOLLEXCLUSIVE, EPOLLONESHOT, c_int};
 use std::sync::Arc;
-
-#[derive(Clone, Copy, Default, PartialEq)]
-pub struct Interest {
-    pub events: u32,
-    pub data: u64,
-}
-
-impl Interest {
-    #[inline]
-    pub fn has(self, flags: c_int) -> bool {
-        self.events & flags as u32 != 0
-    }
-}
 
 /// Serves a call whose target `fd` is a socket or set of ours. Runs inside a critical section.
 #[inline]
@@ -171,7 +159,7 @@ impl Entries {
         } else {
             entry.must_modify |= entry.trigger == Trigger::SpentInKernel || !is_timeless(wanted);
         }
-        (entry.wanted, entry.trigger, entry.reported_edges) = (wanted, Trigger::Armed, None);
+        entry.want(wanted);
         entry.is_replaced |= is_placeholder;
         if can_wait {
             self.mark_dirty(id);

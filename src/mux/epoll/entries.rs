@@ -1,140 +1,15 @@
 //! A set's registrations of our sockets, and keeping the kernel's in step with them.
 
-use super::control::Interest;
+use super::entry::{Entry, Interest, Trigger};
 use super::{Set, inbox};
 use crate::mux::pace::Pace;
 use crate::socket::Socket;
-use crate::socket::readiness::{INPUT, Kernel, OUTPUT, Outlook, Spinning};
-use crate::sys::clock::{MILLISECOND, Ticks};
-use crate::sys::settings::settings;
-use crate::sys::table::Handle;
+use crate::socket::readiness::{Kernel, Outlook, Spinning};
 use crate::sys::{Errno, Fd, kernel};
 use crate::wait::spin::Habit;
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD};
 use std::collections::BTreeSet;
 use std::sync::Weak;
-
-const IDLE_AFTER: u64 = 8 * MILLISECOND;
-/// With many busy connections one turn through them all takes longer than that, but few looks.
-const IDLE_LOOKS: u8 = 32;
-
-/// The state of a one-shot registration. Others are always armed.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Trigger {
-    Armed,
-    SpentInKernel,
-    /// The kernel does not know, and must not report it again.
-    SpentByUs,
-}
-
-pub struct Entry {
-    pub socket: Handle<Socket>,
-    pub fd: Fd,
-    /// What the program has asked for. `None` after a removal that the kernel has yet to hear of.
-    pub wanted: Option<Interest>,
-    pub in_kernel: Option<Interest>,
-    pub trigger: Trigger,
-    /// The kernel's registration needs re-arming even if its flags are right.
-    pub must_modify: bool,
-    /// The kernel socket must not be registered: it is a placeholder, or about to be exchanged.
-    pub is_replaced: bool,
-    pub is_suspended: bool,
-    /// What the socket has been told. A postponed change never withdraws it.
-    pub has_asked_for_input: bool,
-    /// The last change was postponed, and left it level-triggered.
-    pub changes_plainly: bool,
-    /// The keys under which the entry is in the index: the program's data, and our token.
-    keys: [Option<u64>; 2],
-    is_dirty: bool,
-    pub is_active: bool,
-    pub outlook: Outlook,
-    /// For edge triggering: the socket's counters at the last report.
-    pub reported_edges: Option<[u64; 2]>,
-    /// The number of the last batch of events that included the entry.
-    pub batch: u32,
-    last_busy: Ticks,
-    has_had_traffic: bool,
-    empty_looks: u8,
-}
-
-impl Entry {
-    pub fn new(socket: Handle<Socket>, fd: Fd) -> Self {
-        Self {
-            socket,
-            fd,
-            wanted: None,
-            in_kernel: None,
-            trigger: Trigger::Armed,
-            must_modify: false,
-            is_replaced: false,
-            is_suspended: false,
-            has_asked_for_input: false,
-            changes_plainly: false,
-            keys: [None; 2],
-            is_dirty: false,
-            is_active: false,
-            outlook: Outlook::KERNEL_ONLY,
-            reported_edges: None,
-            batch: 0,
-            last_busy: Ticks::ZERO,
-            has_had_traffic: false,
-            empty_looks: 0,
-        }
-    }
-
-    pub fn interest(&self) -> u32 {
-        self.wanted.map_or(0, |wanted| wanted.events)
-    }
-
-    /// Whether nothing has arrived for so long that the kernel should watch the socket alone.
-    #[inline]
-    pub fn is_idle(&mut self, now: Ticks) -> bool {
-        if std::mem::take(&mut self.has_had_traffic) {
-            (self.last_busy, self.empty_looks) = (now, 0);
-        }
-        self.empty_looks = self.empty_looks.saturating_add(1);
-        // A spin that the user has set must find the lane still open at its end. Ticks may run fast.
-        let spin = || settings().given_spin().map_or(0, |spin| 3 * spin.as_nanos() as u64);
-        let silence = now.since(self.last_busy);
-        silence >= IDLE_AFTER && self.empty_looks >= IDLE_LOOKS && silence >= IDLE_AFTER + spin()
-    }
-
-    /// Whether the last outlook still stands, as far as can be told without the socket's lock.
-    /// Whatever else could change it activates the entry, or reaches the kernel.
-    #[inline(always)]
-    pub fn is_unchanged(&self) -> bool {
-        self.outlook.kernel == Kernel::Quiet
-            && matches!(self.outlook.spinning, Spinning::OnLane { expectation, .. } if !self.socket.has_changed(expectation))
-    }
-
-    /// Records that the batch now has the entry's events.
-    #[inline]
-    pub fn note_reported(&mut self, batch: u32) {
-        (self.batch, self.has_had_traffic, self.reported_edges) = (batch, true, Some(self.outlook.edges));
-    }
-
-    /// Whether the last outlook has something to report.
-    #[inline]
-    pub fn fires(&self) -> bool {
-        let events = self.outlook.events;
-        let Some(wanted) = self.wanted.filter(|_| events != 0 && self.trigger == Trigger::Armed) else { return false };
-        let moved = |edge: usize| self.reported_edges.is_none_or(|reported| reported[edge] != self.outlook.edges[edge]);
-        // Beside a lane, output edges are the kernel's business.
-        !wanted.has(libc::EPOLLET)
-            || (events & !OUTPUT != 0 && moved(0))
-            || (events & OUTPUT != 0 && self.is_replaced && moved(1))
-    }
-
-    /// Whether the entry must stay active even though its next event would reach the kernel.
-    pub fn holds_events(&self) -> bool {
-        self.fires() || (self.outlook.events & INPUT != 0 && !self.is_replaced)
-    }
-
-    /// Whether the kernel would judge a change as the program expects.
-    pub fn is_in_step(&self) -> bool {
-        self.wanted == self.in_kernel && !self.is_dirty && !self.is_replaced
-    }
-}
 
 /// Guesses the entry of a descriptor. It takes memory only in a set that has had a change postponed.
 #[derive(Default)]
@@ -264,7 +139,8 @@ impl Entries {
     #[inline(always)]
     pub fn activate(&mut self, id: u32) {
         let Some(entry) = self.get(id) else { return };
-        (entry.has_had_traffic, entry.outlook.spinning) = (true, Spinning::Useless);
+        let watch = &mut **entry;
+        (watch.has_had_traffic, watch.outlook.spinning) = (true, Spinning::Useless);
         if !std::mem::replace(&mut entry.is_active, true) {
             self.active.push(id);
             self.has_been_active = true;
@@ -284,9 +160,10 @@ impl Entries {
     pub fn observe(&mut self, id: u32, look: impl FnOnce(&Socket, Fd, u32) -> Outlook) -> Option<&mut Entry> {
         let entry = self.get(id)?;
         let outlook = look(&entry.socket, entry.fd, entry.interest());
-        entry.has_had_traffic |= outlook.edges != entry.outlook.edges;
-        entry.outlook = outlook;
-        if entry.outlook.on_rdma || entry.is_replaced {
+        let watch = &mut **entry;
+        watch.has_had_traffic |= outlook.edges != watch.outlook.edges;
+        watch.outlook = outlook;
+        if outlook.on_rdma || entry.is_replaced {
             self.follow_rdma(id);
         }
         self.get(id)

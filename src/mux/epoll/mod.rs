@@ -6,10 +6,12 @@
 
 mod control;
 mod entries;
+mod entry;
 mod inbox;
 mod wait;
 
-pub use control::{Interest, control};
+pub use control::control;
+pub use entry::Interest;
 pub use wait::wait;
 
 use crate::socket::Socket;

@@ -1,7 +1,8 @@
 //! `epoll_wait`.
 
 use super::Set;
-use super::entries::{Entries, Entry, Trigger};
+use super::entries::Entries;
+use super::entry::{Entry, Trigger};
 use super::inbox::{self, Sleep};
 use crate::mux::Terms;
 use crate::mux::survey::{Survey, Vigil};

@@ -57,7 +57,7 @@ impl Socket {
     pub(super) fn notifier_for(&self, state: &State) -> Option<&Arc<Notifier>> {
         gate::prepare().inspect_err(|error| warn!("staying on TCP: cannot make the wake-up gate: {error}")).ok()?;
         let registrations = Lock::new(state.registrations.to_vec());
-        Some(self.notifier.get_or_init(|| Arc::new(Notifier { audience: Audience::new(), registrations })))
+        Some(self.notifier.get_or_init(|| Box::new(Arc::new(Notifier { audience: Audience::new(), registrations }))))
     }
 
     /// `None` for a socket that has turned out to be the kernel's alone.

@@ -161,7 +161,7 @@ impl State {
         report::log_closed(socket, self, fd);
         if let Some(promoted) = &self.promoted {
             // A socket that is on TCP for good may have holders that we do not know.
-            let pinned = self.pinned.or(self.share.as_ref().and_then(Share::pinned));
+            let pinned = self.pinned.or(self.share.as_deref().and_then(Share::pinned));
             promoted.close(fd, is_last, pinned.is_none());
         }
         if let Some(express) = &mut self.express {

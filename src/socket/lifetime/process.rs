@@ -39,13 +39,17 @@ pub fn prepare_fork(sockets: &[Handle<Socket>]) {
         state.tend(fd);
         state.promoted.iter().for_each(|promoted| promoted.prepare_fork(fd));
         if state.share.is_none() && state.needs_share() {
-            state.share =
-                shares.get_or_insert_with(|| Share::create(sockets.len())).as_mut().ok().and_then(Iterator::next);
+            state.share = shares
+                .get_or_insert_with(|| Share::create(sockets.len()))
+                .as_mut()
+                .ok()
+                .and_then(Iterator::next)
+                .map(Box::new);
             if state.share.is_none() {
                 state.pin(fd, Reason::NoResources);
             }
         }
-        state.share.iter().for_each(Share::add_holder);
+        state.share.iter().for_each(|share| share.add_holder());
         state.pause(fd);
     }
 }
@@ -78,7 +82,7 @@ pub fn reset_in_child() {
 /// In the child of `daemon`, whose parent ends inside libc.
 pub fn release_parent() {
     for socket in SOCKETS.objects() {
-        socket.state.lock().share.iter().for_each(Share::release_parent);
+        socket.state.lock().share.iter().for_each(|share| share.release_parent());
     }
 }
 

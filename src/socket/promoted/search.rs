@@ -145,7 +145,7 @@ fn traffic_class(fd: Fd, addresses: Addresses) -> Option<u8> {
 
 impl State {
     pub fn begin_search(&mut self, socket: &Socket, fd: Fd, addresses: Addresses) {
-        self.promoted = Some(socket.promoted.get_or_init(|| Promoted::new(fd, addresses)).clone());
+        self.promoted = Some(socket.promoted.get_or_init(|| Box::new(Promoted::new(fd, addresses))).clone());
         self.promoted.iter().for_each(|promoted| promoted.set_entry(self.entry));
     }
 
