@@ -51,22 +51,8 @@ unsafe fn accept_with(
     flags: c_int,
     call: impl Fn(c_int) -> c_int,
 ) -> c_int {
-    with_room(|| {
-        // SAFETY: the same contract as this function's.
-        unsafe { accept_once(fd, peer, len, flags, &call) }
-    })
-}
-
-unsafe fn accept_once(
-    fd: c_int,
-    peer: *mut sockaddr,
-    len: *mut socklen_t,
-    flags: c_int,
-    call: impl Fn(c_int) -> c_int,
-) -> c_int {
-    let ours =
-        sockets::with(Fd(fd), |listener| connection::accept(listener, Fd(fd), flags, &mut |fd| check(call(fd.0))));
-    match ours {
+    let accept = |listener: &_| connection::accept(listener, Fd(fd), flags, &mut |fd| check(call(fd.0)));
+    with_room(|| match sockets::with(Fd(fd), |listener| accept(listener)) {
         Some(Ok((new, Some(address)))) if !peer.is_null() => {
             // SAFETY: the caller vouches for the pointers.
             to_int(match unsafe { address::write_for(new, address, peer, len) } {
@@ -85,7 +71,7 @@ unsafe fn accept_once(
             }
             new
         }
-    }
+    })
 }
 
 export! {

@@ -3,7 +3,7 @@
 use super::datagrams::{self, CONNECTED_PEER, Recipient};
 use super::to_size;
 use crate::mux::descriptors;
-use crate::socket::{self, Reason, SOCKETS, io};
+use crate::socket::{self, Reason, SOCKETS, io, partial};
 use crate::sys::buffer::{Buffers, Source, is_plausible};
 use crate::sys::errno::{self, check};
 use crate::sys::{Errno, Fd, Result, critical, real, thread};
@@ -67,7 +67,7 @@ pub fn cut_short(fd: c_int, done: c_uint, error: Errno) -> c_int {
     if done == 0 {
         return -1;
     }
-    socket::with(Fd(fd), |socket| io::defer(socket, error));
+    socket::with(Fd(fd), |socket| partial::defer(socket, error));
     done as c_int
 }
 

@@ -6,8 +6,7 @@ use std::thread::JoinHandle;
 
 use once_cell::race::OnceBox;
 
-use super::cm::Destinations;
-use super::promotion::Quotas;
+use super::cm::{Destinations, Quotas};
 use super::service::{Lease, Service};
 use crate::sys::lock::Lock;
 use crate::sys::log::info;

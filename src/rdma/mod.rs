@@ -1,9 +1,9 @@
 //! Direct rsockets: streams on RDMA that speak rdma-core's rsocket protocol.
 //!
-//! No call here blocks. From the top: [`Stream`] and [`Listener`]; `connection`, which gives them TCP's
-//! behaviour; `service`, the one background thread; `cm`, which sets connections up; `transport`, which
-//! moves bytes on a queue pair; and `protocol`, which decides what may be sent. `promotion` puts such a
-//! stream beside a TCP connection.
+//! No call here blocks. From the top: `promotion` puts a stream beside a TCP connection; [`Stream`] and
+//! [`Listener`] are the handles; `connection` gives them TCP's behaviour, together with `cm`, which sets
+//! connections up, and `service`, the background thread; `transport` moves bytes on a queue pair; and
+//! `protocol` decides what may be sent.
 
 mod cm;
 mod connection;

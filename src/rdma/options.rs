@@ -4,8 +4,7 @@ use std::net::SocketAddr;
 use std::ops::RangeInclusive;
 
 use super::Probing;
-use super::promotion::Tie;
-use super::protocol::IomapSize;
+use super::protocol::{IomapSize, Tie};
 use crate::sys::upstream::Defaults;
 use crate::sys::verbs::Path;
 

@@ -6,9 +6,8 @@ use std::sync::Arc;
 
 use rustix::event::PollFlags;
 
-use super::connection::Connection;
+use super::connection::{Connection, Health};
 use super::host::Host;
-use super::promotion::Health;
 use super::{Observer, Options, Probing, Readiness, Status, cm};
 use crate::sys::buffer::{Sink, Source};
 use crate::sys::verbs::Loan;

@@ -1,7 +1,7 @@
 //! A datagram rsocket, with a socket's flags and waits. Its kernel socket is the UDP one that it uses.
 
 use super::Socket;
-use super::direct::wait_for;
+use super::blocking::wait_for;
 use super::readiness::{INPUT, Kernel, OUTPUT, Outlook, Spinning};
 use super::statistics::{Entry, Flow};
 use crate::rdma::{self, Arrival, Datagrams, Way};

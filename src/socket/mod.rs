@@ -5,13 +5,16 @@
 //! on RDMA and `promoted` those that move there, `readiness` answers the waits, and `lifetime`
 //! follows descriptors and processes.
 
+mod blocking;
 pub mod connection;
 pub mod datagram;
 mod direct;
 pub mod io;
 pub mod lifetime;
+mod notifier;
 pub mod options;
 pub mod origin;
+pub mod partial;
 mod path;
 pub mod promoted;
 pub mod readiness;
@@ -27,7 +30,8 @@ use crate::sys::lock::Lock;
 use crate::sys::table::{Handle, Table};
 use crate::sys::{Fd, Result};
 use datagram::Datagram;
-use direct::{Direct, Notifier, Switch};
+use direct::{Direct, Switch};
+use notifier::Notifier;
 use once_cell::race::OnceBox;
 use once_cell::sync::OnceCell;
 use promoted::Promoted;

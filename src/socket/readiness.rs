@@ -3,6 +3,7 @@
 pub use super::path::note_kernel_events;
 pub use crate::shm::Expectation;
 
+use super::direct::Direct;
 use super::{Reason, Socket};
 use crate::shm::KernelNews;
 use crate::sys::Fd;
@@ -149,6 +150,17 @@ impl Socket {
         }
         let kernel = if is_quiet { Kernel::Quiet } else { Kernel::Ask };
         Outlook { events: events & (interest | ALWAYS), kernel, edges, spinning, on_rdma: false }
+    }
+
+    /// `None` for a socket that has turned out to be the kernel's alone.
+    fn examine_rdma(&self, fd: Fd, interest: u32) -> Option<Outlook> {
+        if let Some(datagram) = self.datagram() {
+            return Some(datagram.outlook(self, fd));
+        }
+        self.direct(fd)
+            .map(Direct::outlook)
+            .or_else(|| self.examine_promoted(fd, interest))
+            .or_else(|| self.examine_listener(fd))
     }
 
     #[inline(always)]

@@ -9,7 +9,7 @@ pub mod spin;
 
 use crate::sys::{critical, thread};
 
-/// Makes a call that may block. Every sleep of the library goes through here, with no lock held.
+/// Makes a call that may block. Every wait of the program's goes through here, with no lock held.
 ///
 /// `registration` is whatever announces the sleeper to other threads. It is dropped however the
 /// call ends: by returning, by `pthread_cancel`, or by `siglongjmp` from a signal handler.

@@ -4,6 +4,7 @@ mod address;
 mod destinations;
 mod manager;
 mod pool;
+mod quota;
 mod request;
 
 use std::net::{IpAddr, SocketAddr};
@@ -12,6 +13,7 @@ use std::sync::Arc;
 pub use address::{in_family_of, unmapped, wildcard_in_family_of};
 pub use destinations::Destinations;
 pub use manager::{Manager, Outcome};
+pub use quota::Quotas;
 
 use super::Options;
 use super::connection::{Connection, Facts};

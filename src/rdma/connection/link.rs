@@ -1,10 +1,22 @@
 //! What a promoted TCP connection needs from its stream, beyond a direct rsocket's calls.
 
 use super::Connection;
-use crate::rdma::promotion::Health;
 use crate::rdma::protocol::Ending;
 use crate::rdma::transport::{Pace, Transport};
 use crate::sys::buffer::Source;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Health {
+    pub is_up: bool,
+    /// The peer's application has closed the connection.
+    pub is_peer_closed: bool,
+    pub is_writable: bool,
+    pub unread: usize,
+    /// How many marks have arrived. None that precedes an unread byte is missing.
+    pub marks: u64,
+    /// Accepted bytes that the peer's device is not known to have.
+    pub undelivered: usize,
+}
 
 fn is_up(transport: &Transport) -> bool {
     !transport.has_failed() && transport.protocol().peer_ending() == Ending::Open

@@ -16,6 +16,7 @@ pub use care::Next;
 use care::{Care, Closing};
 use keepalive::Keepalive;
 pub use keepalive::Probing;
+pub use link::Health;
 use once_cell::race::OnceBox;
 use rustix::event::PollFlags;
 use state::State;

@@ -7,8 +7,9 @@ mod channels;
 #[cfg(test)]
 use super::model::channels;
 use super::wire::{Control, Header, KEY_SIZE, Key, SIZE, Token};
-use super::{Handshake, Role, Secrets, Session, Tie};
+use super::{Handshake, Role, Secrets, Session};
 use crate::fuzz::nearly;
+use crate::rdma::protocol::Tie;
 use crate::rdma::protocol::{HELLO_SIZE, Hello, fuzz::any_end};
 use crate::sys::buffer::{Sink, Source};
 use arbitrary::{Result, Unstructured};

@@ -3,44 +3,14 @@
 use super::budget::{Permit, RING};
 use super::{Health, Link, Role};
 use crate::rdma::host::Host;
+use crate::rdma::protocol::Tie;
 use crate::rdma::{Listener, Observer, Options, Status, Stream};
 use crate::sys::buffer::{Sink, Source};
 use crate::sys::lock::Lock;
 use crate::sys::tcp::Addresses;
 use crate::sys::{Errno, Result, clock};
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::sync::Arc;
-
-/// Replaces the rsocket version in the private data, so that ordinary rsocket listeners refuse.
-const MARK: u8 = 0xd0;
-const VERSION: u8 = 1;
-const RSOCKET_VERSION: u8 = 1;
-
-/// The TCP connection that a link is for. The link's own addresses give the rest of the tuple.
-#[derive(Clone, Copy, Debug)]
-pub struct Tie {
-    pub(super) peer: IpAddr,
-    pub(super) server_port: u16,
-}
-
-impl Tie {
-    fn trailer(self) -> [u8; 3] {
-        let [high, low] = self.server_port.to_be_bytes();
-        [VERSION, high, low]
-    }
-
-    /// The private data that carries an rsocket `hello`.
-    pub(in crate::rdma) fn wrap(self, hello: &[u8]) -> Vec<u8> {
-        [&[MARK], &hello[1..], &self.trailer()].concat()
-    }
-
-    /// The rsocket hello of `len` bytes, if `private_data` from `sender` is for this connection.
-    pub(in crate::rdma) fn open(self, private_data: &[u8], len: usize, sender: IpAddr) -> Option<Vec<u8>> {
-        let (hello, trailer) = private_data.split_at_checked(len)?;
-        let fits = hello[0] == MARK && trailer.starts_with(&self.trailer()) && sender.to_canonical() == self.peer;
-        fits.then(|| [&[RSOCKET_VERSION], &hello[1..]].concat())
-    }
-}
 
 /// Takes the permit when a request comes, so that a listener which nobody dials costs none.
 #[derive(Default)]

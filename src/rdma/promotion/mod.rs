@@ -13,17 +13,16 @@ mod meeting;
 #[cfg(test)]
 mod model;
 mod outbound;
-mod quota;
 mod session;
 mod wire;
 
 pub use budget::RING;
 pub use handshake::{Handshake, Role, Secrets};
 pub use inbound::{Inbound, Next, Stock};
-pub use meeting::{Meeting, Obstacle, QueueLink, Tie};
-pub use quota::Quotas;
+pub use meeting::{Meeting, Obstacle, QueueLink};
 pub use session::Session;
 
+use super::connection::Health;
 use crate::sys::Result;
 use crate::sys::buffer::{Sink, Source};
 
@@ -59,19 +58,6 @@ pub trait Tcp: TcpInput {
     fn is_writable(&mut self) -> bool;
     /// Bytes that the peer's kernel has not acknowledged.
     fn unacknowledged(&mut self) -> u64;
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Health {
-    pub is_up: bool,
-    /// The peer's application has closed the connection.
-    pub is_peer_closed: bool,
-    pub is_writable: bool,
-    pub unread: usize,
-    /// How many marks have arrived. None that precedes an unread byte is missing.
-    pub marks: u64,
-    /// Accepted bytes that the peer's device is not known to have.
-    pub undelivered: usize,
 }
 
 /// The RDMA stream. No call waits for the peer.

@@ -13,6 +13,7 @@ mod receiver;
 mod sender;
 #[cfg(test)]
 mod tests;
+mod tie;
 
 use std::ops::Range;
 
@@ -22,6 +23,7 @@ pub use iomap::{Iomap, IomapEntry};
 pub use message::{Message, Mode};
 use receiver::Receiver;
 use sender::Sender;
+pub use tie::Tie;
 
 /// Something that no correct peer sends. It fails the one connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -2,9 +2,9 @@
 //!
 //! The server listens on RDMA and writes four zero bytes to TCP. The client reads them and connects.
 
-use super::wait_for;
 use crate::rdma::{self, Observer};
 use crate::socket::Socket;
+use crate::socket::blocking::wait_for;
 use crate::socket::readiness::OUTPUT;
 use crate::sys::clock::Deadline;
 use crate::sys::critical::{guarded, shielded};

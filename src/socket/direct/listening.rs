@@ -1,7 +1,8 @@
 //! A listener that takes connections over RDMA as well as over TCP.
 
-use super::{Notifier, wait_for};
 use crate::rdma::{self, Observer};
+use crate::socket::blocking::wait_for;
+use crate::socket::notifier::Notifier;
 use crate::socket::readiness::{INPUT, Kernel, Outlook};
 use crate::socket::{Original, Socket};
 use crate::sys::critical::shielded;
@@ -129,7 +130,7 @@ impl Socket {
         Some(shielded(|| body(listener, &duty, is_only_one)))
     }
 
-    pub(super) fn examine_listener(&self, fd: Fd) -> Option<Outlook> {
+    pub(in crate::socket) fn examine_listener(&self, fd: Fd) -> Option<Outlook> {
         self.serve(fd, |listener, _, is_only_one| Outlook {
             edges: [listener.arrivals(), 0],
             events: if listener.pending() != 0 { INPUT } else { 0 },

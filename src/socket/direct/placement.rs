@@ -1,7 +1,8 @@
 //! `riomap`, `riounmap` and `riowrite`, which only a direct rsocket has.
 
-use super::{Direct, wait_for};
+use super::Direct;
 use crate::socket::Socket;
+use crate::socket::blocking::wait_for;
 use crate::socket::statistics::Flow;
 use crate::sys::buffer::Source;
 use crate::sys::verbs::Loan;

@@ -1,8 +1,8 @@
 //! A direct connection, with a socket's flags and signals.
 
-use super::wait_for;
 use crate::rdma::{self, Observer, Status};
 use crate::socket::Socket;
+use crate::socket::blocking::wait_for;
 use crate::socket::readiness::{INPUT, Kernel, OUTPUT, Outlook, Spinning};
 use crate::socket::statistics::{Entry, Flow};
 use crate::sys::buffer::{Sink, Source};
@@ -195,7 +195,7 @@ impl Direct {
         self.stream.as_ref()?.wake_fd()
     }
 
-    pub(super) fn outlook(&self) -> Outlook {
+    pub(in crate::socket) fn outlook(&self) -> Outlook {
         let mut outlook = Outlook { kernel: Kernel::Replaced, on_rdma: true, ..Outlook::KERNEL_ONLY };
         // A connect that ends after the caller's look at the phase raises the gate, or stirs the set.
         if let Some(readiness) = self.is_connected().then(|| self.call(rdma::Stream::readiness)).flatten() {

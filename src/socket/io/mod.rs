@@ -8,6 +8,7 @@ pub use files::{send_file, splice_in, splice_out};
 pub use receive::{has_bytes_first, receive, unread};
 pub use send::send;
 
+use super::partial::conclude;
 use super::state::State;
 use super::{Reason, Socket};
 use crate::sys::clock::Ticks;
@@ -122,23 +123,4 @@ fn restart_if_closed(
     };
     let mut state = socket.state.lock();
     if state.is_named_by(fd) { result } else { after_close(state, original) }
-}
-
-/// What a call returns that has moved `done` bytes before it met `last`.
-pub(super) fn conclude(socket: &Socket, done: usize, last: Result<usize>) -> Result<usize> {
-    match last {
-        Ok(more) => Ok(done + more),
-        Err(error) if done == 0 => Err(error),
-        Err(error) => {
-            defer(socket, error);
-            Ok(done)
-        }
-    }
-}
-
-/// Keeps an error for the next call, since the kernel reports a connection's error only once.
-pub fn defer(socket: &Socket, error: Errno) {
-    if [Errno::CONNRESET, Errno::TIMEDOUT, Errno::HOSTUNREACH, Errno::NETUNREACH].contains(&error) {
-        socket.state.lock().deferred_error = Some(error);
-    }
 }

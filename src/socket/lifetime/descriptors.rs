@@ -56,18 +56,6 @@ pub fn track(fd: Fd, heritage: Heritage) {
         .insert(fd.0, SOCKETS.create(Socket::new(State::new(fd, heritage.nonblocking, heritage.rdma_first, pinned))));
 }
 
-/// Closes the descriptors that only a rendezvous needs.
-pub fn end_meetings() {
-    SOCKETS.objects().iter().for_each(|socket| socket.state.lock().give_way());
-}
-
-/// Returns a few promoted connections to TCP for good. Tells whether that has closed a descriptor.
-pub fn give_up_links() -> bool {
-    /// No call needs more than two descriptors, and each of these gives at least one.
-    const AT_ONCE: usize = 2;
-    SOCKETS.objects().iter().filter(|socket| socket.state.lock().give_up_link()).take(AT_ONCE).count() != 0
-}
-
 /// `new` has just become another number for the socket at `fd`.
 pub fn duplicated(socket: &Handle<Socket>, fd: Fd, new: Fd) {
     if !process::owns_memory() {

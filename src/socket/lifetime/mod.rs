@@ -4,6 +4,8 @@ mod descriptors;
 mod handover;
 pub mod process;
 mod relay;
+mod starvation;
 
-pub use descriptors::{Heritage, closing, duplicated, end_meetings, forget, give_up_links, track};
+pub use descriptors::{Heritage, closing, duplicated, forget, track};
 pub use handover::{demote, give_up, hand_over, is_retired, may_have_rdma_left};
+pub use starvation::{end_meetings, give_up_links};

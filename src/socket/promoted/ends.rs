@@ -1,17 +1,13 @@
 //! Leaving RDMA: for a fork, a hand-over, a shutdown or the close.
 
-use super::shared::Shared;
-use super::stream::Stream;
-use super::{Inner, Promoted};
-use crate::rdma::promotion::{Inbound, Link, Next, QueueLink, Session, Stock};
+use super::stream::awaits_header;
+use super::{Inner, Promoted, Unframer};
+use crate::rdma::promotion::{Link, Next, QueueLink, Session};
 use crate::socket::path::Reason;
 use crate::socket::state::State;
-use crate::sys::buffer::Sink;
-use crate::sys::log::warn;
 use crate::sys::verbs::Uninherited;
-use crate::sys::{Fd, Result, clock, detach, kernel, process, tcp};
+use crate::sys::{Fd, Result, clock, process, tcp};
 use rustix::event::{PollFd, PollFlags, Timespec};
-use rustix::fd::{AsFd, AsRawFd};
 use rustix::net::{self, sockopt};
 use std::net::Shutdown;
 use std::sync::atomic::Ordering::Relaxed;
@@ -19,106 +15,12 @@ use std::time::Duration;
 
 /// How long after the end of the link a hand-over still waits for the peer's last header.
 const FAREWELL_LIMIT: Duration = Duration::from_millis(250);
-/// How long a closed socket is kept for a peer that does not take its bytes.
-const LINGER_LIMIT: Duration = Duration::from_secs(300);
-const LINGER_PAUSE: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
-
-/// Reads a stream that may have headers left in it, for a process of our own.
-pub struct Unframer {
-    shared: Shared,
-    stock: Stock,
-}
-
-impl Unframer {
-    fn step<R>(&mut self, fd: Fd, step: impl FnOnce(&mut Inbound, &mut Stream, &mut Stock) -> R) -> R {
-        let mut inbound = Inbound::default();
-        let turn = self.shared.load(&mut inbound);
-        let result = step(&mut inbound, &mut Stream::new(fd, false), &mut self.stock);
-        turn.store(&inbound);
-        result
-    }
-
-    /// Like a non-blocking `recv`.
-    pub fn receive(&mut self, fd: Fd, buffer: &mut [u8]) -> Result<usize> {
-        let counts =
-            self.step(fd, |inbound, stream, stock| inbound.receive(stream, stock, &mut Sink::from_slice(buffer)));
-        counts.map(|[slow, fast]| slow + fast)
-    }
-
-    /// Whether a poll of the socket would show bytes that are only the start of a header.
-    pub fn awaits_rest(&mut self, fd: Fd) -> bool {
-        self.step(fd, Inbound::advance) == Next::Wait && tcp::unread(fd) != 0
-    }
-
-    /// Whether `receive` has something that a poll of the socket would not show.
-    pub fn has_ready(&mut self, fd: Fd) -> bool {
-        matches!(self.step(fd, Inbound::advance), Next::Fast(_) | Next::Reset)
-    }
-}
-
-/// Whether the application has nothing to read, and a header may yet come.
-fn awaits_header(next: Next, inbound: &Inbound, stream: &mut Stream) -> bool {
-    match next {
-        Next::Wait => true,
-        Next::Tcp(_) => !inbound.is_plain() && kernel::events_now(stream.fd, libc::POLLIN as u32) == 0,
-        Next::Fast(_) | Next::Reset => false,
-    }
-}
-
-/// The kernel answers a header for a closed socket with a reset, and drops what it has yet to deliver.
-fn must_linger(next: Next, inbound: &Inbound, stream: &mut Stream) -> bool {
-    awaits_header(next, inbound, stream) && tcp::unacknowledged(stream.fd) > 1
-}
 
 impl Inner {
-    /// From here on other processes may read too.
-    fn share(&mut self) -> Result<Shared> {
-        let shared = self.shared.take().map_or_else(|| Shared::new(&self.session.inbound), Ok)?;
-        Ok(self.shared.insert(shared).clone())
-    }
-
-    fn must_linger(&mut self, stream: &mut Stream) -> bool {
-        must_linger(self.session.next(stream), &self.session.inbound, stream)
-    }
-
     /// For a socket that no more headers will reach.
     pub(super) fn settle_shutdown(&mut self, fd: Fd) {
         if std::mem::take(&mut self.owes_read_shutdown) {
             let _ = net::shutdown(fd, net::Shutdown::Read);
-        }
-    }
-
-    fn kept(&self) -> Option<Stream> {
-        self.care.keeper.as_ref().map(|keeper| Stream::new(Fd(keeper.as_fd().as_raw_fd()), false))
-    }
-
-    pub(super) fn linger(&mut self) {
-        if self.kept().is_some_and(|mut stream| !self.must_linger(&mut stream))
-            || self.care.since.elapsed() >= LINGER_LIMIT
-        {
-            self.care.keeper = None;
-        }
-    }
-
-    /// Leaves the socket with a process of our own, if some of its bytes have not even left.
-    fn linger_detached(&mut self, stream: &mut Stream) {
-        let (fd, start) = (stream.fd, clock::now());
-        if tcp::unsent(fd) <= 1 || !self.must_linger(stream) {
-            return;
-        }
-        let started = self.share().and_then(|shared| {
-            let mut unframer = Unframer { shared, stock: self.session.stock() };
-            detach::spawn(c"rsrs-linger", [fd.0, fd.0], || {
-                while start.elapsed() < LINGER_LIMIT
-                    && unframer
-                        .step(fd, |inbound, stream, stock| must_linger(inbound.advance(stream, stock), inbound, stream))
-                {
-                    let _ = rustix::thread::nanosleep(&LINGER_PAUSE);
-                }
-            })
-        });
-        if let Err(error) = started {
-            warn!("descriptor {}: cannot keep the socket until its bytes have left: {error}", fd.0);
         }
     }
 }
@@ -261,16 +163,6 @@ impl Promoted {
                 inner.linger_detached(stream);
                 inner.unread(stream) != 0
             })
-    }
-
-    /// The process is ending, and with it the attendant.
-    pub(super) fn linger_elsewhere(&self) {
-        if self.inner.lock().care.keeper.is_some() {
-            self.with(None, |inner, _| {
-                inner.kept().iter_mut().for_each(|stream| inner.linger_detached(stream));
-                inner.care.keeper = None;
-            });
-        }
     }
 }
 

@@ -3,8 +3,8 @@
 use super::Promoted;
 use crate::rdma::promotion::{Next, TcpInput};
 use crate::socket::Socket;
-use crate::socket::direct::wait_for;
-use crate::socket::io::conclude;
+use crate::socket::blocking::wait_for;
+use crate::socket::partial::conclude;
 use crate::socket::readiness::{INPUT, OUTPUT};
 use crate::socket::state::State;
 use crate::sys::buffer::{Sink, Source};

@@ -8,17 +8,19 @@ mod attendant;
 mod care;
 mod ends;
 mod io;
+mod linger;
 mod readiness;
 mod search;
 mod shared;
 mod stream;
+mod unframer;
 
 pub use attendant::{finish, freeze, is_attending, reset_in_child};
-pub use ends::Unframer;
 pub use io::{receive, send};
 pub use search::{Progress, may_find_link};
+pub use unframer::Unframer;
 
-use super::direct::Notifier;
+use super::notifier::Notifier;
 use super::path::Reason;
 use super::statistics::Entry;
 use crate::rdma::Observer;

@@ -1,5 +1,6 @@
 //! The receiving state, while several processes hold a socket whose stream may have headers in it.
 
+use super::Inner;
 use crate::rdma::promotion::Inbound;
 use crate::sys::memory::{Mapping, Span};
 use crate::sys::{Errno, Fd, Result, kernel};
@@ -66,5 +67,13 @@ impl Turn {
         self.0.state().write(inbound.as_bytes());
         self.0.owner().store(0, Release);
         let _ = futex::wake(self.0.owner(), Flags::empty(), 1);
+    }
+}
+
+impl Inner {
+    /// From here on other processes may read too.
+    pub(super) fn share(&mut self) -> Result<Shared> {
+        let shared = self.shared.take().map_or_else(|| Shared::new(&self.session.inbound), Ok)?;
+        Ok(self.shared.insert(shared).clone())
     }
 }

@@ -1,6 +1,6 @@
 //! The kernel socket, as a session uses it.
 
-use crate::rdma::promotion::{Glimpse, Tcp, TcpInput};
+use crate::rdma::promotion::{Glimpse, Inbound, Next, Tcp, TcpInput};
 use crate::sys::buffer::{Sink, Source};
 use crate::sys::log::warn;
 use crate::sys::{Errno, Fd, Result, kernel, tcp};
@@ -141,5 +141,14 @@ impl Tcp for Stream {
 
     fn unacknowledged(&mut self) -> u64 {
         tcp::unacknowledged(self.fd) as u64
+    }
+}
+
+/// Whether the application has nothing to read, and a header may yet come.
+pub fn awaits_header(next: Next, inbound: &Inbound, stream: &mut Stream) -> bool {
+    match next {
+        Next::Wait => true,
+        Next::Tcp(_) => !inbound.is_plain() && kernel::events_now(stream.fd, libc::POLLIN as u32) == 0,
+        Next::Fast(_) | Next::Reset => false,
     }
 }

@@ -1,9 +1,9 @@
 //! `preload_config`: which sockets of which programs may leave the kernel.
 
 use super::text::Config;
+use crate::sys::verbs::AF_IB;
 use libc::c_int;
 
-const AF_IB: c_int = 27;
 const DOMAINS: [(&str, c_int); 3] = [("INET", libc::AF_INET), ("INET6", libc::AF_INET6), ("IB", AF_IB)];
 const TYPES: [(&str, Kind); 2] = [("STREAM", Kind::Stream), ("DGRAM", Kind::Datagram)];
 const PROTOCOLS: [(&str, Kind); 2] = [("TCP", Kind::Stream), ("UDP", Kind::Datagram)];

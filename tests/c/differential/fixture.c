@@ -11,12 +11,7 @@ struct pair pair_with_unread(void)
 
 void ping_pong(struct pair *pair, int rounds)
 {
-    for (int round = 0; round < rounds; round++) {
-        end_send(&pair->client, MESSAGE);
-        end_receive(&pair->server, MESSAGE);
-        end_send(&pair->server, MESSAGE);
-        end_receive(&pair->client, MESSAGE);
-    }
+    pair_exchange(pair, rounds, MESSAGE);
 }
 
 void finish_on_any_path(struct pair *pair)

@@ -9,12 +9,7 @@
 
 void chatter(struct pair *pair, unsigned rounds)
 {
-    for (unsigned round = 0; round < rounds; round++) {
-        end_send(&pair->client, PING);
-        end_receive(&pair->server, PING);
-        end_send(&pair->server, PING);
-        end_receive(&pair->client, PING);
-    }
+    pair_exchange(pair, rounds, PING);
 }
 
 struct pair pair_with_plain_server(void)

@@ -47,17 +47,6 @@ void keep_busy(struct pair *pair)
         round_trip(pair);
 }
 
-long pinned_kib(void)
-{
-    FILE *status = fopen("/proc/self/status", "re");
-    CHECK(status);
-    long pinned = -1;
-    for (char line[256]; fgets(line, sizeof line, status);)
-        sscanf(line, "VmPin: %ld", &pinned);
-    CHECK_EQ(fclose(status), 0);
-    return CHECK_OK(pinned);
-}
-
 void fork_briefly(void)
 {
     pid_t child = CHECK_OK(fork());

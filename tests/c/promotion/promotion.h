@@ -27,7 +27,6 @@ struct end end_of(int fd, bool is_client);
 
 void round_trip(struct pair *pair);
 
-long pinned_kib(void);
 
 /* Plays ping-pong for longer than a connection needs to count as busy. */
 void keep_busy(struct pair *pair);

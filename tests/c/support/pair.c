@@ -153,3 +153,13 @@ void pair_close(struct pair *pair)
     CHECK_OK(close(pair->client.fd));
     CHECK_OK(close(pair->server.fd));
 }
+
+void pair_exchange(struct pair *pair, unsigned rounds, size_t length)
+{
+    for (unsigned round = 0; round < rounds; round++) {
+        end_send(&pair->client, length);
+        end_receive(&pair->server, length);
+        end_send(&pair->server, length);
+        end_receive(&pair->client, length);
+    }
+}

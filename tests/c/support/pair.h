@@ -55,6 +55,9 @@ void leave_unread(struct end *from, struct end *to, size_t length);
 /* The same in both directions. */
 void pair_leave_unread(struct pair *pair, size_t length);
 
+/* Plays ping-pong with messages of `length` bytes. */
+void pair_exchange(struct pair *pair, unsigned rounds, size_t length);
+
 void pair_close(struct pair *pair);
 
 void end_send(struct end *end, size_t length);

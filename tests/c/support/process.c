@@ -78,3 +78,14 @@ void await_asleep(pid_t thread)
     }
     CHECK_OK(close(fd));
 }
+
+long pinned_kib(void)
+{
+    FILE *status = fopen("/proc/self/status", "re");
+    CHECK(status);
+    long pinned = -1;
+    for (char line[256]; fgets(line, sizeof line, status);)
+        sscanf(line, "VmPin: %ld", &pinned);
+    CHECK_EQ(fclose(status), 0);
+    return CHECK_OK(pinned);
+}

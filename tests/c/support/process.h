@@ -20,3 +20,6 @@ void await_killed(pid_t child, int signal);
 
 /* Waits until a thread or process sleeps in the kernel. */
 void await_asleep(pid_t thread);
+
+/* Memory that is registered with RDMA devices. */
+long pinned_kib(void);

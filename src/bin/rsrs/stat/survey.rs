@@ -81,7 +81,8 @@ pub fn take(only: Option<i32>) -> Result<Survey, String> {
             Ok(None) => return Err(format!("process {pid} has not loaded the library")),
             Err((ErrorKind::NotFound, _)) => return Err(format!("there is no process {pid}")),
             Err((ErrorKind::PermissionDenied, _)) => {
-                return Err(format!("process {pid} is another user's, or has changed its user: try sudo"));
+                let advice = if rustix::process::geteuid().is_root() { "" } else { ": try sudo" };
+                return Err(format!("process {pid} is another user's, or has changed its user{advice}"));
             }
             Err((_, error)) => return Err(format!("cannot read process {pid}: {error}")),
         }
