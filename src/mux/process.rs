@@ -4,7 +4,7 @@ use super::epoll::{self, SETS};
 use crate::rdma;
 use crate::socket::lifetime::{self, process as sockets};
 use crate::socket::{Reason, SOCKETS, promoted, statistics};
-use crate::sys::{critical, heap, private, process, signal};
+use crate::sys::{critical, heap, private, process, signal, verbs};
 use crate::wait::gate;
 use std::any::Any;
 use std::cell::Cell;
@@ -48,6 +48,7 @@ pub fn before_fork() {
     #[cfg(not(loom))]
     held.0.push(Box::new(gate::freeze()));
     held.0.push(Box::new(statistics::freeze()));
+    held.0.push(Box::new(verbs::freeze()));
     held.0.push(Box::new(private::lock()));
     drop((all_sockets, sets));
     FROZEN.with(|frozen| frozen.set(Some(Frozen { _others: held, _heap: heap::lock() })));

@@ -201,7 +201,7 @@ impl Exchange {
         if must_read_udp || self.calls_until_udp == 0 {
             self.read_udp();
         }
-        if self.fabric.is_resolving() {
+        if self.fabric.is_resolving() || !self.fabric.has_room() {
             self.fabric.handle_events();
         }
         self.read_fabric();

@@ -143,6 +143,11 @@ impl Fabric {
 
     pub fn handle_events(&mut self) {
         while let Some(event) = self.channel.as_ref().and_then(EventChannel::next_event) {
+            if matches!(event.kind, EventKind::DeviceRemoved) {
+                // A removed adapter takes work and completes none. Ports on other devices open again.
+                self.peers.clear();
+                self.ports.clear();
+            }
             let Some((id, address)) = self.resolutions.remove(&event.token) else { continue };
             match event.kind {
                 EventKind::AddressResolved if id.resolve_route(RESOLVE_LIMIT).is_ok() => {

@@ -23,6 +23,8 @@ pub enum Verb {
     PostReceive,
     Poll,
     RequestEvent,
+    /// As on an adapter that has been removed: nothing is flushed either.
+    Disconnect,
 }
 
 /// Only the id and the status of a failed completion are defined, so the rest looks like a message.
@@ -332,8 +334,8 @@ impl QueuePair for Simulated {
 
     fn withdraw(&mut self, _: u32) {}
 
-    fn disconnect(&mut self) {
-        self.wire.lock().fail(self.side);
+    fn disconnect(&mut self) -> bool {
+        self.enter(Verb::Disconnect).map(|()| self.wire.lock().fail(self.side)).is_ok()
     }
 }
 

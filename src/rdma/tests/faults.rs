@@ -2,6 +2,7 @@
 
 use super::*;
 use crate::rdma::Probing;
+use crate::rdma::protocol::Tie;
 use crate::rdma::sim::Verb;
 use crate::sys::verbs::{Operation, Remote};
 
@@ -43,4 +44,15 @@ fn keepalives_go_on_while_the_application_polls_a_backlog() {
         assert!(start.elapsed() < HANG_LIMIT);
     }
     assert_eq!(a.take_error(), Some(Errno::TIMEDOUT));
+}
+
+#[test]
+fn a_link_on_a_removed_adapter_keeps_what_has_arrived_and_awaits_no_flush() {
+    let tie = Some(Tie { peer: [192, 0, 2, 1].into(), server_port: 7471 });
+    let (a, b, fabric) = Setup::new(&Options { tie, ..Options::default() }).connect();
+    send(&a, b"x").unwrap();
+    fabric.wire.lock().ports[1].broken = Some(Verb::Disconnect);
+    fabric.remove_device(1);
+    assert!(fabric.wire.lock().ports[1].polls < 100);
+    assert_eq!(receive(&b, 9), Ok(b"x".to_vec()));
 }

@@ -52,6 +52,7 @@ pub struct Transport {
     peer: Hello,
     /// Completions still count after a failure, until the receives are flushed.
     salvages: bool,
+    awaits_flush: bool,
     /// An event was requested and has not been taken. There is never more than this one.
     awaits_event: bool,
     batch: Vec<Completion>,
@@ -69,6 +70,7 @@ impl Transport {
             phase: Phase::Running,
             peer,
             salvages: false,
+            awaits_flush: false,
             awaits_event: false,
             batch: Vec::with_capacity(BATCH),
             mappings: Mappings::default(),
@@ -289,7 +291,7 @@ impl Transport {
             && let Some(queue_pair) = &mut self.end.queue_pair
         {
             debug!("rdma: a queue pair stops: {reason:?}");
-            queue_pair.disconnect();
+            self.awaits_flush = queue_pair.disconnect();
         }
     }
 

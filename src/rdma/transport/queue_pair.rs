@@ -21,8 +21,8 @@ pub trait QueuePair: Send {
     /// Lets the peer write the buffer under the returned key, until `withdraw`.
     fn expose(&mut self, loan: Loan) -> Result<u32>;
     fn withdraw(&mut self, key: u32);
-    /// Fails all work and tells the peer's connection manager.
-    fn disconnect(&mut self);
+    /// Fails all work and tells the peer's connection manager. False if the device has gone, and flushes nothing.
+    fn disconnect(&mut self) -> bool;
 }
 
 impl QueuePair for verbs::QueuePair {
@@ -66,7 +66,7 @@ impl QueuePair for verbs::QueuePair {
         self.withdraw(key);
     }
 
-    fn disconnect(&mut self) {
-        self.disconnect();
+    fn disconnect(&mut self) -> bool {
+        self.disconnect()
     }
 }

@@ -21,8 +21,10 @@ impl Transport {
         let deadline = Deadline::after(Some(FLUSH_LIMIT));
         // Receives are always posted, and they are flushed after the last one that succeeded.
         while self.salvages && self.end.queue_pair.is_some() && !deadline.has_passed() {
-            if !self.poll() {
-                std::thread::yield_now();
+            match self.poll() {
+                true => {}
+                false if self.awaits_flush => std::thread::yield_now(),
+                false => break,
             }
         }
         self.salvages = false;

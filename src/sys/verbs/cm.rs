@@ -336,10 +336,11 @@ impl Id {
         self.with(|call, id| unsafe { (call.rdma_reject)(id, ptr::null(), 0) });
     }
 
-    /// Fails the queue pair and tells the peer, or answers it. It does not wait.
-    pub(super) fn disconnect(&self) {
+    /// Fails the queue pair and tells the peer, or answers it. It does not wait. False means that the
+    /// device has gone and taken the queue pair along, so that nothing will be flushed.
+    pub(super) fn disconnect(&self) -> bool {
         // SAFETY: the id is alive, and has a device because its queue pair calls this.
-        self.with(|call, id| unsafe { (call.rdma_disconnect)(id) });
+        self.with(|call, id| check(unsafe { (call.rdma_disconnect)(id) })) != Err(Errno::IO)
     }
 
     /// # Safety

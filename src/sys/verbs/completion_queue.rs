@@ -40,8 +40,13 @@ impl Channel {
 impl Drop for Channel {
     fn drop(&mut self) {
         self.field = None;
-        // SAFETY: the queue that used the channel is gone.
-        unsafe { (self.domain.library.call.ibv_destroy_comp_channel)(self.raw.as_ptr()) };
+        // SAFETY: the queue that used the channel is not used again. If a removed adapter has refused to
+        // destroy that, the channel stays allocated, with a descriptor that nobody else will close.
+        unsafe {
+            if (self.domain.library.call.ibv_destroy_comp_channel)(self.raw.as_ptr()) == libc::EBUSY {
+                rustix::io::close(self.raw.as_ref().fd);
+            }
+        }
     }
 }
 

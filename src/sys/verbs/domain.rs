@@ -11,7 +11,7 @@ use rustix::io::Errno;
 use rustix::mm::{Advice, madvise};
 
 use super::declarations::{ibv_context, ibv_mr, ibv_pd, ibv_sge};
-use super::{Id, Library, created};
+use super::{Id, Library, created, freeze};
 use crate::sys::memory::Mapping;
 
 pub(super) fn page_size() -> usize {
@@ -78,6 +78,7 @@ impl Region {
             return Err(Errno::INVAL);
         }
         let start = memory.span().as_ptr().wrapping_add(range.start).cast();
+        let _no_fork = freeze();
         // SAFETY: the range lies in the mapping, which the region keeps and which is only accessed as shared memory.
         let raw =
             created(unsafe { (domain.library.call.ibv_reg_mr)(domain.raw.as_ptr(), start, range.len(), access) })?;
@@ -105,6 +106,7 @@ impl Region {
 
 impl Drop for Region {
     fn drop(&mut self) {
+        let _no_fork = freeze();
         // SAFETY: the registration is ours and is not used again.
         unsafe { (self.domain.library.call.ibv_dereg_mr)(self.raw.as_ptr()) };
     }

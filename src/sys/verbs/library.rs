@@ -14,10 +14,18 @@ use rustix::io::Errno;
 use super::created;
 use super::declarations::{Functions, IBV_FORK_UNNEEDED, ibv_context};
 use super::descriptor::Adopted;
-use crate::sys::lock::Lock;
+use crate::sys::lock::{Guard, Lock};
 
 /// Counts the loads of this process and its ancestors.
 static LOADS: AtomicUsize = AtomicUsize::new(0);
+
+static INNER_LOCKS: Lock<()> = Lock::new(());
+
+/// Held across a fork, and around the calls in which libibverbs takes a lock of the whole process.
+/// A child cannot load that library afresh.
+pub fn freeze() -> Guard<'static, ()> {
+    INNER_LOCKS.lock()
+}
 
 pub struct Library {
     pub(super) call: Functions,
@@ -52,14 +60,16 @@ impl Library {
         };
         // SAFETY: `find` looks only in the RDMA libraries, which are never closed.
         let call = unsafe { Functions::resolve(find) }.map_err(|name| format!("the RDMA libraries lack {name}"))?;
-        // Before Linux 5.9 a fork would make the providers' queues copy-on-write. It fails only if the
-        // program has registered memory already, and then the choice was the program's.
-        // SAFETY: it has no preconditions.
-        unsafe { (call.ibv_fork_init)() };
         // SAFETY: null in old versions, or else the function of this name, which has no preconditions.
         let fork_status: Option<extern "C" fn() -> c_uint> =
             unsafe { std::mem::transmute(find(c"ibv_is_fork_initialized".as_ptr())) };
         let copies_on_fork = fork_status.is_some_and(|status| status() == IBV_FORK_UNNEEDED);
+        // Otherwise a fork would make the providers' queues copy-on-write. Where it is not needed it does harm:
+        // it hides the program's own registered pages from children, and cannot cope with huge pages.
+        if !copies_on_fork {
+            // SAFETY: it has no preconditions. It fails only if the program has registered memory already.
+            unsafe { (call.ibv_fork_init)() };
+        }
         Ok(Box::leak(Box::new(Self { call, copies_on_fork, devices: Lock::default() })))
     }
 
@@ -67,8 +77,11 @@ impl Library {
     pub fn refresh_devices(&self) -> Result<usize, Errno> {
         let mut devices = self.devices.lock();
         let mut count = 0;
-        // SAFETY: `count` is writable.
-        let list = created(unsafe { (self.call.rdma_get_devices)(&mut count) })?;
+        let list = {
+            let _no_fork = freeze();
+            // SAFETY: `count` is writable.
+            created(unsafe { (self.call.rdma_get_devices)(&mut count) })?
+        };
         // SAFETY: a list holds `count` contexts until it is freed.
         let open = unsafe { std::slice::from_raw_parts(list.as_ptr(), count as usize) };
         devices.adopted.retain(|(context, _)| open.contains(context));

@@ -11,7 +11,7 @@ use rustix::mm::{Advice, madvise};
 
 use super::declarations::{IBV_ACCESS_LOCAL_WRITE, IBV_ACCESS_REMOTE_WRITE, ibv_mr};
 use super::domain::page_size;
-use super::{Domain, created};
+use super::{Domain, created, freeze};
 
 /// A buffer that the program has given up to a peer.
 #[derive(Clone, Copy)]
@@ -44,10 +44,11 @@ pub(super) struct Exposure {
 impl Exposure {
     pub fn new(domain: &Arc<Domain>, Loan { start, length }: Loan) -> Result<Self, Errno> {
         let (register, access) = (domain.library.call.ibv_reg_mr, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE);
+        let _no_fork = freeze();
         // SAFETY: the kernel checks the range, and the loan permits the writes.
         let raw = created(unsafe { register(domain.raw.as_ptr(), start, length as usize, access) })?;
         if domain.library.copies_on_fork {
-            // libibverbs has hidden the pages from children, and with them whatever else the program keeps there.
+            // After the program's own `ibv_fork_init` the pages are hidden from children, with whatever else is there.
             let before = start.addr() % page_size();
             // SAFETY: the advice restores the default.
             let _ = unsafe { madvise(start.wrapping_byte_sub(before), before + length as usize, Advice::LinuxDoFork) };
@@ -63,6 +64,7 @@ impl Exposure {
 
 impl Drop for Exposure {
     fn drop(&mut self) {
+        let _no_fork = freeze();
         // SAFETY: the registration is ours and is not used again.
         unsafe { (self.domain.library.call.ibv_dereg_mr)(self.raw.as_ptr()) };
     }

@@ -27,7 +27,7 @@ pub use datagram::{AddressHandle, DatagramQueuePair};
 pub use descriptor::{Uninherited, close_inherited};
 use domain::Domain;
 pub use domain::uninherited_mapping;
-pub use library::Library;
+pub use library::{Library, freeze};
 pub use loan::Loan;
 pub use native::{AF_IB, NativeAddress};
 pub use path::Path;

@@ -147,8 +147,8 @@ impl QueuePair {
         self.loans.retain(|exposure| exposure.key() != key);
     }
 
-    pub fn disconnect(&mut self) {
-        self.id.disconnect();
+    pub fn disconnect(&mut self) -> bool {
+        self.id.disconnect()
     }
 }
 
