@@ -51,8 +51,10 @@ def _redis_get(ends: Ends, seconds: float, options: list[object], *, unix: bool 
     path = ends.server.host.folder / "redis.sock"
     server = redis.serve(ends.server, *(["--unixsocket", path] if unix else []))
     options = [*options, "-s", path] if unix else options
-    # redis-benchmark takes a count and no duration, so a short run finds the count.
-    requests = int(redis.get(ends.client, server, 20_000, *options).rate * seconds)
+    # redis-benchmark takes a count and no duration, so two shorter runs find the count.
+    requests = 10_000
+    for duration in (seconds / 4, seconds):
+        requests = int(redis.get(ends.client, server, requests, *options).rate * duration) + 1
     return metered(ends, server, lambda: redis.get(ends.client, server, requests, *options))
 
 

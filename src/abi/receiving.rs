@@ -17,6 +17,40 @@ use libc::{
 /// The buffers, and what `sender` points to, must be the caller's to write.
 #[inline(always)]
 unsafe fn receive(fd: c_int, buffers: Buffers, flags: c_int, original: impl Fn() -> isize, sender: Sender) -> isize {
+    // A tail call, as in `sending`.
+    if !SOCKETS.contains(fd) {
+        return original();
+    }
+    // SAFETY: the same contract as this function's.
+    unsafe {
+        if let Buffers::One(start, len) = buffers
+            && let Some(count) = receive_quickly(fd, start, len, flags)
+        {
+            report_no_sender(sender, flags);
+            return count as isize;
+        }
+        receive_generally(fd, buffers, flags, &{ original }, sender)
+    }
+}
+
+/// # Safety
+/// As for `receive`.
+#[inline(never)]
+unsafe fn receive_quickly(fd: c_int, start: *mut u8, len: usize, flags: c_int) -> Option<usize> {
+    // SAFETY: the caller vouches for the buffer.
+    io::quick::receive(Fd(fd), unsafe { Sink::new(Buffers::One(start, len)) }.ok()?, flags)
+}
+
+/// # Safety
+/// As for `receive`.
+#[inline(never)]
+unsafe fn receive_generally(
+    fd: c_int,
+    buffers: Buffers,
+    flags: c_int,
+    original: &dyn Fn() -> isize,
+    sender: Sender,
+) -> isize {
     let mut has_sender = false;
     let ours = socket::with(Fd(fd), |socket| {
         critical::interruption_point();
@@ -81,7 +115,7 @@ unsafe fn read_into(fd: c_int, buffers: Buffers, flags: c_int, original: impl Fn
 
 export! {
     fn read | rread(fd: c_int, buffer: *mut c_void, len: usize) -> isize {
-        read_into(fd, Buffers::One(buffer.cast(), len), 0, || real::read(fd, buffer, len))
+        read_into(fd, Buffers::One(buffer.cast(), len), 0, move || real::read(fd, buffer, len))
     }
 
     fn __read_chk(fd: c_int, buffer: *mut c_void, len: usize, room: usize) -> isize {
@@ -90,7 +124,7 @@ export! {
     }
 
     fn readv | rreadv(fd: c_int, parts: *const iovec, count: c_int) -> isize {
-        read_into(fd, Buffers::Many(parts, count as usize), 0, || real::readv(fd, parts, count))
+        read_into(fd, Buffers::Many(parts, count as usize), 0, move || real::readv(fd, parts, count))
     }
 
     fn preadv2 | preadv64v2(fd: c_int, parts: *const iovec, count: c_int, offset: off_t, flags: c_int) -> isize {
@@ -102,7 +136,7 @@ export! {
     }
 
     fn recv | rrecv(fd: c_int, buffer: *mut c_void, len: usize, flags: c_int) -> isize {
-        receive(fd, Buffers::cut(buffer, len), flags, || real::recv(fd, buffer, len, flags), Sender::Unwanted)
+        receive(fd, Buffers::cut(buffer, len), flags, move || real::recv(fd, buffer, len, flags), Sender::Unwanted)
     }
 
     fn __recv_chk(fd: c_int, buffer: *mut c_void, len: usize, room: usize, flags: c_int) -> isize {
@@ -113,7 +147,7 @@ export! {
     fn recvfrom | rrecvfrom(
         fd: c_int, buffer: *mut c_void, len: usize, flags: c_int, from: *mut sockaddr, from_len: *mut socklen_t,
     ) -> isize {
-        let original = || real::recvfrom(fd, buffer, len, flags, from, from_len);
+        let original = move || real::recvfrom(fd, buffer, len, flags, from, from_len);
         receive(fd, Buffers::cut(buffer, len), flags, original, Sender::Address(from, from_len))
     }
 

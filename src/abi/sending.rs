@@ -24,6 +24,41 @@ unsafe fn transmit(
     flags: c_int,
     original: impl Fn() -> isize,
 ) -> isize {
+    // A tail call, since a return from a frame that is older than the system call is mispredicted.
+    if !SOCKETS.contains(fd) {
+        return pass_on(original);
+    }
+    // SAFETY: the same contract as this function's.
+    unsafe {
+        if let Ok(Buffers::One(start, len)) = buffers
+            && let Some(count) = send_quickly(fd, start, len, flags)
+        {
+            return count as isize;
+        }
+        send_generally(fd, buffers, to, flags, &{ original })
+    }
+}
+
+/// # Safety
+/// As for `transmit`.
+#[inline(never)]
+unsafe fn send_quickly(fd: c_int, start: *mut u8, len: usize, flags: c_int) -> Option<usize> {
+    // SAFETY: the caller vouches for the buffer.
+    io::quick::send(Fd(fd), unsafe { Source::new(Buffers::One(start, len)) }.ok()?, flags)
+}
+
+/// All that leads to the kernel is inlined here, for the same reason.
+///
+/// # Safety
+/// As for `transmit`.
+#[inline(never)]
+unsafe fn send_generally(
+    fd: c_int,
+    buffers: Result<Buffers>,
+    to: Recipient,
+    flags: c_int,
+    original: &dyn Fn() -> isize,
+) -> isize {
     let ours = socket::with(Fd(fd), |socket| {
         critical::interruption_point();
         if let Some(datagram) = socket.datagram() {
@@ -34,7 +69,7 @@ unsafe fn transmit(
         let source = buffers.and_then(|buffers| unsafe { Source::new(buffers) });
         io::send(socket, Fd(fd), source, flags, Some(&mut || check(original())))
     });
-    ours.map_or_else(|| pass_on(&original), to_size)
+    ours.map_or_else(|| pass_on(original), to_size)
 }
 
 #[inline(always)]
@@ -97,11 +132,11 @@ unsafe fn hand_over_rights(message: *const msghdr) {
 
 export! {
     fn write | rwrite(fd: c_int, buffer: *const c_void, len: usize) -> isize {
-        transmit(fd, Ok(Buffers::One(buffer.cast_mut().cast(), len)), CONNECTED_PEER, 0, || real::write(fd, buffer, len))
+        transmit(fd, Ok(Buffers::One(buffer.cast_mut().cast(), len)), CONNECTED_PEER, 0, move || real::write(fd, buffer, len))
     }
 
     fn writev | rwritev(fd: c_int, parts: *const iovec, count: c_int) -> isize {
-        transmit(fd, Ok(Buffers::Many(parts, count as usize)), CONNECTED_PEER, 0, || real::writev(fd, parts, count))
+        transmit(fd, Ok(Buffers::Many(parts, count as usize)), CONNECTED_PEER, 0, move || real::writev(fd, parts, count))
     }
 
     fn pwritev2 | pwritev64v2(fd: c_int, parts: *const iovec, count: c_int, offset: off_t, flags: c_int) -> isize {
@@ -113,7 +148,7 @@ export! {
     }
 
     fn send | rsend(fd: c_int, buffer: *const c_void, len: usize, flags: c_int) -> isize {
-        transmit(fd, Ok(Buffers::cut(buffer, len)), CONNECTED_PEER, flags, || real::send(fd, buffer, len, flags))
+        transmit(fd, Ok(Buffers::cut(buffer, len)), CONNECTED_PEER, flags, move || real::send(fd, buffer, len, flags))
     }
 
     fn sendto | rsendto(fd: c_int, buffer: *const c_void, len: usize, flags: c_int, to: *const sockaddr, to_len: socklen_t) -> isize {
@@ -122,7 +157,7 @@ export! {
             true => Ok(Buffers::cut(buffer, len)),
             false => Err(Errno::INVAL),
         };
-        transmit(fd, buffers, (to, to_len), flags, || real::sendto(fd, buffer, len, flags, to, to_len))
+        transmit(fd, buffers, (to, to_len), flags, move || real::sendto(fd, buffer, len, flags, to, to_len))
     }
 
     fn sendmsg | rsendmsg(fd: c_int, message: *const msghdr, flags: c_int) -> isize {

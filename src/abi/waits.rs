@@ -197,7 +197,7 @@ export! {
     }
 
     fn epoll_ctl | repoll_ctl(set: c_int, operation: c_int, fd: c_int, event: *mut epoll_event) -> c_int {
-        let original = || real::epoll_ctl(set, operation, fd, event);
+        let original = move || real::epoll_ctl(set, operation, fd, event);
         if !SOCKETS.contains(fd) && !epoll::is_set(Fd(fd)) {
             thread::note_kernel_call();
             return original();
@@ -206,6 +206,9 @@ export! {
             let epoll_event { events, u64: data } = event.read_unaligned();
             Interest { events, data }
         });
+        if critical::section(|| epoll::control_quickly(Fd(set), operation, Fd(fd), interest)) {
+            return 0;
+        }
         to_int(critical::section(|| epoll::control(Fd(set), operation, Fd(fd), interest, &mut || check(original()))))
     }
 

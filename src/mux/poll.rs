@@ -138,7 +138,7 @@ impl Poll {
                 memory.pace.asked(now, had_news);
             }
             if count != 0 || has_expired {
-                vigil.note_success(&mut memory.habit);
+                vigil.note_success(&survey, &mut memory.habit);
                 return Ok(count);
             }
             let pause = if self.has_others { memory.pace.idle_pause() } else { LOOK_PAUSE };

@@ -14,6 +14,7 @@ pub struct Survey {
     pub ready: usize,
     pub must_ask_kernel: bool,
     can_spin: bool,
+    lanes: u32,
     has_peer_elsewhere: bool,
     /// A socket cannot be watched by its expectation alone.
     needs_full_looks: bool,
@@ -27,7 +28,7 @@ impl Survey {
         match outlook.spinning {
             Spinning::Useless => {}
             Spinning::OnLane { runs_apart, .. } => {
-                self.can_spin = true;
+                (self.can_spin, self.lanes) = (true, self.lanes + 1);
                 self.has_peer_elsewhere |= runs_apart;
             }
             Spinning::OnQueue => (self.can_spin, self.has_peer_elsewhere, self.needs_full_looks) = (true, true, true),
@@ -69,7 +70,8 @@ impl Vigil {
         if terms.has_expired() {
             return terms.mask.is_some() && !self.has_slept;
         }
-        let budget = || habit.budget(survey.has_peer_elsewhere).min(terms.timeout.unwrap_or(Duration::MAX));
+        let budget =
+            || habit.budget_for(survey.lanes, survey.has_peer_elsewhere).min(terms.timeout.unwrap_or(Duration::MAX));
         let spin = self.spin.get_or_insert_with(|| Spin::new(budget()));
         if survey.can_spin && !spin.is_over() && !self.has_slept {
             return false;
@@ -84,9 +86,11 @@ impl Vigil {
         self.has_slept = true;
     }
 
-    pub fn note_success(&self, habit: &mut Habit) {
-        if self.has_spun() && !self.has_slept {
-            habit.spin_succeeded();
+    pub fn note_success(&self, survey: &Survey, habit: &mut Habit) {
+        match (self.has_slept, self.has_spun()) {
+            (false, true) => habit.spin_succeeded(),
+            (false, false) if survey.ready != 0 => habit.served_at_once(),
+            _ => {}
         }
     }
 

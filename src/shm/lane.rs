@@ -9,6 +9,7 @@ use super::ring::{Corrupt, Reader, Refusal, Writer};
 use super::segment::Segment;
 use crate::sys::buffer::{Sink, Source};
 use crate::sys::clock::{MILLISECOND, Ticks};
+use crate::sys::memory::prefetch;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
@@ -23,7 +24,7 @@ const LEFT: u64 = 8;
 const COUNT_SHIFT: u32 = 4;
 
 /// After this many calls in one direction, nobody is waiting for a reply: rate counts, not latency.
-const STREAM: u8 = 16;
+const STREAM: u8 = if cfg!(loom) { 1 } else { 16 };
 
 /// What the peer has announced about the kernel socket.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -212,14 +213,15 @@ impl Lane {
         Expectation { stamp: self.reader.awaited_stamp(), news: self.news }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn read(&mut self, sink: &mut Sink) -> Result<(), Corrupt> {
         let (ring, before) = (self.segment.inbound(), sink.done());
-        if self.is_reading_a_stream() {
-            self.reader.look_ahead(ring);
-        }
         // While we are away, several processes may each have a reader of their own.
-        let result = self.reader.read(ring, sink, self.flags & HERE != 0);
+        let release = self.flags & HERE != 0;
+        let result = match self.is_reading_a_stream() {
+            true => self.reader.read_stream(ring, sink, release),
+            false => self.reader.read(ring, sink, release),
+        };
         if sink.done() != before {
             (self.reads_in_a_row, self.writes_in_a_row) = (self.reads_in_a_row.saturating_add(1), 0);
         }
@@ -227,8 +229,14 @@ impl Lane {
     }
 
     #[inline(always)]
-    pub fn is_reading_a_stream(&self) -> bool {
+    fn is_reading_a_stream(&self) -> bool {
         self.reads_in_a_row >= STREAM
+    }
+
+    /// Whether the next read would look at slots that the writer is busy with.
+    #[inline(always)]
+    pub fn has_caught_up_with_stream(&self) -> bool {
+        self.is_reading_a_stream() && self.reader.has_caught_up()
     }
 
     /// Copies what follows the first `skipped` unread bytes, and leaves it unread.
@@ -264,14 +272,23 @@ impl Lane {
         self.news & FINISHED != 0
     }
 
+    #[inline(always)]
+    pub fn must_check_reader(&mut self, now: Ticks) -> bool {
+        if self.reads_in_a_row != 0 {
+            // An answer is proof enough, and saves a cache miss.
+            self.checked = (now, self.writer.tail(), self.writer.tail());
+        }
+        now.since(self.checked.0) >= MILLISECOND
+    }
+
     /// A reader can die with its door open. Only a kernel write finds out.
     #[inline(always)]
     fn is_reader_stalled(&mut self, now: Ticks) -> bool {
-        let (then, old_head, old_tail) = self.checked;
-        let elapsed = now.since(then);
-        if elapsed < MILLISECOND {
+        if !self.must_check_reader(now) {
             return false;
         }
+        let (then, old_head, old_tail) = self.checked;
+        let elapsed = now.since(then);
         let (head, tail) = (self.writer.refresh_head(self.segment.outbound()), self.writer.tail());
         self.checked = (now, head, tail);
         head == old_head && head != tail && (old_head != old_tail || elapsed >= 2 * MILLISECOND)
@@ -287,7 +304,7 @@ impl Lane {
         self.has_reader() && !(self.is_kernel_drained() && self.writer.has_room(self.segment.outbound(), len))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn write(&mut self, source: &mut Source, now: Ticks) -> Result<(), Obstacle> {
         if !self.is_kernel_drained() {
             return Err(if self.has_reader() { Obstacle::Behind } else { Obstacle::NoReader });
@@ -317,6 +334,14 @@ impl Lane {
 }
 
 impl Segment {
+    /// Fetches what a look at the lane will touch, when `arrivals` records have come so far.
+    #[inline(always)]
+    pub fn prefetch(&self, arrivals: u32) {
+        let ring = self.inbound();
+        prefetch(ring.slot(arrivals), false);
+        prefetch(ring.slot(arrivals.wrapping_add(1)), false);
+    }
+
     /// A value that changes whenever a waiting writer should try again.
     pub fn reader_progress(&self) -> impl PartialEq + Copy + use<> {
         let ring = self.outbound();

@@ -4,7 +4,7 @@
 //! any of it at any time.
 #![allow(unsafe_code)]
 
-use crate::sys::memory::Span;
+use crate::sys::memory::{Span, prefetch};
 use crate::sys::sync::{AtomicU32, AtomicU64};
 use crossbeam_utils::CachePadded;
 use std::cell::UnsafeCell;
@@ -36,8 +36,8 @@ impl Slot {
     /// Fetches both cache lines at once, rather than the second after the first has been looked at.
     #[inline(always)]
     pub fn prefetch(&self, for_writing: bool) {
-        self.inline().prefetch(0, for_writing);
-        self.inline().prefetch(INLINE_BYTES - 1, for_writing);
+        prefetch(self, for_writing);
+        prefetch(self.inline().as_ptr().wrapping_add(INLINE_BYTES - 1), for_writing);
     }
 
     #[inline(always)]

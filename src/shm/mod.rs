@@ -14,4 +14,5 @@ mod segment;
 mod tests;
 
 pub use lane::{Expectation, KernelNews, Lane, Obstacle};
+pub use ring::RECORD_BYTES;
 pub use segment::Segment;

@@ -14,11 +14,11 @@ const OPEN: u64 = 1 << 63;
 const EPOCHS: u32 = 1 << 31;
 
 /// Larger writes are cut, so that the reader copies out while the writer still copies in.
-const RECORD_BYTES: usize = 32 * 1024;
+pub const RECORD_BYTES: usize = 32 * 1024;
 /// Past this point a drained bulk area starts over, which keeps few pages in use, and warm.
 const REWIND_AT: u32 = 8 * 1024;
 const CACHE_LINE: u32 = 64;
-const LOOK_AHEAD: u32 = 8;
+const LOOK_AHEAD: u32 = 16;
 
 #[derive(Clone, Copy)]
 pub struct Ring<'a> {
@@ -75,6 +75,11 @@ impl Reader {
         self.open
     }
 
+    #[inline(always)]
+    pub fn has_caught_up(&self) -> bool {
+        self.known == 0
+    }
+
     /// The number of the next record to arrive.
     #[inline(always)]
     pub fn tail(&self) -> u32 {
@@ -102,20 +107,39 @@ impl Reader {
         self.known != 0
     }
 
-    /// Fetches a stream's next records together, rather than one cache miss after another.
-    #[inline(always)]
-    pub fn look_ahead(&mut self, ring: Ring) {
-        if self.known == 0 {
-            while self.notice_one(ring) {
-                ring.slot(self.tail().wrapping_sub(1)).prefetch(false);
-            }
+    /// Like `read`, for a stream. It fetches the committed records together, and leaves alone the slot
+    /// that the writer is busy with: following its stamps would cost it a cache miss for each.
+    #[inline(never)]
+    pub fn read_stream(&mut self, ring: Ring, sink: &mut Sink, release: bool) -> Result<(), Corrupt> {
+        let before = sink.done();
+        self.read_some(ring, sink, release, false)?;
+        if self.open && sink.remaining() != 0 {
+            self.notice_committed(ring.shared.door.load(Acquire));
+            (0..self.known).for_each(|index| ring.slot(self.head.wrapping_add(index)).prefetch(false));
+        }
+        // A stamp comes before its commit, and a wait may have seen it.
+        if self.known == 0 && sink.done() == before {
+            self.notice_one(ring);
+        }
+        self.read_some(ring, sink, release, false)
+    }
+
+    fn notice_committed(&mut self, door: u64) {
+        let committed = (door as u32).wrapping_sub(self.head);
+        if committed <= SLOTS {
+            self.known = self.known.max(committed);
         }
     }
 
     /// Moves bytes into `sink`. With `release`, the writer gets each record's room back at once.
-    #[inline]
+    #[inline(always)]
     pub fn read(&mut self, ring: Ring, sink: &mut Sink, release: bool) -> Result<(), Corrupt> {
-        while sink.remaining() != 0 && (self.known != 0 || self.notice_one(ring)) {
+        self.read_some(ring, sink, release, true)
+    }
+
+    #[inline(always)]
+    fn read_some(&mut self, ring: Ring, sink: &mut Sink, release: bool, follows_stamps: bool) -> Result<(), Corrupt> {
+        while sink.remaining() != 0 && (self.known != 0 || (follows_stamps && self.notice_one(ring))) {
             let slot = ring.slot(self.head);
             let (len, offset) = (slot.len.load(Relaxed) as usize, self.offset as usize);
             let record = ring
@@ -156,10 +180,7 @@ impl Reader {
         // A retry means that one more record came in, so only a hostile peer uses them all up.
         for _ in 0..=2 * SLOTS {
             let door = ring.shared.door.load(Acquire);
-            let committed = (door as u32).wrapping_sub(self.head);
-            if committed <= SLOTS {
-                self.known = self.known.max(committed);
-            }
+            self.notice_committed(door);
             if ring.shared.door.compare_exchange(door, stamp(next_epoch, self.tail()), AcqRel, Relaxed).is_ok() {
                 break;
             }
@@ -229,7 +250,7 @@ impl Writer {
     /// Publishing waits until the slot's cache lines are ours, so a stream takes them early.
     #[inline(always)]
     pub fn look_ahead(&mut self, ring: Ring) {
-        if self.tail.wrapping_sub(self.head) + LOOK_AHEAD >= SLOTS && self.tail.is_multiple_of(LOOK_AHEAD) {
+        if self.tail.wrapping_sub(self.head) + LOOK_AHEAD >= SLOTS && self.tail.is_multiple_of(8) {
             self.refresh_head(ring);
         }
         if self.tail.wrapping_sub(self.head) + LOOK_AHEAD < SLOTS {
@@ -244,7 +265,7 @@ impl Writer {
     }
 
     /// Moves all of `source` into the ring, or as many whole records as it takes.
-    #[inline]
+    #[inline(always)]
     pub fn write(&mut self, ring: Ring, source: &mut Source) -> Result<(), Refusal> {
         while source.remaining() != 0 {
             let door = ring.shared.door.load(Acquire);

@@ -53,7 +53,7 @@ pub fn set(
         _ => {}
     }
     let mut state = socket.state.lock();
-    let forced_nodelay = state.express.as_mut().and_then(|express| express.own_nodelay.as_mut());
+    let forced_nodelay = state.express.as_mut().and_then(|express| express.nagle.own_nodelay.as_mut());
     if let (IPPROTO_TCP, libc::TCP_NODELAY, Ok(value), Some(own)) = (level, name, value, forced_nodelay) {
         *own = value != 0;
         if value == 0 {
@@ -75,7 +75,7 @@ pub fn set(
 /// The value that replaces the one that the kernel has just given.
 pub fn correction(socket: &Socket, fd: Fd, level: c_int, name: c_int) -> Option<c_int> {
     match (level, name) {
-        (IPPROTO_TCP, libc::TCP_NODELAY) => socket.state.lock().express.as_ref()?.own_nodelay.map(c_int::from),
+        (IPPROTO_TCP, libc::TCP_NODELAY) => socket.state.lock().express.as_ref()?.nagle.own_nodelay.map(c_int::from),
         (SOL_SOCKET, libc::SO_ACCEPTCONN) => socket.state.lock().listening.as_ref().map(|_| 1),
         (SOL_SOCKET, libc::SO_ERROR) => {
             let deferred = socket.state.lock().deferred_error.take();

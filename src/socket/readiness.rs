@@ -110,6 +110,7 @@ pub struct Asleep {
 }
 
 impl Socket {
+    #[inline]
     pub fn examine(&self, fd: Fd, interest: u32, purpose: Purpose) -> Outlook {
         if self.notifier.get().is_some()
             && let Some(outlook) = self.examine_rdma(fd, interest)
@@ -166,6 +167,12 @@ impl Socket {
     #[inline(always)]
     pub fn has_changed(&self, expectation: Expectation) -> bool {
         self.segment.get().is_none_or(|segment| expectation.is_outdated(segment))
+    }
+
+    /// Makes the next look at the socket quicker. `outlook` is from the last.
+    #[inline(always)]
+    pub fn prefetch(&self, outlook: &Outlook) {
+        self.segment.get().inspect(|segment| segment.prefetch(outlook.edges[0] as u32));
     }
 
     /// Announces a sleeper. Afterwards `arm_and_examine` tells whether it may sleep.

@@ -80,6 +80,12 @@ pub fn interruption_point() {
     interruptible(|| pthread_testcancel());
 }
 
+/// Lets a pending cancellation act, before a [`section`].
+#[inline(always)]
+pub fn cancellation_point() {
+    pthread_testcancel();
+}
+
 /// Lends `value` to `body` and drops it afterwards, also when `body` is cancelled or jumped out of.
 #[inline(always)]
 pub fn guarded<T, R>(value: T, body: impl FnOnce(&mut T) -> R) -> R {

@@ -97,23 +97,6 @@ impl<'a> Span<'a> {
         (offset.checked_add(len)? <= self.len).then(|| Self { start: self.start.wrapping_add(offset), len, ..self })
     }
 
-    /// Hints that the cache line at `offset` will soon be read, or written.
-    #[inline(always)]
-    pub fn prefetch(self, offset: usize, for_writing: bool) {
-        #[cfg(target_arch = "x86_64")]
-        // SAFETY: a prefetch never faults and changes no value.
-        unsafe {
-            let line = self.start.wrapping_add(offset);
-            if for_writing {
-                std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
-            } else {
-                std::arch::asm!("prefetcht0 [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
-            }
-        }
-        #[cfg(not(target_arch = "x86_64"))]
-        let _ = (offset, for_writing);
-    }
-
     /// Copies out as many bytes as both sides have.
     pub fn read(self, bytes: &mut [u8]) {
         // SAFETY: both ranges are valid for the shorter length, and the slice is exclusive.
@@ -130,4 +113,21 @@ impl<'a> Span<'a> {
         // SAFETY: both ranges are valid for the shorter length, and no reference covers a span.
         unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), self.start, self.len.min(bytes.len())) }
     }
+}
+
+/// Hints that the cache line at `address` will soon be read, or written.
+#[inline(always)]
+pub fn prefetch<T>(address: *const T, for_writing: bool) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults and changes no value.
+    unsafe {
+        let line = address.cast::<u8>();
+        if for_writing {
+            std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+        } else {
+            std::arch::asm!("prefetcht0 [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+        }
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = (address, for_writing);
 }

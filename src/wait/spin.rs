@@ -8,6 +8,8 @@ use std::time::{Duration, Instant};
 
 /// Outlasts a peer's wake-up from sleep, so that two ends that fell asleep find each other again.
 const USUAL_BUDGET: Duration = Duration::from_micros(60);
+/// About what it costs to close a lane for a sleep, and to open it again.
+const NANOSECONDS_PER_LANE: u64 = 500;
 /// How long a spin goes without a full look, which sees what other threads and the kernel did.
 const SLICE: Duration = Duration::from_micros(200);
 /// A wait that took longer than this, sleep included, shows a connection too idle to spin for. It is
@@ -16,6 +18,7 @@ const SHORT_WAIT: u64 = 1000 * MICROSECOND;
 /// Failed spins that are forgiven before any wait goes without one.
 const FORGIVEN: u8 = 2;
 const MOST_MISSES: u8 = FORGIVEN + 8;
+const SERVED_PER_SUCCESS: u8 = 16;
 
 /// What one waiter has learned from its recent waits.
 #[derive(Clone, Copy, Default)]
@@ -23,21 +26,38 @@ pub struct Habit {
     misses: u8,
     /// Short waits to see before spinning again.
     abstain: u16,
+    served: u8,
 }
 
 impl Habit {
-    pub const NEW: Self = Self { misses: 0, abstain: 0 };
+    pub const NEW: Self = Self { misses: 0, abstain: 0, served: 0 };
 
     /// `peer_can_run` is false when the peer needs this very processor to make progress.
     #[inline]
     pub fn budget(self, peer_can_run: bool) -> Duration {
-        let adaptive = if peer_can_run && self.abstain == 0 { USUAL_BUDGET } else { Duration::ZERO };
-        settings().given_spin().unwrap_or(adaptive)
+        self.budget_for(0, peer_can_run)
+    }
+
+    /// For a wait that watches `lanes`.
+    #[inline]
+    pub fn budget_for(self, lanes: u32, peer_can_run: bool) -> Duration {
+        let full = USUAL_BUDGET + Duration::from_nanos(u64::from(lanes.min(2000)) * NANOSECONDS_PER_LANE);
+        settings().given_spin().unwrap_or(if peer_can_run && self.abstain == 0 { full } else { Duration::ZERO })
     }
 
     #[inline]
     pub fn spin_succeeded(&mut self) {
         self.misses = self.misses.saturating_sub(1);
+    }
+
+    /// Records a wait that the fast path served without a spin. The slower end of a connection spins only
+    /// when its peer is held up, and must not take those failures for the rule.
+    #[inline(always)]
+    pub fn served_at_once(&mut self) {
+        self.served = (self.served + 1) % SERVED_PER_SUCCESS;
+        if self.served == 0 {
+            self.spin_succeeded();
+        }
     }
 
     pub fn spin_failed(&mut self) {
@@ -60,9 +80,13 @@ impl Habit {
 
 /// Lets the other end of a stream get ahead. Following on its heels takes each cache line away from
 /// it just before it is written, which costs it more than the whole call.
-pub fn fall_behind() {
-    let start = Ticks::now();
-    while Ticks::now().since(start) < 2 * MICROSECOND {
+/// Returns the time, once a little has passed since `start`.
+pub fn fall_behind(start: Ticks) -> Ticks {
+    loop {
+        let now = Ticks::now();
+        if now.since(start) >= 4 * MICROSECOND {
+            return now;
+        }
         std::hint::spin_loop();
     }
 }
@@ -149,6 +173,16 @@ mod tests {
         assert_eq!(habit.budget(true), Duration::ZERO);
         habit.abstained();
         assert_eq!(habit.budget(true), USUAL_BUDGET);
+    }
+
+    #[test]
+    fn rare_failures_between_waits_that_need_no_spin_are_forgiven() {
+        let mut habit = Habit::NEW;
+        for _ in 0..100 {
+            habit.spin_failed();
+            assert_eq!(habit.budget(true), USUAL_BUDGET);
+            (0..SERVED_PER_SUCCESS).for_each(|_| habit.served_at_once());
+        }
     }
 
     #[test]

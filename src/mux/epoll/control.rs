@@ -10,17 +10,15 @@ use crate::sys::{Errno, Fd, Result, thread};
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, EPOLLET, EPOLLEXCLUSIVE, EPOLLONESHOT, c_int};
 use std::sync::Arc;
 
-/// Serves a call whose target `fd` is a socket or set of ours. Runs inside a critical section.
-#[inline]
-pub fn control(set_fd: Fd, operation: c_int, fd: Fd, event: Option<Interest>, original: Original) -> Result<usize> {
-    if SETS.get(set_fd.0).is_some_and(|set| set.entries.lock().change_again(&set, operation, fd, event).is_some()) {
-        return Ok(0);
-    }
-    control_slowly(set_fd, operation, fd, event, original)
+/// Serves the common change of a busy socket, or changes nothing. Runs inside a critical section.
+#[inline(always)]
+pub fn control_quickly(set_fd: Fd, operation: c_int, fd: Fd, event: Option<Interest>) -> bool {
+    SETS.get(set_fd.0).is_some_and(|set| set.entries.lock().change_again(&set, operation, fd, event).is_some())
 }
 
+/// Serves a call whose target `fd` is a socket or set of ours. Runs inside a critical section.
 #[inline(never)]
-fn control_slowly(set_fd: Fd, operation: c_int, fd: Fd, event: Option<Interest>, original: Original) -> Result<usize> {
+pub fn control(set_fd: Fd, operation: c_int, fd: Fd, event: Option<Interest>, original: Original) -> Result<usize> {
     let Some(socket) = SOCKETS.get(fd.0) else {
         thread::note_kernel_call();
         return original().inspect(|_| nest(set_fd, operation, fd));
@@ -92,9 +90,15 @@ impl Entries {
         if wanted.is_some_and(|wanted| wanted.events & INPUT != 0) && !entry.has_asked_for_input {
             return None;
         }
+        // New data needs a new place in the index.
+        if wanted.is_some_and(|wanted| entry.keys[0] != Some(wanted.data)) {
+            return None;
+        }
         entry.wanted = wanted;
-        self.mark_dirty(id);
-        self.activate(id);
+        entry.note_stirred();
+        if !entry.is_dirty {
+            self.mark_dirty(id);
+        }
         Some(())
     }
 

@@ -4,7 +4,7 @@ use super::entry::{Entry, Interest, Trigger};
 use super::{Set, inbox};
 use crate::mux::pace::Pace;
 use crate::socket::Socket;
-use crate::socket::readiness::{Kernel, Outlook, Spinning};
+use crate::socket::readiness::{Kernel, Outlook};
 use crate::sys::{Errno, Fd, kernel};
 use crate::wait::spin::Habit;
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD};
@@ -139,8 +139,7 @@ impl Entries {
     #[inline(always)]
     pub fn activate(&mut self, id: u32) {
         let Some(entry) = self.get(id) else { return };
-        let watch = &mut **entry;
-        (watch.has_had_traffic, watch.outlook.spinning) = (true, Spinning::Useless);
+        entry.note_stirred();
         if !std::mem::replace(&mut entry.is_active, true) {
             self.active.push(id);
             self.has_been_active = true;
@@ -161,7 +160,8 @@ impl Entries {
         let entry = self.get(id)?;
         let outlook = look(&entry.socket, entry.fd, entry.interest());
         let watch = &mut **entry;
-        watch.has_had_traffic |= outlook.edges != watch.outlook.edges;
+        watch.has_had_traffic |=
+            outlook.edges[0] != watch.outlook.edges[0] || outlook.edges[1] != watch.outlook.edges[1];
         watch.outlook = outlook;
         if outlook.on_rdma || entry.is_replaced {
             self.follow_rdma(id);

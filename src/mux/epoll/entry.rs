@@ -82,6 +82,11 @@ impl Watch {
         reported_edges: None,
         keys: [None; 2],
     };
+
+    #[cold]
+    fn boxed() -> Box<Self> {
+        Box::new(Self::NEW)
+    }
 }
 
 impl Deref for Entry {
@@ -96,7 +101,7 @@ impl Deref for Entry {
 impl DerefMut for Entry {
     #[inline(always)]
     fn deref_mut(&mut self) -> &mut Watch {
-        self.watch.get_or_insert_with(|| Box::new(Watch::NEW))
+        self.watch.get_or_insert_with(Watch::boxed)
     }
 }
 
@@ -149,6 +154,13 @@ impl Entry {
     pub fn is_unchanged(&self) -> bool {
         self.outlook.kernel == Kernel::Quiet
             && matches!(self.outlook.spinning, Spinning::OnLane { expectation, .. } if !self.socket.has_changed(expectation))
+    }
+
+    /// Makes the next survey take a full look.
+    #[inline(always)]
+    pub fn note_stirred(&mut self) {
+        let watch = &mut **self;
+        (watch.has_had_traffic, watch.outlook.spinning) = (true, Spinning::Useless);
     }
 
     /// Records that the batch now has the entry's events.

@@ -10,7 +10,7 @@ mod entry;
 mod inbox;
 mod wait;
 
-pub use control::control;
+pub use control::{control, control_quickly};
 pub use entry::Interest;
 pub use wait::wait;
 

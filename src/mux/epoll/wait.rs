@@ -18,6 +18,8 @@ use std::cell::Cell;
 
 /// With more active entries than this, a spin takes full looks and watches none by itself.
 const MOST_WATCHED: usize = 8;
+/// A survey of so many entries overlaps their cache misses. More would crowd each other out.
+const PREFETCHED: std::ops::RangeInclusive<usize> = 2..=128;
 
 /// The program's array, as it fills.
 struct Batch<'a> {
@@ -92,7 +94,7 @@ pub fn wait(
                 }
                 continue;
             }
-            vigil.note_success(&mut entries.habit);
+            vigil.note_success(&survey, &mut entries.habit);
         }
         entries.pass_on(set);
         return Ok(batch.len);
@@ -167,6 +169,10 @@ impl Entries {
     #[inline]
     fn survey(&mut self, purpose: Purpose, now: Ticks) -> Survey {
         let (mut survey, mut position) = (Survey::default(), 0);
+        if PREFETCHED.contains(&self.active.len()) {
+            let active = self.active.iter().filter_map(|&id| self.slots.get(id as usize)?.as_ref());
+            active.for_each(|entry| entry.socket.prefetch(&entry.outlook));
+        }
         while let Some(&id) = self.active.get(position) {
             position += 1;
             if !self.get(id).is_some_and(|entry| entry.is_unchanged()) {

@@ -1,6 +1,7 @@
 //! The calls that move bytes.
 
 mod files;
+pub mod quick;
 mod receive;
 mod send;
 
@@ -36,6 +37,7 @@ struct KernelCall<'a> {
 
 /// Makes a call that the kernel serves and that may block. For a read, the caller has closed the
 /// lane and emptied the ring.
+#[inline(always)]
 fn through_kernel(
     socket: &Socket,
     mut state: Guard<State>,
@@ -88,6 +90,7 @@ impl Drop for KernelCall<'_> {
                 state.recount_sent(fd);
             }
             state.announce_kernel_writes();
+            state.count_kernel_write(fd);
         }
         state.tend(fd);
         state.open_lane(fd);

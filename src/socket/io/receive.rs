@@ -25,7 +25,7 @@ enum Look {
 }
 
 /// Serves any receiving call. `sink` is an error if the program's buffers are bad.
-#[inline]
+#[inline(always)]
 pub fn receive(socket: &Socket, fd: Fd, sink: Result<Sink>, flags: c_int, original: Original) -> Result<usize> {
     if flags & (MSG_OOB | MSG_ERRQUEUE) != 0 {
         // Neither is part of the stream.
@@ -75,7 +75,7 @@ fn transfer(flags: c_int) -> Transfer {
     if flags & MSG_PEEK != 0 { Transfer::Peek } else { Transfer::Receive }
 }
 
-#[inline]
+#[inline(always)]
 fn receive_with_lane<'a>(
     socket: &'a Socket,
     mut state: Guard<'a, State>,
@@ -91,6 +91,9 @@ fn receive_with_lane<'a>(
     let blocks = state.blocks(flags);
     let wants_all = blocks && flags & MSG_WAITALL != 0;
     let is_satisfied = |sink: &Sink| sink.remaining() == 0 || (sink.done() != 0 && !wants_all);
+    if let Some(express) = state.express.as_mut().filter(|it| blocks && it.lane.has_caught_up_with_stream()) {
+        express.caught_up = wait::spin::fall_behind(express.caught_up);
+    }
     let mut waiting: Option<(Spin, Interruptions)> = None;
     loop {
         // A peek cannot pick up in the middle of the kernel's bytes, so it asks for them only once.
@@ -105,8 +108,10 @@ fn receive_with_lane<'a>(
         match look {
             Look::Ended(last) => return conclude_read(socket, state, live, sink.done(), last),
             _ if is_satisfied(sink) => {
-                if waiting.is_some() {
-                    express.receive_habit.spin_succeeded();
+                match waiting {
+                    Some(_) => express.receive_habit.spin_succeeded(),
+                    None if express.lane.is_open() => express.receive_habit.served_at_once(),
+                    None => {}
                 }
                 return Ok(sink.done());
             }
@@ -134,11 +139,7 @@ fn receive_with_lane<'a>(
             break;
         }
         let expectation = express.lane.expectation();
-        let is_stream = express.lane.is_reading_a_stream() && !spin.has_begun();
         drop(state);
-        if is_stream {
-            wait::spin::fall_behind();
-        }
         let changed = spin.until(*interruptions, || socket.has_changed(expectation));
         if !changed && interruptions.occurred() {
             return conclude(socket, sink.done(), Err(Errno::INTR));

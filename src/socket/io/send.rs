@@ -23,7 +23,7 @@ const LONGEST_STANDSTILL: Duration = Duration::from_millis(1);
 
 /// Serves any sending call. `source` is an error if only the kernel can make sense of the call.
 /// Without an `original`, the kernel gets a plain `sendmsg`.
-#[inline]
+#[inline(always)]
 pub fn send(
     socket: &Socket,
     fd: Fd,
@@ -64,7 +64,7 @@ pub fn send(
     }
 }
 
-#[inline]
+#[inline(always)]
 fn send_with_lane<'a>(
     socket: &'a Socket,
     mut state: Guard<'a, State>,
@@ -99,6 +99,7 @@ fn send_with_lane<'a>(
             express.send_habit.abstained();
             break;
         };
+        express.nagle.suspend(live);
         // Read before the last try, so that no progress falls between the two.
         let progress = segment.reader_progress();
         if !express.lane.is_behind(source.remaining()) {
@@ -110,7 +111,7 @@ fn send_with_lane<'a>(
         }
         let (since, interruptions) = (*since, *interruptions);
         drop(state);
-        fall_behind();
+        fall_behind(now);
         let mut advanced = false;
         while !advanced && !spin.is_over() {
             advanced = spin.round(|| segment.reader_progress() != progress);

@@ -1,5 +1,6 @@
 //! What a connection has only once it has a lane.
 
+use super::nagle::Nagle;
 use crate::shm::{Lane, Segment};
 use crate::sys::clock::{MILLISECOND, Ticks};
 use crate::sys::{Fd, thread};
@@ -22,13 +23,14 @@ pub struct Express {
     pub lane: Lane,
     /// Both ends were using the lane at the last look.
     pub in_force: bool,
-    /// The program's `TCP_NODELAY`, while we force it on.
-    pub own_nodelay: Option<bool>,
+    pub nagle: Nagle,
     pub receive_timeout: Option<Duration>,
     pub receive_habit: Habit,
     pub send_habit: Habit,
     pub sent: u64,
     pub received: u64,
+    /// When a blocking read last looked for more of a stream.
+    pub caught_up: Ticks,
     read_confirmed: (Ticks, u32),
     poll_confirmed: Ticks,
 }
@@ -38,33 +40,24 @@ impl Express {
         Self {
             lane: Lane::new(segment),
             in_force: false,
-            own_nodelay: None,
+            nagle: Nagle::default(),
             receive_timeout: None,
             receive_habit: Habit::NEW,
             send_habit: Habit::NEW,
             sent: 0,
             received: 0,
+            caught_up: Ticks::ZERO,
             read_confirmed: Default::default(),
             poll_confirmed: Ticks::default(),
         }
     }
 
     pub(super) fn arrive(&mut self, fd: Fd, kernel_sent: u64, writing: bool) {
-        // Replies through the ring carry no ACK, so Nagle would hold a kernel write back for 40 ms.
-        self.own_nodelay = sockopt::tcp_nodelay(fd).ok();
-        if self.own_nodelay == Some(false) {
-            let _ = sockopt::set_tcp_nodelay(fd, true);
-        }
+        self.nagle.take_over(fd);
         self.read_timeout(fd);
         self.runs_apart();
         self.lane.arrive(kernel_sent, writing);
         self.lane.listen();
-    }
-
-    pub(super) fn restore_nagle(&mut self, fd: Fd) {
-        if self.own_nodelay.take() == Some(false) {
-            let _ = sockopt::set_tcp_nodelay(fd, false);
-        }
     }
 
     pub fn read_timeout(&mut self, fd: Fd) {

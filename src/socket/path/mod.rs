@@ -2,6 +2,7 @@
 
 pub mod exclusion;
 mod express;
+mod nagle;
 mod promotion;
 mod reason;
 mod share;
@@ -113,7 +114,7 @@ impl State {
         self.leave_rdma(fd, reason);
         if let Some(express) = &mut self.express {
             express.lane.leave();
-            express.restore_nagle(fd);
+            express.nagle.hand_back(fd);
         }
         self.note_path(fd);
     }
@@ -122,7 +123,7 @@ impl State {
     pub fn pause(&mut self, fd: Fd) {
         if let Some(express) = &mut self.express {
             express.lane.step_away();
-            express.restore_nagle(fd);
+            express.nagle.hand_back(fd);
         }
         self.note_path(fd);
     }
@@ -155,6 +156,10 @@ impl State {
         if self.received.calls != 0 || self.receives_on_tcp || self.departing || !self.recount_received(fd) {
             return;
         }
+        let received = self.received.bytes;
+        if !self.express.as_mut().is_some_and(|it| it.nagle.admits_ring_replies(fd, received + it.received)) {
+            return;
+        }
         for registration in self.registrations.iter().filter(|registration| registration.wants_input) {
             let Some(admission) = registration.watcher.admit(registration.entry) else { return };
             self.waits_seen |= admission.is_waited_on;
@@ -164,6 +169,17 @@ impl State {
             && let Some(express) = &mut self.express
         {
             express.lane.open();
+        }
+    }
+
+    /// Follows a write that the kernel has served.
+    pub fn count_kernel_write(&mut self, fd: Fd) {
+        let Some(express) = &mut self.express else { return };
+        if express.nagle.count_write(self.received.bytes + express.received, express.sent) {
+            express.lane.close();
+            if !express.lane.has_unread() {
+                express.nagle.resume(fd);
+            }
         }
     }
 

@@ -1,6 +1,8 @@
 /* Rare orders of events that once went wrong. */
 #include <sys/wait.h>
 
+#include <dlfcn.h>
+
 #include "epoll_set.h"
 #include "remote.h"
 
@@ -66,5 +68,24 @@ CASE(vfork_child_writes_to_a_pipe_that_took_the_number_of_a_socket)
     }
     await_success(child);
     CHECK_EQ(read(report[0], &(char){0}, 1), 1);
+    finish_fast(&pair);
+}
+
+static int nodelay_in_the_kernel(int fd)
+{
+    __typeof__(&getsockopt) unhooked = dlsym(dlopen("libc.so.6", RTLD_LAZY), "getsockopt");
+    int value;
+    CHECK_OK(unhooked(fd, IPPROTO_TCP, TCP_NODELAY, &value, &(socklen_t){sizeof value}));
+    return value;
+}
+
+CASE(small_writes_that_stay_in_the_kernel_keep_nagle)
+{
+    struct pair pair = pair_fast();
+    for (int write = 0; write < 1000; write++)
+        end_send(&pair.client, 4);
+    CHECK(path_expected() == PATH_RDMA || !nodelay_in_the_kernel(pair.client.fd));
+    pair_warm_up(&pair);
+    CHECK(path_expected() != PATH_SHM || nodelay_in_the_kernel(pair.client.fd));
     finish_fast(&pair);
 }
