@@ -5,7 +5,7 @@ use crate::socket::readiness::{Kernel, Outlook, Purpose, Spinning};
 use crate::sys::clock::Ticks;
 use crate::sys::signal::Interruptions;
 use crate::sys::{Errno, Result};
-use crate::wait::spin::{Habit, Spin};
+use crate::wait::spin::{Habit, Spin, Watched};
 use std::time::Duration;
 
 #[derive(Default)]
@@ -14,10 +14,8 @@ pub struct Survey {
     pub ready: usize,
     pub must_ask_kernel: bool,
     can_spin: bool,
-    lanes: u32,
+    watched: Watched,
     has_peer_elsewhere: bool,
-    /// A socket cannot be watched by its expectation alone.
-    needs_full_looks: bool,
 }
 
 impl Survey {
@@ -28,10 +26,10 @@ impl Survey {
         match outlook.spinning {
             Spinning::Useless => {}
             Spinning::OnLane { runs_apart, .. } => {
-                (self.can_spin, self.lanes) = (true, self.lanes + 1);
+                (self.can_spin, self.watched.lanes) = (true, self.watched.lanes + 1);
                 self.has_peer_elsewhere |= runs_apart;
             }
-            Spinning::OnQueue => (self.can_spin, self.has_peer_elsewhere, self.needs_full_looks) = (true, true, true),
+            Spinning::OnQueue => (self.can_spin, self.has_peer_elsewhere, self.watched.has_queue) = (true, true, true),
         }
     }
 }
@@ -71,7 +69,7 @@ impl Vigil {
             return terms.mask.is_some() && !self.has_slept;
         }
         let budget =
-            || habit.budget_for(survey.lanes, survey.has_peer_elsewhere).min(terms.timeout.unwrap_or(Duration::MAX));
+            || habit.budget_for(survey.watched, survey.has_peer_elsewhere).min(terms.timeout.unwrap_or(Duration::MAX));
         let spin = self.spin.get_or_insert_with(|| Spin::new(budget()));
         if survey.can_spin && !spin.is_over() && !self.has_slept {
             return false;
@@ -104,7 +102,10 @@ impl Vigil {
         mut changed: impl FnMut() -> bool,
     ) -> Result<bool> {
         let (Some(spin), start) = (&mut self.spin, Ticks::now()) else { return Ok(false) };
-        let looks_again = survey.needs_full_looks || survey.must_ask_kernel;
+        let looks_again = survey.watched.has_queue || survey.must_ask_kernel;
+        if survey.watched.has_queue {
+            spin.make_way();
+        }
         loop {
             let is_first = !spin.has_begun();
             let found = spin.round(|| looks_again || changed());

@@ -6,11 +6,12 @@ use crate::sys::clock::{Deadline, Ticks};
 use crate::sys::signal::Interruptions;
 use crate::sys::{Errno, Fd, Result, critical, kernel};
 use crate::wait::gate::Ticket;
-use crate::wait::spin::{Habit, Spin};
+use crate::wait::spin::{Habit, Spin, Watched};
 use crate::wait::{self};
 use libc::{POLLIN, pollfd};
 use rustix::net::sockopt::{self, Timeout};
 use std::cell::Cell;
+use std::time::Duration;
 
 thread_local! {
     static HABIT: Cell<Habit> = const { Cell::new(Habit::NEW) };
@@ -46,7 +47,7 @@ pub fn wait_for<T>(
 ) -> Result<T> {
     let live = || socket.state.lock().live(fd);
     let mut interruptions = Interruptions::watch(true, None);
-    let (mut spin, mut has_moved) = (Spin::new(HABIT.get().budget(true)), false);
+    let (mut spin, mut has_moved) = (Spin::new(HABIT.get().budget_for(Watched::QUEUE, true)), false);
     let (mut deadline, mut tried) = (None, None);
     loop {
         match attempt(&mut has_moved) {
@@ -62,8 +63,7 @@ pub fn wait_for<T>(
             !spin.is_over() && matches!(socket.examine(fd, interest, Purpose::Glance).spinning, Spinning::OnQueue);
         // Most calls end during a short spin, and never pay for reading the option.
         if deadline.is_none() && (!can_spin || spin.is_long() || interruptions.has_any_run()) {
-            let kind = if interest & POLLIN as u32 != 0 { Timeout::Recv } else { Timeout::Send };
-            let timeout = sockopt::socket_timeout(live(), kind).ok().flatten();
+            let timeout = timeout(socket, fd, interest);
             has_moved |= timeout.is_some();
             deadline = Some(Deadline::after(timeout));
         }
@@ -78,6 +78,7 @@ pub fn wait_for<T>(
             return Err(Errno::AGAIN);
         }
         if can_spin {
+            spin.make_way();
             spin.round(|| true);
             if spin.is_over() {
                 learn(Habit::spin_failed);
@@ -92,13 +93,25 @@ pub fn wait_for<T>(
     }
 }
 
+fn timeout(socket: &Socket, fd: Fd, interest: u32) -> Option<Duration> {
+    let mut state = socket.state.lock();
+    let (kind, index) = if interest & POLLIN as u32 != 0 { (Timeout::Recv, 0) } else { (Timeout::Send, 1) };
+    // Another holder may set one.
+    if state.lacks_timeout[index] && state.share.is_none() && state.pinned.is_none() {
+        return None;
+    }
+    let timeout = sockopt::socket_timeout(state.live(fd), kind);
+    state.lacks_timeout[index] = timeout == Ok(None);
+    timeout.ok().flatten()
+}
+
 /// `tried` holds the readiness that last kept the caller awake. If an attempt has failed in spite of
 /// it, as a peek that wants more does, only a change is worth waking for.
 fn sleep(
     socket: &Socket,
     fd: Fd,
     interest: u32,
-    timeout: Option<std::time::Duration>,
+    timeout: Option<Duration>,
     interruptions: Interruptions,
     tried: &mut Option<(u32, [u64; 2])>,
 ) -> Result<()> {

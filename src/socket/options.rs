@@ -62,6 +62,7 @@ pub fn set(
     }
     // Under the lock, so that a promotion sees the option either before or after.
     original()?;
+    state.lacks_timeout = [false; 2];
     if let (SOL_SOCKET, libc::SO_RCVTIMEO | SO_RCVTIMEO_NEW, Some(express)) = (level, name, &mut state.express) {
         express.read_timeout(fd);
     }

@@ -9,6 +9,7 @@ use crate::shm::KernelNews;
 use crate::sys::Fd;
 use crate::sys::clock::Ticks;
 use crate::wait::gate;
+use crate::wait::spin::time_arming;
 use std::os::fd::RawFd;
 use std::sync::Arc;
 
@@ -246,11 +247,11 @@ impl Socket {
 
     fn arm(&self, fd: Fd) {
         if let Some(direct) = self.direct(fd) {
-            direct.arm();
+            time_arming(|| direct.arm());
         } else if let Some(datagram) = self.datagram() {
-            datagram.arm(self, fd);
+            time_arming(|| datagram.arm(self, fd));
         } else if let Some(promoted) = self.engaged() {
-            promoted.arm();
+            time_arming(|| promoted.arm());
         }
     }
 

@@ -24,6 +24,8 @@ pub struct State {
     pub registrations: SmallVec<[Registration; 1]>,
 
     pub nonblocking: bool,
+    /// `SO_RCVTIMEO` and `SO_SNDTIMEO` are known to be unset.
+    pub lacks_timeout: [bool; 2],
     /// Connect and listen try RDMA before TCP, with these options.
     pub rdma_first: Option<Box<rdma::Options>>,
     pub is_listener: bool,
@@ -70,6 +72,7 @@ impl State {
             closed_in_vfork_of: 0,
             registrations: SmallVec::new(),
             nonblocking,
+            lacks_timeout: [false; 2],
             rdma_first,
             is_listener: false,
             is_connector: false,

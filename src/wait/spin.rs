@@ -4,6 +4,8 @@ use crate::sys::clock::{self, MICROSECOND, Ticks};
 use crate::sys::critical;
 use crate::sys::settings::settings;
 use crate::sys::signal::Interruptions;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 /// Outlasts a peer's wake-up from sleep, so that two ends that fell asleep find each other again.
@@ -20,6 +22,41 @@ const FORGIVEN: u8 = 2;
 const MOST_MISSES: u8 = FORGIVEN + 8;
 const SERVED_PER_SUCCESS: u8 = 16;
 
+/// A spin on a queue pair may last as long as this many armings of one, up to a limit.
+const ARMINGS_PER_SPIN: u32 = 32;
+const LONGEST_ARMING: Duration = Duration::from_micros(32);
+/// From here on a spin on a queue pair yields: a software device needs the processor to deliver.
+const YIELD_AFTER: Duration = Duration::from_micros(10);
+
+/// The recent cost of arming a queue pair, in nanoseconds. It shows how slow the device and its wake-ups are.
+static ARMING: AtomicU32 = AtomicU32::new(0);
+
+/// Runs `arm` and learns from its duration.
+pub fn time_arming(arm: impl FnOnce()) {
+    let start = clock::now();
+    arm();
+    let cost = (clock::now() - start).min(LONGEST_ARMING).as_nanos() as u32;
+    ARMING.store((7 * ARMING.load(Relaxed) + cost) / 8, Relaxed);
+}
+
+/// What a spin watches.
+#[derive(Clone, Copy, Default)]
+pub struct Watched {
+    pub lanes: u32,
+    pub has_queue: bool,
+}
+
+impl Watched {
+    pub const QUEUE: Self = Self { lanes: 0, has_queue: true };
+
+    #[inline]
+    fn budget(self) -> Duration {
+        let for_lanes = USUAL_BUDGET + Duration::from_nanos(u64::from(self.lanes.min(2000)) * NANOSECONDS_PER_LANE);
+        let for_queue = if self.has_queue { ARMINGS_PER_SPIN * ARMING.load(Relaxed) } else { 0 };
+        for_lanes.max(Duration::from_nanos(for_queue.into()))
+    }
+}
+
 /// What one waiter has learned from its recent waits.
 #[derive(Clone, Copy, Default)]
 pub struct Habit {
@@ -35,14 +72,13 @@ impl Habit {
     /// `peer_can_run` is false when the peer needs this very processor to make progress.
     #[inline]
     pub fn budget(self, peer_can_run: bool) -> Duration {
-        self.budget_for(0, peer_can_run)
+        self.budget_for(Watched::default(), peer_can_run)
     }
 
-    /// For a wait that watches `lanes`.
     #[inline]
-    pub fn budget_for(self, lanes: u32, peer_can_run: bool) -> Duration {
-        let full = USUAL_BUDGET + Duration::from_nanos(u64::from(lanes.min(2000)) * NANOSECONDS_PER_LANE);
-        settings().given_spin().unwrap_or(if peer_can_run && self.abstain == 0 { full } else { Duration::ZERO })
+    pub fn budget_for(self, watched: Watched, peer_can_run: bool) -> Duration {
+        let adaptive = if peer_can_run && self.abstain == 0 { watched.budget() } else { Duration::ZERO };
+        settings().given_spin().unwrap_or(adaptive)
     }
 
     #[inline]
@@ -121,6 +157,13 @@ impl Spin {
 
     pub fn is_long(&self) -> bool {
         self.spent >= SLICE
+    }
+
+    /// Comes between two looks at a queue pair.
+    pub fn make_way(&self) {
+        if self.spent >= YIELD_AFTER {
+            rustix::thread::sched_yield();
+        }
     }
 
     /// Spins until `changed` comes true, a signal ends the call, or a slice of the budget is over.

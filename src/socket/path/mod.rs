@@ -56,7 +56,7 @@ impl State {
         }
         if is_sole {
             // The others may have moved bytes and changed flags.
-            self.share = None;
+            (self.share, self.lacks_timeout) = (None, [false; 2]);
             (self.sent.exact, self.received.exact) = (false, false);
             self.read_status_flags(fd);
             self.publish_call();
