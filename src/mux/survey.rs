@@ -5,7 +5,7 @@ use crate::socket::readiness::{Kernel, Outlook, Purpose, Spinning};
 use crate::sys::clock::Ticks;
 use crate::sys::signal::Interruptions;
 use crate::sys::{Errno, Result};
-use crate::wait::spin::{Habit, Spin, Watched};
+use crate::wait::spin::{Habit, Spin};
 use std::time::Duration;
 
 #[derive(Default)]
@@ -14,8 +14,9 @@ pub struct Survey {
     pub ready: usize,
     pub must_ask_kernel: bool,
     can_spin: bool,
-    watched: Watched,
     has_peer_elsewhere: bool,
+    /// A socket cannot be watched by its expectation alone.
+    has_queue: bool,
 }
 
 impl Survey {
@@ -26,10 +27,10 @@ impl Survey {
         match outlook.spinning {
             Spinning::Useless => {}
             Spinning::OnLane { runs_apart, .. } => {
-                (self.can_spin, self.watched.lanes) = (true, self.watched.lanes + 1);
+                self.can_spin = true;
                 self.has_peer_elsewhere |= runs_apart;
             }
-            Spinning::OnQueue => (self.can_spin, self.has_peer_elsewhere, self.watched.has_queue) = (true, true, true),
+            Spinning::OnQueue => (self.can_spin, self.has_peer_elsewhere, self.has_queue) = (true, true, true),
         }
     }
 }
@@ -68,9 +69,11 @@ impl Vigil {
         if terms.has_expired() {
             return terms.mask.is_some() && !self.has_slept;
         }
-        let budget =
-            || habit.budget_for(survey.watched, survey.has_peer_elsewhere).min(terms.timeout.unwrap_or(Duration::MAX));
-        let spin = self.spin.get_or_insert_with(|| Spin::new(budget()));
+        let spin = self.spin.get_or_insert_with(|| {
+            let budget =
+                if survey.has_queue { habit.budget_on_queue() } else { habit.budget(survey.has_peer_elsewhere) };
+            Spin::new(budget.min(terms.timeout.unwrap_or(Duration::MAX)))
+        });
         if survey.can_spin && !spin.is_over() && !self.has_slept {
             return false;
         }
@@ -85,9 +88,10 @@ impl Vigil {
     }
 
     pub fn note_success(&self, survey: &Survey, habit: &mut Habit) {
-        match (self.has_slept, self.has_spun()) {
-            (false, true) => habit.spin_succeeded(),
-            (false, false) if survey.ready != 0 => habit.served_at_once(),
+        match &self.spin {
+            _ if self.has_slept => {}
+            Some(spin) if spin.has_begun() => habit.spin_succeeded(spin, survey.ready),
+            _ if survey.ready != 0 => habit.served_at_once(survey.ready),
             _ => {}
         }
     }
@@ -102,8 +106,8 @@ impl Vigil {
         mut changed: impl FnMut() -> bool,
     ) -> Result<bool> {
         let (Some(spin), start) = (&mut self.spin, Ticks::now()) else { return Ok(false) };
-        let looks_again = survey.watched.has_queue || survey.must_ask_kernel;
-        if survey.watched.has_queue {
+        let looks_again = survey.has_queue || survey.must_ask_kernel;
+        if survey.has_queue {
             spin.make_way();
         }
         loop {

@@ -6,7 +6,7 @@ use crate::sys::clock::{Deadline, Ticks};
 use crate::sys::signal::Interruptions;
 use crate::sys::{Errno, Fd, Result, critical, kernel};
 use crate::wait::gate::Ticket;
-use crate::wait::spin::{Habit, Spin, Watched};
+use crate::wait::spin::{Habit, Spin};
 use crate::wait::{self};
 use libc::{POLLIN, pollfd};
 use rustix::net::sockopt::{self, Timeout};
@@ -47,14 +47,14 @@ pub fn wait_for<T>(
 ) -> Result<T> {
     let live = || socket.state.lock().live(fd);
     let mut interruptions = Interruptions::watch(true, None);
-    let (mut spin, mut has_moved) = (Spin::new(HABIT.get().budget_for(Watched::QUEUE, true)), false);
+    let (mut spin, mut has_moved) = (Spin::new(HABIT.get().budget_on_queue()), false);
     let (mut deadline, mut tried) = (None, None);
     loop {
         match attempt(&mut has_moved) {
             Err(Errno::AGAIN) => {}
             result => {
                 if spin.has_begun() && !spin.is_over() {
-                    learn(Habit::spin_succeeded);
+                    learn(|habit| habit.spin_succeeded(&spin, 1));
                 }
                 return result;
             }

@@ -10,8 +10,10 @@ use std::time::{Duration, Instant};
 
 /// Outlasts a peer's wake-up from sleep, so that two ends that fell asleep find each other again.
 const USUAL_BUDGET: Duration = Duration::from_micros(60);
-/// About what it costs to close a lane for a sleep, and to open it again.
-const NANOSECONDS_PER_LANE: u64 = 500;
+/// A spin may also use up the microseconds that the fast path has saved, so that a busy flow sits out a
+/// pause of its peer's. Otherwise the next message on each of its lanes would take the kernel.
+const SAVED_PER_EVENT: usize = 2;
+const MOST_SAVINGS: usize = 1000;
 /// How long a spin goes without a full look, which sees what other threads and the kernel did.
 const SLICE: Duration = Duration::from_micros(200);
 /// A wait that took longer than this, sleep included, shows a connection too idle to spin for. It is
@@ -39,24 +41,6 @@ pub fn time_arming(arm: impl FnOnce()) {
     ARMING.store((7 * ARMING.load(Relaxed) + cost) / 8, Relaxed);
 }
 
-/// What a spin watches.
-#[derive(Clone, Copy, Default)]
-pub struct Watched {
-    pub lanes: u32,
-    pub has_queue: bool,
-}
-
-impl Watched {
-    pub const QUEUE: Self = Self { lanes: 0, has_queue: true };
-
-    #[inline]
-    fn budget(self) -> Duration {
-        let for_lanes = USUAL_BUDGET + Duration::from_nanos(u64::from(self.lanes.min(2000)) * NANOSECONDS_PER_LANE);
-        let for_queue = if self.has_queue { ARMINGS_PER_SPIN * ARMING.load(Relaxed) } else { 0 };
-        for_lanes.max(Duration::from_nanos(for_queue.into()))
-    }
-}
-
 /// What one waiter has learned from its recent waits.
 #[derive(Clone, Copy, Default)]
 pub struct Habit {
@@ -64,39 +48,53 @@ pub struct Habit {
     /// Short waits to see before spinning again.
     abstain: u16,
     served: u8,
+    savings: u16,
 }
 
 impl Habit {
-    pub const NEW: Self = Self { misses: 0, abstain: 0, served: 0 };
+    pub const NEW: Self = Self { misses: 0, abstain: 0, served: 0, savings: 0 };
 
     /// `peer_can_run` is false when the peer needs this very processor to make progress.
     #[inline]
     pub fn budget(self, peer_can_run: bool) -> Duration {
-        self.budget_for(Watched::default(), peer_can_run)
+        self.budget_with(Duration::ZERO, peer_can_run)
+    }
+
+    /// For a wait that watches a queue pair.
+    pub fn budget_on_queue(self) -> Duration {
+        self.budget_with(Duration::from_nanos((ARMINGS_PER_SPIN * ARMING.load(Relaxed)).into()), true)
     }
 
     #[inline]
-    pub fn budget_for(self, watched: Watched, peer_can_run: bool) -> Duration {
-        let adaptive = if peer_can_run && self.abstain == 0 { watched.budget() } else { Duration::ZERO };
-        settings().given_spin().unwrap_or(adaptive)
+    fn budget_with(self, at_least: Duration, peer_can_run: bool) -> Duration {
+        let full = (USUAL_BUDGET + Duration::from_micros(self.savings.into())).max(at_least);
+        settings().given_spin().unwrap_or(if peer_can_run && self.abstain == 0 { full } else { Duration::ZERO })
     }
 
+    /// Records that `spin` has ended with so many `events`.
     #[inline]
-    pub fn spin_succeeded(&mut self) {
+    pub fn spin_succeeded(&mut self, spin: &Spin, events: usize) {
         self.misses = self.misses.saturating_sub(1);
+        self.save(events);
+        self.savings = self.savings.saturating_sub(spin.spent.as_micros().try_into().unwrap_or(u16::MAX));
     }
 
     /// Records a wait that the fast path served without a spin. The slower end of a connection spins only
     /// when its peer is held up, and must not take those failures for the rule.
     #[inline(always)]
-    pub fn served_at_once(&mut self) {
+    pub fn served_at_once(&mut self, events: usize) {
         self.served = (self.served + 1) % SERVED_PER_SUCCESS;
-        if self.served == 0 {
-            self.spin_succeeded();
-        }
+        self.misses = self.misses.saturating_sub(u8::from(self.served == 0));
+        self.save(events);
+    }
+
+    #[inline(always)]
+    fn save(&mut self, events: usize) {
+        self.savings = (usize::from(self.savings) + events * SAVED_PER_EVENT).min(MOST_SAVINGS) as u16;
     }
 
     pub fn spin_failed(&mut self) {
+        self.savings = 0;
         self.misses = (self.misses + 1).min(MOST_MISSES);
         self.abstain = (1 << self.misses.saturating_sub(FORGIVEN)) - 1;
     }
@@ -224,8 +222,20 @@ mod tests {
         for _ in 0..100 {
             habit.spin_failed();
             assert_eq!(habit.budget(true), USUAL_BUDGET);
-            (0..SERVED_PER_SUCCESS).for_each(|_| habit.served_at_once());
+            (0..SERVED_PER_SUCCESS).for_each(|_| habit.served_at_once(1));
         }
+    }
+
+    #[test]
+    fn only_a_flow_that_saves_more_than_it_spins_earns_a_longer_spin() {
+        let budget_after = |spent| {
+            let (mut habit, spin) =
+                (Habit::NEW, Spin { spent: Duration::from_micros(spent), ..Spin::new(USUAL_BUDGET) });
+            (0..10_000).for_each(|_| habit.spin_succeeded(&spin, 1));
+            habit.budget(true)
+        };
+        assert_eq!(budget_after(0), USUAL_BUDGET + Duration::from_millis(1));
+        assert_eq!(budget_after(20), USUAL_BUDGET);
     }
 
     #[test]

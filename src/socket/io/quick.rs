@@ -39,7 +39,7 @@ pub fn send(fd: Fd, mut source: Source, flags: c_int) -> Option<usize> {
         if express.lane.must_check_reader(now) || express.lane.write(&mut source, now).is_err() {
             return None;
         }
-        express.send_habit.served_at_once();
+        express.send_habit.served_at_once(1);
         express.sent += source.done() as u64;
         state.entry.set_shm(Flow::Sent, express.sent);
         Some(source.done())
@@ -63,7 +63,7 @@ pub fn receive(fd: Fd, mut sink: Sink, flags: c_int) -> Option<usize> {
         let _ = lane.read(&mut sink);
         let done = Some(sink.done()).filter(|&done| done != 0)?;
         express.received += done as u64;
-        express.receive_habit.served_at_once();
+        express.receive_habit.served_at_once(1);
         state.entry.set_shm(Flow::Received, express.received);
         Some(done)
     })

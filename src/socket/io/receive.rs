@@ -108,9 +108,9 @@ fn receive_with_lane<'a>(
         match look {
             Look::Ended(last) => return conclude_read(socket, state, live, sink.done(), last),
             _ if is_satisfied(sink) => {
-                match waiting {
-                    Some(_) => express.receive_habit.spin_succeeded(),
-                    None if express.lane.is_open() => express.receive_habit.served_at_once(),
+                match &waiting {
+                    Some((spin, _)) => express.receive_habit.spin_succeeded(spin, 1),
+                    None if express.lane.is_open() => express.receive_habit.served_at_once(1),
                     None => {}
                 }
                 return Ok(sink.done());

@@ -73,7 +73,7 @@ fn send_with_lane<'a>(
     flags: c_int,
     original: Option<Original>,
 ) -> Result<usize> {
-    let mut waiting: Option<(Ticks, Interruptions)> = None;
+    let (mut waiting, mut last_spin) = (None::<(Ticks, Interruptions)>, None);
     loop {
         let live = state.live(fd);
         state.tend(live);
@@ -85,8 +85,8 @@ fn send_with_lane<'a>(
         entry.set_shm(Flow::Sent, express.sent);
         match outcome {
             Ok(()) => {
-                if waiting.is_some() {
-                    express.send_habit.spin_succeeded();
+                if let Some(spin) = &last_spin {
+                    express.send_habit.spin_succeeded(spin, 1);
                 }
                 return Ok(source.done());
             }
@@ -116,7 +116,7 @@ fn send_with_lane<'a>(
         while !advanced && !spin.is_over() {
             advanced = spin.round(|| segment.reader_progress() != progress);
         }
-        state = socket.state.lock();
+        (state, last_spin) = (socket.state.lock(), Some(spin));
         if !advanced || Ticks::now().since(since) > PATIENCE || interruptions.occurred() {
             state.express.iter_mut().for_each(|express| express.send_habit.spin_failed());
             break;
