@@ -203,6 +203,14 @@ impl Lane {
         self.reader.notice(self.segment.inbound())
     }
 
+    /// Fetches what the next write will touch, without taking it from a reader that watches it.
+    #[inline(always)]
+    pub fn prefetch_for_reply(&self) {
+        let ring = self.segment.outbound();
+        ring.slot(self.writer.tail()).prefetch(false);
+        prefetch(&ring.shared.door, false);
+    }
+
     /// Changes whenever `has_unread` has noticed a record.
     pub fn arrivals(&self) -> u32 {
         self.reader.tail()

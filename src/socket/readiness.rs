@@ -142,6 +142,9 @@ impl Socket {
             is_quiet &= is_writable;
             events |= if is_writable { OUTPUT } else { 0 };
         }
+        if events != 0 {
+            lane.prefetch_for_reply();
+        }
         let (edges, expectation) = ([lane.arrivals().into(), 0], lane.expectation());
         let spinning = match wants_input && events == 0 && lane.is_open() && !lane.has_peer_finished() {
             true => Spinning::OnLane { expectation, runs_apart: express.runs_apart() },

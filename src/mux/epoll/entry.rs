@@ -54,6 +54,8 @@ pub struct Entry {
     pub changes_plainly: bool,
     pub is_dirty: bool,
     pub is_active: bool,
+    /// The current survey must take a full look.
+    pub is_stale: bool,
     /// Reached through `Deref`, and made by the first write, so that a cold socket goes without.
     watch: Option<Box<Watch>>,
 }
@@ -120,6 +122,7 @@ impl Entry {
             changes_plainly: false,
             is_dirty: false,
             is_active: false,
+            is_stale: false,
             watch: None,
         }
     }

@@ -18,7 +18,7 @@ use std::cell::Cell;
 
 /// With more active entries than this, a spin takes full looks and watches none by itself.
 const MOST_WATCHED: usize = 8;
-/// A survey of so many entries overlaps their cache misses. More would crowd each other out.
+/// With so many active entries a survey fetches the lanes of all. More would crowd each other out.
 const PREFETCHED: std::ops::RangeInclusive<usize> = 2..=128;
 
 /// The program's array, as it fills.
@@ -166,16 +166,30 @@ fn sleep(
 }
 
 impl Entries {
+    /// Marks the entries that need a full look, and overlaps the cache misses of those looks.
     #[inline]
-    fn survey(&mut self, purpose: Purpose, now: Ticks) -> Survey {
-        let (mut survey, mut position) = (Survey::default(), 0);
-        if PREFETCHED.contains(&self.active.len()) {
+    fn find_stale(&mut self) {
+        let is_few = PREFETCHED.contains(&self.active.len());
+        if is_few {
             let active = self.active.iter().filter_map(|&id| self.slots.get(id as usize)?.as_ref());
             active.for_each(|entry| entry.socket.prefetch(&entry.outlook));
         }
+        for &id in &self.active {
+            let Some(Some(entry)) = self.slots.get_mut(id as usize) else { continue };
+            entry.is_stale = !entry.is_unchanged();
+            if entry.is_stale && !is_few {
+                entry.socket.prefetch(&entry.outlook);
+            }
+        }
+    }
+
+    #[inline]
+    fn survey(&mut self, purpose: Purpose, now: Ticks) -> Survey {
+        let (mut survey, mut position) = (Survey::default(), 0);
+        self.find_stale();
         while let Some(&id) = self.active.get(position) {
             position += 1;
-            if !self.get(id).is_some_and(|entry| entry.is_unchanged()) {
+            if self.get(id).is_some_and(|entry| entry.is_stale) {
                 self.observe(id, |socket, fd, interest| socket.examine(fd, interest, purpose));
             }
             let Some(entry) = self.get(id) else { continue };
