@@ -15,6 +15,18 @@ def test_beside_an_allocator(host, library, allocator, order):
     ends.assert_carried("shm")
 
 
+@pytest.mark.parametrize("start", ["-DSTARTS_EARLY", "-USTARTS_EARLY"])
+def test_a_fork_locks_the_allocator_after_the_library(host, start):
+    """The library waits for threads in verbs calls, which allocate."""
+    shared = ["-shared", "-fPIC", PROGRAMS / "allocator.c", "-o", "liballocator.so"]
+    host.run(["gcc", *WARNINGS, start, *shared])
+    link = ["-Wl,--no-as-needed", "-L.", "-lallocator", f"-Wl,-rpath,{host.folder}"]
+    host.run(["gcc", *WARNINGS, PROGRAMS / "forker.c", *link, "-o", "forker"])
+    output = host.run(["./forker"], {"LD_PRELOAD": host.library, "RSRS_LOG": "info"})
+    steps = ["path=shm", "reason=shared-after-fork", "the allocator is locked"]
+    assert sorted(steps, key=output.index) == steps, output
+
+
 def test_static_constructor_and_destructor_use_sockets(host):
     host.run(["g++", *WARNINGS, "-shared", "-fPIC", PROGRAMS / "early.cpp", "-o", "libearly.so"])
     host.run(["g++", "-L.", "-learly", f"-Wl,-rpath,{host.folder}", "-o", "early"])

@@ -22,9 +22,8 @@ pub fn around_bare_fork(fork: impl FnOnce() -> i64) -> i64 {
 }
 
 export! {
-    // Handlers registered before ours would run while we hold our locks, and could not use a socket.
     fn __register_atfork(prepare: ForkHandler, parent: ForkHandler, child: ForkHandler, library: *mut c_void) -> c_int {
-        startup::register_fork_handlers();
+        startup::before_registering(prepare);
         real::__register_atfork(prepare, parent, child, library)
     }
 

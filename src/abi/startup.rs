@@ -2,6 +2,7 @@
 
 use crate::mux::process::{after_fork_in_child, after_fork_in_parent, before_exit, before_fork};
 use crate::sys::log::{self, Level};
+use crate::sys::real::ForkHandler;
 use crate::sys::settings::settings;
 use crate::sys::{process, real, reserve};
 use libc::{c_int, c_void};
@@ -11,7 +12,10 @@ use std::sync::atomic::Ordering::Relaxed;
 
 unsafe extern "C" {
     fn __cxa_atexit(handler: extern "C" fn(*mut c_void), argument: *mut c_void, library: *mut c_void) -> c_int;
+    fn __libc_malloc(size: usize) -> *mut c_void;
 }
+
+static HAS_FORK_HANDLERS: AtomicBool = AtomicBool::new(false);
 
 #[cfg(not(test))]
 #[ctor::ctor(unsafe)]
@@ -51,9 +55,31 @@ fn start() {
     unsafe { __cxa_atexit(at_exit, null_mut(), null_mut()) };
 }
 
-/// Safe to call while an allocator starts up.
-pub fn register_fork_handlers() {
-    static REGISTERED: AtomicBool = AtomicBool::new(false);
+/// Fork handlers that are registered before ours run while we hold our locks. The allocator's must,
+/// since a thread that we wait for may be in a verbs call that allocates. All others must not, or they
+/// could not use a socket.
+pub fn before_registering(prepare: ForkHandler) {
+    if !HAS_FORK_HANDLERS.load(Relaxed) && prepare.is_none_or(|handler| file_of(handler as _) != allocator()) {
+        register_fork_handlers();
+    }
+}
+
+/// Where the file that holds `code` is loaded.
+fn file_of(code: *const c_void) -> *mut c_void {
+    // SAFETY: all-zero is a valid `Dl_info`, and `dladdr` only compares the address.
+    unsafe {
+        let mut info: libc::Dl_info = std::mem::zeroed();
+        libc::dladdr(code, &raw mut info);
+        info.dli_fbase
+    }
+}
+
+/// Not by `malloc`, whose address may be a stub in the program.
+fn allocator() -> *mut c_void {
+    file_of(libc::malloc_usable_size as _)
+}
+
+fn register_fork_handlers() {
     extern "C" fn prepare() {
         before_fork();
     }
@@ -63,8 +89,15 @@ pub fn register_fork_handlers() {
     extern "C" fn child() {
         after_fork_in_child();
     }
-    if !REGISTERED.swap(true, Relaxed) {
-        // SAFETY: the handlers live as long as the process.
-        unsafe { real::__register_atfork(Some(prepare), Some(parent), Some(child), null_mut()) };
+    if HAS_FORK_HANDLERS.swap(true, Relaxed) {
+        return;
+    }
+    // SAFETY: the block is freed once, and the handlers live as long as the process.
+    unsafe {
+        // An allocator other than glibc's registers its handlers when it is first used.
+        if libc::malloc as *const c_void != __libc_malloc as *const c_void {
+            libc::free(std::hint::black_box(libc::malloc(1)));
+        }
+        real::__register_atfork(Some(prepare), Some(parent), Some(child), null_mut());
     }
 }

@@ -67,6 +67,10 @@ impl Vigil {
             return false;
         }
         if terms.has_expired() {
+            // Otherwise a loop of short timeouts would spin for ever.
+            if self.has_spun() && !self.has_slept {
+                habit.spin_failed();
+            }
             return terms.mask.is_some() && !self.has_slept;
         }
         let spin = self.spin.get_or_insert_with(|| {
@@ -89,10 +93,9 @@ impl Vigil {
 
     pub fn note_success(&self, survey: &Survey, habit: &mut Habit) {
         match &self.spin {
-            _ if self.has_slept => {}
+            _ if self.has_slept || survey.ready == 0 => {}
             Some(spin) if spin.has_begun() => habit.spin_succeeded(spin, survey.ready),
-            _ if survey.ready != 0 => habit.served_at_once(survey.ready),
-            _ => {}
+            _ => habit.served_at_once(survey.ready),
         }
     }
 
@@ -127,5 +130,27 @@ impl Vigil {
                 return Ok(true);
             }
         }
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn waits_that_time_out_during_their_spin_stop_spinning() {
+        let (mut habit, mut survey) = (Habit::NEW, Survey::default());
+        survey.add(&Outlook { spinning: Spinning::OnQueue, ..Outlook::KERNEL_ONLY }, false);
+        for _ in 0..3 {
+            let mut terms = Terms::new(Some(Duration::from_micros(1)), None);
+            let mut vigil = Vigil::new(&terms);
+            assert!(!vigil.must_sleep(&survey, &terms, &mut habit));
+            while !terms.has_expired() {
+                crate::sys::critical::section(|| vigil.spin(&survey, &mut terms, 0, || false)).ok();
+            }
+            assert!(!vigil.must_sleep(&survey, &terms, &mut habit));
+            vigil.note_success(&survey, &mut habit);
+        }
+        assert_eq!(habit.budget(true), Duration::ZERO);
     }
 }

@@ -282,11 +282,13 @@ impl Lane {
 
     #[inline(always)]
     pub fn must_check_reader(&mut self, now: Ticks) -> bool {
-        if self.reads_in_a_row != 0 {
-            // An answer is proof enough, and saves a cache miss.
+        let is_due = now.since(self.checked.0) >= MILLISECOND;
+        // An answer to the peer's last record saves the look. That happens only once after its death.
+        let is_answer = is_due && self.reads_in_a_row != 0 && !self.has_unread();
+        if is_answer {
             self.checked = (now, self.writer.tail(), self.writer.tail());
         }
-        now.since(self.checked.0) >= MILLISECOND
+        is_due && !is_answer
     }
 
     /// A reader can die with its door open. Only a kernel write finds out.

@@ -189,6 +189,20 @@ fn no_record_overtakes_unread_kernel_bytes() {
     assert!(!reader.acknowledge_kernel(4), "a write that the peer did not count went unnoticed");
 }
 
+#[test]
+fn records_that_a_dead_peer_has_left_do_not_keep_it_alive() {
+    let [mut server, mut dead] = <[_; 2]>::from(Segment::pair().unwrap()).map(active_lane);
+    assert!(server.acknowledge_kernel(0) && dead.acknowledge_kernel(0));
+    (0..100).for_each(|_| dead.write(&mut Source::from_slice(b"?"), Ticks::ZERO).unwrap());
+    let answer = |_: &u32| {
+        // Ticks may run slow.
+        std::thread::sleep(std::time::Duration::from_millis(10));
+        server.read(&mut Sink::discarding(1)).unwrap();
+        server.write(&mut Source::from_slice(b"!"), Ticks::now()).is_ok()
+    };
+    assert_eq!((0..100).take_while(answer).count(), 1);
+}
+
 #[derive(Clone, Debug)]
 enum Step {
     Write(usize),

@@ -96,8 +96,9 @@ pub fn wait_for<T>(
 fn timeout(socket: &Socket, fd: Fd, interest: u32) -> Option<Duration> {
     let mut state = socket.state.lock();
     let (kind, index) = if interest & POLLIN as u32 != 0 { (Timeout::Recv, 0) } else { (Timeout::Send, 1) };
-    // Another holder may set one.
-    if state.lacks_timeout[index] && state.share.is_none() && state.pinned.is_none() {
+    let may_have_other_holders =
+        state.share.is_some() || state.pinned.is_some() || state.is_listener || state.listening.is_some();
+    if state.lacks_timeout[index] && !may_have_other_holders {
         return None;
     }
     let timeout = sockopt::socket_timeout(state.live(fd), kind);
