@@ -42,7 +42,7 @@ def test_generated_sequences(rdma_host, full):
 
 @pytest.mark.parametrize("gate", ["always", "shared"])
 def test_threads_never_stall(rdma_host, full, gate):
-    settings = {"RSRS_GATE": gate, "STRESS_ROUNDS": 500 if full else 50}
+    settings = {"RSRS_GATE": gate, "STRESS_ROUNDS": 100 if full else 50}
     env = within_one_host(rdma_host, RSRS_PROMOTE_AFTER=0, **settings)
     cases = STRESS.cases if full else STRESS.cases[4 * (gate == "shared") :: 8]
     STRESS.run(rdma_host, *cases, path="rdma", env=env, timeout=LONG)

@@ -118,8 +118,10 @@ fn release(fd: Fd, is_still_open: bool) {
     }
     let fd = if is_still_open { fd } else { Fd(-1) };
     if socket.is_attended() && socket.count() > 1 + state.orphaned_handles {
-        // An exit would no longer find the socket, so the kernel must have its bytes now.
+        // An exit would no longer find the socket, so the kernel must have its bytes now, and no header
+        // of the peer's may be left unread to turn the FIN into a reset.
         state.leave_rdma(fd, Reason::Closing);
+        state.engaged().inspect(|promoted| promoted.await_silence(fd));
         state.keeper = rustix::io::fcntl_dupfd_cloexec(fd, 0).and_then(PrivateFd::new).ok();
     }
     if state.keeper.is_none() {
