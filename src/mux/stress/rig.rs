@@ -14,6 +14,7 @@ use std::thread::{self, JoinHandle, Thread};
 use std::time::{Duration, Instant};
 
 const USUAL_ROUNDS: u64 = 4_000;
+const BEYOND_ADAPTIVE_SPIN: Duration = Duration::from_millis(2);
 const HANG_LIMIT: Duration = Duration::from_secs(20);
 
 fn number(variable: &str, default: u64) -> u64 {
@@ -34,7 +35,7 @@ impl Random {
     /// Mostly shifts a thread by nanoseconds, and sometimes lets the others outlast their spin.
     pub fn jitter(&mut self) {
         match self.below(512) {
-            0 => thread::sleep(Duration::from_micros(100)),
+            0 => thread::sleep(settings().given_spin().unwrap_or(BEYOND_ADAPTIVE_SPIN) + Duration::from_micros(100)),
             1..128 => (0..self.below(64)).for_each(|_| std::hint::spin_loop()),
             _ => {}
         }
