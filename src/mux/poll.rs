@@ -142,7 +142,8 @@ impl Poll {
                 return Ok(count);
             }
             let pause = if self.has_others { memory.pace.idle_pause() } else { LOOK_PAUSE };
-            if vigil.spin(&survey, terms, pause, || self.members.iter().any(Member::has_changed))? {
+            let has_paused = vigil.spin(&survey, terms, pause, || self.members.iter().any(Member::has_changed));
+            if has_paused.inspect_err(|_| vigil.note_other_end(&mut memory.habit))? {
                 memory.pace.hurry();
             }
         }

@@ -93,10 +93,15 @@ impl Vigil {
 
     pub fn note_success(&self, survey: &Survey, habit: &mut Habit) {
         match &self.spin {
-            _ if self.has_slept || survey.ready == 0 => {}
+            _ if self.has_slept || survey.ready == 0 => self.note_other_end(habit),
             Some(spin) if spin.has_begun() => habit.spin_succeeded(spin, survey.ready),
             _ => habit.served_at_once(survey.ready),
         }
+    }
+
+    /// For a wait that something other than a fast socket has ended.
+    pub fn note_other_end(&self, habit: &mut Habit) {
+        self.spin.iter().for_each(|spin| habit.pay_for(spin));
     }
 
     /// Spins until `changed`, or for `pause` ticks. Returns whether the pause ran out.
@@ -152,5 +157,21 @@ mod tests {
             vigil.note_success(&survey, &mut habit);
         }
         assert_eq!(habit.budget(true), Duration::ZERO);
+    }
+
+    #[test]
+    fn spins_that_the_kernel_ends_use_up_the_savings() {
+        let (mut habit, mut survey) = (Habit::NEW, Survey::default());
+        survey.add(&Outlook { spinning: Spinning::OnQueue, ..Outlook::KERNEL_ONLY }, false);
+        habit.served_at_once(1000);
+        assert!(habit.budget(true) > Habit::NEW.budget(true));
+        let mut terms = Terms::new(None, None);
+        let mut vigil = Vigil::new(&terms);
+        assert!(!vigil.must_sleep(&survey, &terms, &mut habit));
+        while !vigil.spin.as_ref().is_some_and(Spin::is_over) {
+            crate::sys::critical::section(|| vigil.spin(&survey, &mut terms, 0, || false)).ok();
+        }
+        vigil.note_success(&survey, &mut habit);
+        assert_eq!(habit.budget(true), Habit::NEW.budget(true));
     }
 }

@@ -72,9 +72,11 @@ pub fn wait_for<T>(
         }
         // A restart looks the descriptor up again.
         if interruptions.occurred() || (interruptions.has_any_run() && !socket.state.lock().is_named_by(fd)) {
+            learn(|habit| habit.pay_for(&spin));
             return Err(Errno::INTR);
         }
         if deadline.is_some_and(Deadline::has_passed) {
+            learn(|habit| habit.pay_for(&spin));
             return Err(Errno::AGAIN);
         }
         if can_spin {

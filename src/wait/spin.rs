@@ -76,6 +76,12 @@ impl Habit {
     pub fn spin_succeeded(&mut self, spin: &Spin, events: usize) {
         self.misses = self.misses.saturating_sub(1);
         self.save(events);
+        self.pay_for(spin);
+    }
+
+    /// Also for a spin that a signal or the kernel has ended: those could keep it from ever failing.
+    #[inline]
+    pub fn pay_for(&mut self, spin: &Spin) {
         self.savings = self.savings.saturating_sub(spin.spent.as_micros().try_into().unwrap_or(u16::MAX));
     }
 

@@ -142,6 +142,7 @@ fn receive_with_lane<'a>(
         drop(state);
         let changed = spin.until(*interruptions, || socket.has_changed(expectation));
         if !changed && interruptions.occurred() {
+            socket.state.lock().express.iter_mut().for_each(|express| express.receive_habit.pay_for(spin));
             return conclude(socket, sink.done(), Err(Errno::INTR));
         }
         state = socket.state.lock();
