@@ -16,6 +16,13 @@ use std::time::Duration;
 /// How long after the end of the link a hand-over still waits for the peer's last header.
 const FAREWELL_LIMIT: Duration = Duration::from_millis(250);
 
+/// Returns whether more can arrive afterwards. If not, every further wait would end at once.
+fn await_input(fd: Fd, limit: Duration) -> bool {
+    let mut watched = [PollFd::new(&fd, PollFlags::IN | PollFlags::RDHUP)];
+    let _ = rustix::event::poll(&mut watched, Timespec::try_from(limit).ok().as_ref());
+    (watched[0].revents() - PollFlags::IN).is_empty()
+}
+
 impl Inner {
     /// For a socket that no more headers will reach.
     pub(super) fn settle_shutdown(&mut self, fd: Fd) {
@@ -55,15 +62,17 @@ impl Promoted {
     }
 
     fn await_headers(&self, fd: Fd, even_with_bytes: bool) -> bool {
+        let mut more_can_come = true;
         loop {
             let (is_awaited, is_plain, waited) = self.with(Some(fd), |inner, stream| {
                 let is_awaited = awaits_header(inner.session.next(stream), &inner.session.inbound, stream);
                 let is_awaited = is_awaited || (even_with_bytes && inner.session.inbound.is_fast());
                 (is_awaited && !stream.is_read_shut, inner.session.is_plain(), inner.care.since.elapsed())
             });
-            let Some(limit) = FAREWELL_LIMIT.checked_sub(waited).filter(|_| is_awaited) else { return is_plain };
-            let _ =
-                rustix::event::poll(&mut [PollFd::new(&fd, PollFlags::IN)], Timespec::try_from(limit).ok().as_ref());
+            match FAREWELL_LIMIT.checked_sub(waited) {
+                Some(limit) if is_awaited && more_can_come => more_can_come = await_input(fd, limit),
+                _ => return is_plain,
+            }
         }
     }
 
@@ -186,5 +195,23 @@ impl State {
             promoted.inner.lock().waker.close();
         }
         had_link || !promoted.is_engaged()
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+    use std::io::Write;
+    use std::os::fd::AsRawFd;
+    use std::os::unix::net::UnixStream;
+
+    #[test]
+    fn no_header_is_awaited_from_an_ended_stream_or_a_lost_descriptor() {
+        let (ours, mut theirs) = UnixStream::pair().unwrap();
+        theirs.write_all(b"x").unwrap();
+        assert!(await_input(Fd(ours.as_raw_fd()), FAREWELL_LIMIT));
+        theirs.shutdown(Shutdown::Write).unwrap();
+        assert!(!await_input(Fd(ours.as_raw_fd()), FAREWELL_LIMIT));
+        assert!(!await_input(Fd(-1), FAREWELL_LIMIT));
     }
 }
