@@ -12,7 +12,6 @@ use std::sync::atomic::Ordering::Relaxed;
 
 unsafe extern "C" {
     fn __cxa_atexit(handler: extern "C" fn(*mut c_void), argument: *mut c_void, library: *mut c_void) -> c_int;
-    fn __libc_malloc(size: usize) -> *mut c_void;
 }
 
 static HAS_FORK_HANDLERS: AtomicBool = AtomicBool::new(false);
@@ -95,9 +94,7 @@ fn register_fork_handlers() {
     // SAFETY: the block is freed once, and the handlers live as long as the process.
     unsafe {
         // An allocator other than glibc's registers its handlers when it is first used.
-        if libc::malloc as *const c_void != __libc_malloc as *const c_void {
-            libc::free(std::hint::black_box(libc::malloc(1)));
-        }
+        libc::free(std::hint::black_box(libc::malloc(1)));
         real::__register_atfork(Some(prepare), Some(parent), Some(child), null_mut());
     }
 }
