@@ -5,6 +5,9 @@
 #![cfg_attr(any(test, fuzzing), allow(dead_code))]
 #![cfg_attr(fuzzing, allow(unused_imports))]
 
+#[cfg(all(feature = "mute-gate", not(any(test, debug_assertions))))]
+compile_error!("the feature mute-gate makes programs hang, and is for tests only");
+
 #[cfg(not(fuzzing))]
 mod abi;
 #[cfg(any(fuzzing, all(test, not(loom))))]

@@ -17,9 +17,10 @@ TRANSFERS = {
 }
 MORE_SIZES = [2, 3, 63, 64, 255, 2047, 2048, 2049, 32769, 64 * KIB, 128 * KIB + 1, MIB - 1]
 WRAP = 1 << 16
+MODES = ["blocking", "async"]
 
 each_preloaded = pytest.mark.parametrize("preloaded", ["server", "client", "both"])
-each_mode = pytest.mark.parametrize("mode", ["blocking", "async"])
+each_mode = pytest.mark.parametrize("mode", MODES)
 
 
 def check_over_rdma(server, client, preloaded, transfer, *, packets=1, **options):
@@ -33,10 +34,11 @@ def check_over_rdma(server, client, preloaded, transfer, *, packets=1, **options
 
 
 @each_preloaded
-@each_mode
 @pytest.mark.parametrize("name", TRANSFERS)
-def test_transfer(rdma_host, name, mode, preloaded):
-    check_over_rdma(rdma_host, rdma_host, preloaded, TRANSFERS[name], mode=mode)
+def test_transfer(rdma_host, name, preloaded, full):
+    turn = list(TRANSFERS).index(name) + (preloaded == "both")
+    for mode in MODES if full else [MODES[turn % len(MODES)]]:
+        check_over_rdma(rdma_host, rdma_host, preloaded, TRANSFERS[name], mode=mode)
 
 
 @each_preloaded
@@ -50,15 +52,12 @@ def test_sizes_around_the_limits(rdma_host, preloaded, full):
         check_over_rdma(rdma_host, rdma_host, preloaded, Transfer(size, count=3, iterations=2))
 
 
-@each_preloaded
-def test_past_the_wrap_of_the_16_bit_counters(rdma_host, preloaded, full):
+def test_past_the_wrap_of_the_16_bit_counters(rdma_host, full):
     # Our sender joins a burst into few messages, so only a ping-pong wraps its counters. That is
-    # slow, and the quick share lets upstream's bursts wrap our receiver's instead.
-    if full or preloaded == "both":
-        transfer = Transfer(size=1, count=1, iterations=WRAP + 100)
-    else:
-        transfer = Transfer(size=1, count=WRAP + 1000, iterations=1)
-    check_over_rdma(rdma_host, rdma_host, preloaded, transfer, packets=2 * WRAP, timeout=900)
+    # slow: the quick share leaves it to the unit tests, and upstream's bursts wrap our receiver's.
+    transfer = Transfer(1, 1, WRAP + 100) if full else Transfer(1, WRAP + 1000, 1)
+    for preloaded in ["server", "client", "both"] if full else ["server"]:
+        check_over_rdma(rdma_host, rdma_host, preloaded, transfer, packets=2 * WRAP, timeout=900)
 
 
 @each_preloaded

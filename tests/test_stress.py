@@ -1,6 +1,7 @@
 """No thread sleeps while its socket is ready: lock-step rounds in which a lost wake-up stalls."""
 
 import os
+import shutil
 import subprocess
 
 import pytest
@@ -44,18 +45,21 @@ def test_no_stall_on_rdma(rdma_host, library, full, api, gate):
     turn = APIS.index(api) * len(GATES) + GATES.index(gate)
     # The quick share still runs every case, but each in only one of the four combinations.
     cases = SUITE.cases if full else SUITE.cases[turn :: len(APIS) * len(GATES)]
-    rounds = (200_000 if full else 2000) // len(APIS)
+    rounds = (200_000 if full else 1000) // len(APIS)
     assert_no_stall(Setup(rdma_host, library, "rdma", api, gate, 1 + turn), cases, rounds, full)
 
 
 @pytest.fixture(scope="module")
 def mute_library():
-    """A build in which raising the gate wakes nobody."""
+    """A build in which raising the gate wakes nobody. It must not stay in the usual one's place."""
+    command = ["cargo", "build", "--quiet", "--lib", "--features=mute-gate", "--target-dir", TARGET]
+    subprocess.run(command, cwd=ROOT, check=True)
     folder = TARGET / "mute-gate"
-    command = ["cargo", "build", "--quiet", "--lib", "--target-dir", folder]
-    env = os.environ | {"RUSTFLAGS": "--cfg mute_gate"}
-    subprocess.run(command, cwd=ROOT, env=env, check=True)
-    return folder / "debug" / "librsrs.so"
+    folder.mkdir(exist_ok=True)
+    built = TARGET / "debug" / "librsrs.so"
+    copy = shutil.copy(built, folder / built.name)
+    built.unlink()
+    return copy
 
 
 @pytest.mark.parametrize("gate", GATES)

@@ -92,7 +92,7 @@ impl<B: Bell> Gate<B> {
 
     /// Sends every other counted thread back to re-check its sockets.
     pub fn raise(&self, own: Option<Place>) {
-        if cfg!(mute_gate) || self.sleepers.load(Relaxed) <= u32::from(own.is_some()) {
+        if cfg!(feature = "mute-gate") || self.sleepers.load(Relaxed) <= u32::from(own.is_some()) {
             return;
         }
         for (index, generation) in self.generations.lock().iter_mut().enumerate() {
