@@ -227,6 +227,10 @@ impl State {
             KernelNews::Nothing => {
                 (is_empty_handed && confirms && express.must_confirm_read() && is_readable(), Look::Drained)
             }
+            // We have preempted the writer in its call. No spin will follow, so asking first gains nothing.
+            KernelNews::Perhaps if is_empty_handed && express.receive_habit.budget(express.runs_apart()).is_zero() => {
+                (false, Look::KernelIsNext)
+            }
             KernelNews::Perhaps => (if is_empty_handed { is_readable() } else { tcp::unread(fd) != 0 }, Look::Drained),
             KernelNews::Bytes => (true, Look::KernelIsNext),
             KernelNews::Finished => (is_empty_handed, Look::KernelIsNext),
