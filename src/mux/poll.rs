@@ -194,11 +194,13 @@ impl Poll {
         self.kernel_fds.extend(self.ticket.as_ref().map(Ticket::bell));
         let (has_waited, interruptions) = (vigil.has_waited(), vigil.interruptions);
         vigil.note_sleep();
-        let result = wait::sleep((), |()| match has_waited && interruptions.occurred() {
-            true => Err(Errno::INTR),
-            false => kernel::poll(&mut self.kernel_fds, terms.remaining(), terms.mask),
+        let is_interrupted = || has_waited && interruptions.occurred();
+        let result = wait::sleep((), |()| match self.ticket {
+            Some(_) => kernel::poll_unless(is_interrupted, &mut self.kernel_fds, terms.remaining(), terms.mask),
+            None if is_interrupted() => Err(Errno::INTR),
+            None => kernel::poll(&mut self.kernel_fds, terms.remaining(), terms.mask),
         });
-        self.end_sleep(self.kernel_fds.get(fds.len()).is_some_and(|bell| bell.revents != 0));
+        self.end_sleep(self.kernel_fds.get(fds.len()).is_some_and(|bell| bell.revents & libc::POLLIN != 0));
         self.members.iter().for_each(|member| member.hide_if_replaced(&mut self.kernel_fds));
         result.map(|_| true)
     }

@@ -3,7 +3,7 @@
 use crate::socket::Socket;
 use crate::socket::readiness::{Asleep, Kernel, Purpose, Spinning};
 use crate::sys::clock::{Deadline, Ticks};
-use crate::sys::signal::Interruptions;
+use crate::sys::signal::{self, Interruptions};
 use crate::sys::{Errno, Fd, Result, critical, kernel};
 use crate::wait::gate::Ticket;
 use crate::wait::spin::{Habit, Spin};
@@ -48,7 +48,7 @@ pub fn wait_for<T>(
     let live = || socket.state.lock().live(fd);
     let mut interruptions = Interruptions::watch(true, None);
     let (mut spin, mut has_moved) = (Spin::new(HABIT.get().budget_on_queue()), false);
-    let (mut deadline, mut tried) = (None, None);
+    let (mut deadline, mut tried, mut handlers_seen) = (None, None, signal::handlers_run());
     loop {
         match attempt(&mut has_moved) {
             Err(Errno::AGAIN) => {}
@@ -71,7 +71,8 @@ pub fn wait_for<T>(
             interruptions.forbid_restart();
         }
         // A restart looks the descriptor up again.
-        if interruptions.occurred() || (interruptions.has_any_run() && !socket.state.lock().is_named_by(fd)) {
+        let has_handler_run = std::mem::replace(&mut handlers_seen, signal::handlers_run()) != handlers_seen;
+        if interruptions.occurred() || (has_handler_run && !socket.state.lock().is_named_by(fd)) {
             learn(|habit| habit.pay_for(&spin));
             return Err(Errno::INTR);
         }
@@ -88,7 +89,7 @@ pub fn wait_for<T>(
             continue;
         }
         let start = Ticks::now();
-        match sleep(socket, live(), interest, deadline.and_then(Deadline::remaining), interruptions, &mut tried) {
+        match sleep(socket, live(), interest, deadline.and_then(Deadline::remaining), handlers_seen, &mut tried) {
             Err(Errno::INTR) | Ok(()) => learn(|habit| habit.slept(start)),
             Err(error) => return Err(error),
         }
@@ -115,7 +116,7 @@ fn sleep(
     fd: Fd,
     interest: u32,
     timeout: Option<Duration>,
-    interruptions: Interruptions,
+    handlers_seen: u32,
     tried: &mut Option<(u32, [u64; 2])>,
 ) -> Result<()> {
     let sleeper =
@@ -133,8 +134,9 @@ fn sleep(
     };
     let mut fds = [own, sleeper.ticket.bell()];
     wait::sleep(sleeper, |sleeper| {
-        let result = if interruptions.occurred() { Err(Errno::INTR) } else { kernel::poll(&mut fds, timeout, None) };
-        sleeper.woken_by_gate = fds[1].revents != 0;
+        // Even after a handler that restarts the call, the caller must look at the descriptor again.
+        let result = kernel::poll_unless(|| signal::handlers_run() != handlers_seen, &mut fds, timeout, None);
+        sleeper.woken_by_gate = fds[1].revents & POLLIN != 0;
         result.map(drop)
     })
 }

@@ -5,7 +5,8 @@
 #![allow(unsafe_code)]
 
 use super::buffer::{Parts, Sink, Source};
-use super::{Fd, Result, errno, real};
+use super::signal::Tripwire;
+use super::{Errno, Fd, Result, critical, errno, real};
 use libc::{c_int, c_long, epoll_event, msghdr, pollfd, sigset_t, timespec};
 use std::cell::Cell;
 use std::ptr;
@@ -122,6 +123,25 @@ pub fn poll(fds: &mut [pollfd], timeout: Option<Duration>, mask: Mask) -> Result
     checked(|| unsafe { real::ppoll(fds.as_mut_ptr(), fds.len() as _, optional(timeout.as_ref()), optional(mask)) })
 }
 
+/// A `poll` that cannot sleep through a handler which runs just after `is_interrupted` has said no. The last
+/// entry, which must be our own, then reports `POLLNVAL`. Masking signals would cost two system calls.
+pub fn poll_unless(
+    is_interrupted: impl FnOnce() -> bool,
+    fds: &mut [pollfd],
+    timeout: Option<Duration>,
+    mask: Mask,
+) -> Result<usize> {
+    let (last, timeout) = (fds.len().checked_sub(1).ok_or(Errno::INVAL)?, timeout.map(to_timespec));
+    let (count, first) = (fds.len(), fds.as_mut_ptr());
+    // SAFETY: the entry is in the slice, which outlives the wire and is used only through `first`.
+    let wire = unsafe { Tripwire::new(&raw mut (*first.add(last)).fd) };
+    critical::guarded(wire, |_| match is_interrupted() {
+        true => Err(Errno::INTR),
+        // SAFETY: the pointers are to the slice, to live values, or null.
+        false => checked(|| unsafe { real::ppoll(first, count as _, optional(timeout.as_ref()), optional(mask)) }),
+    })
+}
+
 pub fn epoll_control(set: Fd, operation: c_int, fd: Fd, events: u32, data: u64) -> Result<()> {
     let event = epoll_event { events, u64: data };
     let arguments = [set.0 as usize, operation as usize, fd.0 as usize, &raw const event as usize, 0];
@@ -189,4 +209,23 @@ pub fn read_file(path: &str) -> Result<Vec<u8>> {
     let len = rustix::io::read(&file, &mut bytes)?;
     bytes.truncate(len);
     Ok(bytes)
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+    use crate::sys::signal;
+
+    #[test]
+    fn a_handler_just_before_the_system_call_ends_the_poll() {
+        extern "C" fn handler(_: c_int) {}
+        // SAFETY: all-zero bytes are a valid `sigaction`.
+        let action = libc::sigaction { sa_sigaction: handler as *const () as _, ..unsafe { std::mem::zeroed() } };
+        signal::install(libc::SIGURG, Some(action), true).unwrap();
+        let (mut fds, before) = ([pollfd { fd: -1, events: libc::POLLIN, revents: 0 }], signal::handlers_run());
+        // SAFETY: has no preconditions.
+        let says_no_too_early = || unsafe { libc::raise(libc::SIGURG) } != 0;
+        assert_eq!(poll_unless(says_no_too_early, &mut fds, Some(Duration::from_secs(20)), None), Ok(1));
+        assert_eq!((fds[0].revents, signal::handlers_run()), (libc::POLLNVAL, before + 1));
+    }
 }

@@ -9,8 +9,8 @@ use super::thread::local;
 use super::{Errno, Result, errno, kernel, process, real};
 use libc::{c_int, c_void, sigaction, sighandler_t, siginfo_t};
 use std::ptr;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicU64, compiler_fence};
 
 const fn bit(signal: c_int) -> u64 {
     1 << ((signal - 1) & 63)
@@ -84,12 +84,18 @@ unsafe extern "C-unwind" fn wrapper(signal: c_int, info: *mut siginfo_t, context
         // SAFETY: the wrapper is installed with `SA_SIGINFO`, so the kernel passed both records.
         return unsafe { defer(signal, handler, &*info, context.cast()) };
     }
+    let wire = local.tripwire.swap(ptr::null_mut(), Relaxed);
+    if !wire.is_null() {
+        // SAFETY: `Tripwire::new` was promised that the place outlives the wire.
+        unsafe { wire.write_volatile(c_int::MAX) };
+    }
     // SAFETY: the program installed this address as a handler. One that takes only the signal
     // number ignores the other two registers.
     unsafe {
         type Function = unsafe extern "C-unwind" fn(c_int, *mut siginfo_t, *mut c_void);
         std::mem::transmute::<sighandler_t, Function>(handler.address())(signal, info, context);
     }
+    local.handlers_run.fetch_add(1, Relaxed);
     local.handled.fetch_or(bit(signal), Relaxed);
     if !handler.has(Handler::RESTART) {
         local.unrestartable.fetch_or(bit(signal), Relaxed);
@@ -271,6 +277,31 @@ pub fn rewrap(signal: c_int, returned: sighandler_t, wraps: bool) -> sighandler_
     }
     errno::set(saved_errno);
     if returned == wrapper_address() { previous.address() } else { returned }
+}
+
+/// While it lives, the thread's next handler makes a descriptor number invalid.
+pub(super) struct Tripwire(());
+
+impl Tripwire {
+    /// # Safety
+    /// Until the wire is dropped, `number` must stay valid and no reference to it may be used.
+    pub(super) unsafe fn new(number: *mut c_int) -> Self {
+        local().tripwire.store(number, Relaxed);
+        compiler_fence(SeqCst);
+        Self(())
+    }
+}
+
+impl Drop for Tripwire {
+    fn drop(&mut self) {
+        local().tripwire.store(ptr::null_mut(), Relaxed);
+        compiler_fence(SeqCst);
+    }
+}
+
+/// Changes with each handler that has run on the thread.
+pub fn handlers_run() -> u32 {
+    local().handlers_run.load(Relaxed)
 }
 
 /// Tells a waiting call whether a handler has run on its thread since the call began to wait.

@@ -6,9 +6,10 @@
 
 use std::arch::{asm, global_asm};
 use std::cell::UnsafeCell;
+use std::ffi::c_int;
 use std::mem::MaybeUninit;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64, AtomicUsize};
 
 /// Fields are atomics because a signal handler may run between any two instructions.
 #[repr(C)]
@@ -26,6 +27,9 @@ pub struct Local {
     /// Signals whose handler has run, and those among them without `SA_RESTART`.
     pub(super) handled: AtomicU64,
     pub(super) unrestartable: AtomicU64,
+    pub(super) handlers_run: AtomicU32,
+    /// The descriptor in a poll's array that the next handler spoils, or null.
+    pub(super) tripwire: AtomicPtr<c_int>,
     kernel_calls: AtomicU32,
     /// The details of the first deferred signal.
     pub(super) deferred_info: UnsafeCell<MaybeUninit<libc::siginfo_t>>,

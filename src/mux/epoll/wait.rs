@@ -152,13 +152,14 @@ fn sleep(
     let bell = sleeper.ticket.as_ref().map(Ticket::bell);
     let (has_waited, interruptions) = (vigil.has_waited(), vigil.interruptions);
     vigil.note_sleep();
+    let is_interrupted = || has_waited && interruptions.occurred();
     wait::sleep(sleeper, |_| match bell {
-        _ if has_waited && interruptions.occurred() => Err(Errno::INTR),
         Some(bell) => {
             let mut fds = [pollfd { fd: fd.0, events: libc::POLLIN, revents: 0 }, bell];
-            kernel::poll(&mut fds, terms.remaining(), terms.mask)?;
+            kernel::poll_unless(is_interrupted, &mut fds, terms.remaining(), terms.mask)?;
             if fds[0].revents == 0 { Ok(0) } else { kernel::epoll_now(fd, events) }
         }
+        None if is_interrupted() => Err(Errno::INTR),
         None if has_waited => kernel::epoll(fd, events, terms.remaining(), terms.mask, precise),
         None => original(),
     })

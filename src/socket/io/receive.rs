@@ -164,9 +164,9 @@ fn receive_with_lane<'a>(
     let interruptions = waiting.filter(|(spin, _)| spin.has_begun()).map(|(_, interruptions)| interruptions);
     let last = critical::guarded((done != 0 || live != fd).then(|| Rest::of_sink(sink)), |rest| {
         through_kernel(socket, state, live, transfer(flags), || match rest {
-            _ if interruptions.is_some_and(Interruptions::occurred) => Err(Errno::INTR),
-            // With bytes in hand any signal ends the call, but the kernel would restart a recv that has none.
-            Some(rest) if done != 0 => {
+            _ if interruptions.is_some_and(|it| it.occurred() || (live != fd && it.has_any_run())) => Err(Errno::INTR),
+            // The kernel would restart a recv, although we have bytes in hand or the program's descriptor is gone.
+            Some(rest) if blocks => {
                 match kernel::poll(&mut [pollfd { fd: live.0, events: POLLIN, revents: 0 }], timeout, None)? {
                     0 => Err(Errno::AGAIN),
                     _ => rest.receive(live, flags),
