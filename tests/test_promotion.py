@@ -12,6 +12,8 @@ from support.suites import Suite
 
 DIFFERENTIAL, SEQUENCES, STRESS = Suite("differential"), Suite("sequences"), Suite("stress")
 NOBODY = 65534
+# The quick share always has these, since a promoted connection takes a way of its own through them.
+RACY = ["receive_on_a_replaced_descriptor_ends_at_a_signal"]
 
 pytestmark = pytest.mark.usefixtures("roce")
 
@@ -30,7 +32,7 @@ def test_differential(rdma_host, full, ipv6):
     if ipv6:
         env["TEST_ADDRESS"] = rdma_host.address6 or pytest.skip("see --rdma-address6")
     share = DIFFERENTIAL.cases if full else DIFFERENTIAL.cases[ipv6 * 5 :: 11]
-    DIFFERENTIAL.run(rdma_host, *share, path="rdma", env=env, timeout=LONG)
+    DIFFERENTIAL.run(rdma_host, *dict.fromkeys([*share, *RACY]), path="rdma", env=env, timeout=LONG)
 
 
 def test_generated_sequences(rdma_host, full):

@@ -54,7 +54,9 @@ def test_options(rdma_host, rdma_peer, preloaded, full, pytestconfig):
     for program, option in OPTIONS if full else OPTIONS[:2]:
         ends = Ends.on(rdma_host, rdma_peer, preloaded)
         options = ["-S", 4099, "-C", 5, "-I", 2, "-T", "verify", "-T", "blocking", *option]
-        run_pair(ends, program, options, options, addresses.get(option[1]))
+        # By itself riostream listens on IPv4 only.
+        bound = ["-b", rdma_host.address6] if option[1] == "ipv6" else []
+        run_pair(ends, program, [*options, *bound], options, addresses.get(option[1]))
         ends.assert_carried("rdma", share=1.0)
 
 

@@ -114,7 +114,8 @@ fn after_close(state: Guard<State>, original: super::Original) -> Result<usize> 
     wait::sleep((), |()| original())
 }
 
-/// A direct call that a handler with `SA_RESTART` ended starts again on whatever has the number now.
+/// A wait of ours that a handler with `SA_RESTART` ended starts again on whatever has the number now.
+#[inline(always)]
 fn restart_if_closed(
     socket: &Socket,
     fd: Fd,

@@ -52,12 +52,16 @@ pub fn receive(socket: &Socket, fd: Fd, sink: Result<Sink>, flags: c_int, origin
             return Err(error);
         }
         if state.engaged().is_some() {
-            return promoted::receive(socket, state, fd, sink, flags);
+            let result = promoted::receive(socket, state, fd, sink, flags);
+            return super::restart_if_closed(socket, fd, result, Some(original));
         }
         return through_kernel(socket, state, fd, transfer(flags), original);
     }
     match sink {
-        Ok(mut sink) if sink.remaining() != 0 => receive_with_lane(socket, state, fd, &mut sink, flags, original),
+        Ok(mut sink) if sink.remaining() != 0 => {
+            let result = receive_with_lane(socket, state, fd, &mut sink, flags, original);
+            super::restart_if_closed(socket, fd, result, Some(original))
+        }
         // Without room to fill, a call reports only whether there is something to read.
         unusable => {
             state.tend(fd);

@@ -51,7 +51,10 @@ pub fn send(
                 drop(state);
                 crate::wait::sleep((), |()| original())
             }
-            (source, _) => promoted::send(socket, state, fd, &mut source?, flags),
+            (source, original) => {
+                let result = promoted::send(socket, state, fd, &mut source?, flags);
+                super::restart_if_closed(socket, fd, result, original)
+            }
         };
     }
     let fits_ring = |source: &Source| state.express.is_some() && source.remaining() != 0 && flags & MSG_FASTOPEN == 0;
