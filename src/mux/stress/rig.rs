@@ -150,7 +150,18 @@ impl Rig {
         for number in 1..=self.rounds {
             self.random.jitter();
             self.clock.round.store(number, Release);
+            if number == 1 {
+                self.await_a_sleeper();
+            }
             round(self, number);
+        }
+    }
+
+    /// Left to chance, a short run can end with every wait still in its spin.
+    fn await_a_sleeper(&self) {
+        self.give_turns();
+        while self.near.iter().all(|near| calls::report(near.fd()).sleeps == 0) {
+            thread::yield_now();
         }
     }
 
