@@ -60,18 +60,24 @@ def test_past_the_wrap_of_the_16_bit_counters(rdma_host, full):
         check_over_rdma(rdma_host, rdma_host, preloaded, transfer, packets=2 * WRAP, timeout=900)
 
 
+@pytest.fixture
+def across_the_cable(pytestconfig, preloaded):
+    """rdma-core's server closes while iWARP still holds the end of a burst, and so loses it."""
+    loses_bursts = pytestconfig.getoption("rdma_device") == "siw" and preloaded == "client"
+    return Transfer(size=4099, count=1, iterations=300) if loses_bursts else TRANSFERS["odd-size"]
+
+
 @each_preloaded
 @each_mode
-def test_between_two_machines(rdma_host, rdma_peer, mode, preloaded):
-    check_over_rdma(rdma_host, rdma_peer, preloaded, TRANSFERS["odd-size"], mode=mode)
+def test_between_two_machines(rdma_host, rdma_peer, mode, preloaded, across_the_cable):
+    check_over_rdma(rdma_host, rdma_peer, preloaded, across_the_cable, mode=mode)
 
 
 @each_preloaded
-def test_ipv6(rdma_host, rdma_peer, preloaded):
+def test_ipv6(rdma_host, rdma_peer, preloaded, across_the_cable):
     if not rdma_host.address6:
         pytest.skip("name the device's IPv6 address with --rdma-address6")
-    transfer = TRANSFERS["odd-size"]
-    check_over_rdma(rdma_host, rdma_peer, preloaded, transfer, address=rdma_host.address6)
+    check_over_rdma(rdma_host, rdma_peer, preloaded, across_the_cable, address=rdma_host.address6)
 
 
 @each_mode

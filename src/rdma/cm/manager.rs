@@ -180,7 +180,8 @@ impl Manager {
         let reply = encode(&endpoint, &options);
         let facts = Facts { local, peer, options };
         let connection = Connection::new(service, token, facts, clock::now() + KNOWN_HOST_LIMIT);
-        let step = Step::Accepted(Box::new(Transport::new(endpoint, hello)), queue.clone(), place);
+        let transport = Transport::new(endpoint, hello, id.peer_answers_reads);
+        let step = Step::Accepted(Box::new(transport), queue.clone(), place);
         self.links.insert(token, Link { step, memory: Some(memory), id: id.clone(), connection: connection.clone() });
         service.adopt(&connection).inspect_err(|_| self.forget(token))?;
         id.accept(&reply).inspect_err(|_| connection.close(true))
@@ -246,7 +247,7 @@ impl Link {
             Step::Requested(request) => {
                 connection.service.host.destinations.lock().record_success(unmapped(addresses.1));
                 let hello = decode(private_data, &connection.facts().options, addresses.1)?;
-                (Box::new(Transport::new(request.answered()?, hello)), None)
+                (Box::new(Transport::new(request.answered()?, hello, self.id.peer_answers_reads)), None)
             }
             Step::Accepted(transport, queue, place) => (transport, Some((queue, place))),
             Step::Resolving => return Err(Errno::PROTO),

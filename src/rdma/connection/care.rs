@@ -118,7 +118,9 @@ impl Connection {
         }
         let deadline = closing.last_progress + linger;
         if now >= deadline {
-            warn!("rdma: {} took nothing for {linger:?} after the close; giving up", self.facts().peer);
+            if !transport.awaits_only_teardown() {
+                warn!("rdma: {} took nothing for {linger:?} after the close; giving up", self.facts().peer);
+            }
             return Next::Release(Errno::TIMEDOUT);
         }
         if inner.watch(watch).is_ok() { Next::At(deadline) } else { Next::Standby }

@@ -55,6 +55,8 @@ pub struct Port {
     key: u32,
     capacity: Capacity,
     sends: VecDeque<Posted>,
+    /// On iWARP: completed, but still with the local TCP, and lost if the queue pair stops.
+    buffered: VecDeque<(Operation, Vec<u8>)>,
     /// A queue entry is free only once a completion of it, or of a later one, has been polled.
     posted: u64,
     retired: u64,
@@ -134,6 +136,7 @@ impl Port {
 
     fn fail(&mut self) {
         self.failed = true;
+        self.buffered.clear();
         while !self.sends.is_empty() {
             self.complete_send(Some(FLUSHED));
         }
@@ -146,6 +149,7 @@ impl Port {
     fn execute(&mut self, operation: Operation, bytes: &[u8], mode: Mode) -> Result<bool, &'static str> {
         let immediate = match operation {
             _ if self.failed => return Err("transport retry counter exceeded"),
+            Operation::EmptyRead => return Ok(true),
             Operation::Write(remote) => return self.write(remote, bytes).map(|()| true),
             _ if self.receives.is_empty() && mode == Mode::Send => return Err("no receive, and iWARP does not retry"),
             _ if self.receives.is_empty() => return Ok(false),
@@ -168,6 +172,7 @@ impl Port {
 /// Two ports and the cable between them.
 pub struct Wire {
     pub mode: Mode,
+    pub answers_reads: bool,
     pub ports: Vec<Port>,
 }
 
@@ -175,8 +180,24 @@ impl Wire {
     /// Delivers what `side` has posted, in order, as far as its peer is ready.
     pub fn deliver(&mut self, side: usize) {
         let Ok([from, to]) = self.ports.get_disjoint_mut([side, 1 - side]) else { return };
-        while let Some(Posted { request, bytes, .. }) = from.sends.front().filter(|_| !from.paused && !from.failed) {
+        while let Some((operation, bytes)) = from.buffered.pop_front_if(|_| !from.paused) {
+            if to.execute(operation, &bytes, self.mode).is_err() {
+                from.fail();
+                to.fail();
+            }
+        }
+        while let Some(Posted { request, bytes, .. }) = from.sends.front().filter(|_| !from.failed) {
             assert!(request.inline || *bytes == from.read(&request.bytes), "bytes changed while the device had them");
+            let is_read = matches!(request.operation, Operation::EmptyRead);
+            assert!(!is_read || (self.mode == Mode::Send && self.answers_reads), "no reads were agreed");
+            if from.paused && (self.mode == Mode::Immediate || is_read) {
+                return;
+            }
+            if from.paused {
+                from.buffered.push_back((request.operation, bytes.clone()));
+                from.complete_send(None);
+                continue;
+            }
             match to.execute(request.operation, bytes, self.mode) {
                 Ok(true) => from.complete_send(None),
                 Ok(false) => return,
@@ -227,6 +248,7 @@ impl Simulated {
             key: side as u32 + 1,
             capacity,
             sends: VecDeque::new(),
+            buffered: VecDeque::new(),
             posted: 0,
             retired: 0,
             receives: VecDeque::new(),
@@ -276,7 +298,7 @@ impl QueuePair for Simulated {
             port.posted += 1;
             assert!(port.posted - port.retired <= port.capacity.sends.into(), "send queue overflow");
             assert!(!request.inline || request.bytes.len() <= port.capacity.inline as usize, "too long to inline");
-            port.messages += u64::from(!matches!(request.operation, Operation::Write(_)));
+            port.messages += u64::from(!matches!(request.operation, Operation::Write(_) | Operation::EmptyRead));
             let bytes = port.read(&request.bytes);
             port.sends.push_back(Posted { request: request.clone(), bytes, number: port.posted });
         });

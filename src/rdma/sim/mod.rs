@@ -28,6 +28,7 @@ pub(super) struct Setup {
     pub mode: Mode,
     /// False makes each end take the other for upstream.
     pub notices_reset: bool,
+    pub answers_reads: bool,
 }
 
 /// A test's hold on what lies between two streams.
@@ -41,11 +42,11 @@ impl Setup {
     /// Each end is in a process of its own, as far as this module can tell.
     pub fn new(options: &Options) -> Self {
         let hosts = [(); 2].map(|()| &*Box::leak(Box::default()));
-        Self { hosts, options: options.clone(), mode: Mode::Immediate, notices_reset: true }
+        Self { hosts, options: options.clone(), mode: Mode::Immediate, notices_reset: true, answers_reads: true }
     }
 
     pub fn connect(&self) -> (Stream, Stream, Fabric) {
-        let wire = Arc::new(Mutex::new(Wire { mode: self.mode, ports: Vec::new() }));
+        let wire = Arc::new(Mutex::new(Wire { mode: self.mode, answers_reads: self.answers_reads, ports: Vec::new() }));
         let plug_in = |extent, capacity| Simulated::plug_in(&wire, extent, capacity);
         let ends = [(); 2].map(|()| Endpoint::new(self.options.sizes(u32::MAX), self.mode, plug_in).unwrap());
         let hellos = ends.each_ref().map(|end| Hello::decode(&end.hello().encode()).unwrap());
@@ -53,7 +54,7 @@ impl Setup {
         let [a, b] = ends.map(|end| {
             let side = sides.next().unwrap();
             let peer = Hello { notices_reset: self.notices_reset, ..hellos[1 - side] };
-            self.establish(side, Transport::new(end, peer))
+            self.establish(side, Transport::new(end, peer, self.answers_reads))
         });
         let fabric = Fabric { wire, connections: [&a, &b].map(Arc::downgrade) };
         for side in 0..2 {
@@ -87,7 +88,7 @@ impl Fabric {
         self.wire.lock().ports[side].hooks.push((point, Box::new(hook)));
     }
 
-    /// While it is paused, what `side` posts stays in its send queue.
+    /// While it is paused, nothing that `side` posts arrives.
     pub fn pause(&self, side: usize, paused: bool) {
         let mut wire = self.wire.lock();
         wire.ports[side].paused = paused;

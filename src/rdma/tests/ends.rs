@@ -29,6 +29,33 @@ fn the_queue_pair_outlives_its_disconnect_message() {
 }
 
 #[test]
+fn on_iwarp_the_queue_pair_outlives_bytes_that_have_completed_but_not_arrived() {
+    for (answers_reads, reset) in [(true, false), (true, true), (false, false)] {
+        let setup = Setup { mode: Mode::Send, answers_reads, ..Setup::new(&Options::default()) };
+        let (a, b, fabric) = setup.connect();
+        if reset {
+            assert_eq!(send(&b, b"unread"), Ok(6));
+        }
+        fabric.pause(0, true);
+        assert_eq!(send(&a, &[7; 5000]), Ok(5000));
+        drop(a);
+        // One thread visits both in turn, so the first has been looked at when the second is gone.
+        let (later, _peer, witness) = Setup { hosts: setup.hosts, ..Setup::new(&Options::default()) }.connect();
+        drop(later);
+        eventually(|| witness.is_freed(0));
+        assert!(!fabric.wire.lock().ports[0].destroyed);
+
+        fabric.pause(0, false);
+        let end = if reset { Err(Errno::CONNRESET) } else { Ok(()) };
+        assert_eq!(Bell::on(&b).drain(&b, usize::MAX), (5000, end));
+        if !answers_reads {
+            drop(b);
+        }
+        eventually(|| fabric.is_freed(0));
+    }
+}
+
+#[test]
 fn two_ends_that_close_with_a_backlog_each_both_finish() {
     for notices_reset in [true, false] {
         let (a, b, fabric) = Setup { notices_reset, ..Setup::new(&Options::default()) }.connect();

@@ -150,6 +150,11 @@ impl Endpoint {
         self.post(Operation::Write(Remote::default()), 0..0, 0, true)
     }
 
+    /// Like `probe`, but even on iWARP it completes only when the peer's device has answered.
+    pub(super) fn read_nothing(&mut self) -> Result<(), Errno> {
+        self.post(Operation::EmptyRead, 0..0, 0, true)
+    }
+
     fn post(&mut self, operation: Operation, bytes: Range<usize>, data: usize, must_signal: bool) -> Result<(), Errno> {
         let (id, signalled) = self.sends.record(data, must_signal);
         let inline = (1..=self.sizes.inline as usize).contains(&bytes.len());

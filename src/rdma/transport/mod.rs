@@ -5,6 +5,7 @@ mod keepalive;
 mod memory;
 mod placement;
 mod queue_pair;
+mod receipt;
 mod salvage;
 mod send_queue;
 
@@ -14,6 +15,7 @@ use std::os::fd::BorrowedFd;
 pub use endpoint::Endpoint;
 use placement::Mappings;
 pub use queue_pair::QueuePair;
+use receipt::Receipt;
 
 use super::options::Sizes;
 use super::protocol::{Ending, Hello, IOMAP_ENTRY_SIZE, Message, Protocol};
@@ -49,6 +51,7 @@ pub struct Transport {
     end: Endpoint,
     protocol: Protocol,
     phase: Phase,
+    receipt: Receipt,
     peer: Hello,
     /// Completions still count after a failure, until the receives are flushed.
     salvages: bool,
@@ -62,9 +65,10 @@ pub struct Transport {
 }
 
 impl Transport {
-    pub fn new(end: Endpoint, peer: Hello) -> Self {
+    pub fn new(end: Endpoint, peer: Hello, peer_answers_reads: bool) -> Self {
         let protocol = Protocol::new(&end.local, &peer, end.mode);
         Self {
+            receipt: Receipt::new(end.mode, peer_answers_reads),
             end,
             protocol,
             phase: Phase::Running,
@@ -113,10 +117,10 @@ impl Transport {
 
     /// Whether the queue pair can be destroyed without the peer missing anything.
     pub fn is_finished(&self) -> bool {
-        let all_completed = self.end.sends.in_flight() == 0;
+        let all_completed = self.end.sends.in_flight() == 0 && self.receipt != Receipt::ReadDue;
         match self.phase {
             _ if self.protocol.peer_ending() == Ending::Disconnected => true,
-            Phase::Running => self.protocol.is_disconnected() && all_completed,
+            Phase::Running => self.protocol.is_disconnected() && all_completed && self.receipt != Receipt::Teardown,
             Phase::Aborting { .. } => all_completed,
             Phase::Failed => true,
         }
@@ -283,6 +287,7 @@ impl Transport {
         }
         self.protocol.consume(usize::MAX);
         self.end(Ending::Disconnected);
+        self.request_receipt();
     }
 
     #[cold]

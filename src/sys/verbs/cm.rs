@@ -102,7 +102,8 @@ impl EventChannel {
             (RDMA_CM_EVENT_ADDR_RESOLVED, _) => EventKind::AddressResolved,
             (RDMA_CM_EVENT_ROUTE_RESOLVED, _) => EventKind::RouteResolved,
             (RDMA_CM_EVENT_CONNECT_REQUEST, Some(raw)) => {
-                EventKind::Request(Id { raw, channel: self.clone(), is_native: false })
+                let peer_answers_reads = event.param.initiator_depth > 0;
+                EventKind::Request(Id { raw, channel: self.clone(), is_native: false, peer_answers_reads })
             }
             (RDMA_CM_EVENT_ESTABLISHED, _) => EventKind::Established,
             (RDMA_CM_EVENT_REJECTED, _) => EventKind::Rejected,
@@ -136,6 +137,8 @@ pub struct Id {
     channel: Arc<EventChannel>,
     /// Its addresses stand for `AF_IB` ones.
     pub is_native: bool,
+    /// A listener grants the RDMA Reads that a request asks for, but a request need not offer any.
+    pub peer_answers_reads: bool,
 }
 
 enum Address {
@@ -171,7 +174,7 @@ impl Id {
         let (create, mut raw) = (channel.library.call.rdma_create_id, ptr::null_mut());
         // SAFETY: the channel is alive, and the context is never dereferenced.
         check(unsafe { create(channel.raw.as_ptr(), &mut raw, ptr::without_provenance_mut(token), space) })?;
-        Ok(Self { raw: created(raw)?, channel: channel.clone(), is_native: false })
+        Ok(Self { raw: created(raw)?, channel: channel.clone(), is_native: false, peer_answers_reads: true })
     }
 
     /// Another id on this one's device. It only receives the removal event, in a port space that rsockets leave alone.
@@ -302,8 +305,6 @@ impl Id {
     pub fn connect(&self, private_data: &[u8]) -> Result<(), Errno> {
         let request = [&[0; REQUEST_PREFIX][..if self.is_native { REQUEST_PREFIX } else { 0 }], private_data].concat();
         let mut parameters = self.parameters(&request)?;
-        // iWARP may open a connection with an RDMA Read of its own.
-        parameters.initiator_depth = self.is_iwarp().into();
         // Without the lock, since it can block. librdmacm lets another thread take the answer meanwhile.
         // SAFETY: the id is alive and has a device, and the private data outlives the call.
         check(unsafe { (self.library().call.rdma_connect)(self.raw.as_ptr(), &mut parameters) })
@@ -311,7 +312,6 @@ impl Id {
 
     pub fn accept(&self, private_data: &[u8]) -> Result<(), Errno> {
         let mut parameters = self.parameters(private_data)?;
-        parameters.responder_resources = self.is_iwarp().into();
         // SAFETY: the id is alive and has a device, and the private data outlives the call.
         self.with(|call, id| check(unsafe { (call.rdma_accept)(id, &mut parameters) }))
     }
@@ -321,8 +321,9 @@ impl Id {
         Ok(rdma_conn_param {
             private_data: private_data.as_ptr().cast(),
             private_data_len: private_data.len().try_into().map_err(|_| Errno::INVAL)?,
-            responder_resources: 0,
-            initiator_depth: 0,
+            // iWARP may open a connection with an RDMA Read of its own, and we close it with one.
+            responder_resources: self.is_iwarp().into(),
+            initiator_depth: (self.is_iwarp() && self.peer_answers_reads).into(),
             flow_control: 1,
             retry_count: RETRIES,
             rnr_retry_count: RETRIES,

@@ -70,6 +70,7 @@ impl QueuePair {
             Operation::Write(remote) => (IBV_WR_RDMA_WRITE, remote, [0; 4]),
             Operation::WriteWithImmediate(remote, word) => (IBV_WR_RDMA_WRITE_WITH_IMM, remote, word),
             Operation::Send => (IBV_WR_SEND, Remote::default(), [0; 4]),
+            Operation::EmptyRead => (IBV_WR_RDMA_READ, Remote::default(), [0; 4]),
         };
         let element = self.block.local.element(&request.bytes)?;
         self.post(request, action, element)
@@ -85,7 +86,8 @@ impl QueuePair {
         let mut work = ibv_send_wr {
             wr_id: request.id,
             next: ptr::null_mut(),
-            num_sge: c_int::from(element.length > 0),
+            // An iWARP read names exactly one place for its answer, even for an empty one.
+            num_sge: c_int::from(element.length > 0 || opcode == IBV_WR_RDMA_READ),
             sg_list: &mut element,
             opcode,
             send_flags: if request.inline { IBV_SEND_INLINE } else { 0 }

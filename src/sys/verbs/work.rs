@@ -23,6 +23,8 @@ pub enum Operation {
     Write(Remote),
     WriteWithImmediate(Remote, [u8; 4]),
     Send,
+    /// An RDMA Read of no bytes, which needs no key.
+    EmptyRead,
 }
 
 #[derive(Clone, Debug)]
