@@ -180,7 +180,7 @@ impl Manager {
         let reply = encode(&endpoint, &options);
         let facts = Facts { local, peer, options };
         let connection = Connection::new(service, token, facts, clock::now() + KNOWN_HOST_LIMIT);
-        let transport = Transport::new(endpoint, hello, id.peer_answers_reads);
+        let transport = Transport::new(endpoint.accepting(), hello, id.peer_answers_reads);
         let step = Step::Accepted(Box::new(transport), queue.clone(), place);
         self.links.insert(token, Link { step, memory: Some(memory), id: id.clone(), connection: connection.clone() });
         service.adopt(&connection).inspect_err(|_| self.forget(token))?;

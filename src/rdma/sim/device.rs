@@ -14,6 +14,7 @@ use crate::sys::Errno;
 use crate::sys::memory::{Mapping, Span};
 use crate::sys::verbs::{BATCH, Capacity, Completion, Extent, Loan, Operation, ReceiveRequest, Remote, SendRequest};
 
+pub const ACCEPTING_SIDE: usize = 1;
 const FLUSHED: &str = "work request flushed";
 
 /// A call that a test can make fail.
@@ -70,6 +71,7 @@ pub struct Port {
     pub flood: Option<Operation>,
     channel: Arc<OwnedFd>,
     failed: bool,
+    has_received: bool,
     pub paused: bool,
     pub destroyed: bool,
     pub hooks: Vec<(Point, Hook)>,
@@ -163,6 +165,7 @@ impl Port {
                 None
             }
         };
+        self.has_received = true;
         let id = self.receives.pop_front().unwrap().id;
         self.complete(Completion { id, failure: None, length: bytes.len() as u32, immediate }, None);
         Ok(true)
@@ -259,6 +262,7 @@ impl Simulated {
             flood: None,
             channel: channel.clone(),
             failed: false,
+            has_received: false,
             paused: false,
             destroyed: false,
             hooks: Vec::new(),
@@ -294,7 +298,9 @@ impl QueuePair for Simulated {
 
     fn post_send(&mut self, request: &SendRequest) -> Result<(), Errno> {
         self.enter(Verb::PostSend)?;
+        let speaks_second = self.side == ACCEPTING_SIDE && self.wire.lock().mode == Mode::Send;
         self.with_port(|port| {
+            assert!(port.has_received || !speaks_second, "on iWARP the connecting end speaks first");
             port.posted += 1;
             assert!(port.posted - port.retired <= port.capacity.sends.into(), "send queue overflow");
             assert!(!request.inline || request.bytes.len() <= port.capacity.inline as usize, "too long to inline");

@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use device::Simulated;
+use device::{ACCEPTING_SIDE, Simulated};
 pub(super) use device::{Point, Verb, Wire};
 use parking_lot::Mutex;
 
@@ -29,6 +29,8 @@ pub(super) struct Setup {
     /// False makes each end take the other for upstream.
     pub notices_reset: bool,
     pub answers_reads: bool,
+    /// The connecting side is paused from the start.
+    pub starts_paused: bool,
 }
 
 /// A test's hold on what lies between two streams.
@@ -42,18 +44,27 @@ impl Setup {
     /// Each end is in a process of its own, as far as this module can tell.
     pub fn new(options: &Options) -> Self {
         let hosts = [(); 2].map(|()| &*Box::leak(Box::default()));
-        Self { hosts, options: options.clone(), mode: Mode::Immediate, notices_reset: true, answers_reads: true }
+        Self {
+            hosts,
+            options: options.clone(),
+            mode: Mode::Immediate,
+            notices_reset: true,
+            answers_reads: true,
+            starts_paused: false,
+        }
     }
 
     pub fn connect(&self) -> (Stream, Stream, Fabric) {
         let wire = Arc::new(Mutex::new(Wire { mode: self.mode, answers_reads: self.answers_reads, ports: Vec::new() }));
         let plug_in = |extent, capacity| Simulated::plug_in(&wire, extent, capacity);
         let ends = [(); 2].map(|()| Endpoint::new(self.options.sizes(u32::MAX), self.mode, plug_in).unwrap());
+        wire.lock().ports[1 - ACCEPTING_SIDE].paused = self.starts_paused;
         let hellos = ends.each_ref().map(|end| Hello::decode(&end.hello().encode()).unwrap());
         let mut sides = 0..;
         let [a, b] = ends.map(|end| {
             let side = sides.next().unwrap();
             let peer = Hello { notices_reset: self.notices_reset, ..hellos[1 - side] };
+            let end = if side == ACCEPTING_SIDE { end.accepting() } else { end };
             self.establish(side, Transport::new(end, peer, self.answers_reads))
         });
         let fabric = Fabric { wire, connections: [&a, &b].map(Arc::downgrade) };

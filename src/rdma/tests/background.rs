@@ -114,6 +114,15 @@ fn a_backlog_and_the_shutdown_behind_it_leave_without_another_call() {
 }
 
 #[test]
+fn on_iwarp_a_greeting_waits_for_the_clients_first_message_and_then_leaves_by_itself() {
+    let setup = Setup { mode: Mode::Send, starts_paused: true, ..Setup::new(&Options::default()) };
+    let (client, server, fabric) = setup.connect();
+    assert_eq!((send(&server, b"hello"), receive(&client, 9)), (Ok(5), Err(Errno::AGAIN)));
+    fabric.pause(0, false);
+    assert_eq!(Bell::on(&client).drain(&client, 5), (5, Ok(())));
+}
+
+#[test]
 fn the_service_thread_leaves_a_connection_without_backlog_alone() {
     let (a, b, fabric) = connect();
     let polls = || fabric.wire.lock().ports[0].polls;

@@ -23,6 +23,7 @@ pub struct Endpoint {
     pub(super) local: Local,
     pub(super) mode: Mode,
     pub(super) sizes: Sizes,
+    pub(super) awaits_first_message: bool,
     used_receives: Vec<ReceiveRequest>,
 }
 
@@ -45,8 +46,14 @@ impl Endpoint {
             memory,
             sends: SendQueue::new(sizes),
             mode,
+            awaits_first_message: false,
             used_receives: Vec::new(),
         })
+    }
+
+    /// On iWARP the connecting end speaks first. A message that followed the reply too closely would fail its connect.
+    pub fn accepting(self) -> Self {
+        Self { awaits_first_message: self.mode == Mode::Send, ..self }
     }
 
     pub fn hello(&self) -> Hello {
@@ -78,6 +85,7 @@ impl Endpoint {
             }
             _ => return Err(Violation::MissingMessage),
         };
+        self.awaits_first_message = false;
         self.used_receives.push(ReceiveRequest { id: completion.id, bytes });
         Ok(Some((self.mode.decode(word)?, may_have_written)))
     }
@@ -91,9 +99,9 @@ impl Endpoint {
         posted
     }
 
-    /// Whether the send queue has room for any message.
+    /// Whether any message could be posted now.
     pub(super) fn can_transmit(&self) -> bool {
-        self.sends.free_entries() >= 2
+        self.sends.free_entries() >= 2 && !self.awaits_first_message
     }
 
     pub(super) fn transmit(&mut self, Transmit { message, payload }: Transmit) -> Result<(), Errno> {

@@ -17,6 +17,10 @@ impl Transport {
 
     /// A full send queue asks the same question by itself.
     pub fn send_keepalive(&mut self) {
+        // A question that may not be asked must not count as unanswered.
+        if self.end.awaits_first_message {
+            return;
+        }
         if self.end.can_transmit()
             && let Err(error) = self.end.probe()
         {
