@@ -29,7 +29,10 @@ MODES = {
 
 @pytest.mark.parametrize("ours", ["server", "client", "both"])
 @pytest.mark.parametrize("name", MODES)
-def test_talks_to_librspreload(rdma_host, rdma_peer, name, ours):
+def test_talks_to_librspreload(request, rdma_host, rdma_peer, name, ours):
+    if name == "fork":
+        # On iWARP, fork mode stays plain TCP.
+        request.getfixturevalue("roce")
     mode, port, loads = MODES[name], rdma_host.free_port(), []
     upstream = next(Path("/usr/lib").glob("*/rsocket/librspreload.so"))
 
