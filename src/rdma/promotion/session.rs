@@ -247,8 +247,17 @@ impl<L: Link> Session<L> {
 
     /// Ends the link. Afterwards all bytes sent are the kernel's, and all received are in the stock.
     pub fn leave(&mut self, tcp: &mut impl Tcp) {
-        self.link().into_iter().for_each(Link::sever);
+        self.sever(tcp);
         self.close(tcp);
+    }
+
+    /// Stops the link. TCP gets the bytes in flight first, or a process that is stopped in between
+    /// would withhold them.
+    pub fn sever(&mut self, tcp: &mut impl Tcp) {
+        if self.link().is_some_and(|link| link.health().is_up) {
+            self.exercise_tcp(tcp);
+        }
+        self.link().into_iter().for_each(Link::sever);
     }
 
     /// Like `leave`, but the caller ends the link, by telling the peer that the application has closed.

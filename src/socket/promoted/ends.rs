@@ -2,7 +2,7 @@
 
 use super::stream::awaits_header;
 use super::{Inner, Promoted, Unframer};
-use crate::rdma::promotion::{Link, Next, QueueLink, Session};
+use crate::rdma::promotion::{Next, QueueLink, Session};
 use crate::socket::path::Reason;
 use crate::socket::state::State;
 use crate::sys::verbs::Uninherited;
@@ -184,7 +184,7 @@ impl State {
         let fd = self.live(Fd(-1));
         let had_link = promoted.with(Some(fd), |inner, stream| {
             inner.search.stop(Reason::NoResources);
-            inner.session.link().into_iter().for_each(Link::sever);
+            inner.session.sever(stream);
             inner.session.close(stream).map(QueueLink::release).is_some()
         });
         // For good, since an epoll set would take a new waker with the old number for the old one.

@@ -93,6 +93,8 @@ pub struct Queue {
     pub is_peer_closed: bool,
     /// The peer's ring is full.
     pub is_shut: bool,
+    /// The application's bytes have been sent since the last copy for TCP.
+    pub has_sole_copy: bool,
 }
 
 impl Link for Queue {
@@ -114,6 +116,7 @@ impl Link for Queue {
         }
         let bytes = take_all(source);
         self.undelivered.push(bytes.clone());
+        self.has_sole_copy |= bytes.len() != SIZE;
         bytes.len()
     }
 
@@ -129,10 +132,13 @@ impl Link for Queue {
     }
 
     fn copy_undelivered(&mut self) -> Vec<u8> {
+        self.has_sole_copy = false;
         self.undelivered.concat()
     }
 
     fn sever(&mut self) {
+        let Health { is_up, undelivered, .. } = self.health();
+        assert!(!(is_up && undelivered != 0 && self.has_sole_copy), "a process stopped here withholds accepted bytes");
         self.is_down = true;
     }
 }

@@ -2,7 +2,7 @@
 
 use super::channels::{Queue, Socket};
 use crate::rdma::promotion::wire::SIZE;
-use crate::rdma::promotion::{Handshake, Link, Role, Secrets, Session, TcpInput};
+use crate::rdma::promotion::{Handshake, Role, Secrets, Session, TcpInput};
 use crate::sys::Errno;
 use crate::sys::buffer::{Sink, Source};
 
@@ -182,7 +182,7 @@ impl World {
                 require(side == 0 && is_free(end) && is_free(peer))?;
                 self.link();
             }
-            LinkFails => end.session.link()?.sever(),
+            LinkFails => end.session.link()?.is_down = true,
             WindowShuts => end.session.is_promoted().then(|| end.session.link())??.is_shut = true,
             WindowOpens => end.session.link()?.is_shut = false,
             Stalls => end.session.bypass(&mut end.tcp),
