@@ -15,9 +15,10 @@ from support.apps import iperf3, nginx, postgres, redis, sockperf
 from support.ends import End, Ends
 
 MIB = 1 << 20
+PRELOADED = ["both", "server", "client"]
 
 
-@pytest.fixture(params=["both", "server", "client"])
+@pytest.fixture(params=PRELOADED)
 def ends(request, host):
     return Ends.on(host, host, request.param)
 
@@ -86,7 +87,11 @@ def test_memcached_with_four_threads(ends, host):
     assert server.process.stop() == 0
 
 
-def test_nginx_sends_files(ends, host):
+@pytest.mark.parametrize("preloaded", PRELOADED)
+def test_nginx_sends_files(host, preloaded):
+    # The ring serves only a reader that is awake. With the default spin, a scheduler can have each
+    # end asleep for every one of these few long replies.
+    ends = Ends.on(host, host, preloaded, RSRS_SPIN_US=100_000).apart()
     sent, server = random_file(host, 300_001), nginx.serve(ends.server, workers=2)
     # curl fetches them all over one connection.
     ends.client.run(nginx.curl_command(nginx.url(server, "random?[1-300]"), "-o", "copy-#1"))
