@@ -50,6 +50,15 @@ def test_threads_never_stall(rdma_host, full, gate):
     STRESS.run(rdma_host, *cases, path="rdma", env=env, timeout=LONG)
 
 
+def test_links_leave_the_ports_of_later_connections_free(rdma_host):
+    """Sixteen connections among 64 ports, so that a port picked blindly is soon in the way."""
+    setting = "/proc/sys/net/ipv4/ip_local_port_range"
+    usual = " ".join(rdma_host.run(["cat", setting]).split())
+    env = within_one_host(rdma_host, RSRS_PROMOTE_AFTER=0, STRESS_ROUNDS=50)
+    with changed(rdma_host, f"echo 62000 62063 >{setting}", f"echo {usual} >{setting}"):
+        STRESS.run(rdma_host, "crowd_poll", "crowd_epoll_level", path="rdma", env=env, timeout=LONG)
+
+
 def test_a_transfer_survives_promotions_and_demotions(promoting, full):
     server = Echo(promoting.server)
     cycles, size = (200, 100) if full else (10, 5)

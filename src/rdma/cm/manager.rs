@@ -22,6 +22,8 @@ use crate::sys::{Errno, Result, clock};
 
 /// Requests that the kernel holds until we look. The listener's own backlog is applied after that.
 const KERNEL_BACKLOG: u16 = 1024;
+/// The kernel draws ports at random, and every second one suits.
+const MOST_PORT_DRAWS: usize = 32;
 
 /// What an event means for a connection.
 pub enum Outcome {
@@ -96,6 +98,19 @@ impl Manager {
         Ok(id)
     }
 
+    /// The end that made a TCP connection listens for its link on the same port number, which a dialler on that
+    /// host must not hold. Linux gives `connect` ports of one parity, so diallers take the other.
+    fn new_dialler(&self, token: Token, options: &Options, source: SocketAddr, remote: SocketAddr) -> Result<Id> {
+        for _ in 0..MOST_PORT_DRAWS {
+            let id = self.new_id(token, options)?;
+            id.bind(source)?;
+            if id.local_address().is_some_and(|local| local.port() % 2 != remote.port() % 2) {
+                return Ok(id);
+            }
+        }
+        self.new_id(token, options)
+    }
+
     pub fn listen(&mut self, token: Token, address: SocketAddr, queue: Arc<AcceptQueue>) -> Result<()> {
         let options = queue.options();
         let id = self.new_id(token, &options)?;
@@ -115,7 +130,11 @@ impl Manager {
         remote: SocketAddr,
         limit: Duration,
     ) -> Result<()> {
-        let id = Arc::new(self.new_id(connection.token, &connection.facts().options)?);
+        let options = connection.facts().options.clone();
+        let id = Arc::new(match source.filter(|_| options.tie.is_some()) {
+            Some(source) => self.new_dialler(connection.token, &options, source, remote)?,
+            None => self.new_id(connection.token, &options)?,
+        });
         id.resolve_address(source, remote, limit)?;
         connection.service.adopt(connection)?;
         let link = Link { step: Step::Resolving, memory: None, id, connection: connection.clone() };

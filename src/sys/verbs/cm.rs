@@ -231,6 +231,16 @@ impl Id {
 
     /// The local and the remote address, once they are known.
     pub fn addresses(&self) -> Option<(SocketAddr, SocketAddr)> {
+        let (local, remote) = self.known_addresses();
+        local.zip(remote)
+    }
+
+    /// Known once the id is bound.
+    pub fn local_address(&self) -> Option<SocketAddr> {
+        self.known_addresses().0
+    }
+
+    fn known_addresses(&self) -> (Option<SocketAddr>, Option<SocketAddr>) {
         let read = |storage: *const libc::sockaddr_storage| {
             if self.is_native {
                 // SAFETY: the storage is aligned and large enough, and any bytes are a valid address.
@@ -241,7 +251,7 @@ impl Id {
             SocketAddr::try_from(address).ok()
         };
         // SAFETY: the id is alive.
-        self.with(|_, id| unsafe { read(&raw const (*id).src_addr).zip(read(&raw const (*id).dst_addr)) })
+        self.with(|_, id| unsafe { (read(&raw const (*id).src_addr), read(&raw const (*id).dst_addr)) })
     }
 
     /// The primary path, once it is known. iWARP has none.
