@@ -15,6 +15,8 @@ const LINGER: Duration = Duration::from_secs(60);
 const LINGER_AT_EXIT: Duration = Duration::from_secs(10);
 /// TCP has all the bytes of a promoted connection by then, so only a courtesy is at stake.
 const LINGER_OF_A_LINK: Duration = Duration::from_millis(500);
+/// How long a closed connection waits for an iWARP client's first message.
+const SILENCE_LIMIT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Care {
@@ -105,7 +107,7 @@ impl Connection {
     ) -> Next {
         inner.state.arm();
         inner.wind_up();
-        let (Some(transport), Some(closing)) = (&inner.state.transport, &mut inner.closing) else {
+        let (Some(transport), Some(closing)) = (&mut inner.state.transport, &mut inner.closing) else {
             return Next::Release(Errno::CONNABORTED);
         };
         if transport.is_finished() {
@@ -116,7 +118,13 @@ impl Connection {
         if std::mem::replace(&mut closing.undelivered, undelivered) > undelivered {
             closing.last_progress = now;
         }
-        let deadline = closing.last_progress + linger;
+        let is_muted = transport.awaits_first_message();
+        let deadline = closing.last_progress + if is_muted { SILENCE_LIMIT } else { linger };
+        if now >= deadline && is_muted {
+            transport.speak_first();
+            closing.last_progress = now;
+            return self.finish_closing(inner, linger, watch);
+        }
         if now >= deadline {
             if !transport.awaits_only_teardown() {
                 warn!("rdma: {} took nothing for {linger:?} after the close; giving up", self.facts().peer);

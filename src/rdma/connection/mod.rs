@@ -229,8 +229,11 @@ impl Connection {
         }
         let options = self.requested.options.with_sizes(transport.sizes());
         let _ = self.established.set(Box::new(Facts { local, peer, options }));
-        self.update(|inner| inner.state.establish(transport));
-        if self.inner.lock().keepalive.is_some() {
+        let needs_care = self.update(|inner| {
+            inner.state.establish(transport);
+            inner.keepalive.is_some() || inner.has_backlog()
+        });
+        if needs_care {
             self.service.request_visit(self.token);
         }
     }

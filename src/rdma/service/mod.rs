@@ -161,6 +161,14 @@ impl Service {
         }
     }
 
+    #[cfg(test)]
+    pub fn await_visits(&self) {
+        while !self.agenda.lock().visits.is_empty() {
+            thread::yield_now();
+        }
+        drop(AT_WORK.lock());
+    }
+
     /// Closes every connection. The thread stops when they are finished, whatever leases remain.
     pub fn begin_exit(&self) {
         let mut agenda = self.agenda.lock();

@@ -71,7 +71,8 @@ pub struct Port {
     pub flood: Option<Operation>,
     channel: Arc<OwnedFd>,
     failed: bool,
-    has_received: bool,
+    /// On iWARP the accepting side has to hear from its peer first, unless a test waives that.
+    pub may_speak: bool,
     pub paused: bool,
     pub destroyed: bool,
     pub hooks: Vec<(Point, Hook)>,
@@ -165,7 +166,7 @@ impl Port {
                 None
             }
         };
-        self.has_received = true;
+        self.may_speak = true;
         let id = self.receives.pop_front().unwrap().id;
         self.complete(Completion { id, failure: None, length: bytes.len() as u32, immediate }, None);
         Ok(true)
@@ -262,7 +263,7 @@ impl Simulated {
             flood: None,
             channel: channel.clone(),
             failed: false,
-            has_received: false,
+            may_speak: false,
             paused: false,
             destroyed: false,
             hooks: Vec::new(),
@@ -300,7 +301,7 @@ impl QueuePair for Simulated {
         self.enter(Verb::PostSend)?;
         let speaks_second = self.side == ACCEPTING_SIDE && self.wire.lock().mode == Mode::Send;
         self.with_port(|port| {
-            assert!(port.has_received || !speaks_second, "on iWARP the connecting end speaks first");
+            assert!(port.may_speak || !speaks_second, "on iWARP the connecting end speaks first");
             port.posted += 1;
             assert!(port.posted - port.retired <= port.capacity.sends.into(), "send queue overflow");
             assert!(!request.inline || request.bytes.len() <= port.capacity.inline as usize, "too long to inline");

@@ -80,8 +80,10 @@ impl Setup {
         let (lease, facts) = (self.hosts[side].lease().unwrap(), Facts { local, peer, options: self.options.clone() });
         let connection =
             Connection::new(&lease.service, lease.service.new_token(), facts, clock::now() + Duration::from_secs(60));
-        connection.establish(transport, local, peer);
+        // As with a real handshake, the visit that follows adoption finds it still connecting.
         lease.service.adopt(&connection).unwrap();
+        lease.service.await_visits();
+        connection.establish(transport, local, peer);
         connection
     }
 }

@@ -123,6 +123,19 @@ fn on_iwarp_a_greeting_waits_for_the_clients_first_message_and_then_leaves_by_it
 }
 
 #[test]
+fn on_iwarp_the_whole_window_opens_without_a_call_by_the_server() {
+    let setup = Setup { mode: Mode::Send, starts_paused: true, ..Setup::new(&Options::default()) };
+    let (client, _server, fabric) = setup.connect();
+    fabric.pause(0, false);
+    let (bell, mut sent) = (Bell::on(&client), 0);
+    while sent < 1 << 17 {
+        bell.wait(&client, PollFlags::OUT);
+        sent += send(&client, &[7; 1 << 16]).unwrap();
+    }
+    assert_eq!(sent, 1 << 17);
+}
+
+#[test]
 fn the_service_thread_leaves_a_connection_without_backlog_alone() {
     let (a, b, fabric) = connect();
     let polls = || fabric.wire.lock().ports[0].polls;

@@ -46,6 +46,30 @@ fn keepalives_go_on_while_the_application_polls_a_backlog() {
     assert_eq!(a.take_error(), Some(Errno::TIMEDOUT));
 }
 
+fn connect_a_silent_iwarp_client() -> (Stream, Stream, Fabric) {
+    let setup = Setup { mode: Mode::Send, starts_paused: true, ..Setup::new(&Options::default()) };
+    let (client, server, fabric) = setup.connect();
+    fabric.wire.lock().ports[1].may_speak = true;
+    (client, server, fabric)
+}
+
+#[test]
+fn on_iwarp_a_keepalive_finds_out_that_a_silent_client_has_vanished() {
+    let (_client, server, fabric) = connect_a_silent_iwarp_client();
+    fabric.wire.lock().fail(0);
+    let bell = Bell::on(&server);
+    server.set_keepalive(Some(Probing { period: Duration::from_millis(5), patience: HANG_LIMIT })).unwrap();
+    assert_eq!(bell.drain(&server, 1), (0, Err(Errno::TIMEDOUT)));
+}
+
+#[test]
+fn on_iwarp_a_close_delivers_the_greeting_to_a_silent_client() {
+    let (client, server, _) = connect_a_silent_iwarp_client();
+    assert_eq!(send(&server, b"hello"), Ok(5));
+    drop(server);
+    assert_eq!(Bell::on(&client).drain(&client, usize::MAX), (5, Ok(())));
+}
+
 #[test]
 fn a_link_on_a_removed_adapter_keeps_what_has_arrived_and_awaits_no_flush() {
     let tie = Some(Tie { peer: [192, 0, 2, 1].into(), server_port: 7471 });

@@ -17,10 +17,8 @@ impl Transport {
 
     /// A full send queue asks the same question by itself.
     pub fn send_keepalive(&mut self) {
-        // A question that may not be asked must not count as unanswered.
-        if self.end.awaits_first_message {
-            return;
-        }
+        // A client that has been silent for so long may never speak.
+        self.speak_first();
         if self.end.can_transmit()
             && let Err(error) = self.end.probe()
         {

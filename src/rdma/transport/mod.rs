@@ -115,6 +115,15 @@ impl Transport {
             && (self.unsent() > 0 || self.protocol.owes_message())
     }
 
+    pub fn awaits_first_message(&self) -> bool {
+        self.end.awaits_first_message
+    }
+
+    /// Breaks iWARP's rule, as upstream's servers do. The last resort against a client that stays silent.
+    pub fn speak_first(&mut self) {
+        self.end.awaits_first_message = false;
+    }
+
     /// Whether the queue pair can be destroyed without the peer missing anything.
     pub fn is_finished(&self) -> bool {
         let all_completed = self.end.sends.in_flight() == 0 && self.receipt != Receipt::ReadDue;
