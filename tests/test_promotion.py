@@ -50,13 +50,28 @@ def test_threads_never_stall(rdma_host, full, gate):
     STRESS.run(rdma_host, *cases, path="rdma", env=env, timeout=LONG)
 
 
+def ephemeral_ports(host, first, last):
+    setting = "/proc/sys/net/ipv4/ip_local_port_range"
+    usual = " ".join(host.run(["cat", setting]).split())
+    return changed(host, f"echo {first} {last} >{setting}", f"echo {usual} >{setting}")
+
+
 def test_links_leave_the_ports_of_later_connections_free(rdma_host):
     """Sixteen connections among 64 ports, so that a port picked blindly is soon in the way."""
-    setting = "/proc/sys/net/ipv4/ip_local_port_range"
-    usual = " ".join(rdma_host.run(["cat", setting]).split())
     env = within_one_host(rdma_host, RSRS_PROMOTE_AFTER=0, STRESS_ROUNDS=50)
-    with changed(rdma_host, f"echo 62000 62063 >{setting}", f"echo {usual} >{setting}"):
+    with ephemeral_ports(rdma_host, 62000, 62063):
         STRESS.run(rdma_host, "crowd_poll", "crowd_epoll_level", path="rdma", env=env, timeout=LONG)
+
+
+def test_a_dialler_spares_its_own_hosts_ports_whatever_the_peer_uses(promoting, guests):
+    host = promoting.server.host
+    with ephemeral_ports(host, 62001, 62064), ephemeral_ports(promoting.client.host, 62000, 62063):
+        client = Steady(promoting.client, Echo(promoting.server))
+        client.wait_for(RDMA)
+        links = host.run(["rdma", "resource", "show", "cm_id"])
+        client.finish()
+    ports = re.findall(r"src-addr \S+:(62\d{3}) ", links)
+    assert {int(port) % 2 for port in ports} == {0}, links
 
 
 def test_a_transfer_survives_promotions_and_demotions(promoting, full):

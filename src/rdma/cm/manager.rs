@@ -18,12 +18,18 @@ use crate::rdma::service::{Service, Token};
 use crate::rdma::transport::{Endpoint, Transport};
 use crate::sys::log::{debug, info};
 use crate::sys::verbs::{Event, EventChannel, EventKind, Id, Library, QueuePair};
-use crate::sys::{Errno, Result, clock};
+use crate::sys::{Errno, Result, clock, kernel};
 
 /// Requests that the kernel holds until we look. The listener's own backlog is applied after that.
 const KERNEL_BACKLOG: u16 = 1024;
 /// The kernel draws ports at random, and every second one suits.
 const MOST_PORT_DRAWS: usize = 32;
+
+/// It has the parity of the ports that `connect` gets on this host.
+fn first_ephemeral_port() -> Option<u16> {
+    let range = kernel::read_file("/proc/sys/net/ipv4/ip_local_port_range").ok()?;
+    str::from_utf8(&range).ok()?.split_whitespace().next()?.parse().ok()
+}
 
 /// What an event means for a connection.
 pub enum Outcome {
@@ -101,10 +107,11 @@ impl Manager {
     /// The end that made a TCP connection listens for its link on the same port number, which a dialler on that
     /// host must not hold. Linux gives `connect` ports of one parity, so diallers take the other.
     fn new_dialler(&self, token: Token, options: &Options, source: SocketAddr, remote: SocketAddr) -> Result<Id> {
+        let spared = first_ephemeral_port().unwrap_or(remote.port()) % 2;
         for _ in 0..MOST_PORT_DRAWS {
             let id = self.new_id(token, options)?;
             id.bind(source)?;
-            if id.local_address().is_some_and(|local| local.port() % 2 != remote.port() % 2) {
+            if id.local_address().is_some_and(|local| local.port() % 2 != spared) {
                 return Ok(id);
             }
         }
