@@ -77,13 +77,17 @@ def test_spinning_on_shared_memory(host, way):
 
 @pytest.mark.parametrize("spinning", [False, True], ids=["sleeping", "spinning"])
 @pytest.mark.parametrize("way", WAYS)
-def test_on_rdma(rdma_host, full, way, spinning):
+def test_on_rdma(rdma_host, full, way, spinning, pytestconfig):
     turn = WAYS.index(way) + 3 * spinning
     settings = {"RSRS_GATE": ("always", "shared")[turn % 2]}
     if spinning:
         settings["RSRS_SPIN_US"] = LONG_SPIN_US["rdma"]
     # The quick share takes each way through another call, and each call through several ways.
-    cases = cases_of(way) if full else [cases_of(way)[turn % len(CALLS)]]
+    cases = cases_of(way)
+    if pytestconfig.getoption("rdma_device") == "siw":
+        # A connect is blocked by filling the TCP queue, which an iWARP listener lacks.
+        cases.remove(f"{way}_connect")
+    cases = cases if full else [cases[turn % len(cases)]]
     SUITE.run(rdma_host, *cases, path="rdma", env=on_rdma(rdma_host, **settings))
 
 

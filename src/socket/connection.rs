@@ -246,6 +246,7 @@ pub fn shutdown(socket: &Socket, fd: Fd, how: c_int, original: Original) -> Resu
     }
     let mut state = socket.state.lock();
     state.tend(fd);
+    let kernel_never_listened = state.listening.as_ref().is_some_and(|listening| listening.is_only_one);
     let closed_listener = state.listening.take_if(|_| how != Shutdown::Write);
     state.end_meeting(socket, fd);
     let keeps_link = state.promoted.as_ref().is_some_and(|promoted| promoted.shutdown(fd, how));
@@ -269,6 +270,7 @@ pub fn shutdown(socket: &Socket, fd: Fd, how: c_int, original: Original) -> Resu
     let result = match state.engaged().is_some_and(|promoted| may_defer && promoted.defer_read_shutdown(fd)) {
         true if how == Shutdown::Both => net::shutdown(fd, net::Shutdown::Write).map(|()| 0),
         true => Ok(0),
+        false if kernel_never_listened => Ok(0),
         false => original(),
     };
     drop(state);
