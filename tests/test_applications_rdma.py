@@ -21,14 +21,14 @@ def test_iperf3(ends, options):
     ends.assert_carried("rdma", share=1.0)
 
 
-def test_iperf3_serves_a_plain_client(ends):
+def test_iperf3_serves_a_plain_client(ends, roce):
     server = iperf3.serve(ends.server)
     server.wait_for_rdma()
     iperf3.run(End(ends.client.host), server, "--time", 1)
     ends.assert_only_tcp()
 
 
-def test_redis_serves_rdma_and_plain_clients_at_once(ends):
+def test_redis_serves_rdma_and_plain_clients_at_once(ends, roce):
     server, plain = redis.serve(ends.server), End(ends.client.host)
     server.wait_for_rdma()
     load = redis.benchmark_command(server, "-c", 4, "-n", 1000, "incr", "counter")

@@ -84,10 +84,11 @@ def test_loss_delay_and_reordering(rdma_host, rdma_peer, guests, full):
         transfers.finish()
 
 
-def test_link_down_and_up(rdma_host, rdma_peer, guests, pytestconfig):
+def test_link_down_and_up(rdma_host, rdma_peer, roce, guests):
+    """On iWARP the verdict takes as long as TCP's."""
     transfers = Transfers(rdma_host, rdma_peer, patience=5)
     transfers.start("rdma")
-    with link_down(rdma_peer, pytestconfig.getoption("rdma_device")):
+    with link_down(rdma_peer):
         assert transfers.outcome() in ("ECONNRESET", "ETIMEDOUT")
     Transfers(rdma_host, rdma_peer).start("rdma")
 

@@ -75,7 +75,7 @@ def test_program_that_preload_config_does_not_name(host):
     assert_reason(scene(host, "busy", RSRS_CONFIG_DIR=host.folder), "preload-config")
 
 
-def test_file_that_only_the_kernel_can_send(rdma_host):
+def test_file_that_only_the_kernel_can_send(rdma_host, roce):
     assert_reason(scene(rdma_host, "special_file", RSRS_TRANSPORTS="rdma"), "special-file")
 
 

@@ -37,7 +37,9 @@ def test_both_ends_of_a_fast_connection(host, address):
 
 
 @pytest.mark.parametrize("connect", ["tcp-first", "rdma-first"])
-def test_connection_on_rdma(rdma_host, connect):
+def test_connection_on_rdma(request, rdma_host, connect):
+    if connect == "tcp-first":
+        request.getfixturevalue("roce")
     staged = scene(rdma_host, "fast", RSRS_TRANSPORTS="rdma", RSRS_CONNECT=connect)
     staged.assert_stat_equals_info()
     row = staged.row

@@ -29,12 +29,12 @@ def impaired(host: Host, netem: str) -> Change:
 
 
 @contextlib.contextmanager
-def link_down(host: Host, kind: str = "rxe") -> Iterator[None]:
+def link_down(host: Host) -> Iterator[None]:
     """The host refuses packets meanwhile, so it gets a new RDMA device afterwards."""
     up = f"ip link set eth0 up; ip address add {host.address6}/64 dev eth0 nodad"
     with changed(host, "ip link set eth0 down", up):
         yield
-    with without_device(host, kind):
+    with without_device(host):
         pass
 
 

@@ -47,7 +47,8 @@ fn keepalives_go_on_while_the_application_polls_a_backlog() {
 }
 
 fn connect_a_silent_iwarp_client() -> (Stream, Stream, Fabric) {
-    let setup = Setup { mode: Mode::Send, starts_paused: true, ..Setup::new(&Options::default()) };
+    let setup =
+        Setup { mode: Mode::Send, starts_paused: true, answers_reads: false, ..Setup::new(&Options::default()) };
     let (client, server, fabric) = setup.connect();
     fabric.wire.lock().ports[1].may_speak = true;
     (client, server, fabric)
