@@ -107,10 +107,9 @@ def test_tcp_stays_in_use_so_that_firewalls_remember_it(promoting, transfer):
 
 
 def test_dying_peers(rdma_host, full):
+    # The 2,300 steps of a promotion take an emulated guest about 20 minutes.
+    limit = 3 * LONG if full else LONG
+    settings = {"TEST_KILLS": 200 if full else 8, "TEST_HANG_SECONDS": limit}
+    env = rdma_host.preload(RSRS_TRANSPORTS="rdma", RSRS_PROMOTE_AFTER=4, **settings).env
     for case in FAULTS.tagged("dying") if full else ["killed_at_random_moments"]:
-        settings = {"TEST_KILLS": 200 if full else 8, "TEST_HANG_SECONDS": LONG}
-        if case.endswith("_promotion"):
-            # Its 2,600 steps would take an emulated guest an hour.
-            settings["TEST_STEP_STRIDE"] = 37
-        env = rdma_host.preload(RSRS_TRANSPORTS="rdma", RSRS_PROMOTE_AFTER=4, **settings).env
-        print(FAULTS.run(rdma_host, case, path="rdma", env=env, timeout=2 * LONG))
+        print(FAULTS.run(rdma_host, case, path="rdma", env=env, timeout=limit + LONG))
