@@ -70,7 +70,7 @@ def test_a_dialler_spares_its_own_hosts_ports_whatever_the_peer_uses(promoting, 
         client.wait_for(RDMA)
         links = host.run(["rdma", "resource", "show", "cm_id"])
         client.finish()
-    ports = re.findall(r"src-addr \S+:(62\d{3}) ", links)
+    ports = re.findall(r"src-addr \S+:(\d+) dst-addr \S+:62\d{3} ", links)
     assert {int(port) % 2 for port in ports} == {0}, links
 
 
