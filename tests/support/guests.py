@@ -38,8 +38,9 @@ class Machine:
 class RemoteAgent:
     """Forwards each method of `Agent` to a guest."""
 
-    def __init__(self, connection: socket.socket) -> None:
+    def __init__(self, connection: socket.socket, kernel_log: Path) -> None:
         self._connection = connection
+        self._kernel_log = kernel_log
         self._replies = connection.makefile()
         self._unanswered = 1  # The agent greets us.
 
@@ -57,7 +58,8 @@ class RemoteAgent:
         while self._unanswered:
             line = self._replies.readline()
             if not line:
-                raise OSError("the guest has stopped")
+                last_words = self._kernel_log.read_text(errors="replace")[-8000:]
+                raise OSError(f"the guest has stopped; its kernel's log:\n{last_words}")
             self._unanswered -= 1
         reply = json.loads(line)
         if "error" in reply:
@@ -103,7 +105,10 @@ def boot(device: str = "rxe") -> Iterator[tuple[Machine, Machine]]:
         stack.callback(vm.wait)
         stack.callback(vm.terminate)
         try:
-            remotes = [RemoteAgent(stack.enter_context(_accept(each, vm))) for each in listeners]
+            remotes = [
+                RemoteAgent(stack.enter_context(_accept(each, vm)), folder / f"kernel{number}.log")
+                for number, each in enumerate(listeners, 1)
+            ]
             for remote in remotes:
                 remote.receive(BOOT_LIMIT)
         except OSError as error:

@@ -78,17 +78,14 @@ ROLE(flap)
     finish(&end);
 }
 
-static volatile sig_atomic_t is_told_to_stop;
-
-static void stop(int signal)
-{
-    is_told_to_stop = signal;
-}
-
 /* steady HOST PORT: transfers until SIGUSR1, and prints the path now and then. */
 ROLE(steady)
 {
-    signal(SIGUSR1, stop);
+    /* A handler would cut a blocked write short. */
+    sigset_t cue;
+    sigemptyset(&cue);
+    sigaddset(&cue, SIGUSR1);
+    CHECK_OK(sigprocmask(SIG_BLOCK, &cue, NULL));
     struct end end = connect_to_echo(arguments);
     unsigned patience = setting_number("TEST_USER_TIMEOUT_MS", 0);
     CHECK_OK(setsockopt(end.fd, IPPROTO_TCP, TCP_USER_TIMEOUT, &patience, sizeof patience));
@@ -96,7 +93,7 @@ ROLE(steady)
     CHECK_OK(setsockopt(end.fd, IPPROTO_TCP, TCP_KEEPIDLE, &(int){1}, sizeof(int)));
     CHECK_OK(setsockopt(end.fd, IPPROTO_TCP, TCP_KEEPINTVL, &(int){1}, sizeof(int)));
     CHECK_OK(setsockopt(end.fd, SOL_SOCKET, SO_KEEPALIVE, &(int){patience != 0}, sizeof(int)));
-    for (int piece = 0; !is_told_to_stop; piece++) {
+    for (int piece = 0; sigtimedwait(&cue, NULL, &(struct timespec){0}) != SIGUSR1; piece++) {
         push(&end, PIECE);
         struct path_info info = path_info(end.fd);
         if (piece % 8 == 0)
