@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from support import network
+from support.host import wait_until
 from support.network import changed, dropping_rdma, impaired, link_down
 from support.suites import Suite
 
@@ -106,6 +107,23 @@ def test_a_device_comes_and_goes_at_the_client(rdma_host, rdma_peer, roce, guest
     transfers.server.stop()
     env = rdma_host.preload(**DIRECT).env
     rdma_host.serve([SUITE.binary, "--role", "mirror", port], int(port), env, rdma=True)
+    transfers.start("rdma")
+    transfers.finish()
+
+
+def test_a_device_removed_between_connections_is_let_go(rdma_host, rdma_peer, roce, guests):
+    transfers = Transfers(rdma_host, rdma_peer)
+    transfers.start("rdma")
+    transfers.finish()
+    client = transfers.client
+    threads = ["sh", "-c", f"cat /proc/{client.pid}/task/*/comm || true"]
+    client.wait_until(lambda: "rsrs-rdma" not in rdma_peer.run(threads), "the thread's end")
+    removal = rdma_peer.start(["rdma", "link", "delete", "rdma0"])
+    wait_until(lambda: "uverbs" not in rdma_peer.run(["ls", "/dev/infiniband"]), "the removal")
+    transfers.start("tcp")
+    transfers.finish()
+    removal.finish()
+    rdma_peer.run(["rdma", "link", "add", "rdma0", "type", "rxe", "netdev", "eth0"])
     transfers.start("rdma")
     transfers.finish()
 

@@ -8,7 +8,7 @@ use std::os::fd::AsRawFd;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::fs::{MemfdFlags, fstat, memfd_create};
 use rustix::io::Errno;
 
 use super::created;
@@ -106,6 +106,13 @@ impl Library {
     /// librdmacm does not close that one, and a software device's removal waits for its descriptors.
     pub fn let_go_of_all_devices(&self) {
         self.devices.lock().adopted.iter().flat_map(|(_, fields)| fields).flatten().for_each(Adopted::hollow_out);
+    }
+
+    /// Whether the files of the open devices are gone from `/dev`. An empty list of devices does not prove that:
+    /// librdmacm reports the same when it is short of descriptors or memory.
+    pub fn were_all_devices_removed(&self) -> bool {
+        let is_unlinked = |commands: &Adopted| fstat(commands).is_ok_and(|file| file.st_nlink == 0);
+        self.devices.lock().adopted.iter().all(|(_, [commands, _])| commands.as_ref().is_some_and(is_unlinked))
     }
 
     /// The kernel refuses commands on RDMA files once the caller's credentials have changed, in any way.
