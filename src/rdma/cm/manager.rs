@@ -80,9 +80,7 @@ impl Manager {
         // Opening the devices here keeps the service thread from taking low descriptor numbers for them.
         if library.refresh_devices().unwrap_or(0) == 0 {
             // No event tells of a removal that began while there was no manager.
-            if library.were_all_devices_removed() {
-                library.let_go_of_all_devices();
-            }
+            library.let_go_of_vanished_devices();
             info!("rdma: not available: no device can be opened");
             return Err(Errno::NODEV);
         }

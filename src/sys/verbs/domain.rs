@@ -6,6 +6,7 @@ use std::ffi::c_int;
 use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use rustix::io::Errno;
 use rustix::mm::{Advice, madvise};
@@ -49,6 +50,7 @@ impl Domain {
         }
         // SAFETY: the id keeps the context open.
         let raw = created(unsafe { (library.call.ibv_alloc_pd)(context.as_ptr()) })?;
+        library.domains.fetch_add(1, Ordering::Relaxed);
         Ok(Arc::new(Self { library, context, raw, _keeps_device_open: id.clone() }))
     }
 }
@@ -57,6 +59,7 @@ impl Drop for Domain {
     fn drop(&mut self) {
         // SAFETY: regions and queue pairs hold the domain, so none is left in it.
         unsafe { (self.library.call.ibv_dealloc_pd)(self.raw.as_ptr()) };
+        self.library.domains.fetch_sub(1, Ordering::Release);
     }
 }
 

@@ -31,6 +31,8 @@ pub struct Library {
     pub(super) call: Functions,
     /// The kernel gives a forked child its own copy of pinned pages, as Linux does from 5.12.
     pub(super) copies_on_fork: bool,
+    /// How many protection domains are alive.
+    pub(super) domains: AtomicUsize,
     devices: Lock<Devices>,
 }
 
@@ -43,6 +45,12 @@ struct Devices {
 
 // SAFETY: device contexts and lists of them belong to no thread.
 unsafe impl Send for Devices {}
+
+impl Devices {
+    fn hollow_out(&self) {
+        self.adopted.iter().flat_map(|(_, fields)| fields).flatten().for_each(Adopted::hollow_out);
+    }
+}
 
 impl Library {
     /// Call it once in a process, and once more in each forked child. The error is a reason to log.
@@ -70,7 +78,7 @@ impl Library {
             // SAFETY: it has no preconditions. It fails only if the program has registered memory already.
             unsafe { (call.ibv_fork_init)() };
         }
-        Ok(Box::leak(Box::new(Self { call, copies_on_fork, devices: Lock::default() })))
+        Ok(Box::leak(Box::new(Self { call, copies_on_fork, domains: AtomicUsize::new(0), devices: Lock::default() })))
     }
 
     /// Opens the devices that have appeared and lets go of those that were removed. Returns how many there are.
@@ -105,14 +113,19 @@ impl Library {
     ///
     /// librdmacm does not close that one, and a software device's removal waits for its descriptors.
     pub fn let_go_of_all_devices(&self) {
-        self.devices.lock().adopted.iter().flat_map(|(_, fields)| fields).flatten().for_each(Adopted::hollow_out);
+        self.devices.lock().hollow_out();
     }
 
-    /// Whether the files of the open devices are gone from `/dev`. An empty list of devices does not prove that:
-    /// librdmacm reports the same when it is short of descriptors or memory.
-    pub fn were_all_devices_removed(&self) -> bool {
+    /// The same without a removal event. The devices' files must be gone from `/dev`, since librdmacm also lists
+    /// none when it is short of descriptors or memory.
+    pub fn let_go_of_vanished_devices(&self) {
+        let devices = self.devices.lock();
         let is_unlinked = |commands: &Adopted| fstat(commands).is_ok_and(|file| file.st_nlink == 0);
-        self.devices.lock().adopted.iter().all(|(_, [commands, _])| commands.as_ref().is_some_and(is_unlinked))
+        let are_gone = devices.adopted.iter().all(|(_, [commands, _])| commands.as_ref().is_some_and(is_unlinked));
+        // A datagram port needs them to destroy its queues, whose mappings hold the device too.
+        if are_gone && self.domains.load(Ordering::Acquire) == 0 {
+            devices.hollow_out();
+        }
     }
 
     /// The kernel refuses commands on RDMA files once the caller's credentials have changed, in any way.
