@@ -18,13 +18,14 @@ struct entry {
     const char *tags;
     void (*run_case)(void);
     void (*run_role)(char **);
+    bool has_failed;
 };
 
 static struct entry entries[MAX_ENTRIES];
 static size_t entry_count;
 static const char *running = "main";
 
-static const struct entry *find(const char *name, bool role)
+static struct entry *find(const char *name, bool role)
 {
     for (size_t i = 0; i < entry_count; i++)
         if (strcmp(entries[i].name, name) == 0 && (entries[i].run_role != NULL) == role)
@@ -130,9 +131,14 @@ static bool passes(const struct entry *entry)
     return ended && status == 0;
 }
 
-static const struct entry *require(const char *name, bool role)
+static void run(struct entry *entry)
 {
-    const struct entry *entry = find(name, role);
+    entry->has_failed |= !passes(entry);
+}
+
+static struct entry *require(const char *name, bool role)
+{
+    struct entry *entry = find(name, role);
     if (!entry) {
         fprintf(stderr, "no %s named %s\n", role ? "role" : "case", name);
         exit(EXIT_USAGE);
@@ -154,11 +160,19 @@ int main(int argc, char **argv)
         return EXIT_SUCCESS;
     }
 
-    int failures = 0;
     for (int i = 1; i < argc; i++)
-        failures += !passes(require(argv[i], false));
+        run(require(argv[i], false));
     for (size_t i = 0; argc == 1 && i < entry_count; i++)
         if (is_listed(&entries[i], NULL))
-            failures += !passes(&entries[i]);
-    return failures ? EXIT_FAILURE : EXIT_SUCCESS;
+            run(&entries[i]);
+
+    /* Once more at the end, since a report shows only that. */
+    int status = EXIT_SUCCESS;
+    for (size_t i = 0; i < entry_count; i++) {
+        if (entries[i].has_failed) {
+            printf("failed: %s\n", entries[i].name);
+            status = EXIT_FAILURE;
+        }
+    }
+    return status;
 }
