@@ -13,7 +13,8 @@ from support.suites import Suite
 DIFFERENTIAL, SEQUENCES, STRESS = Suite("differential"), Suite("sequences"), Suite("stress")
 NOBODY = 65534
 # The quick share always has these, since a promoted connection takes a way of its own through them.
-RACY = ["receive_on_a_replaced_descriptor_ends_at_a_signal"]
+RACY = ["receive_on_a_replaced_descriptor_ends_at_a_signal", "numbers_are_always_the_lowest_free"]
+SECOND_ADDRESS = "198.51.100.1"
 
 pytestmark = pytest.mark.usefixtures("roce")
 
@@ -132,16 +133,39 @@ def test_the_traffic_class_holds_both_ways(rdma_host, rdma_peer, guests, server_
     client.finish()
 
 
-def test_each_connection_uses_the_device_of_its_address(rdma_host, guests):
-    add = """ip link add second type dummy; ip address add 198.51.100.1/24 dev second
+def second_device(host):
+    add = f"""ip link add second type dummy; ip address add {SECOND_ADDRESS}/24 dev second
         ip link set second up; rdma link add rdma1 type rxe netdev second"""
+    return changed(host, add, "rdma link delete rdma1; ip link delete second")
+
+
+def test_each_connection_uses_the_device_of_its_address(rdma_host, guests):
     counter = "/sys/class/infiniband/{}/ports/1/hw_counters/rdma_recvs"
-    with changed(rdma_host, add, "rdma link delete rdma1; ip link delete second"):
+    with second_device(rdma_host):
         before = int(rdma_host.read(counter.format("rdma0")))
-        roles = ["--role", "devices", rdma_host.address, "198.51.100.1"]
+        roles = ["--role", "devices", rdma_host.address, SECOND_ADDRESS]
         SUITE.run(rdma_host, *roles, path="rdma", env=within_one_host(rdma_host))
         assert int(rdma_host.read(counter.format("rdma0"))) > before
         assert int(rdma_host.read(counter.format("rdma1"))) > 0
+
+
+def test_only_the_programs_threads_open_descriptors(rdma_host, guests):
+    """Any other thread would take the lowest free number from under the program, if only briefly.
+    A verb opens its descriptor in an ioctl, so that shows by its move to a high number."""
+    opening = "open,openat,socket,socketpair,eventfd2,epoll_create1,memfd_create,pipe2,dup"
+    calls = f"trace={opening},fcntl,close"
+    tracer = ["strace", "--seccomp-bpf", "-f", "-Y", "-o", "trace", "-e", calls]
+    settings = {"TEST_PATH": "rdma", "TEST_ADDRESS": rdma_host.address}
+    loader = ["env", *(f"{name}={value}" for name, value in within_one_host(rdma_host).items())]
+    program = rdma_host.start([*tracer, *loader, *role("late_device", SECOND_ADDRESS)], settings)
+    program.wait_for_output("promoted")
+    with second_device(rdma_host):
+        rdma_host.write("device-is-there", "")
+        program.finish()
+    ours = re.findall(r"<rsrs-\w+> (\w+\(.*)", rdma_host.read("trace"))
+    assert ours, "the trace does not name our threads"
+    harmless = r"close\(|fcntl\(\d{3,}, (F_DUPFD_CLOEXEC, \d{3,}|(?!F_DUPFD))"
+    assert [call for call in ours if not re.match(harmless, call)] == []
 
 
 def test_many_connections_stay_inside_half_of_memlock(rdma_host, rdma_peer, guests, full):

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use super::host::Host;
 use super::service::{Lease, Token};
@@ -35,6 +35,14 @@ impl Listener {
     pub fn set_options(&self, options: &Options) {
         if let Some(queue) = self.own() {
             *queue.options.lock() = options.clone();
+        }
+    }
+
+    /// The listener of a promotion answers a request only after this. Call it on one of the program's threads.
+    pub fn equip_caller(&self) -> Result<()> {
+        match self.own().is_some_and(|queue| queue.wants_channel.swap(false, Ordering::Relaxed)) {
+            true => self.lease.service.equip_caller(self.token),
+            false => Ok(()),
         }
     }
 
@@ -93,6 +101,7 @@ pub struct AcceptQueue {
     backlog: usize,
     options: Lock<Options>,
     arrivals: AtomicU64,
+    wants_channel: AtomicBool,
     observer: Arc<dyn Observer>,
 }
 
@@ -100,7 +109,15 @@ impl AcceptQueue {
     pub fn new(backlog: u32, options: &Options, observer: Arc<dyn Observer>) -> Self {
         let (ready, backlog) = (Lock::new(Some(VecDeque::new())), backlog.min(MAX_BACKLOG) as usize);
         let options = Lock::new(options.clone());
-        Self { ready, places: Arc::new(()), backlog, options, arrivals: AtomicU64::new(0), observer }
+        Self {
+            ready,
+            places: Arc::new(()),
+            backlog,
+            options,
+            arrivals: 0.into(),
+            wants_channel: false.into(),
+            observer,
+        }
     }
 
     pub fn options(&self) -> Options {
@@ -111,6 +128,10 @@ impl AcceptQueue {
     pub fn reserve(&self) -> Option<Place> {
         let taken = Arc::strong_count(&self.places) - 1;
         (taken <= self.backlog && self.observer.is_welcoming()).then(|| Place { _counted: self.places.clone() })
+    }
+
+    pub fn ask_for_channel(&self) {
+        self.wants_channel.store(true, Ordering::Relaxed);
     }
 
     pub fn push(&self, stream: Stream, place: Place) {

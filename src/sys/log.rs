@@ -1,6 +1,6 @@
 //! One line for each event, on stderr or in `RSRS_LOG_FILE`.
 
-use super::private::PrivateFd;
+use super::private::{self, PrivateFd};
 use super::{Fd, Result, kernel, process, signal};
 use once_cell::race::OnceBox;
 use rustix::fd::AsRawFd;
@@ -54,7 +54,7 @@ fn deliver(line: &str) {
         None => (STDERR, FIRST_STDERR.get().copied().flatten()),
     };
     // Another thread could replace the descriptor between the check and the write, but not a copy.
-    let copy = (!process::is_single_threaded()).then(|| io::fcntl_dupfd_cloexec(fd, 3).ok()).flatten();
+    let copy = (!process::is_single_threaded()).then(|| private::brief_copy(fd).ok()).flatten();
     let fd = copy.as_ref().map_or(fd, |copy| Fd(copy.as_raw_fd()));
     if identity.is_some_and(|identity| kernel::identity(fd) == Ok(identity)) {
         let _ = signal::without_write_signals(|| io::write(fd, line.as_bytes()));

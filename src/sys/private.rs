@@ -54,13 +54,26 @@ pub fn is_crowded() -> bool {
     probes.iter().filter(|probe| probe.revents == libc::POLLNVAL).count() < HEADROOM
 }
 
+/// Copies `fd` to a number well above `used`, if the limit leaves room for that.
+fn copy_above(fd: Fd, used: RawFd) -> Result<OwnedFd> {
+    let limit = limit();
+    let wanted = if used < 512 { LOW_FLOOR } else { HIGH_FLOOR.max(2 * used as u64) };
+    rustix::io::fcntl_dupfd_cloexec(fd, wanted.min(limit - limit / 4) as RawFd)
+}
+
+/// A copy that is closed again at once. It takes no lock, and spares the lowest free number if there is room.
+pub fn brief_copy(fd: Fd) -> Result<OwnedFd> {
+    let high = match HOMES.set_within(0..=RawFd::MAX).next_back() {
+        Some(highest) => rustix::io::fcntl_dupfd_cloexec(fd, highest),
+        None => copy_above(fd, 0),
+    };
+    high.or_else(|_| rustix::io::fcntl_dupfd_cloexec(fd, 3))
+}
+
 /// Moves the descriptor in `home` to a high number and records it there. Returns the old number.
 fn relocate(home: &AtomicI32) -> Result<OwnedFd> {
     let old = home.load(Acquire);
-    let limit = limit();
-    let wanted = if old < 512 { LOW_FLOOR } else { HIGH_FLOOR.max(2 * old as u64) };
-    let floor = wanted.min(limit - limit / 4) as RawFd;
-    let new = rustix::io::fcntl_dupfd_cloexec(Fd(old), floor)?;
+    let new = copy_above(Fd(old), old)?;
     let slot = HOMES.find_or_add(rustix::fd::AsRawFd::as_raw_fd(&new)).ok_or(Errno::NOMEM)?;
     slot.store(ptr::from_ref(home).cast_mut(), Release);
     home.store(new.into_raw_fd(), Release);

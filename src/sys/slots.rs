@@ -52,7 +52,7 @@ impl<T> Slots<T> {
     }
 
     /// The numbers in `range` whose slot is set, in order.
-    pub fn set_within(&self, range: RangeInclusive<RawFd>) -> impl Iterator<Item = RawFd> {
+    pub fn set_within(&self, range: RangeInclusive<RawFd>) -> impl DoubleEndedIterator<Item = RawFd> {
         let last = (self.end.load(Acquire) - 1).min(*range.end());
         (*range.start()..=last).filter(|&fd| self.is_set(fd))
     }

@@ -1,6 +1,6 @@
 //! The process's one event channel, and the handshakes that run on it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
@@ -17,7 +17,7 @@ use crate::rdma::protocol::{HELLO_SIZE, Hello, Mode};
 use crate::rdma::service::{Service, Token};
 use crate::rdma::transport::{Endpoint, Transport};
 use crate::sys::log::{debug, info};
-use crate::sys::verbs::{Event, EventChannel, EventKind, Id, Library, QueuePair};
+use crate::sys::verbs::{Event, EventChannel, EventKind, Id, Library, QueuePair, SpareChannel};
 use crate::sys::{Errno, Result, clock, kernel};
 
 /// Requests that the kernel holds until we look. The listener's own backlog is applied after that.
@@ -51,6 +51,19 @@ struct Listening {
     _id: Id,
     address: SocketAddr,
     queue: Arc<AcceptQueue>,
+    /// Waits for its channel. The kernel rejects it if it is dropped.
+    caller: Option<Caller>,
+}
+
+/// A connect request that has been checked and has its place in the backlog.
+struct Caller {
+    id: Arc<Id>,
+    token: Token,
+    facts: Facts,
+    hello: Hello,
+    queue: Arc<AcceptQueue>,
+    place: Place,
+    channel: Option<SpareChannel>,
 }
 
 struct Link {
@@ -61,7 +74,7 @@ struct Link {
 }
 
 enum Step {
-    Resolving,
+    Resolving(Option<SpareChannel>),
     Requested(Request),
     Accepted(Box<Transport>, Arc<AcceptQueue>, Place),
     Done,
@@ -72,6 +85,8 @@ pub struct Manager {
     channel: Arc<EventChannel>,
     pub pool: Pool,
     listeners: BTreeMap<Token, Listening>,
+    /// Callers that have got their channel.
+    equipped: VecDeque<Caller>,
     links: BTreeMap<Token, Link>,
 }
 
@@ -88,8 +103,8 @@ impl Manager {
             info!("rdma: not available: cannot open the connection manager: {error}");
             Errno::NODEV
         })?;
-        let (listeners, links) = (BTreeMap::new(), BTreeMap::new());
-        Ok(Self { library, channel: Arc::new(channel), pool: Pool::default(), listeners, links })
+        let (listeners, equipped, links) = Default::default();
+        Ok(Self { library, channel: Arc::new(channel), pool: Pool::default(), listeners, equipped, links })
     }
 
     pub fn channel(&self) -> BorrowedFd<'_> {
@@ -110,14 +125,14 @@ impl Manager {
     /// host must not hold. Linux gives `connect` ports of one parity, so diallers take the other.
     fn new_dialler(&self, token: Token, options: &Options, source: SocketAddr, remote: SocketAddr) -> Result<Id> {
         let spared = first_ephemeral_port().unwrap_or(remote.port()) % 2;
-        for _ in 0..MOST_PORT_DRAWS {
-            let id = self.new_id(token, options)?;
-            id.bind(source)?;
+        let draw = || self.new_id(token, options).and_then(|id| id.bind(source).map(|()| id));
+        for _ in 1..MOST_PORT_DRAWS {
+            let id = draw()?;
             if id.local_address().is_some_and(|local| local.port() % 2 != spared) {
                 return Ok(id);
             }
         }
-        self.new_id(token, options)
+        draw()
     }
 
     pub fn listen(&mut self, token: Token, address: SocketAddr, queue: Arc<AcceptQueue>) -> Result<()> {
@@ -128,7 +143,7 @@ impl Manager {
         }
         id.bind(unmapped(address))?;
         id.listen(KERNEL_BACKLOG)?;
-        self.listeners.insert(token, Listening { _id: id, address, queue });
+        self.listeners.insert(token, Listening { _id: id, address, queue, caller: None });
         Ok(())
     }
 
@@ -144,9 +159,11 @@ impl Manager {
             Some(source) => self.new_dialler(connection.token, &options, source, remote)?,
             None => self.new_id(connection.token, &options)?,
         });
+        // Only a dialler is on its device by now.
+        let channel = id.has_device().then(|| new_channel(&id)).transpose()?;
         id.resolve_address(source, remote, limit)?;
         connection.service.adopt(connection)?;
-        let link = Link { step: Step::Resolving, memory: None, id, connection: connection.clone() };
+        let link = Link { step: Step::Resolving(channel), memory: None, id, connection: connection.clone() };
         self.links.insert(connection.token, link);
         Ok(())
     }
@@ -154,7 +171,7 @@ impl Manager {
     /// The destination, if `token` is a connect of ours that is still under way.
     pub fn dialled(&self, token: Token) -> Option<SocketAddr> {
         let link = self.links.get(&token)?;
-        matches!(link.step, Step::Resolving | Step::Requested(_)).then(|| unmapped(link.connection.facts().peer))
+        matches!(link.step, Step::Resolving(_) | Step::Requested(_)).then(|| unmapped(link.connection.facts().peer))
     }
 
     pub fn forget(&mut self, token: Token) {
@@ -173,14 +190,16 @@ impl Manager {
 
     /// `None` if no event is waiting.
     pub fn handle_event(&mut self, service: &Arc<Service>) -> Option<Outcome> {
+        if let Some(caller) = self.equipped.pop_front() {
+            let id = caller.id.clone();
+            self.answer(service, caller).unwrap_or_else(|error| reject(&id, error));
+            return Some(Outcome::Nothing);
+        }
         let Event { token, kind, private_data } = self.channel.next_event()?;
         Some(match (kind, self.links.get_mut(&token)) {
             (EventKind::Request(id), _) => {
                 let id = Arc::new(id);
-                if let Err(error) = self.answer(service, token, &id, &private_data) {
-                    debug!("rdma: rejected a connect request: {error}");
-                    id.reject();
-                }
+                self.admit(service, token, &id, &private_data).unwrap_or_else(|error| reject(&id, error));
                 Outcome::Nothing
             }
             (EventKind::DeviceRemoved, link) => {
@@ -196,33 +215,69 @@ impl Manager {
         })
     }
 
-    fn answer(&mut self, service: &Arc<Service>, listener: Token, id: &Arc<Id>, private_data: &[u8]) -> Result<()> {
+    fn admit(&mut self, service: &Arc<Service>, listener: Token, id: &Arc<Id>, private_data: &[u8]) -> Result<()> {
         let token = service.new_token();
         id.set_token(token);
-        let Listening { address, queue, .. } = self.listeners.get(&listener).ok_or(Errno::CONNREFUSED)?;
+        let Listening { address, queue, caller: waiting, .. } =
+            self.listeners.get_mut(&listener).ok_or(Errno::CONNREFUSED)?;
         let (local, peer) = addresses(id, *address)?;
         let options = queue.options();
         let hello = decode(private_data, &options, peer)?;
         let place = queue.reserve().ok_or(Errno::NOBUFS)?;
-        let (endpoint, memory) = new_endpoint(id, &options, service, &mut self.pool)?;
-        let reply = encode(&endpoint, &options);
         let facts = Facts { local, peer, options };
+        let caller = Caller { id: id.clone(), token, facts, hello, queue: queue.clone(), place, channel: None };
+        // A direct listener completes connections whatever its program does. A promotion needs calls anyway.
+        if caller.facts.options.tie.is_none() {
+            return self.answer(service, caller);
+        }
+        *waiting = Some(caller);
+        queue.ask_for_channel();
+        Ok(())
+    }
+
+    /// Makes the channel that the listener's caller waits for. The service thread must then look for events.
+    pub fn equip_caller(&mut self, listener: Token) -> Result<()> {
+        if let Some(caller) = self.listeners.get_mut(&listener).and_then(|listening| listening.caller.take()) {
+            self.equipped.push_back(Caller { channel: Some(new_channel(&caller.id)?), ..caller });
+        }
+        Ok(())
+    }
+
+    fn answer(&mut self, service: &Arc<Service>, caller: Caller) -> Result<()> {
+        let Caller { id, token, facts, hello, queue, place, channel } = caller;
+        let (endpoint, memory) = new_endpoint(&id, channel, &facts.options, service, &mut self.pool)?;
+        let reply = encode(&endpoint, &facts.options);
         let connection = Connection::new(service, token, facts, clock::now() + KNOWN_HOST_LIMIT);
         let transport = Transport::new(endpoint.accepting(), hello, id.peer_answers_reads);
-        let step = Step::Accepted(Box::new(transport), queue.clone(), place);
+        let step = Step::Accepted(Box::new(transport), queue, place);
         self.links.insert(token, Link { step, memory: Some(memory), id: id.clone(), connection: connection.clone() });
         service.adopt(&connection).inspect_err(|_| self.forget(token))?;
         id.accept(&reply).inspect_err(|_| connection.close(true))
     }
 }
 
+fn reject(id: &Id, error: Errno) {
+    debug!("rdma: rejected a connect request: {error}");
+    id.reject();
+}
+
+fn new_channel(id: &Arc<Id>) -> Result<SpareChannel> {
+    SpareChannel::new(id).inspect_err(|error| info!("rdma: cannot make a completion channel: {error}"))
+}
+
 /// Whatever the device's error, it means a lack of resources here and says nothing about the peer.
-fn new_endpoint(id: &Arc<Id>, options: &Options, service: &Service, pool: &mut Pool) -> Result<(Endpoint, Taken)> {
+fn new_endpoint(
+    id: &Arc<Id>,
+    channel: Option<SpareChannel>,
+    options: &Options,
+    service: &Service,
+    pool: &mut Pool,
+) -> Result<(Endpoint, Taken)> {
     let (mode, mut taken) = (if id.is_iwarp() { Mode::Send } else { Mode::Immediate }, None);
     let endpoint = pool.max_queue(id, service).and_then(|max_queue| {
         Endpoint::new(options.sizes(max_queue), mode, |extent, capacity| {
             let block = &taken.insert(pool.take(id, extent)?).block;
-            Ok((block.memory.clone(), QueuePair::new(id, block, capacity)?))
+            Ok((block.memory.clone(), QueuePair::new(id, block, capacity, channel)?))
         })
     });
     match endpoint {
@@ -237,8 +292,8 @@ fn new_endpoint(id: &Arc<Id>, options: &Options, service: &Service, pool: &mut P
 
 impl Link {
     fn advance(&mut self, event: EventKind, private_data: &[u8], pool: &mut Pool) -> Result<Outcome> {
-        match (event, &self.step) {
-            (EventKind::AddressResolved, Step::Resolving) => {
+        match (event, &mut self.step) {
+            (EventKind::AddressResolved, Step::Resolving(_)) => {
                 if self.id.addresses().is_some_and(|(local, remote)| local.ip() == remote.ip()) {
                     self.connection.extend_connect(clock::now() + KNOWN_HOST_LIMIT);
                 }
@@ -247,9 +302,10 @@ impl Link {
                     None => self.id.resolve_route(KNOWN_HOST_LIMIT)?,
                 }
             }
-            (EventKind::RouteResolved, Step::Resolving) => {
+            (EventKind::RouteResolved, Step::Resolving(channel)) => {
                 let options = &self.connection.facts().options;
-                let (endpoint, memory) = new_endpoint(&self.id, options, &self.connection.service, pool)?;
+                let (endpoint, memory) =
+                    new_endpoint(&self.id, channel.take(), options, &self.connection.service, pool)?;
                 self.memory = Some(memory);
                 let hello = encode(&endpoint, options);
                 self.step = Step::Requested(Request::send(&self.id, endpoint, hello, &self.connection)?);
@@ -278,7 +334,7 @@ impl Link {
                 (Box::new(Transport::new(request.answered()?, hello, self.id.peer_answers_reads)), None)
             }
             Step::Accepted(transport, queue, place) => (transport, Some((queue, place))),
-            Step::Resolving => return Err(Errno::PROTO),
+            Step::Resolving(_) => return Err(Errno::PROTO),
             Step::Done => return Ok(Outcome::Nothing),
         };
         Ok(Outcome::Established { connection, transport, addresses, listener, lost })

@@ -68,11 +68,11 @@ impl Meeting {
         Ok(Self(Stage::Dialling(QueueLink { stream, _permit: permit, is_closing: false })))
     }
 
-    /// Whether `link` will succeed. An error ends the meeting.
-    pub fn is_ready(&self) -> Result<bool> {
+    /// Takes a step, on one of the program's threads. Returns whether `link` will succeed. An error ends the meeting.
+    pub fn advance(&self) -> Result<bool> {
         match &self.0 {
             Stage::Listening(listener, _) if listener.is_deaf() => Err(Errno::NODEV),
-            Stage::Listening(listener, _) => Ok(listener.pending() != 0),
+            Stage::Listening(listener, _) => listener.equip_caller().map(|()| listener.pending() != 0),
             Stage::Dialling(link) => match link.stream.status() {
                 Status::Failed(error) => Err(error),
                 status => Ok(status == Status::Connected),

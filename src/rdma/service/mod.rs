@@ -8,7 +8,7 @@ mod worker;
 use std::collections::BTreeMap;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::thread::{self, JoinHandle};
 
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
@@ -43,6 +43,8 @@ pub struct Service {
     wake: Uninherited,
     next_token: AtomicUsize,
     manager: Lock<Option<Manager>>,
+    /// The manager has work of which its channel will not tell.
+    is_manager_due: AtomicBool,
     agenda: Lock<Agenda>,
 }
 
@@ -84,7 +86,8 @@ impl Service {
         epoll::add(&epoll, &wake, EventData::new_u64(WAKE as u64), EventFlags::IN)?;
         let (next_token, agenda) =
             (AtomicUsize::new(MANAGER + 1), Lock::new(Agenda { leases: 1, ..Agenda::default() }));
-        let service = Arc::new(Self { host, epoll, wake, next_token, manager: Lock::new(None), agenda });
+        let (manager, is_manager_due) = (Lock::new(None), false.into());
+        let service = Arc::new(Self { host, epoll, wake, next_token, manager, is_manager_due, agenda });
         let worker = Worker::new(service.clone());
         let thread =
             signal::with_all_blocked(|| thread::Builder::new().name("rsrs-rdma".into()).spawn(|| worker.run()));
@@ -132,6 +135,12 @@ impl Service {
         if let Some(manager) = self.manager.lock().as_mut() {
             manager.forget(token);
         }
+    }
+
+    pub fn equip_caller(&self, listener: Token) -> Result<()> {
+        self.manager.lock().as_mut().map_or(Ok(()), |manager| manager.equip_caller(listener))?;
+        self.wake_for_manager();
+        Ok(())
     }
 
     /// Returns whether any was pinned.
@@ -185,6 +194,11 @@ impl Service {
 
     pub fn is_exiting_thread(&self) -> bool {
         self.agenda.lock().exiting_thread == Some(gettid())
+    }
+
+    fn wake_for_manager(&self) {
+        self.is_manager_due.store(true, Ordering::Release);
+        self.wake();
     }
 
     fn wake(&self) {

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::mem::MaybeUninit;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use rustix::event::{Timespec, epoll};
@@ -27,7 +28,6 @@ struct Timer {
 
 pub struct Worker {
     service: Arc<Service>,
-    has_events_left: bool,
     timers: BTreeMap<Token, Timer>,
     /// When the oldest pooled memory is to be freed.
     expiry: Option<Instant>,
@@ -35,7 +35,7 @@ pub struct Worker {
 
 impl Worker {
     pub fn new(service: Arc<Service>) -> Self {
-        Self { service, has_events_left: false, timers: BTreeMap::new(), expiry: None }
+        Self { service, timers: BTreeMap::new(), expiry: None }
     }
 
     pub fn run(mut self) {
@@ -43,7 +43,7 @@ impl Worker {
             let mut due = self.wait();
             let _at_work = AT_WORK.lock();
             // First, so that an answer that has arrived beats its deadline.
-            if std::mem::take(&mut self.has_events_left) || due.contains(&MANAGER) {
+            if self.service.is_manager_due.swap(false, Ordering::Acquire) || due.contains(&MANAGER) {
                 self.handle_connection_events();
                 self.expire_pool();
             }
@@ -148,7 +148,6 @@ impl Worker {
                 }
             }
         }
-        self.has_events_left = true;
-        self.service.wake();
+        self.service.wake_for_manager();
     }
 }

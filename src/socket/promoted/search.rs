@@ -171,7 +171,7 @@ impl State {
         }
         let (role, addresses) = (if self.is_connector { Role::Listener } else { Role::Dialler }, promoted.addresses);
         (inner.fd, inner.search.last_step) = (fd, clock::now());
-        match inner.search.meeting.as_ref().map(Meeting::is_ready) {
+        match inner.search.meeting.as_ref().map(Meeting::advance) {
             Some(Ok(false)) => {}
             Some(Ok(true)) => {
                 if let Err(error) = self.engage(socket, fd, promoted, inner, role) {

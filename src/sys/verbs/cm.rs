@@ -187,6 +187,10 @@ impl Id {
         if id.shares_device(self) { Ok(id) } else { Err(Errno::NODEV) }
     }
 
+    pub fn has_device(&self) -> bool {
+        self.context().is_some()
+    }
+
     pub fn shares_device(&self, other: &Self) -> bool {
         self.context() == other.context()
     }
@@ -290,7 +294,8 @@ impl Id {
     pub fn bind(&self, address: SocketAddr) -> Result<(), Errno> {
         let mut address = self.address(address);
         // SAFETY: the id is alive and the address is complete for its family.
-        self.with(|call, id| check(unsafe { (call.rdma_bind_addr)(id, address.as_mut_ptr()) }))
+        self.with(|call, id| check(unsafe { (call.rdma_bind_addr)(id, address.as_mut_ptr()) }))?;
+        self.context().map_or(Ok(()), |context| self.library().adopt_device(context))
     }
 
     pub fn listen(&self, backlog: u16) -> Result<(), Errno> {
@@ -306,10 +311,23 @@ impl Id {
         self.with(|call, id| check(unsafe { (call.rdma_resolve_addr)(id, local, remote, limit) }))
     }
 
+    /// Leaves it to the kernel, which asks `ibacm` if that runs.
+    ///
+    /// librdmacm would ask the daemon itself, blocking, over a socket whose number it keeps where we cannot change it.
+    /// Once the program had reused that number, the questions would go into its file. No option prevents this, but
+    /// iWARP is exempt, and the transport is all that the call reads of the device. So it is shown one of that kind.
     pub fn resolve_route(&self, limit: Duration) -> Result<(), Errno> {
-        self.context().ok_or(Errno::NODEV)?;
-        // SAFETY: the id is alive and has a device.
-        self.with(|call, id| check(unsafe { (call.rdma_resolve_route)(id, limit.as_millis() as c_int) }))
+        let context = self.context().ok_or(Errno::NODEV)?;
+        // SAFETY: the id is alive and keeps its context and device alive, and both are plain data. The lock keeps
+        // other calls from the id until it has its own context back.
+        self.with(|call, id| unsafe {
+            let mut device = ibv_device { transport_type: IBV_TRANSPORT_IWARP, ..(*context.as_ptr()).device.read() };
+            let mut stand_in = ibv_context { device: &mut device, ..std::mem::zeroed() };
+            (*id).verbs = &mut stand_in;
+            let result = check((call.rdma_resolve_route)(id, limit.as_millis() as c_int));
+            (*id).verbs = context.as_ptr();
+            result
+        })
     }
 
     pub fn connect(&self, private_data: &[u8]) -> Result<(), Errno> {

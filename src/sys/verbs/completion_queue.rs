@@ -4,69 +4,35 @@
 
 use std::ffi::{CStr, c_int};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::BorrowedFd;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
-use rustix::io::{Errno, ioctl_fionbio};
+use rustix::io::Errno;
 
-use super::declarations::{IBV_WC_SUCCESS, IBV_WC_WITH_IMM, ibv_comp_channel, ibv_context_ops, ibv_cq, ibv_wc};
-use super::descriptor::Adopted;
+use super::completion_channel::{Channel, SpareChannel};
+use super::declarations::{IBV_WC_SUCCESS, IBV_WC_WITH_IMM, ibv_context_ops, ibv_cq, ibv_wc};
 use super::{BATCH, Completion, Domain, check, created};
-use crate::sys::Fd;
-
-struct Channel {
-    raw: NonNull<ibv_comp_channel>,
-    field: Option<Adopted>,
-    domain: Arc<Domain>,
-}
-
-impl Channel {
-    fn new(domain: &Arc<Domain>) -> Result<Self, Errno> {
-        // SAFETY: the domain's context is open.
-        let raw = created(unsafe { (domain.library.call.ibv_create_comp_channel)(domain.context.as_ptr()) })?;
-        let mut channel = Self { raw, field: None, domain: domain.clone() };
-        // SAFETY: the field lives until `drop`, which ends the adoption first.
-        channel.field = Some(unsafe { Adopted::new(&raw mut (*raw.as_ptr()).fd) }?);
-        ioctl_fionbio(channel.fd(), true)?;
-        Ok(channel)
-    }
-
-    fn fd(&self) -> BorrowedFd<'_> {
-        self.field.as_ref().map_or(Fd(-1).as_fd(), Adopted::as_fd)
-    }
-}
-
-impl Drop for Channel {
-    fn drop(&mut self) {
-        self.field = None;
-        // SAFETY: the queue that used the channel is not used again. If a removed adapter has refused to
-        // destroy that, the channel stays allocated, with a descriptor that nobody else will close.
-        unsafe {
-            if (self.domain.library.call.ibv_destroy_comp_channel)(self.raw.as_ptr()) == libc::EBUSY {
-                rustix::io::close(self.raw.as_ref().fd);
-            }
-        }
-    }
-}
 
 pub(super) struct CompletionQueue {
     pub raw: NonNull<ibv_cq>,
     channel: Channel,
+    domain: Arc<Domain>,
 }
 
 impl CompletionQueue {
-    pub fn new(domain: &Arc<Domain>, entries: u32) -> Result<Self, Errno> {
-        let channel = Channel::new(domain)?;
+    pub fn new(domain: &Arc<Domain>, entries: u32, spare: Option<SpareChannel>) -> Result<Self, Errno> {
+        // SAFETY: the queue holds the domain, and drops it after the channel.
+        let channel = unsafe { Channel::new(domain, spare) }?;
         let (create, context) = (domain.library.call.ibv_create_cq, domain.context.as_ptr());
         // SAFETY: the context is open and the channel belongs to it.
         let raw = created(unsafe { create(context, entries as c_int, ptr::null_mut(), channel.raw.as_ptr(), 0) })?;
-        Ok(Self { raw, channel })
+        Ok(Self { raw, channel, domain: domain.clone() })
     }
 
     pub fn operations(&self) -> &ibv_context_ops {
         // SAFETY: the context outlives the queue, and its table never changes.
-        unsafe { &(*self.channel.domain.context.as_ptr()).ops }
+        unsafe { &(*self.domain.context.as_ptr()).ops }
     }
 
     pub fn fd(&self) -> BorrowedFd<'_> {
@@ -95,13 +61,13 @@ impl CompletionQueue {
 
     fn describe(&self, failed: &ibv_wc) -> &'static str {
         // SAFETY: it returns a string constant for any status, and the library is never unloaded.
-        let text = unsafe { CStr::from_ptr((self.channel.domain.library.call.ibv_wc_status_str)(failed.status)) };
+        let text = unsafe { CStr::from_ptr((self.domain.library.call.ibv_wc_status_str)(failed.status)) };
         text.to_str().unwrap_or_default()
     }
 
     /// Takes one event from the channel, if it holds any.
     pub fn take_event(&mut self) -> bool {
-        let call = &self.channel.domain.library.call;
+        let call = &self.domain.library.call;
         let (mut queue, mut context) = (ptr::null_mut(), ptr::null_mut());
         // SAFETY: the channel is alive and non-blocking, and the outputs are writable.
         let taken = unsafe { (call.ibv_get_cq_event)(self.channel.raw.as_ptr(), &mut queue, &mut context) } == 0;
@@ -122,6 +88,6 @@ impl CompletionQueue {
 impl Drop for CompletionQueue {
     fn drop(&mut self) {
         // SAFETY: its queue pair is gone, and every event was acknowledged.
-        unsafe { (self.channel.domain.library.call.ibv_destroy_cq)(self.raw.as_ptr()) };
+        unsafe { (self.domain.library.call.ibv_destroy_cq)(self.raw.as_ptr()) };
     }
 }

@@ -59,7 +59,7 @@ impl DatagramQueuePair {
         let id = Arc::new(id);
         let domain = Domain::new(&id)?;
         let region = Region::new(&domain, memory, 0..memory.span().len(), IBV_ACCESS_LOCAL_WRITE)?;
-        let completions = CompletionQueue::new(&domain, sends + receives)?;
+        let completions = CompletionQueue::new(&domain, sends + receives, None)?;
         let mut attributes = ibv_qp_init_attr {
             qp_context: ptr::null_mut(),
             send_cq: completions.raw.as_ptr(),

@@ -45,9 +45,7 @@ impl Domain {
     /// A new domain on the device that `id` is bound to.
     pub fn new(id: &Arc<Id>) -> Result<Arc<Self>, Errno> {
         let (library, context) = (id.library(), id.context().ok_or(Errno::NODEV)?);
-        if !library.knows(context.as_ptr()) {
-            library.refresh_devices()?;
-        }
+        library.adopt_device(context)?;
         // SAFETY: the id keeps the context open.
         let raw = created(unsafe { (library.call.ibv_alloc_pd)(context.as_ptr()) })?;
         library.domains.fetch_add(1, Ordering::Relaxed);

@@ -135,8 +135,10 @@ impl Library {
         commands.is_some_and(|commands| rustix::io::write(commands, &[]) == Err(Errno::ACCESS))
     }
 
-    pub(super) fn knows(&self, context: *mut ibv_context) -> bool {
-        self.devices.lock().adopted.iter().any(|(known, _)| *known == context)
+    /// librdmacm opens a new device by itself when an id comes to lie on it.
+    pub(super) fn adopt_device(&self, context: NonNull<ibv_context>) -> Result<(), Errno> {
+        let is_known = self.devices.lock().adopted.iter().any(|(known, _)| *known == context.as_ptr());
+        if is_known { Ok(()) } else { self.refresh_devices().map(drop) }
     }
 }
 

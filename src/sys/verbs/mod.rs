@@ -4,6 +4,7 @@ mod block;
 #[cfg(all(test, feature = "check-declarations"))]
 mod check;
 mod cm;
+mod completion_channel;
 mod completion_queue;
 mod datagram;
 mod declarations;
@@ -23,6 +24,7 @@ use std::ptr::NonNull;
 
 pub use block::{Block, Extent};
 pub use cm::{Event, EventChannel, EventKind, Id};
+pub use completion_channel::SpareChannel;
 pub use datagram::{AddressHandle, DatagramQueuePair};
 pub use descriptor::{Uninherited, close_inherited};
 use domain::Domain;

@@ -12,7 +12,9 @@ use rustix::io::Errno;
 use super::completion_queue::CompletionQueue;
 use super::declarations::*;
 use super::loan::{Exposure, Loan};
-use super::{BATCH, Block, Capacity, Completion, Id, Operation, ReceiveRequest, Remote, SendRequest, check};
+use super::{
+    BATCH, Block, Capacity, Completion, Id, Operation, ReceiveRequest, Remote, SendRequest, SpareChannel, check,
+};
 
 pub struct QueuePair {
     raw: NonNull<ibv_qp>,
@@ -29,9 +31,14 @@ unsafe impl Send for QueuePair {}
 
 impl QueuePair {
     /// `block` must be on the id's device, and have no other queue pair.
-    pub fn new(id: &Arc<Id>, block: &Arc<Block>, capacity: Capacity) -> Result<Self, Errno> {
+    pub fn new(
+        id: &Arc<Id>,
+        block: &Arc<Block>,
+        capacity: Capacity,
+        spare: Option<SpareChannel>,
+    ) -> Result<Self, Errno> {
         let domain = &block.local.domain;
-        let completions = CompletionQueue::new(domain, capacity.sends + capacity.receives)?;
+        let completions = CompletionQueue::new(domain, capacity.sends + capacity.receives, spare)?;
         let create = |inline| {
             let mut attributes = ibv_qp_init_attr {
                 qp_context: ptr::null_mut(),

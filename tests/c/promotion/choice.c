@@ -60,6 +60,26 @@ ROLE(devices)
     warm_up_together(pairs, 2);
 }
 
+/* late_device ADDRESS: that address gets its device while a connection is on another one. */
+ROLE(late_device)
+{
+    struct pair pairs[2] = {pair_fast()};
+    CHECK_OK(puts("promoted"));
+    CHECK_OK(fflush(stdout));
+    while (access("device-is-there", F_OK) < 0)
+        round_trip(&pairs[0]);
+    CHECK_OK(setenv("TEST_ADDRESS", arguments[0], true));
+    pairs[1] = pair_connect();
+    int next = CHECK_OK(dup(STDERR_FILENO));
+    CHECK_OK(close(next));
+    while (path_fast_received(pairs[1].client.fd) == 0) {
+        round_trip(&pairs[1]);
+        CHECK_EQ(dup(STDERR_FILENO), next);
+        CHECK_OK(close(next));
+    }
+    warm_up_together(pairs, 2);
+}
+
 CASE(cold_connection_pins_nothing_and_a_promoted_one_little)
 {
     struct pair pair = pair_connect();

@@ -1,4 +1,5 @@
 /* A third party dials the promotion listener of a connection whose real peer stays on TCP. */
+#include <pthread.h>
 #include <rdma/rdma_cma.h>
 
 #include "promotion.h"
@@ -45,23 +46,39 @@ static void open_queue_pair(struct address *listener)
         CHECK_EQ(ibv_post_recv(stranger.id->qp, &(struct ibv_recv_wr){0}, &(struct ibv_recv_wr *){0}), 0);
 }
 
-/* Returns whether the listener took the request. */
-static bool dial(const struct pair *pair, uint8_t mark, int port_error)
+static struct request prepare_request(const struct pair *pair, uint8_t mark, int port_error)
 {
     struct address own = {.length = sizeof own.storage}, peer = own;
     CHECK_OK(getsockname(pair->client.fd, SOCKADDR(&own), &own.length));
     CHECK_OK(getpeername(pair->client.fd, SOCKADDR(&peer), &peer.length));
     open_queue_pair(&own);
     uint16_t port = ntohs(((struct sockaddr_in *)&peer.storage)->sin_port) + port_error;
-    struct request request = {
+    return (struct request){
         .mark = mark, .credits = htons(RECEIVES), .version = 1, .port = {port >> 8, port & 0xff},
         .slots = describe(stranger.slots, 8), .first = describe(stranger.ring, RING),
     };
+}
+
+/* Returns the request if the listener took it. */
+static void *send_request(void *request)
+{
     struct rdma_conn_param parameters = {
-        .private_data = &request, .private_data_len = sizeof request,
+        .private_data = request, .private_data_len = sizeof(struct request),
         .retry_count = 7, .rnr_retry_count = 7,
     };
-    if (rdma_connect(stranger.id, &parameters) < 0)
+    return rdma_connect(stranger.id, &parameters) == 0 ? request : NULL;
+}
+
+/* Returns whether the listener took the request, which it does only while its connection is busy. */
+static bool dial(struct pair *pair, uint8_t mark, int port_error)
+{
+    struct request request = prepare_request(pair, mark, port_error);
+    pthread_t thread;
+    void *taken;
+    CHECK_EQ(pthread_create(&thread, NULL, send_request, &request), 0);
+    while (pthread_tryjoin_np(thread, &taken) == EBUSY)
+        round_trip(pair);
+    if (!taken)
         return false;
     const struct request *reply = stranger.id->event->param.conn.private_data;
     stranger.target = (struct buffer){be64toh(reply->first.address), ntohl(reply->first.key), 0};
@@ -128,6 +145,20 @@ CASE(stranger_without_a_token_gets_nothing)
     CHECK(!dial(&pair, 1, 0));
     CHECK(!dial(&pair, 0xd0, 1));
     CHECK(dial(&pair, 0xd0, 0));
+    expect_undisturbed(&pair);
+}
+
+CASE(request_is_refused_once_the_connection_has_gone_idle)
+{
+    struct pair pair = listening_pair();
+    struct request request = prepare_request(&pair, 0xd0, 0);
+    long pinned = pinned_kib();
+    CHECK(!send_request(&request));
+    CHECK_EQ(stranger.id->event->event, RDMA_CM_EVENT_REJECTED);
+    CHECK_EQ(pinned_kib(), pinned);
+    do
+        keep_busy(&pair);
+    while (!dial(&pair, 0xd0, 0));
     expect_undisturbed(&pair);
 }
 

@@ -81,7 +81,7 @@ impl Link {
         let register = || {
             let block = Arc::new(Block::new(id, Extent { length: REPLY + size, exposed: UNUSED.end })?);
             let (own, open) = (block.memory.clone(), Arc::new(Mapping::private(2 * size)?));
-            let queue_pair = QueuePair::new(id, &block, CAPACITY)?;
+            let queue_pair = QueuePair::new(id, &block, CAPACITY, None)?;
             let readable = Readable::new(&queue_pair, &open)?;
             Ok(Self { queue_pair, readable, own, open, size, arrivals: VecDeque::new() })
         };
