@@ -13,7 +13,12 @@ from support.suites import Suite
 DIFFERENTIAL, SEQUENCES, STRESS = Suite("differential"), Suite("sequences"), Suite("stress")
 NOBODY = 65534
 # The quick share always has these, since a promoted connection takes a way of its own through them.
-RACY = ["receive_on_a_replaced_descriptor_ends_at_a_signal", "numbers_are_always_the_lowest_free"]
+RACY = [
+    "helper_does_not_undo_a_removal_from_its_parents_set",
+    "numbers_are_always_the_lowest_free",
+    "parent_removes_a_registration_after_its_helper_took_over",
+    "receive_on_a_replaced_descriptor_ends_at_a_signal",
+]
 SECOND_ADDRESS = "198.51.100.1"
 
 pytestmark = pytest.mark.usefixtures("roce")
@@ -41,6 +46,11 @@ def test_generated_sequences(rdma_host, full):
     seeds = ["--role", "seeds", 0, 1000 if full else 20]
     output = SEQUENCES.run(rdma_host, *seeds, path="rdma", env=env, timeout=LONG)
     assert int(re.search(r"fast path: (\d+) sequences", output)[1]) > 0
+
+
+def test_named_sequences(rdma_host):
+    env = within_one_host(rdma_host, RSRS_PROMOTE_AFTER=0)
+    SEQUENCES.run(rdma_host, *SEQUENCES.cases, path="rdma", env=env, timeout=LONG)
 
 
 @pytest.mark.parametrize("gate", ["always", "shared"])

@@ -276,6 +276,16 @@ impl Socket {
         self.state.lock().share.iter().for_each(|share| share.note_epoll_edit());
     }
 
+    /// As of the last call on the socket.
+    pub fn has_other_holders(&self) -> bool {
+        self.state.lock().share.is_some()
+    }
+
+    /// Whether its TCP stream may hold headers of a promotion.
+    pub fn is_engaged(&self) -> bool {
+        self.engaged().is_some()
+    }
+
     pub fn entry_in(&self, watcher: &dyn Watcher, fd: Fd) -> Option<u32> {
         let state = self.state.lock();
         state.registrations.iter().find(|known| known.fd == fd && known.belongs_to(watcher)).map(|known| known.entry)

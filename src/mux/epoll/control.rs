@@ -114,6 +114,7 @@ impl Entries {
         // Edges and exclusive wake-ups belong to the moment of the call, so those cannot wait.
         let is_timeless =
             |interest: Option<Interest>| interest.is_none_or(|interest| !interest.has(EPOLLET | EPOLLEXCLUSIVE));
+        self.note_use();
         let mut known = socket.entry_in(&**set, fd);
         if let Some(id) = known.filter(|_| operation == EPOLL_CTL_ADD && !is_timeless(wanted)) {
             self.sync_one(set, id);

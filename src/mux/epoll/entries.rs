@@ -4,7 +4,7 @@ use super::entry::{Entry, Interest, Trigger};
 use super::{Set, inbox};
 use crate::mux::pace::Pace;
 use crate::socket::Socket;
-use crate::socket::readiness::{Kernel, Outlook};
+use crate::socket::readiness::{Kernel, Outlook, Purpose};
 use crate::sys::{Errno, Fd, kernel};
 use crate::wait::spin::Habit;
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD};
@@ -42,6 +42,9 @@ pub struct Entries {
     pub nested: Vec<Weak<Set>>,
     pub has_been_active: bool,
     pub has_been_forked: bool,
+    /// A forked child has not used the set yet, and so adds nothing to it. Its parent may since have removed a
+    /// registration, and freed what that points to.
+    pub is_borrowed: bool,
     pub has_rdma: bool,
     pub batch: u32,
     /// Where the next report starts among the active entries.
@@ -63,6 +66,7 @@ impl Entries {
             nested: Vec::new(),
             has_been_active: false,
             has_been_forked: false,
+            is_borrowed: false,
             has_rdma: false,
             batch: 0,
             turn: 0,
@@ -175,7 +179,7 @@ impl Entries {
         let Some(entry) = self.get(id) else { return };
         let is_replaced = entry.outlook.kernel == Kernel::Replaced;
         let wake_fd = entry.socket.wake_fd().filter(|&fd| is_replaced && entry.keys[1] != Some(inbox::token(fd)));
-        if std::mem::replace(&mut entry.is_replaced, is_replaced) != is_replaced {
+        if std::mem::replace(&mut entry.is_replaced, is_replaced) != is_replaced || entry.is_doubtful {
             self.mark_dirty(id);
             self.pace.hurry();
         }
@@ -207,15 +211,25 @@ impl Entries {
     }
 
     pub fn sync_one(&mut self, set: &Set, id: u32) {
-        let set_fd = self.fd();
+        let (set_fd, is_borrowed) = (self.fd(), self.is_borrowed);
         let Some(entry) = self.get(id) else { return };
         entry.is_dirty = false;
+        if is_borrowed && entry.in_kernel.is_none() {
+            return;
+        }
         let desired = match entry.trigger {
             _ if entry.is_replaced || entry.is_suspended => None,
             Trigger::Armed => entry.wanted,
             Trigger::SpentInKernel => entry.wanted.and(entry.in_kernel),
             Trigger::SpentByUs => None,
         };
+        // While both hold the socket, the other process finds it replaced for as long as this one does.
+        if entry.is_doubtful && (!entry.is_replaced || entry.wanted.is_none() || !entry.socket.has_other_holders()) {
+            entry.is_doubtful = false;
+            if entry.socket.has_descriptor(entry.fd) {
+                let _ = kernel::epoll_control(set_fd, EPOLL_CTL_DEL, entry.fd, 0, 0);
+            }
+        }
         let operation = match (entry.in_kernel, desired) {
             (None, Some(_)) => Some(EPOLL_CTL_ADD),
             (Some(_), None) => Some(EPOLL_CTL_DEL),
@@ -225,7 +239,9 @@ impl Entries {
         // A registration outlives its number while a duplicate is open, but cannot be named.
         if let Some(operation) = operation.filter(|_| entry.socket.has_descriptor(entry.fd)) {
             let Interest { events, data } = desired.unwrap_or_default();
-            if let Err(error) = kernel::epoll_control(set_fd, operation, entry.fd, events, data) {
+            if let Err(error) = kernel::epoll_control(set_fd, operation, entry.fd, events, data)
+                && !is_borrowed
+            {
                 crate::sys::log::warn!("epoll set {}: cannot update descriptor {}: {error}", set_fd.0, entry.fd.0);
             }
             entry.in_kernel = desired;
@@ -233,6 +249,34 @@ impl Entries {
         entry.must_modify = false;
         if entry.wanted.is_none() {
             self.remove(set, id);
+        }
+    }
+
+    /// Both processes must start from the same view. One that later took a promoted socket out of the kernel's set
+    /// would leave the other waiting on a registration that is gone.
+    pub fn prepare_fork(&mut self, set: &Set) {
+        for id in 0..self.slots.len() as u32 {
+            if self.get(id).is_some_and(|entry| entry.is_replaced || entry.socket.is_engaged()) {
+                self.observe(id, |socket, fd, interest| socket.examine(fd, interest, Purpose::Glance));
+            }
+        }
+        self.sync(set);
+        for entry in self.slots.iter_mut().flatten() {
+            entry.is_doubtful |= entry.is_replaced && entry.socket.is_engaged();
+        }
+        self.has_been_forked = true;
+    }
+
+    /// The program uses the set, so what `is_borrowed` has held back is due.
+    #[inline(always)]
+    pub fn note_use(&mut self) {
+        if self.is_borrowed {
+            self.is_borrowed = false;
+            for id in 0..self.slots.len() as u32 {
+                if self.get(id).is_some_and(|entry| entry.in_kernel.is_none()) {
+                    self.mark_dirty(id);
+                }
+            }
         }
     }
 

@@ -47,6 +47,8 @@ pub struct Entry {
     pub must_modify: bool,
     /// The kernel socket must not be registered: it is a placeholder, or about to be exchanged.
     pub is_replaced: bool,
+    /// It was replaced at a fork, so the other process may have registered it again.
+    pub is_doubtful: bool,
     pub is_suspended: bool,
     /// What the socket has been told. A postponed change never withdraws it.
     pub has_asked_for_input: bool,
@@ -117,6 +119,7 @@ impl Entry {
             trigger: Trigger::Armed,
             must_modify: false,
             is_replaced: false,
+            is_doubtful: false,
             is_suspended: false,
             has_asked_for_input: false,
             changes_plainly: false,

@@ -93,8 +93,7 @@ pub(super) fn sync(sets: &[Handle<Arc<Set>>]) {
 }
 
 pub(super) fn prepare_fork(sets: &[Handle<Arc<Set>>]) {
-    sync(sets);
-    sets.iter().for_each(|set| set.entries.lock().has_been_forked = true);
+    sets.iter().for_each(|set| set.entries.lock().prepare_fork(set));
 }
 
 /// Stops following the sets that have no sockets of ours.
@@ -115,7 +114,10 @@ pub(super) fn hold_inbox(set: &Handle<Arc<Set>>) -> Box<dyn Any> {
 }
 
 pub(super) fn reset_in_child() {
-    SETS.objects().iter().for_each(|set| set.inbox.forget_sleepers());
+    for set in SETS.objects() {
+        set.inbox.forget_sleepers();
+        set.entries.lock().is_borrowed = true;
+    }
 }
 
 impl Set {
@@ -125,6 +127,7 @@ impl Set {
         self.inbox.expose();
         self.refresh_nested();
         let mut entries = self.entries.lock();
+        entries.note_use();
         if is_news {
             entries.slots.iter().flatten().for_each(|entry| entry.socket.keep_off_rdma(entry.fd));
         }
@@ -165,7 +168,11 @@ impl Watcher for Set {
 
     fn set_suspended(&self, entry: u32, socket: &Socket, suspended: bool) {
         let mut entries = self.entries.lock();
+        let is_parents = entries.is_borrowed && socket.has_other_holders();
         if let Some(found) = entries.find(entry, socket) {
+            if suspended && is_parents {
+                found.in_kernel = None;
+            }
             found.is_suspended = suspended;
             if found.is_replaced && !suspended {
                 entries.observe(entry, |socket, fd, interest| socket.examine(fd, interest, Purpose::Glance));

@@ -61,6 +61,7 @@ pub fn wait(
     loop {
         let (mut entries, now) = (set.entries.lock(), Ticks::now());
         entries.batch = entries.batch.wrapping_add(1);
+        entries.note_use();
         entries.collect_mail(set);
         // A failed try to open a lane leaves mail, which would keep an expired wait going round.
         let purpose = if is_last_look { Purpose::Glance } else { vigil.purpose(entries.habit, Purpose::Watch) };

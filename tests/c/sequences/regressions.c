@@ -22,3 +22,12 @@ REGRESSION(hand_over_after_the_sender_has_closed, "promote a; send a size=10; cl
 REGRESSION(child_makes_the_socket_blocking,
            "write a size=1; drain b; read b size=1; fork a size=1; sendmsg b size=1 wait; "
            "concurrent a size=1")
+REGRESSION(registration_outlives_a_childs_wait,
+           "epoll_level a; promote a; send b size=10; settle a; fork a size=1; epoll_wait a; "
+           "drain a; send b size=1; settle a; epoll_wait a wait; epoll_oneshot a")
+REGRESSION(registration_is_made_anew_after_a_childs_wait,
+           "epoll_level a; promote a; epoll_wait a; fork a size=1; epoll_wait a; epoll_delete a; "
+           "send b size=1; settle a; epoll_wait a; epoll_edge a; epoll_wait a wait")
+REGRESSION(registration_reports_once_after_a_childs_wait,
+           "epoll_level a; promote a; epoll_wait a; fork a size=1; epoll_wait a; promote a; "
+           "send b size=600000; settle a; epoll_wait a wait; drain a; epoll_wait a")
