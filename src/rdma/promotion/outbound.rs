@@ -34,6 +34,8 @@ pub struct Outbound {
     ration: u64,
     /// The link has stopped delivering, without having failed.
     pub is_stalled: bool,
+    /// TCP has had some traffic since the peer's `End`.
+    pub has_asked_if_closed: bool,
 }
 
 impl Outbound {

@@ -202,7 +202,12 @@ impl<L: Link> Session<L> {
             return self.outbound.write_plain(tcp, source, room).map(|_| false);
         }
         let (outbound, link) = self.output();
-        outbound.send(tcp, link, source)
+        let is_fast = outbound.send(tcp, link, source)?;
+        // The peer may have closed, and the link not have said so yet. Only its kernel answers with a reset.
+        if is_fast && self.inbound.is_plain() && !std::mem::replace(&mut self.outbound.has_asked_if_closed, true) {
+            self.exercise_tcp(tcp);
+        }
+        Ok(is_fast)
     }
 
     pub fn is_writable(&mut self, tcp: &mut impl Tcp) -> bool {

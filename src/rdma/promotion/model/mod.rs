@@ -150,6 +150,22 @@ fn a_listener_with_a_traffic_class_has_the_dialler_call_again() {
 }
 
 #[test]
+fn a_send_after_the_peers_close_reaches_its_kernel_although_the_link_lags() {
+    let mut world = promoted();
+    world.ends[0].goal += 1;
+    settle(&mut world);
+    world.step(1, Close).unwrap();
+    for _ in 0..4 {
+        world.step(1, TcpArrives).unwrap();
+        world.step(0, Receive);
+    }
+    assert!(world.ends[0].session.is_promoted() && world.ends[0].tcp.flight.is_empty());
+    world.ends[0].goal += 1;
+    world.step(0, Send).unwrap();
+    assert!(!world.ends[0].tcp.flight.is_empty());
+}
+
+#[test]
 fn a_demoted_connection_is_promoted_again() {
     explore(promoted(), [2, 0], &[Leave, Relink], 3);
 }
