@@ -162,7 +162,7 @@ def test_each_connection_uses_the_device_of_its_address(rdma_host, guests):
 def test_only_the_programs_threads_open_descriptors(rdma_host, guests):
     """Any other thread would take the lowest free number from under the program, if only briefly.
     A verb opens its descriptor in an ioctl, so that shows by its move to a high number."""
-    opening = "open,openat,socket,socketpair,eventfd2,epoll_create1,memfd_create,pipe2,dup"
+    opening = "open,openat,socket,socketpair,eventfd2,epoll_create1,memfd_create,pidfd_open,dup"
     calls = f"trace={opening},fcntl,close"
     tracer = ["strace", "--seccomp-bpf", "-f", "-Y", "-o", "trace", "-e", calls]
     settings = {"TEST_PATH": "rdma", "TEST_ADDRESS": rdma_host.address}

@@ -54,7 +54,7 @@ impl Listener {
         self.own().map_or(0, AcceptQueue::len)
     }
 
-    /// Whether a request has been answered and its connection not accepted yet.
+    /// Whether a request has been admitted and its connection not accepted yet.
     pub fn expects_connection(&self) -> bool {
         Arc::strong_count(&self.queue.places) > 1
     }

@@ -63,11 +63,9 @@ fn copy_above(fd: Fd, used: RawFd) -> Result<OwnedFd> {
 
 /// A copy that is closed again at once. It takes no lock, and spares the lowest free number if there is room.
 pub fn brief_copy(fd: Fd) -> Result<OwnedFd> {
-    let high = match HOMES.set_within(0..=RawFd::MAX).next_back() {
-        Some(highest) => rustix::io::fcntl_dupfd_cloexec(fd, highest),
-        None => copy_above(fd, 0),
-    };
-    high.or_else(|_| rustix::io::fcntl_dupfd_cloexec(fd, 3))
+    let highest = HOMES.set_within(0..=RawFd::MAX).next_back().ok_or(Errno::NOENT);
+    let beside_ours = highest.and_then(|highest| rustix::io::fcntl_dupfd_cloexec(fd, highest));
+    beside_ours.or_else(|_| copy_above(fd, 0)).or_else(|_| rustix::io::fcntl_dupfd_cloexec(fd, 3))
 }
 
 /// Moves the descriptor in `home` to a high number and records it there. Returns the old number.

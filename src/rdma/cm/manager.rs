@@ -223,6 +223,8 @@ impl Manager {
         let (local, peer) = addresses(id, *address)?;
         let options = queue.options();
         let hello = decode(private_data, &options, peer)?;
+        // The kernel does not tell when a caller that we have not answered gives up.
+        *waiting = None;
         let place = queue.reserve().ok_or(Errno::NOBUFS)?;
         let facts = Facts { local, peer, options };
         let caller = Caller { id: id.clone(), token, facts, hello, queue: queue.clone(), place, channel: None };

@@ -80,6 +80,11 @@ impl Meeting {
         }
     }
 
+    /// Whether a dialler is waiting for our next steps.
+    pub fn is_awaited(&self) -> bool {
+        matches!(&self.0, Stage::Listening(listener, _) if listener.expects_connection())
+    }
+
     /// The link, and the dialler's port on it.
     pub fn link(self) -> Option<(QueueLink, u16)> {
         match self.0 {

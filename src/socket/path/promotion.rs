@@ -148,6 +148,7 @@ impl State {
     fn step_search(&mut self, socket: &Socket, fd: Fd) {
         let (progress, promotion) = (self.search(socket, fd), &mut self.promotion);
         promotion.looks = match progress {
+            Progress::AtOnce => 0,
             Progress::Soon => (promotion.looks + 1).min(LOOKS_PER_MEETING),
             Progress::Eventually => LOOKS_PER_MEETING,
             Progress::Never => return promotion.stop(),

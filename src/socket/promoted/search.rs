@@ -29,6 +29,7 @@ const IDLE_LIMIT: Duration = Duration::from_secs(5);
 
 /// When the search wants its next step.
 pub enum Progress {
+    AtOnce,
     Soon,
     Eventually,
     Never,
@@ -172,6 +173,9 @@ impl State {
         let (role, addresses) = (if self.is_connector { Role::Listener } else { Role::Dialler }, promoted.addresses);
         (inner.fd, inner.search.last_step) = (fd, clock::now());
         match inner.search.meeting.as_ref().map(Meeting::advance) {
+            Some(Ok(false)) if inner.search.meeting.as_ref().is_some_and(Meeting::is_awaited) => {
+                return Progress::AtOnce;
+            }
             Some(Ok(false)) => {}
             Some(Ok(true)) => {
                 if let Err(error) = self.engage(socket, fd, promoted, inner, role) {
