@@ -98,7 +98,8 @@ impl Rig {
             2..=4 => {
                 let len = number(input, 8)? as u32;
                 let back = Header::Back { delivered: number(input, self.taken[1])?, repeated: len };
-                let headers = [Header::Proof(TOKEN), Header::Slow(len), Header::Fast, back, Header::End];
+                let headers =
+                    [Header::Proof(TOKEN), Header::Slow(len), Header::Fast, back, Header::End, Header::Closed];
                 let bytes = input.choose(&headers)?.encode(&KEY);
                 let len = number(input, SIZE as u64)?.min(SIZE as u64) as usize;
                 self.arrive_on_tcp(&nearly(input, bytes)?[..len]);

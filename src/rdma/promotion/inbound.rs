@@ -102,6 +102,7 @@ pub struct Inbound {
     fast_resume: u64,
     /// How many `Fast` headers have been taken.
     fast_phases: u64,
+    has_peer_closed: u64,
 }
 
 pub(super) fn at_most(len: u64) -> usize {
@@ -124,6 +125,11 @@ impl Inbound {
     /// Whether a `Back` must yet come.
     pub fn is_fast(&self) -> bool {
         self.phase == FAST
+    }
+
+    /// Whether `Closed` has been taken.
+    pub(super) fn has_peer_closed(&self) -> bool {
+        self.has_peer_closed != 0
     }
 
     fn owes_fast(&self) -> bool {
@@ -233,6 +239,7 @@ impl Inbound {
             (FRAMED, Some(Header::Slow(len))) if has_token => self.run = len.into(),
             (FRAMED, Some(Header::Fast)) if has_token => (self.phase, self.fast_phases) = (FAST, self.fast_phases + 1),
             (FRAMED, Some(Header::End)) => self.phase = PLAIN,
+            (FRAMED, Some(Header::Closed)) => (self.phase, self.has_peer_closed) = (PLAIN, 1),
             (FAST, Some(Header::Back { delivered, repeated })) => {
                 let (read, total) = (self.fast_read.max(self.fast_from), delivered.saturating_add(repeated.into()));
                 self.phase = if read <= total { FRAMED } else { BROKEN };

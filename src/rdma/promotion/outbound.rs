@@ -141,11 +141,11 @@ impl Outbound {
         self.mode = Mode::Framed(0);
     }
 
-    /// From here on anybody may write to the socket. `End` is a courtesy, which needs no room kept.
-    pub fn finish(&mut self, tcp: &mut impl Tcp, link: &mut impl Link) {
+    /// From here on anybody may write to the socket. The last header is a courtesy, which needs no room kept.
+    pub fn finish(&mut self, tcp: &mut impl Tcp, link: &mut impl Link, last: Header) {
         self.come_back(tcp, link);
         if self.mode == Mode::Framed(0) && tcp.is_writable() {
-            self.write_header(tcp, Header::End);
+            self.write_header(tcp, last);
         }
         self.forget();
     }

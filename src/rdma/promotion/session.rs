@@ -3,10 +3,14 @@
 use super::handshake::{Failed, Handshake};
 use super::inbound::{Available, FastInput, Inbound, Next, Stock};
 use super::outbound::Outbound;
+use super::wire::Header;
 use super::{Glimpse, Health, Link, Tcp, TcpInput};
 use crate::sys::buffer::{Sink, Source};
 use crate::sys::memory::Span;
 use crate::sys::{Errno, Result};
+
+/// How much unread input is searched for the peer's last header: a send ring that was repeated, and as much again.
+const LOOK_AHEAD: usize = 256 * 1024;
 
 #[derive(Clone, Debug, Hash)]
 struct Linked<L> {
@@ -135,7 +139,8 @@ impl<L: Link> Session<L> {
     /// Follows the link and the handshake. Comes before every other use.
     pub fn tend(&mut self, tcp: &mut impl Tcp) {
         let Some(linked) = &mut self.linked else { return };
-        if !linked.link.health().is_up || (!linked.handshake.is_complete() && self.shake_hands(tcp).is_err()) {
+        let is_over = !linked.link.health().is_up || self.inbound.has_peer_closed();
+        if is_over || (!linked.handshake.is_complete() && self.shake_hands(tcp).is_err()) {
             self.leave(tcp);
         }
     }
@@ -203,7 +208,7 @@ impl<L: Link> Session<L> {
         }
         let (outbound, link) = self.output();
         let is_fast = outbound.send(tcp, link, source)?;
-        // The peer may have closed, and the link not have said so yet. Only its kernel answers with a reset.
+        // The peer may have closed since its shutdown, and the link not have said so yet. Only its kernel answers with a reset.
         if is_fast && self.inbound.is_plain() && !std::mem::replace(&mut self.outbound.has_asked_if_closed, true) {
             self.exercise_tcp(tcp);
         }
@@ -244,22 +249,40 @@ impl<L: Link> Session<L> {
 
     /// Comes before a shutdown for writing. The other direction keeps a proven link.
     pub fn finish_sending(&mut self, tcp: &mut impl Tcp) {
+        self.spare_closed_peer(tcp);
         match self.output() {
-            (outbound, Some(link)) => outbound.finish(tcp, link),
+            (outbound, Some(link)) => outbound.finish(tcp, link, Header::End),
             _ => self.leave(tcp),
         }
     }
 
     /// Ends the link. Afterwards all bytes sent are the kernel's, and all received are in the stock.
     pub fn leave(&mut self, tcp: &mut impl Tcp) {
-        self.sever(tcp);
-        self.close(tcp);
+        self.surrender(tcp);
+    }
+
+    /// Writes no more headers to a peer that has closed. TCP may tell of that sooner than the link does.
+    fn spare_closed_peer(&mut self, tcp: &mut impl Tcp) -> bool {
+        let Some(Linked { link, handshake }) = &mut self.linked else { return false };
+        let mut is_ahead = || {
+            if !matches!(tcp.peek(&mut [0]), Glimpse { len: 1, has_ended: true }) {
+                return false;
+            }
+            let mut unread = vec![0; LOOK_AHEAD];
+            let len = tcp.peek(&mut unread).len;
+            unread[..len].ends_with(&Header::Closed.encode(&handshake.secrets.key))
+        };
+        let has_closed = link.health().is_peer_closed || self.inbound.has_peer_closed() || is_ahead();
+        if has_closed {
+            self.outbound.forget();
+        }
+        has_closed
     }
 
     /// Stops the link. TCP gets the bytes in flight first, or a process that is stopped in between
     /// would withhold them.
-    pub fn sever(&mut self, tcp: &mut impl Tcp) {
-        if self.link().is_some_and(|link| link.health().is_up) {
+    fn sever(&mut self, tcp: &mut impl Tcp) {
+        if self.link().is_some_and(|link| link.health().is_up) && !self.spare_closed_peer(tcp) {
             self.exercise_tcp(tcp);
         }
         self.link().into_iter().for_each(Link::sever);
@@ -267,15 +290,26 @@ impl<L: Link> Session<L> {
 
     /// Like `leave`, but the caller ends the link, by telling the peer that the application has closed.
     pub fn close(&mut self, tcp: &mut impl Tcp) -> Option<L> {
+        self.unlink(tcp, Header::Closed)
+    }
+
+    /// Like `leave`, but the caller frees the link.
+    pub fn surrender(&mut self, tcp: &mut impl Tcp) -> Option<L> {
+        self.sever(tcp);
+        self.unlink(tcp, Header::End)
+    }
+
+    fn unlink(&mut self, tcp: &mut impl Tcp, last: Header) -> Option<L> {
+        let has_peer_closed = self.spare_closed_peer(tcp);
         let Linked { mut link, mut handshake } = self.linked.take()?;
         let _ = handshake.listen(&mut link, None, self.outbound.position);
         self.requested_class = handshake.requested_class.or(self.requested_class);
         match handshake.agreement() {
-            _ if link.health().is_peer_closed => self.outbound.forget(),
+            _ if has_peer_closed => {}
             Some((offset, key)) if offset == self.outbound.position && tcp.is_writable() => {
                 self.outbound.begin(tcp, key, None);
             }
-            _ => self.outbound.finish(tcp, &mut link),
+            _ => self.outbound.finish(tcp, &mut link, last),
         }
         if self.inbound.has_key(&handshake.secrets.key) {
             let start = self.inbound.fast_read;

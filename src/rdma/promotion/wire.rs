@@ -22,6 +22,8 @@ pub enum Header {
     },
     /// No header follows.
     End,
+    /// Like `End`, from an application that has closed. Its kernel answers any header with a reset.
+    Closed,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,6 +60,7 @@ impl Header {
             Self::Fast => pack(&[key, &[3]]),
             Self::Back { delivered, repeated } => pack(&[key, &[4], &repeated.to_be_bytes(), &delivered.to_be_bytes()]),
             Self::End => pack(&[key, &[5]]),
+            Self::Closed => pack(&[key, &[5, 1]]),
         }
     }
 
@@ -69,6 +72,7 @@ impl Header {
             2 => Self::Slow(len),
             3 => Self::Fast,
             4 => Self::Back { delivered: u64::from_be_bytes(field(bytes, KEY_SIZE + 5)), repeated: len },
+            5 if bytes[KEY_SIZE + 1] == 1 => Self::Closed,
             5 => Self::End,
             _ => return None,
         })

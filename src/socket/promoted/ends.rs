@@ -184,8 +184,7 @@ impl State {
         let fd = self.live(Fd(-1));
         let had_link = promoted.with(Some(fd), |inner, stream| {
             inner.search.stop(Reason::NoResources);
-            inner.session.sever(stream);
-            inner.session.close(stream).map(QueueLink::release).is_some()
+            inner.session.surrender(stream).map(QueueLink::release).is_some()
         });
         // For good, since an epoll set would take a new waker with the old number for the old one.
         self.pin(fd, Reason::NoResources);

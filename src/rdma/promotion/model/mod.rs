@@ -149,20 +149,39 @@ fn a_listener_with_a_traffic_class_has_the_dialler_call_again() {
     assert!(world.ends.iter().all(|end| end.session.is_plain() && end.tcp.written == 0));
 }
 
+/// Both have sent on the link. Side 1 then takes `steps`, of which side 0 hears only over TCP.
+fn with_lagging_link(steps: &[Step]) -> World {
+    let mut world = promoted();
+    world.ends.iter_mut().for_each(|end| end.goal += 1);
+    settle(&mut world);
+    world.ends[1].goal += 1;
+    for &step in [&[Send], steps, &[TcpArrives; 6]].concat().iter() {
+        world.step(1, step).unwrap();
+    }
+    assert!(world.ends[0].session.sends_fast() && world.ends[0].tcp.has_fin);
+    world
+}
+
 #[test]
 fn a_send_after_the_peers_close_reaches_its_kernel_although_the_link_lags() {
-    let mut world = promoted();
-    world.ends[0].goal += 1;
-    settle(&mut world);
-    world.step(1, Close).unwrap();
-    for _ in 0..4 {
-        world.step(1, TcpArrives).unwrap();
-        world.step(0, Receive);
+    for steps in [&[Close][..], &[Shutdown, Close]] {
+        let mut world = with_lagging_link(steps);
+        (0..2).for_each(|_| world.step(0, Receive).unwrap());
+        assert!(world.ends[0].tcp.flight.is_empty());
+        world.ends[0].goal += 1;
+        world.step(0, Send).unwrap();
+        assert!(!world.ends[0].tcp.flight.is_empty());
     }
-    assert!(world.ends[0].session.is_promoted() && world.ends[0].tcp.flight.is_empty());
-    world.ends[0].goal += 1;
-    world.step(0, Send).unwrap();
-    assert!(!world.ends[0].tcp.flight.is_empty());
+}
+
+#[test]
+fn no_header_provokes_a_closed_peers_kernel_although_the_link_lags() {
+    for (step, reads) in [Leave, Shutdown, Close].into_iter().flat_map(|step| [(step, 0), (step, 1)]) {
+        let mut world = with_lagging_link(&[Close]);
+        (0..reads).for_each(|_| world.step(0, Receive).unwrap());
+        world.step(0, step).unwrap();
+        assert!(world.ends[0].tcp.flight.is_empty(), "{step:?} after {reads} reads");
+    }
 }
 
 #[test]

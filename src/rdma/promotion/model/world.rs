@@ -137,6 +137,10 @@ impl World {
             Shutdown => end.life == Life::Open,
             _ => true,
         })?;
+        if peer.life == Life::Closed {
+            // Nobody is left to withhold bytes from.
+            end.session.link().into_iter().for_each(|link| link.has_sole_copy = false);
+        }
         if [Send, Receive, Tend, Leave, Stalls, Exercise, Shutdown, Close].contains(&step) {
             end.session.tend(&mut end.tcp);
         }
