@@ -206,13 +206,16 @@ impl<L: Link> Session<L> {
             let room = Some(offset - self.outbound.position).filter(|&room| room != 0).ok_or(Errno::AGAIN)?;
             return self.outbound.write_plain(tcp, source, room).map(|_| false);
         }
-        let (outbound, link) = self.output();
-        let is_fast = outbound.send(tcp, link, source)?;
         // The peer may have closed since its shutdown, and the link not have said so yet. Only its kernel answers with a reset.
-        if is_fast && self.inbound.is_plain() && !std::mem::replace(&mut self.outbound.has_asked_if_closed, true) {
+        // The header goes first, or it could follow a reply that the peer has read and closed on.
+        if self.is_promoted()
+            && self.inbound.is_plain()
+            && !std::mem::replace(&mut self.outbound.has_asked_if_closed, true)
+        {
             self.exercise_tcp(tcp);
         }
-        Ok(is_fast)
+        let (outbound, link) = self.output();
+        outbound.send(tcp, link, source)
     }
 
     pub fn is_writable(&mut self, tcp: &mut impl Tcp) -> bool {
