@@ -14,7 +14,10 @@ DIFFERENTIAL, SEQUENCES, STRESS = Suite("differential"), Suite("sequences"), Sui
 NOBODY = 65534
 # The quick share always has these, since a promoted connection takes a way of its own through them.
 RACY = [
+    "heir_has_one_registration_after_an_early_hand_over",
+    "heir_keeps_its_registrations_in_a_sandbox",
     "helper_does_not_undo_a_removal_from_its_parents_set",
+    "idle_parents_next_fork_does_not_undo_a_removal",
     "numbers_are_always_the_lowest_free",
     "parent_removes_a_registration_after_its_helper_took_over",
     "receive_on_a_replaced_descriptor_ends_at_a_signal",

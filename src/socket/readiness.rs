@@ -281,6 +281,17 @@ impl Socket {
         self.state.lock().share.is_some()
     }
 
+    pub fn is_relayed_and_shared(&self) -> bool {
+        let state = self.state.lock();
+        state.relayed && state.share.is_some()
+    }
+
+    /// Whether another process has changed a registration of the socket in a set that was forked.
+    pub fn has_foreign_epoll_edit(&self) -> bool {
+        let state = self.state.lock();
+        state.had_foreign_epoll_edit || state.share.as_ref().is_some_and(|share| share.has_foreign_epoll_edit())
+    }
+
     /// Whether its TCP stream may hold headers of a promotion.
     pub fn is_engaged(&self) -> bool {
         self.engaged().is_some()

@@ -46,6 +46,8 @@ pub struct State {
     pub waits_seen: bool,
     /// Something other than our hooks watches for input, so all of it must pass through the kernel.
     pub receives_on_tcp: bool,
+    /// Outlasts the share that told of it.
+    pub had_foreign_epoll_edit: bool,
     /// The process is closing the socket, by close, exec or exit.
     pub departing: bool,
 
@@ -84,6 +86,7 @@ impl State {
             received: Tally::ZERO,
             waits_seen: false,
             receives_on_tcp: false,
+            had_foreign_epoll_edit: false,
             departing: false,
             pinned,
             promotion: Promotion::new(),

@@ -1,10 +1,11 @@
 //! A set's registrations of our sockets, and keeping the kernel's in step with them.
 
 use super::entry::{Entry, Interest, Trigger};
+use super::fork::Bystander;
 use super::{Set, inbox};
 use crate::mux::pace::Pace;
 use crate::socket::Socket;
-use crate::socket::readiness::{Kernel, Outlook, Purpose};
+use crate::socket::readiness::{Kernel, Outlook};
 use crate::sys::{Errno, Fd, kernel};
 use crate::wait::spin::Habit;
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD};
@@ -42,9 +43,7 @@ pub struct Entries {
     pub nested: Vec<Weak<Set>>,
     pub has_been_active: bool,
     pub has_been_forked: bool,
-    /// A forked child has not used the set yet, and so adds nothing to it. Its parent may since have removed a
-    /// registration, and freed what that points to.
-    pub is_borrowed: bool,
+    pub bystander: Option<Bystander>,
     pub has_rdma: bool,
     pub batch: u32,
     /// Where the next report starts among the active entries.
@@ -66,7 +65,7 @@ impl Entries {
             nested: Vec::new(),
             has_been_active: false,
             has_been_forked: false,
-            is_borrowed: false,
+            bystander: None,
             has_rdma: false,
             batch: 0,
             turn: 0,
@@ -211,10 +210,11 @@ impl Entries {
     }
 
     pub fn sync_one(&mut self, set: &Set, id: u32) {
-        let (set_fd, is_borrowed) = (self.fd(), self.is_borrowed);
+        let (set_fd, bystander) = (self.fd(), self.bystander);
         let Some(entry) = self.get(id) else { return };
         entry.is_dirty = false;
-        if is_borrowed && entry.in_kernel.is_none() {
+        let must_leave_out = |entry: &Entry| bystander.is_some_and(|bystander| bystander.must_leave_out(entry));
+        if entry.in_kernel.is_none() && must_leave_out(entry) {
             return;
         }
         let desired = match entry.trigger {
@@ -240,43 +240,20 @@ impl Entries {
         if let Some(operation) = operation.filter(|_| entry.socket.has_descriptor(entry.fd)) {
             let Interest { events, data } = desired.unwrap_or_default();
             if let Err(error) = kernel::epoll_control(set_fd, operation, entry.fd, events, data)
-                && !is_borrowed
+                && bystander.is_none()
             {
                 crate::sys::log::warn!("epoll set {}: cannot update descriptor {}: {error}", set_fd.0, entry.fd.0);
             }
             entry.in_kernel = desired;
+            // The other process notes its edit first, so either we see that or its removal comes after this.
+            if operation == EPOLL_CTL_ADD && must_leave_out(entry) {
+                let _ = kernel::epoll_control(set_fd, EPOLL_CTL_DEL, entry.fd, 0, 0);
+                entry.in_kernel = None;
+            }
         }
         entry.must_modify = false;
         if entry.wanted.is_none() {
             self.remove(set, id);
-        }
-    }
-
-    /// Both processes must start from the same view. One that later took a promoted socket out of the kernel's set
-    /// would leave the other waiting on a registration that is gone.
-    pub fn prepare_fork(&mut self, set: &Set) {
-        for id in 0..self.slots.len() as u32 {
-            if self.get(id).is_some_and(|entry| entry.is_replaced || entry.socket.is_engaged()) {
-                self.observe(id, |socket, fd, interest| socket.examine(fd, interest, Purpose::Glance));
-            }
-        }
-        self.sync(set);
-        for entry in self.slots.iter_mut().flatten() {
-            entry.is_doubtful |= entry.is_replaced && entry.socket.is_engaged();
-        }
-        self.has_been_forked = true;
-    }
-
-    /// The program uses the set, so what `is_borrowed` has held back is due.
-    #[inline(always)]
-    pub fn note_use(&mut self) {
-        if self.is_borrowed {
-            self.is_borrowed = false;
-            for id in 0..self.slots.len() as u32 {
-                if self.get(id).is_some_and(|entry| entry.in_kernel.is_none()) {
-                    self.mark_dirty(id);
-                }
-            }
         }
     }
 

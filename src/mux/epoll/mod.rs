@@ -7,6 +7,7 @@
 mod control;
 mod entries;
 mod entry;
+mod fork;
 mod inbox;
 mod wait;
 
@@ -21,6 +22,7 @@ use crate::sys::lock::Lock;
 use crate::sys::table::{Handle, Table};
 use crate::sys::{Fd, critical, process};
 use entries::Entries;
+use fork::Bystander;
 use inbox::Inbox;
 use std::any::Any;
 use std::sync::Arc;
@@ -116,7 +118,7 @@ pub(super) fn hold_inbox(set: &Handle<Arc<Set>>) -> Box<dyn Any> {
 pub(super) fn reset_in_child() {
     for set in SETS.objects() {
         set.inbox.forget_sleepers();
-        set.entries.lock().is_borrowed = true;
+        set.entries.lock().bystander = Some(Bystander::Child);
     }
 }
 
@@ -168,11 +170,7 @@ impl Watcher for Set {
 
     fn set_suspended(&self, entry: u32, socket: &Socket, suspended: bool) {
         let mut entries = self.entries.lock();
-        let is_parents = entries.is_borrowed && socket.has_other_holders();
         if let Some(found) = entries.find(entry, socket) {
-            if suspended && is_parents {
-                found.in_kernel = None;
-            }
             found.is_suspended = suspended;
             if found.is_replaced && !suspended {
                 entries.observe(entry, |socket, fd, interest| socket.examine(fd, interest, Purpose::Glance));

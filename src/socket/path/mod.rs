@@ -47,7 +47,8 @@ impl State {
         let Some(share) = &mut self.share else { return };
         let is_sole = !self.departing && share.take_if_sole();
         let pinned = share.pinned();
-        self.receives_on_tcp |= share.has_foreign_epoll_edit();
+        self.had_foreign_epoll_edit |= share.has_foreign_epoll_edit();
+        self.receives_on_tcp |= self.had_foreign_epoll_edit;
         if let Some(express) = &mut self.express {
             share.catch_up(&mut express.lane);
         }

@@ -66,6 +66,16 @@ int get_option(int fd, int level, int name);
 void set_timeout(int fd, int name, int milliseconds);
 short poll_one(int fd, short events, int timeout_ms);
 
+#define IN_CHILD(statements)              \
+    ({                                    \
+        pid_t child_ = CHECK_OK(fork());  \
+        if (child_ == 0) {                \
+            statements;                   \
+            exit(EXIT_SUCCESS);           \
+        }                                 \
+        child_;                           \
+    })
+
 /* Counts deliveries of a signal in `signals_seen`. */
 extern volatile sig_atomic_t signals_seen;
 void count_signal(int signal, int flags);

@@ -12,16 +12,6 @@ static struct pair *shared_pair_with_unread(void)
     return pair;
 }
 
-#define IN_CHILD(statements)              \
-    ({                                    \
-        pid_t child_ = CHECK_OK(fork());  \
-        if (child_ == 0) {                \
-            statements;                   \
-            exit(EXIT_SUCCESS);           \
-        }                                 \
-        child_;                           \
-    })
-
 static void use_a_little(struct end *end)
 {
     end_receive(end, 10);
@@ -166,49 +156,6 @@ CASE(inherited_epoll_set_reports_unread_bytes)
     pair_leave_unread(pair, UNREAD);
     EXPECT_EVENT(set, fd, EPOLLIN);
     finish_fast(pair);
-}
-
-/* An event loop gives a connection to a helper, and then frees what the registration points to. */
-static void check_helper_leaves_the_set_alone(struct pair pair, bool removal_comes_first)
-{
-    int fd = pair.server.fd, set = set_with(fd, EPOLLIN | EPOLLOUT), turns[2];
-    char turn = 0;
-    CHECK_EQ(epoll_wait(set, &(struct epoll_event){0}, 1, -1), 1);
-    CHECK_OK(socketpair(AF_UNIX, SOCK_STREAM, 0, turns));
-    pid_t helper = IN_CHILD({
-        CHECK_EQ(read(turns[1], &turn, 1), 1);
-        CHECK_OK(dup2(fd, STDIN_FILENO));
-        CHECK_OK(close(set));
-        CHECK_EQ(write(turns[1], &turn, 1), 1);
-        CHECK_EQ(read(turns[1], &turn, 1), 1);
-        end_receive(&pair.server, pair.client.out.offset - pair.server.in.offset);
-    });
-    for (int step = 0; step < 2; step++) {
-        if (step == !removal_comes_first) {
-            CHECK_OK(epoll_ctl(set, EPOLL_CTL_DEL, fd, NULL));
-            CHECK_OK(close(fd));
-        } else {
-            /* On RDMA, this call answers the helper's return to TCP. */
-            poll_one(pair.client.fd, POLLIN, 0);
-            CHECK_EQ(write(turns[0], &turn, 1), 1);
-            CHECK_EQ(read(turns[0], &turn, 1), 1);
-        }
-    }
-    EXPECT_NO_EVENT(set);
-    CHECK_EQ(write(turns[0], &turn, 1), 1);
-    await_success(helper);
-}
-
-CASE(helper_does_not_undo_a_removal_from_its_parents_set)
-{
-    check_helper_leaves_the_set_alone(pair_fast(), true);
-    check_helper_leaves_the_set_alone(pair_with_unread(), true);
-}
-
-CASE(parent_removes_a_registration_after_its_helper_took_over)
-{
-    check_helper_leaves_the_set_alone(pair_fast(), false);
-    check_helper_leaves_the_set_alone(pair_with_unread(), false);
 }
 
 CASE(registration_by_a_child_reports_later_bytes)
