@@ -20,6 +20,7 @@ RACY = [
     "idle_parents_next_fork_does_not_undo_a_removal",
     "numbers_are_always_the_lowest_free",
     "parent_removes_a_registration_after_its_helper_took_over",
+    "parents_hand_over_does_not_outlast_the_childs_removal",
     "receive_on_a_replaced_descriptor_ends_at_a_signal",
 ]
 SECOND_ADDRESS = "198.51.100.1"

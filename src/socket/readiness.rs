@@ -281,9 +281,12 @@ impl Socket {
         self.state.lock().share.is_some()
     }
 
-    pub fn is_relayed_and_shared(&self) -> bool {
-        let state = self.state.lock();
-        state.relayed && state.share.is_some()
+    pub fn is_relayed(&self) -> bool {
+        self.state.lock().relayed
+    }
+
+    pub fn has_sought_rdma(&self) -> bool {
+        self.promoted.get().is_some()
     }
 
     /// Whether another process has changed a registration of the socket in a set that was forked.

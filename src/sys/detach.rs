@@ -58,6 +58,18 @@ pub fn spawn(name: &std::ffi::CStr, keep: [RawFd; 2], body: impl FnOnce()) -> Re
     })
 }
 
+/// Runs `body` in a copy of this process, whose descriptors it may rearrange, and waits for it. As in `spawn`, it
+/// must not lock or allocate.
+pub fn run_apart(body: impl FnOnce()) -> Result<()> {
+    signal::with_all_blocked(|| match copy_process()? {
+        Some(child) => waitpid(Some(child), WITHOUT_SIGCHLD).map(drop),
+        None => {
+            body();
+            exit(0)
+        }
+    })
+}
+
 /// A process that holds every descriptor until this is dropped. Those that we close meanwhile get
 /// their last close from a process that is ending, which never lingers.
 pub struct Undertaker(Pid);

@@ -137,15 +137,11 @@ impl Entries {
         };
         let is_placeholder =
             !can_wait && is_attended && socket.examine(fd, 0, Purpose::Glance).kernel == Kernel::Replaced;
-        let mut goes_to_kernel = is_in_step && !can_wait && !is_placeholder;
-        match goes_to_kernel.then(original) {
-            // Not the other process's program, but its library has taken the registration out, as for a relay.
-            Some(Err(Errno::NOENT)) if old.is_some() && self.has_been_forked && !socket.has_foreign_epoll_edit() => {
-                known.and_then(|id| self.get(id)).into_iter().for_each(|entry| entry.in_kernel = None);
-                goes_to_kernel = false;
-            }
-            Some(verdict) => drop(verdict?),
-            None => judge(operation, old, wanted)?,
+        let goes_to_kernel = is_in_step && !can_wait && !is_placeholder;
+        if goes_to_kernel {
+            original()?;
+        } else {
+            judge(operation, old, wanted)?;
         }
 
         let id = known.unwrap_or_else(|| {

@@ -1,7 +1,6 @@
 //! A set's registrations of our sockets, and keeping the kernel's in step with them.
 
 use super::entry::{Entry, Interest, Trigger};
-use super::fork::Bystander;
 use super::{Set, inbox};
 use crate::mux::pace::Pace;
 use crate::socket::Socket;
@@ -43,7 +42,8 @@ pub struct Entries {
     pub nested: Vec<Weak<Set>>,
     pub has_been_active: bool,
     pub has_been_forked: bool,
-    pub bystander: Option<Bystander>,
+    /// This process has not used the set since a fork, so the other may have taken it over.
+    pub is_bystander: bool,
     pub has_rdma: bool,
     pub batch: u32,
     /// Where the next report starts among the active entries.
@@ -65,7 +65,7 @@ impl Entries {
             nested: Vec::new(),
             has_been_active: false,
             has_been_forked: false,
-            bystander: None,
+            is_bystander: false,
             has_rdma: false,
             batch: 0,
             turn: 0,
@@ -210,12 +210,14 @@ impl Entries {
     }
 
     pub fn sync_one(&mut self, set: &Set, id: u32) {
-        let (set_fd, bystander) = (self.fd(), self.bystander);
+        let (set_fd, is_bystander) = (self.fd(), self.is_bystander);
         let Some(entry) = self.get(id) else { return };
         entry.is_dirty = false;
-        let must_leave_out = |entry: &Entry| bystander.is_some_and(|bystander| bystander.must_leave_out(entry));
-        if entry.in_kernel.is_none() && must_leave_out(entry) {
+        if is_bystander && entry.in_kernel.is_none() && entry.must_stay_out() {
             return;
+        }
+        if entry.is_doubtful || entry.original.is_some() {
+            entry.remove_leftovers(set_fd, is_bystander);
         }
         let desired = match entry.trigger {
             _ if entry.is_replaced || entry.is_suspended => None,
@@ -223,13 +225,6 @@ impl Entries {
             Trigger::SpentInKernel => entry.wanted.and(entry.in_kernel),
             Trigger::SpentByUs => None,
         };
-        // While both hold the socket, the other process finds it replaced for as long as this one does.
-        if entry.is_doubtful && (!entry.is_replaced || entry.wanted.is_none() || !entry.socket.has_other_holders()) {
-            entry.is_doubtful = false;
-            if entry.socket.has_descriptor(entry.fd) {
-                let _ = kernel::epoll_control(set_fd, EPOLL_CTL_DEL, entry.fd, 0, 0);
-            }
-        }
         let operation = match (entry.in_kernel, desired) {
             (None, Some(_)) => Some(EPOLL_CTL_ADD),
             (Some(_), None) => Some(EPOLL_CTL_DEL),
@@ -239,16 +234,17 @@ impl Entries {
         // A registration outlives its number while a duplicate is open, but cannot be named.
         if let Some(operation) = operation.filter(|_| entry.socket.has_descriptor(entry.fd)) {
             let Interest { events, data } = desired.unwrap_or_default();
-            if let Err(error) = kernel::epoll_control(set_fd, operation, entry.fd, events, data)
-                && bystander.is_none()
-            {
-                crate::sys::log::warn!("epoll set {}: cannot update descriptor {}: {error}", set_fd.0, entry.fd.0);
-            }
             entry.in_kernel = desired;
-            // The other process notes its edit first, so either we see that or its removal comes after this.
-            if operation == EPOLL_CTL_ADD && must_leave_out(entry) {
-                let _ = kernel::epoll_control(set_fd, EPOLL_CTL_DEL, entry.fd, 0, 0);
-                entry.in_kernel = None;
+            match kernel::epoll_control(set_fd, operation, entry.fd, events, data) {
+                // The other process notes its edit first, so either we see that or its removal comes after this.
+                Ok(()) if is_bystander && operation == EPOLL_CTL_ADD && entry.must_stay_out() => {
+                    let _ = kernel::epoll_control(set_fd, EPOLL_CTL_DEL, entry.fd, 0, 0);
+                    entry.in_kernel = None;
+                }
+                Err(error) if !is_bystander => {
+                    crate::sys::log::warn!("epoll set {}: cannot update descriptor {}: {error}", set_fd.0, entry.fd.0);
+                }
+                _ => {}
             }
         }
         entry.must_modify = false;

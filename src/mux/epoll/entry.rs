@@ -4,6 +4,7 @@ use crate::socket::Socket;
 use crate::socket::readiness::{INPUT, Kernel, OUTPUT, Outlook, Spinning};
 use crate::sys::Fd;
 use crate::sys::clock::{MILLISECOND, Ticks};
+use crate::sys::private::PrivateFd;
 use crate::sys::settings::settings;
 use crate::sys::table::Handle;
 use std::ops::{Deref, DerefMut};
@@ -74,6 +75,8 @@ pub struct Watch {
     reported_edges: Option<[u64; 2]>,
     /// The keys under which the entry is in the index: the program's data, and our token.
     pub keys: [Option<u64>; 2],
+    /// The file that a relay has taken the place of, while it stays registered for another process.
+    pub original: Option<PrivateFd>,
 }
 
 impl Watch {
@@ -85,6 +88,7 @@ impl Watch {
         batch: 0,
         reported_edges: None,
         keys: [None; 2],
+        original: None,
     };
 
     #[cold]

@@ -3,20 +3,46 @@
 use super::Set;
 use super::entries::Entries;
 use super::entry::Entry;
+use crate::socket::lifetime::is_retired;
 use crate::socket::readiness::Purpose;
+use crate::sys::private::PrivateFd;
+use crate::sys::{Fd, detach, kernel};
+use libc::EPOLL_CTL_DEL;
+use rustix::io::fcntl_dupfd_cloexec;
 
-/// The side of a fork that this process is on, until it next uses the set. The other side may have taken it over.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Bystander {
-    Parent,
-    Child,
-}
+impl Entry {
+    /// For a bystander: whether adding the socket could bring back a registration whose data the other process has
+    /// freed. That could not even name our relay, to remove it.
+    pub fn must_stay_out(&self) -> bool {
+        let is_relayed = self.is_suspended || self.socket.is_relayed();
+        self.socket.has_foreign_epoll_edit() || (is_relayed && self.socket.has_other_holders())
+    }
 
-impl Bystander {
-    /// Whether adding the socket could bring back a registration whose data the other process has freed.
-    pub fn must_leave_out(self, entry: &Entry) -> bool {
-        // The parent could not name the child's relay, to remove that.
-        entry.socket.has_foreign_epoll_edit() || (self == Self::Child && entry.socket.is_relayed_and_shared())
+    /// For a bystander that is about to put a relay at the number. The other process may be relying on the set.
+    pub fn leave_registered(&mut self) {
+        if self.in_kernel.is_some() && self.socket.has_other_holders() && self.socket.has_descriptor(self.fd) {
+            self.original = fcntl_dupfd_cloexec(self.fd, 0).and_then(PrivateFd::new).ok();
+            self.in_kernel = self.in_kernel.filter(|_| self.original.is_none());
+        }
+    }
+
+    /// Takes out what the kernel's set may hold besides `in_kernel`.
+    pub fn remove_leftovers(&mut self, set: Fd, is_bystander: bool) {
+        let fd = self.fd;
+        let remove = |fd| _ = kernel::epoll_control(set, EPOLL_CTL_DEL, fd, 0, 0);
+        // A registration is named by its file and its number, which here other threads may be using.
+        if self.original.is_some()
+            && let Some(original) = self.original.take().filter(|_| !is_retired())
+        {
+            let _ =
+                detach::run_apart(|| kernel::duplicate_onto(Fd(original.raw()), fd, true).map_or((), |_| remove(fd)));
+        }
+        // While both hold the socket, the other process finds it replaced for as long as this one does.
+        let is_due = || !is_bystander && (!self.is_replaced || self.wanted.is_none());
+        if self.is_doubtful && (is_due() || !self.socket.has_other_holders()) && self.socket.has_descriptor(fd) {
+            remove(fd);
+            (self.is_doubtful, self.in_kernel) = (false, None);
+        }
     }
 }
 
@@ -31,27 +57,25 @@ impl Entries {
         }
         self.sync(set);
         for entry in self.slots.iter_mut().flatten() {
-            entry.is_doubtful |= entry.is_replaced;
+            entry.is_doubtful |= entry.is_replaced && entry.socket.has_sought_rdma();
         }
         self.has_been_forked = true;
-        if !set.inbox.is_watched() {
-            self.bystander.get_or_insert(Bystander::Parent);
-        }
+        self.is_bystander |= !set.inbox.is_watched();
     }
 
     /// The program uses the set, so what a bystander has left out is due.
     #[inline(always)]
     pub fn note_use(&mut self) {
-        if self.bystander.is_some() {
+        if self.is_bystander {
             self.catch_up();
         }
     }
 
     #[cold]
     fn catch_up(&mut self) {
-        self.bystander = None;
+        self.is_bystander = false;
         for id in 0..self.slots.len() as u32 {
-            if self.get(id).is_some_and(|entry| entry.in_kernel.is_none()) {
+            if self.get(id).is_some_and(|entry| entry.in_kernel.is_none() || entry.is_doubtful) {
                 self.mark_dirty(id);
             }
         }

@@ -22,7 +22,6 @@ use crate::sys::lock::Lock;
 use crate::sys::table::{Handle, Table};
 use crate::sys::{Fd, critical, process};
 use entries::Entries;
-use fork::Bystander;
 use inbox::Inbox;
 use std::any::Any;
 use std::sync::Arc;
@@ -118,7 +117,7 @@ pub(super) fn hold_inbox(set: &Handle<Arc<Set>>) -> Box<dyn Any> {
 pub(super) fn reset_in_child() {
     for set in SETS.objects() {
         set.inbox.forget_sleepers();
-        set.entries.lock().bystander = Some(Bystander::Child);
+        set.entries.lock().is_bystander = true;
     }
 }
 
@@ -170,7 +169,11 @@ impl Watcher for Set {
 
     fn set_suspended(&self, entry: u32, socket: &Socket, suspended: bool) {
         let mut entries = self.entries.lock();
+        let is_bystander = entries.is_bystander;
         if let Some(found) = entries.find(entry, socket) {
+            if suspended && is_bystander {
+                found.leave_registered();
+            }
             found.is_suspended = suspended;
             if found.is_replaced && !suspended {
                 entries.observe(entry, |socket, fd, interest| socket.examine(fd, interest, Purpose::Glance));

@@ -6,6 +6,12 @@
 
 #include "epoll_set.h"
 
+static void take_turn(int channel)
+{
+    CHECK_EQ(write(channel, "x", 1), 1);
+    CHECK_EQ(read(channel, &(char){0}, 1), 1);
+}
+
 /* An event loop gives a connection to a helper, and then frees what the registration points to. */
 static void check_helper_leaves_the_set_alone(struct pair pair, bool removal_comes_first)
 {
@@ -17,8 +23,7 @@ static void check_helper_leaves_the_set_alone(struct pair pair, bool removal_com
         CHECK_EQ(read(turns[1], &turn, 1), 1);
         CHECK_OK(dup2(fd, STDIN_FILENO));
         CHECK_OK(close(set));
-        CHECK_EQ(write(turns[1], &turn, 1), 1);
-        CHECK_EQ(read(turns[1], &turn, 1), 1);
+        take_turn(turns[1]);
         end_receive(&pair.server, pair.client.out.offset - pair.server.in.offset);
     });
     for (int step = 0; step < 2; step++) {
@@ -28,8 +33,7 @@ static void check_helper_leaves_the_set_alone(struct pair pair, bool removal_com
         } else {
             /* On RDMA, this call answers the helper's return to TCP. */
             poll_one(pair.client.fd, POLLIN, 0);
-            CHECK_EQ(write(turns[0], &turn, 1), 1);
-            CHECK_EQ(read(turns[0], &turn, 1), 1);
+            take_turn(turns[0]);
         }
     }
     EXPECT_NO_EVENT(set);
@@ -49,16 +53,45 @@ CASE(parent_removes_a_registration_after_its_helper_took_over)
     check_helper_leaves_the_set_alone(pair_with_unread(), false);
 }
 
+CASE(parent_hears_of_the_peers_end_after_its_helper_took_over)
+{
+    struct pair pair = pair_with_unread();
+    int fd = pair.server.fd, set = set_with(fd, EPOLLRDHUP), turns[2];
+    CHECK_OK(socketpair(AF_UNIX, SOCK_STREAM, 0, turns));
+    pid_t helper = IN_CHILD({
+        CHECK_OK(dup2(fd, STDIN_FILENO));
+        take_turn(turns[1]);
+    });
+    CHECK_EQ(read(turns[0], &(char){0}, 1), 1);
+    CHECK_OK(shutdown(pair.client.fd, SHUT_WR));
+    struct epoll_event event;
+    CHECK_EQ(epoll_wait(set, &event, 1, LONG_WAIT_MS), 1);
+    CHECK_EQ(event.events, EPOLLRDHUP);
+    CHECK_EQ(write(turns[0], "x", 1), 1);
+    await_success(helper);
+}
+
+CASE(parents_hand_over_does_not_outlast_the_childs_removal)
+{
+    struct pair pair = pair_with_unread();
+    int fd = pair.server.fd, set = set_with(fd, EPOLLIN | EPOLLOUT), turns[2];
+    CHECK_OK(socketpair(AF_UNIX, SOCK_STREAM, 0, turns));
+    pid_t child = IN_CHILD({
+        take_turn(turns[1]);
+        CHECK_OK(epoll_ctl(set, EPOLL_CTL_DEL, fd, NULL));
+        CHECK_OK(close(fd));
+        EXPECT_NO_EVENT(set);
+    });
+    CHECK_EQ(read(turns[0], &(char){0}, 1), 1);
+    CHECK_OK(dup2(fd, STDIN_FILENO));
+    CHECK_EQ(write(turns[0], "x", 1), 1);
+    await_success(child);
+}
+
 struct heritage {
     struct pair pair;
     int set;
 };
-
-static void take_turn(int channel)
-{
-    CHECK_EQ(write(channel, "x", 1), 1);
-    CHECK_EQ(read(channel, &(char){0}, 1), 1);
-}
 
 /* The child takes `first` while its parent holds the socket, and `second` once that has let go. */
 static void check_heir(void (*first)(struct heritage *), void (*second)(struct heritage *))
