@@ -107,6 +107,9 @@ pub fn before_exit() {
 /// The program is about to do I/O, or to forbid calls, where we cannot follow.
 pub fn give_up(reason: Reason) {
     critical::section(|| {
+        if process::owns_memory() {
+            epoll::settle_originals(&SETS.objects());
+        }
         lifetime::give_up(reason);
         if process::owns_memory() {
             epoll::sync(&SETS.objects());

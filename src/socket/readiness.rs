@@ -276,9 +276,8 @@ impl Socket {
         self.state.lock().share.iter().for_each(|share| share.note_epoll_edit());
     }
 
-    /// As of the last call on the socket.
     pub fn has_other_holders(&self) -> bool {
-        self.state.lock().share.is_some()
+        self.state.lock().share.as_ref().is_some_and(|share| share.has_other_holders())
     }
 
     pub fn is_relayed(&self) -> bool {

@@ -5,6 +5,7 @@ use super::entries::Entries;
 use super::entry::Entry;
 use crate::socket::lifetime::is_retired;
 use crate::socket::readiness::Purpose;
+use crate::sys::log::warn;
 use crate::sys::private::PrivateFd;
 use crate::sys::{Fd, detach, kernel};
 use libc::EPOLL_CTL_DEL;
@@ -31,11 +32,13 @@ impl Entry {
         let fd = self.fd;
         let remove = |fd| _ = kernel::epoll_control(set, EPOLL_CTL_DEL, fd, 0, 0);
         // A registration is named by its file and its number, which here other threads may be using.
-        if self.original.is_some()
-            && let Some(original) = self.original.take().filter(|_| !is_retired())
-        {
-            let _ =
-                detach::run_apart(|| kernel::duplicate_onto(Fd(original.raw()), fd, true).map_or((), |_| remove(fd)));
+        if let Some(original) = self.original.as_ref().map(PrivateFd::raw).filter(|_| !is_retired()) {
+            match detach::run_apart(|| kernel::duplicate_onto(Fd(original), fd, true).map_or((), |()| remove(fd))) {
+                Ok(()) => self.original = None,
+                Err(error) => {
+                    warn!("epoll set {}: cannot start a process to update descriptor {}: {error}", set.0, fd.0)
+                }
+            }
         }
         // While both hold the socket, the other process finds it replaced for as long as this one does.
         let is_due = || !is_bystander && (!self.is_replaced || self.wanted.is_none());
@@ -61,6 +64,15 @@ impl Entries {
         }
         self.has_been_forked = true;
         self.is_bystander |= !set.inbox.is_watched();
+    }
+
+    /// A seccomp filter is about to forbid what `remove_leftovers` needs.
+    pub fn settle_originals(&mut self, set: &Set) {
+        for id in 0..self.slots.len() as u32 {
+            if self.get(id).is_some_and(|entry| entry.original.is_some()) {
+                self.sync_one(set, id);
+            }
+        }
     }
 
     /// The program uses the set, so what a bystander has left out is due.

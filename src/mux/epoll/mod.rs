@@ -97,6 +97,10 @@ pub(super) fn prepare_fork(sets: &[Handle<Arc<Set>>]) {
     sets.iter().for_each(|set| set.entries.lock().prepare_fork(set));
 }
 
+pub(super) fn settle_originals(sets: &[Handle<Arc<Set>>]) {
+    sets.iter().for_each(|set| set.entries.lock().settle_originals(set));
+}
+
 /// Stops following the sets that have no sockets of ours.
 pub(super) fn release_unused() {
     for fd in SETS.numbers(0..=i32::MAX) {

@@ -68,6 +68,10 @@ impl Share {
         self.word(HOLDERS).fetch_sub(1, AcqRel);
     }
 
+    pub fn has_other_holders(&self) -> bool {
+        self.word(HOLDERS).load(Acquire) > u32::from(self.is_counted)
+    }
+
     pub fn take_if_sole(&self) -> bool {
         let holders = self.word(HOLDERS);
         self.is_counted && holders.load(Acquire) == 1 && holders.compare_exchange(1, 0, AcqRel, Acquire).is_ok()

@@ -162,6 +162,32 @@ CASE(heir_keeps_its_registrations_in_a_sandbox)
     check_heir(NULL, enter_sandbox_and_wait);
 }
 
+CASE(heir_has_one_registration_in_a_sandbox_after_an_early_hand_over)
+{
+    check_heir(copy_to_stdin, enter_sandbox_and_wait);
+}
+
+static void copy_to_stdin_with_a_backlog(struct heritage *heritage)
+{
+    copy_to_stdin(heritage);
+    fill_until_full(&heritage->pair.server);
+    end_send(&heritage->pair.client, MESSAGE);
+}
+
+static void close_and_expect_no_event(struct heritage *heritage)
+{
+    CHECK_OK(close(heritage->pair.server.fd));
+    CHECK_OK(close(STDIN_FILENO));
+    /* The kernel has reset the connection by now, while a relay still has the backlog. */
+    shutdown(heritage->pair.client.fd, SHUT_WR);
+    EXPECT_NO_EVENT(heritage->set);
+}
+
+CASE(heirs_close_ends_the_registration_after_an_early_hand_over)
+{
+    check_heir(copy_to_stdin_with_a_backlog, close_and_expect_no_event);
+}
+
 CASE(idle_parents_next_fork_does_not_undo_a_removal)
 {
     struct pair pair = pair_with_unread();
