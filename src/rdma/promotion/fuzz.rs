@@ -123,6 +123,10 @@ impl Rig {
 
     fn act_as_application(&mut self, input: &mut Unstructured) -> Result<()> {
         let (session, tcp, mut bytes) = (&mut self.session, &mut self.tcp, vec![0; input.int_in_range(1..=64)?]);
+        if session.inbound.has_peer_closed() || tcp.received.ends_with(&Header::Closed.encode(&KEY)) {
+            // Nobody is left to withhold bytes from.
+            session.link().into_iter().for_each(|link| link.has_sole_copy = false);
+        }
         session.tend(tcp);
         match input.int_in_range(0..=15)? {
             0..=5 => {
