@@ -206,8 +206,8 @@ impl<L: Link> Session<L> {
             let room = Some(offset - self.outbound.position).filter(|&room| room != 0).ok_or(Errno::AGAIN)?;
             return self.outbound.write_plain(tcp, source, room).map(|_| false);
         }
-        // The peer may have closed since its shutdown, and the link not have said so yet. Only its kernel answers with a reset.
-        // The header goes first, or it could follow a reply that the peer has read and closed on.
+        // The peer may have closed since its shutdown, and only its kernel answers with a reset. The header
+        // goes first, or it could follow a reply that the peer has read and closed on.
         if self.is_promoted()
             && self.inbound.is_plain()
             && !std::mem::replace(&mut self.outbound.has_asked_if_closed, true)
