@@ -47,6 +47,8 @@ unsafe fn as_hook(number: c_long, [a, b, c, d, e, f]: [usize; 6]) -> Option<c_lo
             libc::SYS_pwritev2 => sending::pwritev2(fd, b as _, c as _, d as _, f as _) as c_long,
             libc::SYS_sendto => sending::sendto(fd, b as _, c, d as _, e as _, f as _) as c_long,
             libc::SYS_sendmmsg => sending::sendmmsg(fd, b as _, c as _, d as _).into(),
+            libc::SYS_connect => connections::connect(fd, b as _, c as _).into(),
+            libc::SYS_listen => connections::listen(fd, b as _).into(),
             libc::SYS_accept => connections::accept(fd, b as _, c as _).into(),
             libc::SYS_accept4 => connections::accept4(fd, b as _, c as _, d as _).into(),
             libc::SYS_shutdown => connections::shutdown(fd, b as _).into(),

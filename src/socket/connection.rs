@@ -47,6 +47,23 @@ impl Socket {
         }
     }
 
+    fn has_had_peer(&self) -> bool {
+        let state = self.state.lock();
+        state.addresses.is_some() || state.sent.bytes != 0 || state.received.bytes != 0
+    }
+
+    /// The kernel drops the connection and its unread bytes, and the socket may get another.
+    fn forget_connection(&self, fd: Fd) {
+        if !self.has_had_peer() {
+            return;
+        }
+        let mut state = self.state.lock();
+        state.pin(fd, Reason::Closing);
+        state.promoted.iter().for_each(|promoted| promoted.forget_input(fd));
+        let _ = state.take_from_ring(fd, &mut crate::sys::buffer::Sink::discarding(usize::MAX), 0);
+        (state.addresses, state.relayed, state.deferred_error) = (None, false, None);
+    }
+
     fn note_connected(&self, fd: Fd) {
         let mut state = self.state.lock();
         if log::enabled(Level::Info) {
@@ -86,21 +103,16 @@ pub fn connect(socket: &Socket, fd: Fd, destination: Destination, original: Orig
                 return if socket.state.lock().nonblocking { Err(Errno::INPROGRESS) } else { await_direct(socket, fd) };
             }
         }
-        Destination::Nowhere => {
-            let mut state = socket.state.lock();
-            if let Some(promoted) = state.promoted.clone() {
-                state.pin(fd, Reason::Closing);
-                promoted.forget_input(fd);
-            }
-            state.addresses = None;
-            if state.express.is_some() {
-                state.pin(fd, Reason::Closing);
-                state.express.iter_mut().for_each(|express| express.lane.discard_unread());
-            }
-        }
+        Destination::Nowhere => socket.forget_connection(fd),
         _ => {}
     }
-    let result = wait::sleep((), |()| original()).inspect(|_| socket.note_connected(fd));
+    let has_ended = matches!(destination, Destination::Address(_)) && socket.has_had_peer() && tcp::is_unused(fd);
+    let result = wait::sleep((), |()| original());
+    // A connect that finds its earlier attempt reset disconnects the socket too.
+    if has_ended && result != Err(Errno::ISCONN) {
+        socket.forget_connection(fd);
+    }
+    let result = result.inspect(|_| socket.note_connected(fd));
     if result == Err(Errno::ISCONN) {
         socket.state.lock().is_connector = was_connector;
     }

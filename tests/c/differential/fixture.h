@@ -23,6 +23,10 @@
 /* A case that also holds for direct RDMA sockets: no fork, hand-over or kernel-only feature. */
 #define DIRECT_CASE(name) TAGGED_CASE(name, "direct")
 
+/* A case for a fault that the library once had. No quick share of the suite leaves it out. */
+#define REGRESSION(name) TAGGED_CASE(name, "regression")
+#define DIRECT_REGRESSION(name) TAGGED_CASE(name, "direct regression")
+
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 
 enum {
