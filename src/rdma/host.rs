@@ -133,8 +133,6 @@ pub fn has_device() -> bool {
 
 /// In a forked child, once the locks that were held across the fork are free again.
 pub fn forget_after_fork() {
-    if Host::own().next().is_some() {
-        Host::own().for_each(Host::abandon);
-        verbs::close_inherited();
-    }
+    Host::own().for_each(Host::abandon);
+    verbs::close_inherited();
 }

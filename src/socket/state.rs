@@ -6,17 +6,19 @@ use super::promoted::Promoted;
 use super::readiness::Registration;
 use super::statistics::Entry;
 use crate::rdma;
-use crate::sys::private::PrivateFd;
 use crate::sys::tcp::Addresses;
+use crate::sys::verbs::Uninherited;
 use crate::sys::{Errno, Fd, process, thread};
 use smallvec::SmallVec;
+use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 
 pub struct State {
     /// This process's descriptors for the socket.
     pub fds: SmallVec<[Fd; 2]>,
     /// Keeps the socket open for calls that were under way at its last close, as Linux does.
-    pub keeper: Option<PrivateFd>,
+    /// A forked child has none of those calls, so it must not hold the socket.
+    pub keeper: Option<Box<Uninherited>>,
     /// Handles that belonged to threads which a fork has left behind.
     pub orphaned_handles: usize,
     /// The thread whose vfork child has closed one of `fds`, which the table does not show.
@@ -118,7 +120,7 @@ impl State {
         if self.fds.contains(&fd) {
             return fd;
         }
-        self.fds.first().copied().or(self.keeper.as_ref().map(|keeper| Fd(keeper.raw()))).unwrap_or(fd)
+        self.fds.first().copied().or(self.keeper.as_ref().map(|keeper| Fd(keeper.as_fd().as_raw_fd()))).unwrap_or(fd)
     }
 
     #[inline]

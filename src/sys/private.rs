@@ -153,6 +153,13 @@ impl PrivateField {
     pub fn raw(&self) -> RawFd {
         self.0.load(Acquire)
     }
+
+    /// Takes the descriptor away from its owner, and leaves a number that is never open in the field.
+    pub fn take(self) -> RawFd {
+        let field = self.0;
+        drop(self);
+        field.swap(RawFd::MAX, AcqRel)
+    }
 }
 
 impl Drop for PrivateField {

@@ -6,9 +6,9 @@ use crate::socket::path::{Reason, Share};
 use crate::socket::state::State;
 use crate::socket::{SOCKETS, Socket, report};
 use crate::sys::log::info;
-use crate::sys::private::{self, PrivateFd};
 use crate::sys::table::Handle;
-use crate::sys::{Fd, process, reserve, tcp, thread};
+use crate::sys::verbs::Uninherited;
+use crate::sys::{Fd, private, process, reserve, tcp, thread};
 use libc::c_int;
 
 /// What a new socket starts with.
@@ -122,7 +122,7 @@ fn release(fd: Fd, is_still_open: bool) {
         // of the peer's may be left unread to turn the FIN into a reset.
         state.leave_rdma(fd, Reason::Closing);
         state.engaged().inspect(|promoted| promoted.await_silence(fd));
-        state.keeper = rustix::io::fcntl_dupfd_cloexec(fd, 0).and_then(PrivateFd::new).ok();
+        state.keeper = rustix::io::fcntl_dupfd_cloexec(fd, 0).and_then(Uninherited::new).ok().map(Box::new);
     }
     if state.keeper.is_none() {
         state.depart(&socket, fd);
@@ -133,8 +133,9 @@ fn release(fd: Fd, is_still_open: bool) {
 impl Drop for Socket {
     fn drop(&mut self) {
         let mut state = self.state.lock();
-        if let Some(keeper) = state.keeper.take() {
-            state.depart(self, Fd(keeper.raw()));
+        if state.keeper.is_some() {
+            let fd = state.live(Fd(-1));
+            state.depart(self, fd);
         }
         state.withdraw_entry();
     }

@@ -89,12 +89,11 @@ impl AsFd for Uninherited {
     }
 }
 
-/// For a forked child, which must then neither use nor drop the descriptors' owners.
+/// For a forked child. An owner that is still used there finds a number that is never open.
 pub fn close_inherited() {
     let inherited = std::mem::take(&mut *ADOPTED.lock());
     for private in inherited.into_values() {
-        let fd = private.raw();
-        drop(private);
+        let fd = private.take();
         // SAFETY: the descriptor's owner stays behind in the parent.
         unsafe { rustix::io::close(fd) };
     }

@@ -89,3 +89,37 @@ CASE(small_writes_that_stay_in_the_kernel_keep_nagle)
     CHECK(path_expected() != PATH_SHM || nodelay_in_the_kernel(pair.client.fd));
     finish_fast(&pair);
 }
+
+static pid_t closers_child;
+
+static void close_fork_and_reply(void *pointer)
+{
+    struct remote *remote = pointer;
+    CHECK_OK(close(remote->end.fd));
+    closers_child = IN_CHILD(pause());
+    CHECK_OK(kill(remote->process, SIGUSR1));
+}
+
+static void reply_when_told_and_await_the_end(struct end *end)
+{
+    sigset_t told;
+    sigemptyset(&told);
+    sigaddset(&told, SIGUSR1);
+    end_receive(end, UNREAD);
+    CHECK_EQ(sigwaitinfo(&told, NULL), SIGUSR1);
+    end_send(end, 1);
+    expect_end_of_file(end->fd);
+}
+
+REGRESSION(child_does_not_inherit_a_socket_that_was_closed_during_a_call)
+{
+    block_signal(SIGUSR1);
+    struct remote remote = remote_start(reply_when_told_and_await_the_end);
+    end_receive(&remote.end, UNREAD);
+    pthread_t closer = once_asleep(close_fork_and_reply, &remote);
+    end_receive(&remote.end, 1);
+    join(closer);
+    await_success(remote.process);
+    CHECK_OK(kill(closers_child, SIGKILL));
+    await_killed(closers_child, SIGKILL);
+}
