@@ -5,6 +5,7 @@ use super::to_size;
 use crate::mux::descriptors;
 use crate::socket::{self, Reason, SOCKETS, io, partial};
 use crate::sys::buffer::{Buffers, Source, is_plausible};
+use crate::sys::clock::Ticks;
 use crate::sys::errno::{self, check};
 use crate::sys::{Errno, Fd, Result, critical, real, thread};
 use libc::{c_int, c_uint, c_void, iovec, mmsghdr, msghdr, off_t, sockaddr, socklen_t};
@@ -35,7 +36,7 @@ unsafe fn transmit(
         {
             return count as isize;
         }
-        send_generally(fd, buffers, to, flags, &{ original })
+        send_generally(fd, buffers, to, flags, None, &{ original })
     }
 }
 
@@ -57,6 +58,7 @@ unsafe fn send_generally(
     buffers: Result<Buffers>,
     to: Recipient,
     flags: c_int,
+    began: Option<Ticks>,
     original: &dyn Fn() -> isize,
 ) -> isize {
     let ours = socket::with(Fd(fd), |socket| {
@@ -67,7 +69,7 @@ unsafe fn send_generally(
         }
         // SAFETY: the caller vouches for the buffers.
         let source = buffers.and_then(|buffers| unsafe { Source::new(buffers) });
-        io::send(socket, Fd(fd), source, flags, Some(&mut || check(original())))
+        io::send(socket, Fd(fd), source, flags, began, Some(&mut || check(original())))
     });
     ours.map_or_else(|| pass_on(original), to_size)
 }
@@ -130,6 +132,21 @@ unsafe fn hand_over_rights(message: *const msghdr) {
     }
 }
 
+/// `began` is the start of the batch that the message belongs to.
+///
+/// # Safety
+/// As for `sendmsg`.
+unsafe fn send_message(fd: c_int, message: *const msghdr, flags: c_int, began: Option<Ticks>) -> isize {
+    // SAFETY: the same contract as this function's.
+    unsafe {
+        let original = || real::sendmsg(fd, message, flags);
+        let Some(buffers) = buffers_of(message) else { return original() };
+        let to = ((*message).msg_name.cast_const().cast(), (*message).msg_namelen);
+        let buffers = if (*message).msg_controllen == 0 { Ok(buffers) } else { Err(Errno::NOTSUP) };
+        send_generally(fd, buffers, to, flags, began, &original)
+    }
+}
+
 export! {
     fn write | rwrite(fd: c_int, buffer: *const c_void, len: usize) -> isize {
         transmit(fd, Ok(Buffers::One(buffer.cast_mut().cast(), len)), CONNECTED_PEER, 0, move || real::write(fd, buffer, len))
@@ -161,14 +178,11 @@ export! {
     }
 
     fn sendmsg | rsendmsg(fd: c_int, message: *const msghdr, flags: c_int) -> isize {
-        let original = || real::sendmsg(fd, message, flags);
         if !SOCKETS.contains(fd) {
             hand_over_rights(message);
-            return pass_on(original);
+            return pass_on(|| real::sendmsg(fd, message, flags));
         }
-        let Some(buffers) = buffers_of(message) else { return original() };
-        let to = ((*message).msg_name.cast_const().cast(), (*message).msg_namelen);
-        transmit(fd, if (*message).msg_controllen == 0 { Ok(buffers) } else { Err(Errno::NOTSUP) }, to, flags, original)
+        send_message(fd, message, flags, None)
     }
 
     fn sendmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int) -> c_int {
@@ -177,9 +191,10 @@ export! {
             (0..usable as usize).for_each(|index| hand_over_rights(&raw const (*messages.add(index)).msg_hdr));
             return pass_on(|| real::sendmmsg(fd, messages, count, flags));
         }
+        let began = Some(Ticks::now());
         for index in 0..usable {
             let message = &mut *messages.add(index as usize);
-            let Ok(len) = check(sendmsg(fd, &raw const message.msg_hdr, flags)) else {
+            let Ok(len) = check(send_message(fd, &raw const message.msg_hdr, flags, began)) else {
                 return cut_short(fd, index, errno::from_code(errno::get()));
             };
             message.msg_len = len as c_uint;

@@ -63,7 +63,7 @@ pub fn wait_for<T>(
             !spin.is_over() && matches!(socket.examine(fd, interest, Purpose::Glance).spinning, Spinning::OnQueue);
         // Most calls end during a short spin, and never pay for reading the option.
         if deadline.is_none() && (!can_spin || spin.is_long() || interruptions.has_any_run()) {
-            let timeout = timeout(socket, fd, interest);
+            let timeout = timeout(&mut socket.state.lock(), fd, interest);
             has_moved |= timeout.is_some();
             deadline = Some(Deadline::after(timeout));
         }
@@ -96,8 +96,7 @@ pub fn wait_for<T>(
     }
 }
 
-fn timeout(socket: &Socket, fd: Fd, interest: u32) -> Option<Duration> {
-    let mut state = socket.state.lock();
+pub fn timeout(state: &mut super::state::State, fd: Fd, interest: u32) -> Option<Duration> {
     let (kind, index) = if interest & POLLIN as u32 != 0 { (Timeout::Recv, 0) } else { (Timeout::Send, 1) };
     let may_have_other_holders =
         state.share.is_some() || state.pinned.is_some() || state.is_listener || state.listening.is_some();

@@ -58,10 +58,10 @@ pub fn send_file(
             // The kernel knows best how to fail, and which odd files it can send after all.
             Err(_) => return through_kernel(socket, socket.state.lock(), fd, Transfer::Send, original),
         };
-        let mut done = 0;
+        let (mut done, began) = (0, Some(crate::sys::clock::Ticks::now()));
         while !chunk.is_empty() {
             let flags = if done == 0 { 0 } else { MSG_NOSIGNAL };
-            let sent = match send(socket, fd, Ok(Source::from_slice(chunk)), flags, None) {
+            let sent = match send(socket, fd, Ok(Source::from_slice(chunk)), flags, began, None) {
                 Err(error) if done == 0 => return Err(error),
                 last => super::conclude(socket, done, last)? - done,
             };
@@ -84,7 +84,7 @@ pub fn send_file(
 pub fn splice_in(socket: &Socket, fd: Fd, pipe: Fd, len: usize, blocks: bool, original: Original) -> Result<usize> {
     prepare(socket, fd)?;
     if socket.direct(fd).is_some() || socket.datagram().is_some() {
-        return send(socket, fd, Err(Errno::INVAL), 0, Some(original));
+        return send(socket, fd, Err(Errno::INVAL), 0, None, Some(original));
     }
     let mut state = socket.state.lock();
     if let Some(error) = state.deferred_error.take() {
@@ -107,7 +107,7 @@ pub fn splice_in(socket: &Socket, fd: Fd, pipe: Fd, len: usize, blocks: bool, or
         if bytes.is_empty() {
             return Ok(0);
         }
-        let sent = send(socket, fd, Ok(Source::from_slice(bytes)), 0, None)?;
+        let sent = send(socket, fd, Ok(Source::from_slice(bytes)), 0, None, None)?;
         rustix::io::read(pipe, &mut bytes[..sent]).map(|_| sent)
     })
 }

@@ -133,7 +133,10 @@ fn receive_with_lane<'a>(
         let (spin, interruptions) =
             waiting.get_or_insert_with(|| (new_spin(), Interruptions::watch(timeout.is_none(), None)));
         if sink.done() != done_before {
-            *spin = new_spin();
+            // With a timeout the spins must end, so that the kernel's timer starts.
+            if timeout.is_none() {
+                *spin = new_spin();
+            }
             interruptions.forbid_restart();
         }
         if spin.is_over() {

@@ -3,6 +3,7 @@
 use super::{Transfer, after_close, conclude, through_kernel};
 use crate::shm::Obstacle;
 use crate::socket::path::Reason;
+use crate::socket::readiness::OUTPUT;
 use crate::socket::state::State;
 use crate::socket::statistics::Flow;
 use crate::socket::{Original, Socket, promoted};
@@ -22,13 +23,15 @@ const PATIENCE: u64 = 3 * MILLISECOND;
 const LONGEST_STANDSTILL: Duration = Duration::from_millis(1);
 
 /// Serves any sending call. `source` is an error if only the kernel can make sense of the call.
-/// Without an `original`, the kernel gets a plain `sendmsg`.
+/// Without an `original`, the kernel gets a plain `sendmsg`. `began` is the start of the program's
+/// call, if this is only a part of it.
 #[inline(always)]
 pub fn send(
     socket: &Socket,
     fd: Fd,
     source: Result<Source>,
     flags: c_int,
+    began: Option<Ticks>,
     original: Option<Original>,
 ) -> Result<usize> {
     if let Some(direct) = socket.connected_direct(fd, flags)? {
@@ -60,7 +63,7 @@ pub fn send(
     let fits_ring = |source: &Source| state.express.is_some() && source.remaining() != 0 && flags & MSG_FASTOPEN == 0;
     match (source, original) {
         (Ok(mut source), original) if original.is_none() || fits_ring(&source) => {
-            send_with_lane(socket, state, fd, &mut source, flags, original)
+            send_with_lane(socket, state, fd, &mut source, flags, began, original)
         }
         (_, Some(original)) => through_kernel(socket, state, fd, Transfer::Send, original),
         (source, None) => source.map(|_| 0),
@@ -74,6 +77,7 @@ fn send_with_lane<'a>(
     fd: Fd,
     source: &mut Source,
     flags: c_int,
+    began: Option<Ticks>,
     original: Option<Original>,
 ) -> Result<usize> {
     let (mut waiting, mut last_spin) = (None::<(Ticks, Interruptions)>, None);
@@ -108,8 +112,11 @@ fn send_with_lane<'a>(
         if !express.lane.is_behind(source.remaining()) {
             continue;
         }
-        let (since, interruptions) = waiting.get_or_insert_with(|| (now, Interruptions::watch(true, None)));
-        if source.done() != before {
+        // Progress renews the patience only of a call that may wait for ever.
+        let is_unbounded = state.blocks(flags) && crate::socket::blocking::timeout(&mut state, fd, OUTPUT).is_none();
+        let start = began.filter(|_| !is_unbounded).unwrap_or(now);
+        let (since, interruptions) = waiting.get_or_insert_with(|| (start, Interruptions::watch(true, None)));
+        if source.done() != before && is_unbounded {
             *since = now;
         }
         let (since, interruptions) = (*since, *interruptions);
