@@ -79,7 +79,16 @@ pub fn wait(fds: &[Cell<pollfd>], terms: &mut Terms, original: Option<Original>)
         if memory.signature != poll.signature {
             (memory.signature, memory.pace) = (poll.signature, Pace::NEW);
         }
-        let result = poll.run(fds, terms, &mut memory);
+        let result = loop {
+            let result = poll.run(fds, terms, &mut memory);
+            if result.is_err() || !poll.members.iter().any(Member::has_lost_number) {
+                break result;
+            }
+            // Like the kernel, a poll that wakes looks its numbers up again.
+            poll.members.clear();
+            poll.enlist(fds)?;
+            memory.pace.hurry();
+        };
         MEMORY.set(memory);
         result.map(Answer::Ours)
     })
@@ -227,7 +236,7 @@ impl Poll {
         let mut members = self.members.iter().peekable();
         let (mut count, mut had_news) = (0, false);
         for (index, entry) in fds.iter().enumerate() {
-            let ours = members.next_if(|member| member.index == index).map_or(0, Member::events);
+            let ours = members.next_if(|member| member.index == index).map_or(0, |it| it.outlook.events as i16);
             let kernels = self.kernel_fds.get(index).map_or(0, |answer| answer.revents);
             entry.update(|entry| pollfd { revents: ours | kernels, ..entry });
             count += usize::from(ours | kernels != 0);
@@ -252,14 +261,10 @@ impl Member {
         matches!(self.outlook.spinning, Spinning::OnLane { expectation, .. } if self.socket.has_changed(expectation))
     }
 
-    /// Like the kernel, a poll that wakes to find its descriptor closed reports only that.
+    /// Whether the socket is ready, but its number is closed or belongs to another file by now.
     #[inline]
-    fn events(&self) -> i16 {
-        if self.outlook.events != 0 && !SOCKETS.contains(self.fd.0) {
-            libc::POLLNVAL
-        } else {
-            self.outlook.events as i16
-        }
+    fn has_lost_number(&self) -> bool {
+        self.outlook.events != 0 && !SOCKETS.holds(self.fd.0, &self.socket)
     }
 
     /// A wake-up descriptor's events are not the socket's.

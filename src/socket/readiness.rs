@@ -237,6 +237,12 @@ impl Socket {
         promoted.await_silence(fd);
     }
 
+    /// The kernel socket's events. Another file may have taken `fd`, which is then not asked.
+    pub fn kernel_events(&self, fd: Fd, interest: u32) -> u32 {
+        let state = self.state.lock();
+        crate::sys::kernel::events_now(state.live(fd), interest & 0xffff) & !(libc::POLLNVAL as u32)
+    }
+
     pub fn has_descriptor(&self, fd: Fd) -> bool {
         self.state.lock().fds.contains(&fd)
     }

@@ -279,7 +279,7 @@ impl Entries {
         let Err(error) = set.inbox.wake() else { return };
         let (set_fd, events) = (self.fd(), (libc::EPOLLIN | libc::EPOLLOUT | libc::EPOLLET) as u32);
         for id in self.active.clone() {
-            if let Some(entry) = self.get(id).filter(|entry| entry.fires())
+            if let Some(entry) = self.get(id).filter(|entry| entry.fires() && entry.socket.has_descriptor(entry.fd))
                 && kernel::epoll_control(set_fd, EPOLL_CTL_MOD, entry.fd, events, super::inbox::token(-1)).is_ok()
             {
                 entry.must_modify = true;

@@ -261,7 +261,7 @@ impl Entries {
         let fits = |entry: &Entry| {
             let is_possible = entry.batch != batch && !entry.is_replaced && entry.trigger != Trigger::SpentInKernel;
             // Only the kernel can tell registrations with equal data apart.
-            is_possible && (candidates.len() == 1 || kernel::events_now(entry.fd, entry.interest() & 0xffff) != 0)
+            is_possible && (candidates.len() == 1 || entry.socket.kernel_events(entry.fd, entry.interest()) != 0)
         };
         let Some(&id) = candidates.iter().find(|&&id| self.slots[id as usize].as_ref().is_some_and(fits)) else {
             return Some(0);
@@ -293,7 +293,7 @@ impl Entries {
             let (mut events, wanted) = (entry.outlook.events, entry.wanted.unwrap_or_default());
             // An edge-triggered event carries the whole state, also what the kernel has reported.
             if entry.outlook.kernel == Kernel::Ask && (!has_kernel_said_all || wanted.has(EPOLLET)) {
-                events |= kernel::events_now(entry.fd, wanted.events & 0xffff) & !(libc::POLLNVAL as u32);
+                events |= entry.socket.kernel_events(entry.fd, wanted.events);
             }
             batch.push(events, wanted.data);
             entry.note_reported(number);
