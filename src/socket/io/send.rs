@@ -45,6 +45,9 @@ pub fn send(
     if flags & MSG_OOB != 0 {
         state.pin(fd, Reason::UrgentData);
     }
+    if matches!(source, Err(Errno::NOTSUP)) && state.engaged().is_some() {
+        state.pin(fd, Reason::ControlData);
+    }
     if let Some(error) = state.deferred_error.take() {
         return Err(error);
     }

@@ -94,6 +94,8 @@ reasons! {
     NoStatistics = "no-statistics",
     /// `sendfile` was given a file that only the kernel can read.
     SpecialFile = "special-file",
+    /// `sendmsg` was given control data, which only the kernel can act on.
+    ControlData = "control-data",
     /// A further link would not fit into half of `RLIMIT_MEMLOCK`.
     Memlock = "memlock",
     /// The program waits for input where the library cannot see it, and RDMA could not wake it.

@@ -123,3 +123,32 @@ REGRESSION(child_does_not_inherit_a_socket_that_was_closed_during_a_call)
     CHECK_OK(kill(closers_child, SIGKILL));
     await_killed(closers_child, SIGKILL);
 }
+
+static ssize_t send_with_control(struct end *end, int type)
+{
+    char buffer[MESSAGE], control[CMSG_SPACE(sizeof(int))] = {0};
+    struct msghdr header = {
+        .msg_iov = &(struct iovec){buffer, sizeof buffer},
+        .msg_iovlen = 1,
+        .msg_control = control,
+        .msg_controllen = sizeof control,
+    };
+    *CMSG_FIRSTHDR(&header) = (struct cmsghdr){
+        .cmsg_len = CMSG_LEN(sizeof(int)), .cmsg_level = SOL_SOCKET, .cmsg_type = type};
+    stream_fill(&end->out, buffer, sizeof buffer);
+    ssize_t sent = sendmsg(end->fd, &header, 0);
+    end->out.offset += MAX(sent, 0);
+    return sent;
+}
+
+REGRESSION(sendmsg_with_control_data_keeps_the_order)
+{
+    struct pair pair = pair_with_unread();
+    /* TCP ignores the first kind of message, and refuses one that it does not know. */
+    CHECK_EQ(send_with_control(&pair.client, SCM_RIGHTS), MESSAGE);
+    end_send(&pair.client, MESSAGE);
+    CHECK_ERRNO(send_with_control(&pair.server, 12345), EINVAL);
+    if (path_is_promoted_rdma())
+        CHECK(strcmp(path_info(pair.client.fd).reason, "control-data") == 0);
+    finish_on_any_path(&pair);
+}
