@@ -33,9 +33,6 @@ pub fn ensure() {
 
 #[cold]
 fn start() {
-    extern "C" fn at_exit(_: *mut c_void) {
-        before_exit();
-    }
     process::claim_memory();
     real::resolve_all();
     log::note_stderr();
@@ -49,8 +46,20 @@ fn start() {
     // Decided now, before the program can change its environment.
     process::is_preloaded();
     register_fork_handlers();
-    // SAFETY: the library is never unloaded. Belonging to no library, the handler runs after every
-    // destructor, so those can still use their sockets.
+}
+
+#[cfg(not(test))]
+#[used]
+#[unsafe(link_section = ".fini_array")]
+static AT_UNLOAD: extern "C" fn() = register_exit_handler;
+
+/// Runs among the destructors of all libraries. A handler that is registered now runs after the last of
+/// them, even if the library came by `dlopen`, so they can still use their sockets and join their threads.
+extern "C" fn register_exit_handler() {
+    extern "C" fn at_exit(_: *mut c_void) {
+        before_exit();
+    }
+    // SAFETY: the library is never unloaded, and the handler takes no argument.
     unsafe { __cxa_atexit(at_exit, null_mut(), null_mut()) };
 }
 

@@ -4,7 +4,7 @@ use super::pace::Pace;
 use super::survey::{Survey, Vigil};
 use super::{Answer, Terms, epoll};
 use crate::socket::readiness::{Asleep, Kernel, Outlook, Purpose, Spinning, note_kernel_events};
-use crate::socket::{Original, SOCKETS, Socket};
+use crate::socket::{Original, SOCKETS, Socket, exit};
 use crate::sys::clock::{MICROSECOND, Ticks};
 use crate::sys::table::Handle;
 use crate::sys::{Errno, Fd, Result, critical, kernel};
@@ -90,6 +90,7 @@ pub fn wait(fds: &[Cell<pollfd>], terms: &mut Terms, original: Option<Original>)
             memory.pace.hurry();
         };
         MEMORY.set(memory);
+        exit::stop_if_exiting();
         result.map(Answer::Ours)
     })
 }

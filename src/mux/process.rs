@@ -3,7 +3,7 @@
 use super::epoll::{self, SETS};
 use crate::rdma;
 use crate::socket::lifetime::{self, process as sockets};
-use crate::socket::{Reason, SOCKETS, promoted, statistics};
+use crate::socket::{Reason, SOCKETS, exit, promoted, statistics};
 use crate::sys::{critical, heap, private, process, signal, verbs};
 use crate::wait::gate;
 use std::any::Any;
@@ -98,6 +98,9 @@ pub fn before_exit() {
     let has_work = !SOCKETS.is_empty() || lifetime::may_have_rdma_left();
     if has_work && !critical::is_open() && process::owns_memory() {
         critical::section(|| {
+            if lifetime::may_have_rdma_left() {
+                exit::begin();
+            }
             sockets::before_exit();
             critical::shielded(rdma::finish);
         });

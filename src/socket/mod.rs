@@ -9,6 +9,7 @@ mod blocking;
 pub mod connection;
 pub mod datagram;
 mod direct;
+pub mod exit;
 pub mod io;
 pub mod lifetime;
 mod notifier;
@@ -87,5 +88,9 @@ pub fn with<R>(fd: Fd, body: impl FnOnce(&Handle<Socket>) -> R) -> Option<R> {
     if !SOCKETS.contains(fd.0) {
         return None;
     }
-    critical::section(|| SOCKETS.get(fd.0).map(|socket| critical::guarded(socket, |socket| body(socket))))
+    critical::section(|| {
+        let result = SOCKETS.get(fd.0).map(|socket| critical::guarded(socket, |socket| body(socket)));
+        exit::stop_if_exiting();
+        result
+    })
 }

@@ -7,7 +7,7 @@ use super::inbox::{self, Sleep};
 use crate::mux::Terms;
 use crate::mux::survey::{Survey, Vigil};
 use crate::socket::readiness::{Expectation, Kernel, Purpose, Spinning, note_kernel_events};
-use crate::socket::{Original, Socket};
+use crate::socket::{Original, Socket, exit};
 use crate::sys::clock::Ticks;
 use crate::sys::lock::Guard;
 use crate::sys::{Errno, Result, critical, kernel};
@@ -98,6 +98,8 @@ pub fn wait(
             vigil.note_success(&survey, &mut entries.habit);
         }
         entries.pass_on(set);
+        drop(entries);
+        exit::stop_if_exiting();
         return Ok(batch.len);
     }
 }

@@ -267,6 +267,7 @@ impl Direct {
         match result {
             Err(_) if source.done() != 0 => Ok(source.done()),
             Err(Errno::PIPE) if flags & MSG_NOSIGNAL == 0 => {
+                crate::socket::exit::stop_if_exiting();
                 signal::raise_broken_pipe();
                 result
             }

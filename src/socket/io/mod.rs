@@ -62,6 +62,7 @@ fn through_kernel(
     }
     state.publish_call();
     drop(state);
+    super::exit::stop_if_exiting();
     wait::sleep(KernelCall { socket, fd, transfer, asleep_since, moved: None }, |registration| {
         let result = call();
         registration.moved = Some(result.unwrap_or(0));

@@ -67,14 +67,13 @@ fn serve(
 
 pub fn send(socket: &Socket, state: Guard<State>, fd: Fd, source: &mut Source, flags: c_int) -> Result<usize> {
     let promoted = socket.promoted.get().ok_or(Errno::NOTCONN)?;
-    // An exit has shut the socket down under this thread, which must not change the exit status.
-    let signals = flags & MSG_NOSIGNAL == 0 && !state.departing;
     let last = serve(socket, state, fd, (flags, OUTPUT), |state, fd, _, has_moved| {
         let outcome = promoted.send(fd, source, &mut state.sent.bytes);
         *has_moved |= source.done() != 0;
         outcome.map(|()| source.done())
     });
-    if last == Err(Errno::PIPE) && source.done() == 0 && signals {
+    if last == Err(Errno::PIPE) && source.done() == 0 && flags & MSG_NOSIGNAL == 0 {
+        crate::socket::exit::stop_if_exiting();
         signal::raise_broken_pipe();
     }
     last.or_else(|error| conclude(socket, source.done(), Err(error)))
