@@ -1,22 +1,90 @@
 //! Moves the busy TCP connections of unmodified programs to RDMA or shared memory.
 //!
-//! Imports point one way: `abi`, `mux`, `socket`, then `wait`, `shm` and `rdma`, then `sys`.
-// Unit tests and fuzz targets export no hooks, so much is out of their reach.
-#![cfg_attr(any(test, fuzzing), allow(dead_code))]
-#![cfg_attr(fuzzing, allow(unused_imports))]
+//! This crate is the C surface: the r* calls, the libc hooks and `errno`. It only translates.
+//!
+//! An r* call is another name for its libc hook, so both work on any descriptor. For one that is
+//! not ours, a hook takes no lock and allocates nothing.
+#![allow(unsafe_code)]
+// A test build exports no hooks, so most of the code is out of its reach.
+#![cfg_attr(test, allow(dead_code))]
 
-#[cfg(all(feature = "mute-gate", not(any(test, debug_assertions))))]
-compile_error!("the feature mute-gate makes programs hang, and is for tests only");
+/// Exports each function under all its names. Unit tests export nothing, or they would be hooked.
+macro_rules! export {
+    ($(fn $($name:ident)|+ ($($argument:ident: $type:ty),* $(,)?) -> $result:ty $body:block)*) => {
+        $(export!(@each [$($name)+] ($($argument: $type),*) -> $result $body);)*
+    };
+    (@each [$first:ident $($alias:ident)*] $signature:tt -> $result:ty $body:block) => {
+        export!(@body $first $signature -> $result $body);
+        export!(@name $first $first $signature -> $result);
+        $(export!(@name $alias $first $signature -> $result);)*
+    };
+    (@body $first:ident ($($argument:ident: $type:ty),*) -> $result:ty $body:block) => {
+        #[inline]
+        #[allow(unused_unsafe, non_snake_case, clippy::unused_unit)]
+        pub(super) unsafe fn $first($($argument: $type),*) -> $result {
+            // SAFETY: the C caller keeps the contract of the function that this one stands for, and
+            // the body uses its pointers only as that function would.
+            unsafe { $body }
+        }
+    };
+    (@name $name:ident $first:ident ($($argument:ident: $type:ty),*) -> $result:ty) => {
+        const _: () = {
+            #[cfg_attr(not(test), unsafe(export_name = stringify!($name)))]
+            #[allow(clippy::unused_unit)]
+            unsafe extern "C-unwind" fn exported($($argument: $type),*) -> $result {
+                // SAFETY: the same contract as this function's.
+                unsafe { $first($($argument),*) }
+            }
+        };
+    };
+}
 
-#[cfg(not(fuzzing))]
-mod abi;
-#[cfg(any(fuzzing, all(test, not(loom))))]
-pub mod fuzz;
-#[cfg(not(fuzzing))]
-mod mux;
-mod rdma;
-mod shm;
-#[cfg(not(fuzzing))]
-mod socket;
-mod sys;
-mod wait;
+mod address;
+mod connections;
+mod datagrams;
+mod descriptors;
+mod opening;
+mod options;
+mod processes;
+mod receiving;
+mod rsocket;
+mod sandboxes;
+mod sending;
+mod signals;
+mod startup;
+mod stdio;
+mod syscall;
+mod variadic;
+mod waits;
+
+use libc::c_int;
+use sys::{Result, errno};
+
+#[global_allocator]
+static ALLOCATOR: runtime::heap::Heap = runtime::heap::Heap;
+
+#[inline(always)]
+fn to_size(result: Result<usize>) -> isize {
+    result.map_or_else(
+        |error| {
+            errno::set(error.raw_os_error());
+            -1
+        },
+        |count| count as isize,
+    )
+}
+
+#[inline(always)]
+fn to_int(result: Result<usize>) -> c_int {
+    to_size(result) as c_int
+}
+
+/// What a fortified call does about a buffer that is too small.
+fn check_room(len: usize, room: usize) {
+    unsafe extern "C" {
+        safe fn __chk_fail() -> !;
+    }
+    if len > room {
+        __chk_fail();
+    }
+}

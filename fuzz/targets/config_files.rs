@@ -1,3 +1,5 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| rsrs::fuzz::config_files(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    let _ = shared::upstream::fuzz::config_files(&mut arbitrary::Unstructured::new(bytes));
+});

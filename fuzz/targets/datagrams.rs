@@ -1,3 +1,5 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| rsrs::fuzz::datagrams(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    let _ = rdma::fuzz::datagrams(&mut arbitrary::Unstructured::new(bytes));
+});

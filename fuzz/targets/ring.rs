@@ -1,3 +1,5 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| rsrs::fuzz::ring(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    let _ = shm::fuzz::ring(&mut arbitrary::Unstructured::new(bytes));
+});

@@ -1,0 +1,88 @@
+//! An ordinary TCP program that talks to itself, and asks the preloaded library which path carried the bytes.
+
+use crate::Outcome;
+use crate::output::{self, Context};
+use shared::reason::Reason;
+use std::ffi::{CStr, c_int, c_void};
+use std::io::{self, Read, Write};
+use std::net::{IpAddr, TcpListener, TcpStream};
+use std::os::fd::AsRawFd;
+use std::time::{Duration, Instant};
+
+const MESSAGE: usize = 4096;
+const ENOUGH: u64 = 256 * 1024;
+const PATIENCE: Duration = Duration::from_secs(15);
+/// A blocked call cannot look at the clock.
+const HANG_LIMIT_SECONDS: u32 = 60;
+
+#[derive(clap::Args)]
+pub struct Options {
+    #[arg(value_parser = ["shm", "rdma"])]
+    path: String,
+    /// An address of this host
+    address: IpAddr,
+}
+
+/// The start of `struct rsrs_socket_info`.
+#[derive(Default)]
+#[repr(C)]
+struct SocketInfo {
+    _path: u32,
+    reason: [u8; 28],
+    _tcp: [u64; 2],
+    shm: [u64; 2],
+    rdma: [u64; 2],
+}
+
+#[allow(unsafe_code)]
+fn socket_info(stream: &TcpStream) -> Result<SocketInfo, String> {
+    type Function = unsafe extern "C" fn(c_int, *mut SocketInfo, usize) -> c_int;
+    let mut info = SocketInfo::default();
+    // SAFETY: the symbol is null or the header's function, which fills at most the size given.
+    let result = unsafe {
+        let symbol = libc::dlsym(libc::RTLD_DEFAULT, c"rsrs_socket_info".as_ptr());
+        let function = std::mem::transmute::<*mut c_void, Option<Function>>(symbol);
+        function.ok_or("the loader did not load the library")?(stream.as_raw_fd(), &mut info, size_of::<SocketInfo>())
+    };
+    if result == 0 { Ok(info) } else { Err("the library does not follow the probe's socket".into()) }
+}
+
+fn connect_pair(address: IpAddr) -> io::Result<[TcpStream; 2]> {
+    let listener = TcpListener::bind((address, 0))?;
+    let client = TcpStream::connect(listener.local_addr()?)?;
+    loop {
+        let (server, caller) = listener.accept()?;
+        if caller == client.local_addr()? {
+            return Ok([client, server]);
+        }
+    }
+}
+
+fn pass(mut from: &TcpStream, mut to: &TcpStream, round: usize) -> Result<(), String> {
+    let (sent, mut received) = (std::array::from_fn::<_, MESSAGE, _>(|at| (at * 7 + round) as u8), [0; MESSAGE]);
+    from.write_all(&sent).and_then(|()| to.read_exact(&mut received)).context("the transfer failed")?;
+    if sent == received { Ok(()) } else { Err("the bytes that arrived are not those that were sent".into()) }
+}
+
+pub fn run(Options { path, address }: &Options) -> Outcome {
+    #[allow(unsafe_code)]
+    // SAFETY: has no preconditions.
+    let _ = unsafe { libc::alarm(HANG_LIMIT_SECONDS) };
+    let [client, server] = connect_pair(*address).context(format!("cannot connect to {address}"))?;
+    let (start, mut round) = (Instant::now(), 0);
+    loop {
+        pass(&client, &server, round).and_then(|()| pass(&server, &client, round + 1))?;
+        round += 2;
+        let info = socket_info(&client)?;
+        let [sent, received] = if path == "shm" { info.shm } else { info.rdma };
+        if sent.min(received) >= ENOUGH {
+            return output::print(&format!("{} KiB carried and verified\n", (sent + received) / 1024)).map(|()| 0);
+        }
+        let code = CStr::from_bytes_until_nul(&info.reason).unwrap_or_default().to_string_lossy();
+        let reason = Reason::ALL.iter().find(|reason| reason.code() == code);
+        let may_pass = matches!(reason, None | Some(Reason::NotBusy | Reason::NoPeerLibrary | Reason::PeerOnTcp));
+        if start.elapsed() > if may_pass { PATIENCE } else { PATIENCE / 10 } {
+            return Err(format!("it stayed on TCP ({code}). {}", reason.map_or("", |reason| reason.words())));
+        }
+    }
+}

@@ -1,0 +1,67 @@
+//! A flag for each setting, checked by the library's own parser.
+
+use clap::builder::{OsStringValueParser, TypedValueParser};
+use clap::{Arg, ArgMatches, Command, ValueHint};
+use shared::settings::Settings;
+use std::ffi::OsString;
+
+/// The variable, the name of its value, and what it does.
+pub const SETTINGS: [(&str, &str, &str); 12] = [
+    ("RSRS_TRANSPORTS", "LIST", "Paths allowed besides kernel TCP: shm, rdma, shm,rdma or none"),
+    ("RSRS_ONLY", "RULES", "Accelerate only these server ports, port ranges, peer subnets and programs"),
+    ("RSRS_EXCEPT", "RULES", "Never accelerate these"),
+    ("RSRS_CONNECT", "MODE", "How connections begin: tcp-first, rdma-first or upstream-fork"),
+    ("RSRS_PROMOTE_AFTER", "CALLS", "Calls after which a connection counts as busy"),
+    ("RSRS_SPIN_US", "MICROSECONDS", "Busy wait before sleeping"),
+    ("RSRS_RDMA_TOS", "CLASS", "Traffic class of RDMA packets, from 0 to 255"),
+    ("RSRS_GATE", "MODE", "When the gate wakes sleepers: always or shared"),
+    ("RSRS_STATS", "SWITCH", "Whether `rsrs stat` can see the connections: on or off"),
+    ("RSRS_LOG", "LEVEL", "off, warn, info or debug"),
+    ("RSRS_LOG_FILE", "FILE", "Append the log here instead of stderr"),
+    ("RSRS_CONFIG_DIR", "DIR", "The folder of rdma-core's rsocket files"),
+];
+
+/// The variables to set.
+pub struct Flags(pub Vec<(&'static str, OsString)>);
+
+fn checked(variable: &str, value: OsString) -> Result<OsString, String> {
+    let (_, complaints) = Settings::parse(|name| (name == variable).then(|| value.to_string_lossy().into_owned()));
+    let Some(complaint) = complaints.first() else { return Ok(value) };
+    Err(complaint.rfind("expected").map_or(&complaint[..], |start| &complaint[start..]).to_owned())
+}
+
+fn flag((variable, value_name, meaning): (&'static str, &'static str, &'static str)) -> Arg {
+    let name: &str = variable.trim_start_matches("RSRS_").to_lowercase().replace('_', "-").leak();
+    let flag = Arg::new(variable).long(name).value_name(value_name).help(format!("{meaning} [{variable}]"));
+    // The program and its children may change their folder.
+    let path = OsStringValueParser::new().try_map(|path| std::path::absolute(path).map(OsString::from));
+    match value_name {
+        "FILE" => flag.value_hint(ValueHint::FilePath).value_parser(path),
+        "DIR" => flag.value_hint(ValueHint::DirPath).value_parser(path),
+        _ => flag
+            .value_hint(ValueHint::Other)
+            .value_parser(OsStringValueParser::new().try_map(move |value| checked(variable, value))),
+    }
+    .help_heading("Settings")
+}
+
+impl clap::Args for Flags {
+    fn augment_args(command: Command) -> Command {
+        command.args(SETTINGS.map(flag))
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        Self::augment_args(command)
+    }
+}
+
+impl clap::FromArgMatches for Flags {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let given = |(variable, ..): (&'static str, _, _)| Some((variable, matches.get_one(variable).cloned()?));
+        Ok(Self(SETTINGS.into_iter().filter_map(given).collect()))
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        Self::from_arg_matches(matches).map(|flags| *self = flags)
+    }
+}

@@ -1,0 +1,81 @@
+//! Finds the library, and preloads it.
+
+use crate::output::Context;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Path, PathBuf};
+
+/// The name that the library's `build.rs` gives it.
+const SONAME: &str = "librsrs.so.0";
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct Choice {
+    /// Use this library instead of the one that came with the tool
+    #[arg(long, value_name = "FILE", value_hint = clap::ValueHint::FilePath)]
+    library: Option<PathBuf>,
+}
+
+fn entries(list: &[u8]) -> impl Iterator<Item = &Path> {
+    list.split(|byte| b" :\t\n".contains(byte))
+        .filter(|entry| !entry.is_empty())
+        .map(|entry| OsStr::from_bytes(entry).as_ref())
+}
+
+fn is_ours(path: &Path) -> bool {
+    path.file_name().is_some_and(|name| name.as_bytes().starts_with(b"librsrs.so"))
+}
+
+/// The copy that every program of this host gets.
+pub fn system_wide() -> Option<PathBuf> {
+    let list = std::fs::read("/etc/ld.so.preload").ok()?;
+    entries(&list).find(|path| is_ours(path) && path.is_file()).map(Path::to_owned)
+}
+
+/// In the build folder, or wherever `scripts/install` may have put it.
+fn beside_the_tool() -> Result<PathBuf, String> {
+    let tool = std::env::current_exe().context("cannot find the tool's own file")?;
+    let prefix = tool.ancestors().nth(2).unwrap_or("/".as_ref());
+    let folders = ["lib".into(), format!("lib/{}-linux-gnu", std::env::consts::ARCH), "lib64".into()];
+    let installed = folders.map(|folder| prefix.join(folder).join(SONAME));
+    [tool.with_file_name("librsrs.so")].into_iter().chain(installed).find(|path| path.is_file()).ok_or_else(|| {
+        let (tool, folder) = (tool.display(), prefix.join("lib"));
+        format!("the library is neither beside {tool} nor in {}: name it with --library", folder.display())
+    })
+}
+
+impl Choice {
+    /// Two copies in one process would hook each other, so a system-wide one comes first.
+    pub fn find(&self) -> Result<PathBuf, String> {
+        let Some(given) = &self.library else { return system_wide().map_or_else(beside_the_tool, Ok) };
+        let path = std::path::absolute(given).context(given.display())?;
+        match path.metadata().context(path.display())?.is_file() {
+            true => Ok(path),
+            false => Err(format!("{} is not a file", path.display())),
+        }
+    }
+}
+
+fn joined<'a>(paths: impl Iterator<Item = &'a Path>) -> OsString {
+    OsString::from_vec(paths.map(|path| path.as_os_str().as_bytes()).collect::<Vec<_>>().join(&b':'))
+}
+
+/// The variables that add `library` to what is preloaded already. It comes last, since sanitizers must be first.
+pub fn preloading(library: &Path) -> Result<Vec<(&'static str, OsString)>, String> {
+    let has = |bytes: &[u8]| library.as_os_str().as_bytes().iter().any(|byte| bytes.contains(byte));
+    let mut variables = Vec::new();
+    let entry = match library.parent().zip(library.file_name()) {
+        _ if has(b":;$") => return Err(format!("the loader cannot name {}: move it", library.display())),
+        // LD_PRELOAD splits at spaces, but the search path does not.
+        Some((folder, name)) if has(b" \t\n") => {
+            let others = std::env::var_os("LD_LIBRARY_PATH").filter(|others| !others.is_empty());
+            variables.push(("LD_LIBRARY_PATH", joined([folder].into_iter().chain(others.iter().map(Path::new)))));
+            name.as_ref()
+        }
+        _ => library,
+    };
+    let present = std::env::var_os("LD_PRELOAD").unwrap_or_default();
+    let others = entries(present.as_bytes()).filter(|path| !is_ours(path) && *path != entry);
+    variables.push(("LD_PRELOAD", joined(others.chain([entry]))));
+    Ok(variables)
+}

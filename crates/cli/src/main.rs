@@ -1,0 +1,76 @@
+//! The operator's tool. It uses the lower crates of the library, but none of the hooks.
+// Rust's own `main` would change SIGPIPE and closed descriptors, and `rsrs run` would pass that on.
+#![no_main]
+
+mod arguments;
+mod doctor;
+mod flags;
+mod installation;
+mod manual;
+mod output;
+mod ping;
+mod run;
+mod stat;
+
+use clap::{CommandFactory, Parser};
+
+/// The exit status, or what went wrong.
+type Outcome = Result<i32, String>;
+
+/// Run programs under the rsrs library, and see whether it helps them
+///
+/// The library moves the busy TCP connections of unmodified programs to shared
+/// memory on one host, or to RDMA between hosts. Both ends of a connection need it.
+#[derive(Parser)]
+#[command(verbatim_doc_comment)]
+#[command(
+    name = "rsrs",
+    version,
+    after_help = "\
+Examples:
+  rsrs run redis-server    Start a server under the library
+  rsrs stat                See which path each connection is on, and why
+  rsrs doctor              Check this host"
+)]
+enum Command {
+    Run(run::Options),
+    Stat(stat::Options),
+    Doctor(doctor::Options),
+    Ping(ping::Options),
+    /// Print the completion script for a shell
+    #[command(after_help = "Examples:\n  source <(rsrs completions bash)    Complete in this shell")]
+    Completions {
+        /// The shell to complete in
+        shell: clap_complete::Shell,
+    },
+    #[command(flatten)]
+    Internal(Internal),
+}
+
+#[derive(clap::Subcommand)]
+enum Internal {
+    /// Write the man pages into a folder
+    #[command(hide = true)]
+    Manual { folder: std::path::PathBuf },
+    /// Move bytes under the library, for the doctor
+    #[command(hide = true)]
+    Probe(doctor::probe::Options),
+}
+
+#[allow(unsafe_code)]
+#[unsafe(no_mangle)]
+extern "C" fn main() -> ! {
+    let outcome = match Command::parse() {
+        Command::Run(options) => Ok(run::run(options)),
+        Command::Stat(options) => stat::run(&options),
+        Command::Doctor(options) => doctor::run(&options),
+        Command::Ping(options) => ping::run(&options),
+        Command::Completions { shell } => manual::print_completions(&Command::command(), shell),
+        Command::Internal(Internal::Manual { folder }) => manual::write_pages(Command::command(), &folder),
+        Command::Internal(Internal::Probe(options)) => doctor::probe::run(&options),
+    };
+    std::process::exit(outcome.unwrap_or_else(|failure| {
+        output::error(&failure);
+        1
+    }))
+}

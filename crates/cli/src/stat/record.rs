@@ -1,0 +1,69 @@
+//! Decodes the records of a segment. Every value is possible.
+
+use super::connection::{Counts, Path};
+use super::segment::Segment;
+use shared::reason::Reason;
+use shared::statistics::{self as layout, Detail, RDMA, SEE_LINK, SHM, Summary};
+use std::net::{Ipv6Addr, SocketAddr};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use sys::tcp::Addresses;
+
+pub struct Record {
+    pub fd: u32,
+    pub path: Path,
+    pub counts: Counts,
+    /// Only where the library has needed them.
+    pub addresses: Option<Addresses>,
+}
+
+fn reason(number: u16) -> Option<Reason> {
+    Reason::ALL.iter().copied().find(|reason| reason.number() == number)
+}
+
+fn pair(words: &[AtomicU64; 2]) -> [u64; 2] {
+    words.each_ref().map(|word| word.load(Relaxed))
+}
+
+fn addresses(detail: &Detail) -> Addresses {
+    let [local, peer] = [0, 1].map(|end| {
+        let [high, low] = pair(&detail.addresses[end]).map(u128::from);
+        SocketAddr::new(Ipv6Addr::from_bits(high << 64 | low).into(), detail.ports[end].load(Relaxed))
+    });
+    Addresses { local, peer }.canonical()
+}
+
+fn decode((summary, detail): (&Summary, &Detail)) -> Option<Record> {
+    let fd = summary.descriptor.load(Relaxed).checked_sub(1)?;
+    // A look at an unused page would make the kernel allocate it.
+    let detail = (summary.has_detail.load(Relaxed) != 0).then_some(detail);
+    let path = match (summary.path.load(Relaxed), detail.map_or(0, |detail| detail.link.load(Relaxed))) {
+        (_, RDMA) => Path::Rdma,
+        (SHM, _) => Path::Shm,
+        (SEE_LINK, 0) => Path::Tcp(Some(Reason::NotBusy)),
+        (SEE_LINK, number) | (number, _) => Path::Tcp(reason(number)),
+    };
+    let [shm, rdma] = detail.map(|detail| [pair(&detail.shm), pair(&detail.rdma)]).unwrap_or_default();
+    let counts = Counts {
+        bytes: [pair(&summary.tcp), shm, rdma],
+        sleeps: summary.sleeps.load(Relaxed),
+        gate_wakeups: detail.map_or(0, |detail| detail.gate_wakeups.load(Relaxed)),
+    };
+    let addresses = detail.filter(|detail| detail.has_addresses.load(Relaxed) != 0).map(addresses);
+    Some(Record { fd, path, counts, addresses })
+}
+
+pub fn all(segment: &Segment) -> impl Iterator<Item = Record> {
+    (1..).map_while(|number| layout::record(segment.blocks(), number)).filter_map(decode)
+}
+
+/// Why all sockets without a record are on TCP, if the process says so.
+pub fn general_reason(segment: &Segment) -> Option<Reason> {
+    reason(segment.header().general_reason.load(Relaxed))
+}
+
+/// Records are handed out in order, so only after a full segment can some be missing.
+pub fn has_room(segment: &Segment) -> bool {
+    let last = segment.blocks().last().and_then(|block| block.summaries.last());
+    last.is_some_and(|summary| summary.path.load(Relaxed) == 0)
+}

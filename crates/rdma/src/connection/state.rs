@@ -1,0 +1,204 @@
+//! What Linux TCP would report, derived from the state of the transport.
+
+use std::net::Shutdown;
+
+use rustix::event::PollFlags;
+
+use super::{Readiness, Status};
+use crate::protocol::Ending;
+use crate::transport::{Pace, Transport};
+use sys::buffer::{Sink, Source};
+use sys::{Errno, Result};
+
+pub struct State {
+    pub status: Status,
+    pub transport: Option<Transport>,
+    /// The observer has yet to be told.
+    pub changed: bool,
+    pub error: Option<Errno>,
+    read_shut: bool,
+    write_shut: bool,
+    /// Both directions were cut short, as by TCP's RST.
+    reset: bool,
+    /// A send was short, so becoming writable is an edge.
+    pub(super) awaits_room: bool,
+    /// The application uses direct placement.
+    pub(super) places: bool,
+    input_edge: u64,
+    output_edge: u64,
+}
+
+impl State {
+    pub fn new() -> Self {
+        Self {
+            status: Status::Connecting,
+            transport: None,
+            changed: false,
+            error: None,
+            read_shut: false,
+            write_shut: false,
+            reset: false,
+            awaits_room: true,
+            places: false,
+            input_edge: 0,
+            output_edge: 0,
+        }
+    }
+
+    pub fn establish(&mut self, transport: Transport) {
+        (self.status, self.transport, self.changed) = (Status::Connected, Some(transport), true);
+        self.pump(Pace::Flush);
+    }
+
+    pub fn fail_to_connect(&mut self, error: Errno) {
+        if self.status == Status::Connecting {
+            self.status = Status::Failed(error);
+            self.cut(error);
+        }
+    }
+
+    /// Handles completions and posts what is due. Returns whether there were completions.
+    pub fn pump(&mut self, pace: Pace) -> bool {
+        let Some(transport) = &mut self.transport else { return false };
+        let input = |transport: &Transport| (transport.protocol().unread(), transport.protocol().peer_ending());
+        let before = input(transport);
+        let progressed = transport.poll();
+        self.input_edge += u64::from(input(transport) != before);
+        self.changed |= progressed;
+        transport.transmit(pace);
+        self.settle();
+        progressed
+    }
+
+    pub fn arm(&mut self) -> bool {
+        if let Some(transport) = &mut self.transport {
+            transport.arm();
+        }
+        self.pump(Pace::Flush)
+    }
+
+    /// The peer's end is gone. What it sent before is still in the completion queue.
+    pub fn lose_peer(&mut self, reason: &str) {
+        self.pump(Pace::Coalesce);
+        if let Some(transport) = &mut self.transport {
+            transport.fail(reason);
+        }
+        self.settle();
+    }
+
+    /// Draws the consequences of what the transport has just done.
+    pub(super) fn settle(&mut self) {
+        let Some(transport) = &self.transport else { return };
+        let peer_done = self.peer_ending() != Ending::Open;
+        let cut_short = if transport.protocol().is_disconnected() {
+            transport.unsent() > 0
+        } else {
+            transport.has_failed() && !(peer_done && self.write_shut && transport.unsent() == 0)
+        };
+        if cut_short {
+            let loss = if transport.has_timed_out() { Errno::TIMEDOUT } else { Errno::CONNRESET };
+            self.cut(if peer_done { Errno::PIPE } else { loss });
+        }
+        if self.awaits_room && self.is_writable() {
+            self.awaits_room = false;
+            self.output_edge += 1;
+        }
+    }
+
+    fn cut(&mut self, error: Errno) {
+        if !self.reset {
+            (self.reset, self.error) = (true, Some(error));
+            self.announce_both_ways();
+        }
+    }
+
+    fn announce_both_ways(&mut self) {
+        self.changed = true;
+        self.input_edge += 1;
+        self.output_edge += 1;
+    }
+
+    pub(super) fn peer_ending(&self) -> Ending {
+        self.transport.as_ref().map_or(Ending::Open, |transport| transport.protocol().peer_ending())
+    }
+
+    fn input_ended(&self) -> bool {
+        self.read_shut || self.reset || self.peer_ending() != Ending::Open
+    }
+
+    pub(super) fn output_ended(&self) -> bool {
+        self.write_shut || self.reset
+    }
+
+    fn is_writable(&self) -> bool {
+        self.output_ended()
+            || self.peer_ending() == Ending::Disconnected
+            || self.transport.as_ref().is_some_and(Transport::is_writable)
+    }
+
+    pub fn unread(&self) -> usize {
+        self.transport.as_ref().map_or(0, |transport| transport.protocol().unread())
+    }
+
+    pub fn unsent(&self) -> usize {
+        self.transport.as_ref().filter(|_| !self.reset).map_or(0, Transport::unsent)
+    }
+
+    pub fn send(&mut self, source: &mut Source) -> Result<usize> {
+        self.pump(Pace::Coalesce);
+        if self.output_ended() {
+            return Err(self.error.take().unwrap_or(Errno::PIPE));
+        }
+        let wanted = source.remaining();
+        if wanted > 0 && self.peer_ending() == Ending::Disconnected {
+            // TCP learns of a close only from the reset that answers this write.
+            source.skip(wanted);
+            self.cut(Errno::PIPE);
+            return Ok(wanted);
+        }
+        let taken = self.transport.as_mut().ok_or(Errno::AGAIN)?.write(source);
+        self.awaits_room |= taken < wanted;
+        self.settle();
+        if taken == 0 && wanted > 0 { Err(Errno::AGAIN) } else { Ok(taken) }
+    }
+
+    pub fn receive(&mut self, sink: &mut Sink, peek: bool) -> Result<usize> {
+        self.pump(Pace::Coalesce);
+        if let Some(transport) = self.transport.as_mut().filter(|transport| transport.protocol().unread() > 0) {
+            let copied = transport.read(sink, peek);
+            self.settle();
+            return Ok(copied);
+        }
+        if self.peer_ending() == Ending::Open
+            && let Some(error) = self.error.take()
+        {
+            return Err(error);
+        }
+        if self.input_ended() { Ok(0) } else { Err(Errno::AGAIN) }
+    }
+
+    pub fn readiness(&self) -> Readiness {
+        let mut events = PollFlags::empty();
+        events.set(PollFlags::IN, self.input_ended() || self.unread() > 0);
+        events.set(PollFlags::OUT, self.is_writable());
+        events.set(PollFlags::WRBAND, self.is_ready_to_place());
+        events.set(PollFlags::RDHUP, self.input_ended());
+        events.set(PollFlags::HUP, self.input_ended() && self.output_ended());
+        events.set(PollFlags::ERR, self.error.is_some());
+        Readiness { events, input_edge: self.input_edge, output_edge: self.output_edge }
+    }
+
+    pub fn shutdown(&mut self, how: Shutdown) -> Result<()> {
+        self.pump(Pace::Coalesce);
+        let was_closed = self.reset || (self.write_shut && self.peer_ending() != Ending::Open);
+        let transport = self.transport.as_mut().ok_or(Errno::NOTCONN)?;
+        self.read_shut |= how != Shutdown::Write;
+        self.write_shut |= how != Shutdown::Read;
+        if self.write_shut {
+            transport.end(if self.read_shut { Ending::Disconnected } else { Ending::Shutdown });
+        }
+        self.announce_both_ways();
+        self.settle();
+        if was_closed { Err(Errno::NOTCONN) } else { Ok(()) }
+    }
+}

@@ -1,0 +1,138 @@
+//! The RDMA state of one process. It starts afresh in a forked child, and after a change of user.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
+use std::thread::JoinHandle;
+
+use once_cell::race::OnceBox;
+
+use super::cm::{Destinations, Quotas};
+use super::service::{Lease, Service};
+use crate::verbs::{self, Library, sysfs};
+use runtime::lock::Lock;
+use runtime::log::info;
+use sys::{Errno, Result};
+
+/// The first of a chain: the hosts of forebears that used RDMA, and then this process's. The last is current.
+static FIRST: OnceBox<Host> = OnceBox::new();
+/// Each costs a copy of librdmacm, and threads that differ in their credentials would make them for ever.
+const MOST_OWN_HOSTS: usize = 4;
+
+#[derive(Default)]
+pub struct Host {
+    pub destinations: Lock<Destinations>,
+    pub quotas: Lock<Quotas>,
+    pub promoted_links: AtomicU64,
+    library: Lock<Option<std::result::Result<&'static Library, String>>>,
+    worker: Lock<Worker>,
+    inherited: AtomicBool,
+    /// It serves only the connections that it has.
+    retired: AtomicBool,
+    successor: OnceBox<Host>,
+}
+
+#[derive(Default)]
+struct Worker {
+    service: Weak<Service>,
+    thread: Option<JoinHandle<()>>,
+    finished: bool,
+}
+
+impl Worker {
+    fn join(&mut self) {
+        if let Some(thread) = self.thread.take() {
+            let _ = thread.join();
+        }
+    }
+}
+
+impl Host {
+    fn slot() -> &'static OnceBox<Self> {
+        let mut slot = &FIRST;
+        while let Some(host) = slot.get().filter(|host| host.is_inherited() || host.retired.load(Ordering::Relaxed)) {
+            slot = &host.successor;
+        }
+        slot
+    }
+
+    pub fn current() -> &'static Self {
+        Self::slot().get_or_init(Box::default)
+    }
+
+    /// This process's hosts, oldest first.
+    pub fn own() -> impl Iterator<Item = &'static Self> {
+        std::iter::successors(FIRST.get(), |host| host.successor.get()).filter(|host| !host.is_inherited())
+    }
+
+    /// The host for a new connection or listener.
+    pub fn usable() -> &'static Self {
+        let host = Self::current();
+        let library = host.library.lock().as_ref().and_then(|library| library.as_ref().ok().copied());
+        if library.is_some_and(Library::was_opened_by_another_user) && Self::own().count() < MOST_OWN_HOSTS {
+            host.retired.store(true, Ordering::Relaxed);
+        }
+        Self::current()
+    }
+
+    pub fn is_inherited(&self) -> bool {
+        self.inherited.load(Ordering::Relaxed)
+    }
+
+    pub fn library(&self) -> Result<&'static Library> {
+        let mut library = self.library.lock();
+        if library.is_none() && !sysfs::has_device() {
+            info!("rdma: not available: no device");
+            return Err(Errno::NODEV);
+        }
+        library.get_or_insert_with(Library::load).as_ref().copied().map_err(|reason| {
+            info!("rdma: not available: {reason}");
+            Errno::NODEV
+        })
+    }
+
+    /// Starts the service thread unless it is running, and keeps it running.
+    pub fn lease(&'static self) -> Result<Lease> {
+        let mut worker = self.worker.lock();
+        if worker.finished {
+            return Err(Errno::NODEV);
+        }
+        if let Some(lease) = worker.service.upgrade().and_then(Service::lease) {
+            return Ok(lease);
+        }
+        // The last thread has nothing left but to return.
+        worker.join();
+        let (lease, thread) = Service::start(self)?;
+        (worker.service, worker.thread) = (Arc::downgrade(&lease.service), Some(thread));
+        Ok(lease)
+    }
+
+    pub fn finish(&self) {
+        let finished = Worker { finished: true, ..Worker::default() };
+        let mut worker = std::mem::replace(&mut *self.worker.lock(), finished);
+        if let Some(service) = worker.service.upgrade() {
+            service.begin_exit();
+        }
+        worker.join();
+    }
+
+    pub fn abandon(&self) {
+        self.inherited.store(true, Ordering::Relaxed);
+    }
+}
+
+/// At exit: closes every stream, waits until accepted bytes and disconnect messages have completed or the
+/// peer has stalled for too long, and joins the service thread. Other threads may still be inside calls.
+pub fn finish() {
+    Host::own().for_each(Host::finish);
+}
+
+/// Whether there is a device, and libraries to use it with. If not, the reason is logged.
+pub fn has_device() -> bool {
+    Host::current().library().is_ok()
+}
+
+/// In a forked child, once the locks that were held across the fork are free again.
+pub fn forget_after_fork() {
+    Host::own().for_each(Host::abandon);
+    verbs::close_inherited();
+}

@@ -1,0 +1,157 @@
+//! Makes a link to the far end of a TCP connection, through the connection manager.
+
+use super::budget::{Permit, RING};
+use super::{Health, Link, Role};
+use crate::host::Host;
+use crate::protocol::Tie;
+use crate::{Listener, Observer, Options, Status, Stream};
+use runtime::lock::Lock;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use sys::buffer::{Sink, Source};
+use sys::tcp::Addresses;
+use sys::{Errno, Result, clock};
+
+/// Takes the permit when a request comes, so that a listener which nobody dials costs none.
+#[derive(Default)]
+struct Door(Lock<Option<Permit>>);
+
+impl Observer for Door {
+    fn changed(&self) {}
+
+    fn is_welcoming(&self) -> bool {
+        let mut permit = self.0.lock();
+        *permit = permit.take().or_else(Permit::take);
+        permit.is_some()
+    }
+}
+
+enum Stage {
+    Listening(Listener, Arc<Door>),
+    Dialling(QueueLink),
+}
+
+/// Why no meeting may begin now.
+pub enum Denial {
+    Memlock,
+    Quota,
+}
+
+pub struct LinkAttempt(Stage);
+
+impl LinkAttempt {
+    /// Comes before `begin`. It loads no library and starts no thread.
+    pub fn permit(role: Role, addresses: Addresses) -> std::result::Result<Permit, Denial> {
+        let (permit, host) = (Permit::take().ok_or(Denial::Memlock)?, addresses.peer.ip().to_canonical());
+        let is_allowed = role == Role::Listener || Host::current().quotas.lock().take(host, clock::now());
+        if is_allowed { Ok(permit) } else { Err(Denial::Quota) }
+    }
+
+    pub fn begin(
+        role: Role,
+        Addresses { local, peer }: Addresses,
+        traffic_class: Option<u8>,
+        permit: Permit,
+    ) -> Result<Self> {
+        let server_port = if role == Role::Dialler { local.port() } else { peer.port() };
+        let tie = Some(Tie { peer: peer.ip().to_canonical(), server_port });
+        let options =
+            Options { send_buffer: Some(RING), receive_buffer: Some(RING), traffic_class, tie, ..Options::default() };
+        if role == Role::Listener {
+            let door = Arc::new(Door::default());
+            return Listener::bind(local, 0, &options, door.clone())
+                .map(|listener| Self(Stage::Listening(listener, door)));
+        }
+        let mut source: SocketAddr = local;
+        source.set_port(0);
+        let stream = Stream::connect(Some(source), peer, &options)?;
+        Ok(Self(Stage::Dialling(QueueLink { stream, _permit: permit, is_closing: false })))
+    }
+
+    /// Takes a step, on one of the program's threads. Returns whether `link` will succeed. An error ends the meeting.
+    pub fn advance(&self) -> Result<bool> {
+        match &self.0 {
+            Stage::Listening(listener, _) if listener.is_deaf() => Err(Errno::NODEV),
+            Stage::Listening(listener, _) => listener.equip_caller().map(|()| listener.pending() != 0),
+            Stage::Dialling(link) => match link.stream.status() {
+                Status::Failed(error) => Err(error),
+                status => Ok(status == Status::Connected),
+            },
+        }
+    }
+
+    /// Whether a dialler is waiting for our next steps.
+    pub fn is_awaited(&self) -> bool {
+        matches!(&self.0, Stage::Listening(listener, _) if listener.expects_connection())
+    }
+
+    /// The link, and the dialler's port on it.
+    pub fn link(self) -> Option<(QueueLink, u16)> {
+        match self.0 {
+            Stage::Listening(listener, door) => {
+                let permit = door.0.lock().take()?;
+                let link = QueueLink { stream: listener.accept()?, _permit: permit, is_closing: false };
+                let port = link.stream.peer_address().port();
+                Some((link, port))
+            }
+            Stage::Dialling(link) => {
+                Host::current().quotas.lock().lift(link.stream.peer_address().ip().to_canonical());
+                let port = link.stream.local_address().port();
+                Some((link, port))
+            }
+        }
+    }
+}
+
+/// A link on a real queue pair.
+pub struct QueueLink {
+    pub stream: Stream,
+    _permit: Permit,
+    is_closing: bool,
+}
+
+impl QueueLink {
+    /// Frees the queue pair and its descriptor now, and not in the background.
+    pub fn release(self) {
+        self.stream.release();
+    }
+
+    /// Tells the peer that the application has closed, unless that would have to wait for it.
+    pub fn close(mut self) {
+        self.is_closing = self.stream.unsent() == 0;
+    }
+}
+
+impl Drop for QueueLink {
+    fn drop(&mut self) {
+        if !self.is_closing {
+            self.stream.sever();
+        }
+    }
+}
+
+impl Link for QueueLink {
+    fn health(&mut self) -> Health {
+        self.stream.health()
+    }
+
+    fn send(&mut self, source: &mut Source) -> usize {
+        self.stream.offer(source)
+    }
+
+    fn mark(&mut self) -> bool {
+        self.stream.mark()
+    }
+
+    fn receive(&mut self, sink: &mut Sink, peek: bool) -> usize {
+        self.stream.receive(sink, peek).unwrap_or(0)
+    }
+
+    fn copy_undelivered(&mut self) -> Vec<u8> {
+        self.stream.copy_undelivered()
+    }
+
+    fn sever(&mut self) {
+        self.stream.sever();
+    }
+}

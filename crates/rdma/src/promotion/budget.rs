@@ -1,0 +1,28 @@
+//! Keeps promoted connections inside half of `RLIMIT_MEMLOCK`. The program may use verbs itself.
+
+use crate::host::Host;
+use rustix::process::{Resource, getrlimit};
+use std::sync::atomic::Ordering::Relaxed;
+
+/// What one link pins at most.
+const PINNED: u64 = 256 * 1024;
+/// The size of each of its two rings. The rest is for tables, and for rounding to pages.
+pub const RING: u32 = 120 * 1024;
+
+/// The right to pin one link's memory.
+pub struct Permit(&'static Host);
+
+impl Permit {
+    pub fn take() -> Option<Self> {
+        let host = Host::own().next().unwrap_or_else(Host::current);
+        let limit = getrlimit(Resource::Memlock).current.unwrap_or(u64::MAX);
+        let add = |links: u64| (links < limit / 2 / PINNED).then_some(links + 1);
+        host.promoted_links.fetch_update(Relaxed, Relaxed, add).ok().map(|_| Self(host))
+    }
+}
+
+impl Drop for Permit {
+    fn drop(&mut self) {
+        self.0.promoted_links.fetch_sub(1, Relaxed);
+    }
+}

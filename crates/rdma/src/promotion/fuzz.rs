@@ -1,0 +1,166 @@
+//! Private data, and a session whose peer may send any message and any header.
+
+use super::channels::{Queue, Socket};
+use super::wire::{Control, Header, KEY_SIZE, Key, SIZE, Token};
+use super::{Handshake, Role, Secrets, Session};
+use crate::protocol::fuzz::{any_end, nearly};
+use crate::protocol::{HELLO_SIZE, Hello, Tie};
+use arbitrary::{Result, Unstructured};
+use std::net::Ipv4Addr;
+use sys::buffer::{Sink, Source};
+
+const KEY: Key = [0xa5; KEY_SIZE];
+const TOKEN: Token = [0xa5; _];
+
+/// A promotion's request and an ordinary rsocket's are never taken for each other.
+pub fn private_data(input: &mut Unstructured) -> Result<()> {
+    let tie = Tie { peer: Ipv4Addr::LOCALHOST.into(), server_port: 80 };
+    let hello = any_end(input)?.hello().encode();
+    let mut bytes = if input.arbitrary()? { tie.wrap(&hello) } else { hello.into() };
+    bytes.resize(input.int_in_range(0..=196)?, 0);
+    while !input.is_empty() && !bytes.is_empty() {
+        let at = input.choose_index(bytes.len())?;
+        bytes[at] = input.arbitrary()?;
+    }
+    let opened = tie.open(&bytes, HELLO_SIZE, tie.peer);
+    assert!(opened.is_none() || Hello::decode(&bytes).is_err());
+    assert_eq!(tie.open(&bytes, HELLO_SIZE, Ipv4Addr::BROADCAST.into()), None);
+    if let Ok(hello) = Hello::decode(&opened.unwrap_or(bytes)) {
+        assert_eq!(Hello::decode(&hello.encode()), Ok(hello));
+    }
+    Ok(())
+}
+
+/// Near `expected` mostly, and otherwise anywhere, or at the very top.
+fn number(input: &mut Unstructured, expected: u64) -> Result<u64> {
+    Ok(match input.int_in_range(0..=7)? {
+        0 => input.arbitrary()?,
+        1 => u64::MAX - input.int_in_range(0..=40)?,
+        2 | 3 => expected.saturating_add_signed(input.arbitrary::<i8>()?.into()),
+        _ => expected,
+    })
+}
+
+struct Rig {
+    session: Session<Queue>,
+    tcp: Socket,
+    /// What the peer has sent on TCP and on the link, and what the application has read of each.
+    given: [u64; 2],
+    taken: [u64; 2],
+    has_had_proof: bool,
+    has_had_echo: bool,
+}
+
+impl Rig {
+    fn attach(&mut self, role: Role, class: u8) {
+        let handshake = Handshake::new(role, Secrets::new([0xa5; _], 0xa5a5), class);
+        self.session.attach(Queue::default(), handshake, [self.tcp.written, self.tcp.read]);
+    }
+
+    fn arrive_on_tcp(&mut self, bytes: &[u8]) {
+        self.has_had_proof |= bytes.contains(&1);
+        self.given[0] += bytes.len() as u64;
+        self.tcp.received.extend(bytes);
+    }
+
+    fn arrive_on_link(&mut self, bytes: &[u8]) {
+        self.has_had_echo |= bytes.contains(&4);
+        self.given[1] += bytes.len() as u64;
+        self.session.link().into_iter().for_each(|link| link.ring.extend(bytes));
+    }
+
+    fn shake_hands_honestly(&mut self) {
+        self.arrive_on_link(&Control::Offer { offset: 0, class: 0 }.encode());
+        self.arrive_on_tcp(&Header::Proof(TOKEN).encode(&KEY));
+        for answer in [Control::Agree(KEY), Control::Echo(TOKEN)] {
+            self.session.refresh(&mut self.tcp);
+            self.arrive_on_link(&answer.encode());
+        }
+        self.session.refresh(&mut self.tcp);
+        assert!(self.session.is_promoted());
+    }
+
+    fn act_as_peer(&mut self, input: &mut Unstructured) -> Result<()> {
+        match input.int_in_range(0..=7)? {
+            0 | 1 => {
+                let offer = Control::Offer { offset: number(input, self.given[0])?, class: input.int_in_range(0..=1)? };
+                let messages = [offer, Control::Agree(KEY), Control::Refuse, Control::Echo(TOKEN), Control::Redial(1)];
+                let bytes = input.choose(&messages)?.encode();
+                self.arrive_on_link(&nearly(input, bytes)?);
+            }
+            2..=4 => {
+                let len = number(input, 8)? as u32;
+                let back = Header::Back { delivered: number(input, self.taken[1])?, repeated: len };
+                let headers =
+                    [Header::Proof(TOKEN), Header::Slow(len), Header::Fast, back, Header::End, Header::Closed];
+                let bytes = input.choose(&headers)?.encode(&KEY);
+                let len = number(input, SIZE as u64)?.min(SIZE as u64) as usize;
+                self.arrive_on_tcp(&nearly(input, bytes)?[..len]);
+            }
+            5 => self.arrive_on_tcp(&vec![input.arbitrary()?; input.int_in_range(1..=40)?]),
+            6 => self.arrive_on_link(&vec![input.arbitrary()?; input.int_in_range(1..=40)?]),
+            _ => match (input.int_in_range(0..=9)?, self.session.link()) {
+                (0, _) => self.tcp.has_fin = true,
+                (1, _) => self.tcp.is_full ^= true,
+                (2, _) => self.tcp.is_unwatched ^= true,
+                (3, Some(link)) => link.is_shut ^= true,
+                (4, Some(link)) => link.is_down = true,
+                (5, Some(link)) => link.is_peer_closed = true,
+                (6, Some(link)) => link.undelivered.clear(),
+                (7, Some(link)) => link.marks += 1,
+                _ => self.tcp.flight.clear(),
+            },
+        }
+        Ok(())
+    }
+
+    fn act_as_application(&mut self, input: &mut Unstructured) -> Result<()> {
+        let (session, tcp, mut bytes) = (&mut self.session, &mut self.tcp, vec![0; input.int_in_range(1..=64)?]);
+        if session.inbound.has_peer_closed() || tcp.received.ends_with(&Header::Closed.encode(&KEY)) {
+            // Nobody is left to withhold bytes from.
+            session.link().into_iter().for_each(|link| link.has_sole_copy = false);
+        }
+        session.refresh(tcp);
+        match input.int_in_range(0..=15)? {
+            0..=5 => {
+                let mut sink = Sink::from_slice(&mut bytes);
+                let counts = session.receive(tcp, &mut sink).unwrap_or_default();
+                assert_eq!(counts[0] + counts[1], sink.done());
+                self.taken = [0, 1].map(|way| self.taken[way] + counts[way] as u64);
+            }
+            6 => assert!(session.peek(&mut Sink::from_slice(&mut bytes), || tcp.received.clone()) <= bytes.len()),
+            7..=9 => {
+                let mut source = Source::from_slice(&bytes);
+                assert_eq!(session.send(tcp, &mut source).is_ok(), source.done() != 0);
+            }
+            10 => session.retry_offer(input.arbitrary()?),
+            11 => session.grant_overflow_quota(),
+            12 => session.bypass(tcp),
+            13 => assert!(session.take_leftover().0.len() as u64 <= self.given[1]),
+            14 => session.finish_sending(tcp),
+            _ => session.leave(tcp),
+        }
+        Ok(())
+    }
+}
+
+/// The application gets no more than was sent, and nothing from a link that was not proven.
+pub fn session(input: &mut Unstructured) -> Result<()> {
+    let (session, tcp, role) = (Session::new(), Socket::default(), *input.choose(&[Role::Dialler, Role::Listener])?);
+    let mut rig = Rig { session, tcp, given: [0; 2], taken: [0; 2], has_had_proof: false, has_had_echo: false };
+    let is_honest_at_first = input.arbitrary()?;
+    rig.attach(role, if is_honest_at_first { 0 } else { input.int_in_range(0..=1)? });
+    if is_honest_at_first {
+        rig.shake_hands_honestly();
+    }
+    while !input.is_empty() {
+        if input.arbitrary()? {
+            rig.act_as_peer(input)?;
+        } else {
+            rig.act_as_application(input)?;
+        }
+        assert!(rig.taken[0] <= rig.given[0] && rig.taken[1] <= rig.given[1]);
+        assert!((rig.has_had_proof && rig.has_had_echo) || (rig.taken[1] == 0 && !rig.session.is_promoted()));
+    }
+    Ok(())
+}

@@ -1,0 +1,302 @@
+//! The receiving direction. The TCP stream leads: its headers say when to read RDMA, and how far.
+//!
+//! Nothing here allocates or keeps bytes, so a copy can look ahead, and a relay can carry on.
+
+use super::wire::{Header, KEY_SIZE, Key, SIZE, Token};
+use super::{Glimpse, TcpInput};
+use sys::buffer::Sink;
+use sys::memory::Span;
+use sys::{Errno, Result};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+/// So many bytes that equal the start of the key are no accident.
+const TELLING_PREFIX: usize = 4;
+
+/// No honest sender needs so many between two of its application's bytes. A flood of headers must not
+/// hold a call up.
+const MOST_STEPS: usize = 256;
+
+/// TCP holds only the application's bytes.
+const PLAIN: u64 = 0;
+/// After `run` bytes comes a header, or else the stream is plain from there on.
+const FRAMED: u64 = 1;
+const FAST: u64 = 2;
+/// The peer has ended without saying how much it sent on RDMA.
+const CUT: u64 = 3;
+/// Bytes are missing, or the peer has broken the protocol.
+const BROKEN: u64 = 4;
+
+#[derive(Clone, Copy, Default)]
+pub struct Available {
+    pub len: u64,
+    /// The sender marks the link with each `Fast`.
+    pub marks: u64,
+}
+
+/// The application's bytes on RDMA, numbered from zero.
+pub trait FastInput {
+    fn available(&mut self, position: u64) -> Available;
+    fn read(&mut self, position: u64, sink: &mut Sink) -> usize;
+    /// Whether more can arrive.
+    fn is_linked(&self) -> bool;
+}
+
+/// What had arrived on RDMA and was unread when the link ended.
+#[derive(Clone, Debug, Default, Hash)]
+pub struct Leftover {
+    pub start: u64,
+    pub bytes: Vec<u8>,
+    pub marks: u64,
+}
+
+impl Leftover {
+    fn from(&mut self, position: u64) -> &mut [u8] {
+        let index = position.checked_sub(self.start).and_then(|index| usize::try_from(index).ok());
+        index.and_then(|index| self.bytes.get_mut(index..)).unwrap_or_default()
+    }
+}
+
+impl FastInput for Leftover {
+    fn available(&mut self, position: u64) -> Available {
+        Available { len: self.from(position).len() as u64, marks: self.marks }
+    }
+
+    fn read(&mut self, position: u64, sink: &mut Sink) -> usize {
+        sink.copy_from(Span::from_slice(self.from(position)))
+    }
+
+    fn is_linked(&self) -> bool {
+        false
+    }
+}
+
+/// Where the application's next bytes are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NextInput {
+    /// Whatever TCP has to say, up to so many bytes.
+    Tcp(u64),
+    /// So many are there.
+    Fast(u64),
+    Wait,
+    Reset,
+}
+
+#[derive(Clone, Copy, Debug, Default, Hash, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Inbound {
+    key: Key,
+    token: Token,
+    has_token: u8,
+    phase: u64,
+    /// Bytes taken from TCP, ours included.
+    pub position: u64,
+    run: u64,
+    /// The start of the run that RDMA has delivered already.
+    skip: u64,
+    pub(super) fast_read: u64,
+    /// RDMA's bytes before this have come over TCP as well.
+    fast_from: u64,
+    /// RDMA's bytes before this precede the run.
+    fast_until: u64,
+    /// Where RDMA goes on after the run.
+    fast_resume: u64,
+    /// How many `Fast` headers have been taken.
+    fast_phases: u64,
+    has_peer_closed: u64,
+}
+
+pub(super) fn at_most(len: u64) -> usize {
+    usize::try_from(len).unwrap_or(usize::MAX)
+}
+
+impl Inbound {
+    /// For a reader that was killed halfway through a step.
+    pub fn break_off(&mut self) {
+        if !self.is_plain() {
+            self.phase = BROKEN;
+        }
+    }
+
+    /// Whether TCP alone has all the rest, and nothing else.
+    pub fn is_plain(&self) -> bool {
+        self.phase == PLAIN && !self.owes_fast() && self.skip == 0
+    }
+
+    /// Whether a `Back` must yet come.
+    pub fn is_fast(&self) -> bool {
+        self.phase == FAST
+    }
+
+    /// Whether `Closed` has been taken.
+    pub(super) fn has_peer_closed(&self) -> bool {
+        self.has_peer_closed != 0
+    }
+
+    fn owes_fast(&self) -> bool {
+        self.fast_read.max(self.fast_from) < self.fast_until
+    }
+
+    pub(super) fn has_key(&self, key: &Key) -> bool {
+        self.key == *key
+    }
+
+    pub(super) fn token(&self, key: &Key) -> Option<Token> {
+        (self.has_key(key) && self.has_token != 0).then_some(self.token)
+    }
+
+    /// Agrees to look for a header at `offset`, unless an earlier link may have left one before it.
+    pub(super) fn expect(&mut self, offset: u64, key: &Key) -> bool {
+        if self.token(key).is_some() {
+            return false;
+        }
+        if self.has_key(key) && self.phase == FRAMED {
+            // A new offer withdraws the last.
+            self.phase = PLAIN;
+        }
+        let Some(run) = offset.checked_sub(self.position) else { return false };
+        let is_clear = self.phase == PLAIN || (self.phase == FRAMED && run <= self.run);
+        let agrees = is_clear && !self.owes_fast() && self.skip == 0;
+        if agrees {
+            *self = Self { key: *key, phase: FRAMED, position: self.position, run, ..Self::default() };
+        }
+        agrees
+    }
+
+    /// Takes headers and duplicates out of the way.
+    pub fn advance(&mut self, tcp: &mut impl TcpInput, fast: &mut impl FastInput) -> NextInput {
+        for _ in 0..MOST_STEPS {
+            if self.phase >= CUT {
+                return NextInput::Reset;
+            }
+            let Available { len: available, marks } = self.drop_fast_duplicates(fast);
+            if self.owes_fast() {
+                match available {
+                    0 if fast.is_linked() => return NextInput::Wait,
+                    0 => self.phase = BROKEN,
+                    _ => return NextInput::Fast(available.min(self.fast_until - self.fast_read)),
+                }
+                continue;
+            }
+            // After a further mark, some of those bytes come after what TCP has yet to tell.
+            let is_fast_next = self.phase == FAST && available != 0 && marks <= self.fast_phases;
+            match self.phase {
+                PLAIN => return NextInput::Tcp(u64::MAX),
+                FRAMED if self.run != 0 && self.skip == 0 => return NextInput::Tcp(self.run),
+                _ if is_fast_next && fast.is_linked() && tcp.was_empty() => return NextInput::Fast(available),
+                _ => {}
+            }
+            let mut bytes = [0; SIZE];
+            let Glimpse { len, has_ended } = tcp.peek(&mut bytes);
+            let fits_key = bytes[..len.min(KEY_SIZE)] == self.key[..len.min(KEY_SIZE)];
+            let is_certain = self.phase == FAST || self.skip != 0;
+            match len {
+                1.. if self.skip != 0 => self.drop_tcp_duplicates(tcp),
+                _ if !fits_key => self.phase = if is_certain { BROKEN } else { PLAIN },
+                SIZE => self.take_header(tcp, &bytes, fast),
+                _ if is_fast_next => return NextInput::Fast(available),
+                _ if has_ended && (is_certain || len >= TELLING_PREFIX) => {
+                    self.phase = if len == 0 && available == 0 { CUT } else { BROKEN };
+                }
+                _ if has_ended => self.phase = PLAIN,
+                // A sender that has left the link writes no header, and may wait for an answer.
+                1..TELLING_PREFIX if !is_certain && !fast.is_linked() => self.phase = PLAIN,
+                _ => return NextInput::Wait,
+            }
+        }
+        self.phase = BROKEN;
+        NextInput::Reset
+    }
+
+    /// Returns what is new.
+    fn drop_fast_duplicates(&mut self, fast: &mut impl FastInput) -> Available {
+        if !self.owes_fast() {
+            self.fast_from = self.fast_resume;
+        }
+        if self.fast_read < self.fast_from {
+            let mut bin = Sink::discarding(at_most(self.fast_from - self.fast_read));
+            self.fast_read += fast.read(self.fast_read, &mut bin) as u64;
+        }
+        if self.fast_read < self.fast_from { Available::default() } else { fast.available(self.fast_read) }
+    }
+
+    fn drop_tcp_duplicates(&mut self, tcp: &mut impl TcpInput) {
+        match tcp.read(&mut Sink::discarding(at_most(self.skip))) {
+            Ok(count @ 1..) => {
+                self.position += count as u64;
+                self.skip -= count as u64;
+                self.run -= count as u64;
+            }
+            _ => self.phase = BROKEN,
+        }
+    }
+
+    fn take_header(&mut self, tcp: &mut impl TcpInput, bytes: &[u8; SIZE], fast: &mut impl FastInput) {
+        let header = Header::decode(bytes).filter(|_| tcp.read(&mut Sink::discarding(SIZE)) == Ok(SIZE));
+        self.position += SIZE as u64;
+        let has_token = self.has_token != 0;
+        match (self.phase, header) {
+            (FRAMED, Some(Header::Proof(token))) if !has_token => (self.token, self.has_token) = (token, 1),
+            (FRAMED, Some(Header::Slow(len))) if has_token => self.run = len.into(),
+            (FRAMED, Some(Header::Fast)) if has_token => (self.phase, self.fast_phases) = (FAST, self.fast_phases + 1),
+            (FRAMED, Some(Header::End)) => self.phase = PLAIN,
+            (FRAMED, Some(Header::Closed)) => (self.phase, self.has_peer_closed) = (PLAIN, 1),
+            (FAST, Some(Header::Back { delivered, repeated })) => {
+                let (read, total) = (self.fast_read.max(self.fast_from), delivered.saturating_add(repeated.into()));
+                self.phase = if read <= total { FRAMED } else { BROKEN };
+                // What has arrived both ways is read from RDMA, which has all of it already.
+                let arrived = (self.fast_read + fast.available(self.fast_read).len).min(total);
+                (self.fast_until, self.fast_resume) = (delivered.max(read).max(arrived), total);
+                (self.run, self.skip) = (repeated.into(), self.fast_until - delivered);
+            }
+            _ => self.phase = BROKEN,
+        }
+    }
+
+    /// Like a non-blocking `recv`. Returns how many bytes came from TCP and how many from RDMA.
+    pub fn receive(
+        &mut self,
+        tcp: &mut impl TcpInput,
+        fast: &mut impl FastInput,
+        sink: &mut Sink,
+    ) -> Result<[usize; 2]> {
+        let mut counts = [0; 2];
+        while sink.remaining() != 0 {
+            let has_some = counts != [0; 2];
+            match self.advance(tcp, fast) {
+                NextInput::Fast(len) => {
+                    let count = sink.at_most(at_most(len), |sink| fast.read(self.fast_read, sink));
+                    self.fast_read += count as u64;
+                    counts[1] += count;
+                    // More would be a new arrival, which wakes an edge-triggered reader again.
+                    if self.phase == FAST || count == 0 {
+                        break;
+                    }
+                }
+                // With bytes in hand, an error or an urgent mark must stay for the next call.
+                NextInput::Tcp(_) if has_some && !tcp.has_more() => break,
+                NextInput::Tcp(len) => match sink.at_most(at_most(len), |sink| tcp.read(sink)) {
+                    Ok(count @ 1..) => {
+                        self.position += count as u64;
+                        self.run = self.run.saturating_sub(count as u64);
+                        counts[0] += count;
+                    }
+                    Err(error) if !has_some => return Err(error),
+                    _ => break,
+                },
+                _ if has_some => break,
+                NextInput::Wait => return Err(Errno::AGAIN),
+                NextInput::Reset => return Err(self.take_reset(tcp)),
+            }
+        }
+        Ok(counts)
+    }
+
+    /// Reports a reset once, as the kernel does.
+    pub fn take_reset(&mut self, tcp: &mut impl TcpInput) -> Errno {
+        if self.phase == BROKEN {
+            tcp.abort();
+        }
+        *self = Self { position: self.position, ..Self::default() };
+        tcp.read(&mut Sink::discarding(1)).err().filter(|&error| error != Errno::AGAIN).unwrap_or(Errno::CONNRESET)
+    }
+}

@@ -1,0 +1,157 @@
+//! The sending direction. It keeps no bytes: each is in the link's ring or in the kernel.
+
+use super::inbound::at_most;
+use super::wire::{Header, Key, Token};
+use super::{Link, Tcp};
+use sys::buffer::Source;
+use sys::{Errno, Result};
+
+const LONGEST_RUN: usize = 64 * 1024;
+/// What may go over TCP each time that the link has stayed shut for a while. Without a bound, a
+/// bulk flow that once overflowed would never catch up.
+const RATION: u64 = 128 * 1024;
+/// TCP must be able to take this and a whole send ring besides, whenever the link ends.
+const LARGEST_BACKLOG: u64 = 128 * 1024;
+
+#[derive(Clone, Copy, Debug, Default, Hash, PartialEq, Eq)]
+enum Mode {
+    #[default]
+    Plain,
+    /// So many bytes are to come before the next header.
+    Framed(u64),
+    Fast,
+}
+
+#[derive(Clone, Debug, Default, Hash)]
+pub struct Outbound {
+    mode: Mode,
+    key: Key,
+    /// Bytes given to TCP, ours included.
+    pub position: u64,
+    fast_sent: u64,
+    /// `fast_sent` at the last `Fast`.
+    fast_start: u64,
+    ration: u64,
+    /// The link has stopped delivering, without having failed.
+    pub is_stalled: bool,
+    /// TCP has had some traffic since the peer's `End`.
+    pub has_asked_if_closed: bool,
+}
+
+impl Outbound {
+    pub fn is_fast(&self) -> bool {
+        self.mode == Mode::Fast
+    }
+
+    fn write_whole(&mut self, tcp: &mut impl Tcp, bytes: &[u8]) {
+        tcp.write_whole(bytes);
+        self.position += bytes.len() as u64;
+    }
+
+    fn write_header(&mut self, tcp: &mut impl Tcp, header: Header) {
+        self.write_whole(tcp, &header.encode(&self.key));
+    }
+
+    /// At the agreed offset. Without a token it only tells the peer to stop looking.
+    pub fn begin(&mut self, tcp: &mut impl Tcp, key: Key, token: Option<Token>) {
+        let mode = if token.is_some() { Mode::Framed(0) } else { Mode::Plain };
+        *self = Self { mode, key, position: self.position, ..Self::default() };
+        self.write_header(tcp, token.map_or(Header::End, Header::Proof));
+    }
+
+    pub fn write_plain(&mut self, tcp: &mut impl Tcp, source: &mut Source, most: u64) -> Result<usize> {
+        source.at_most(at_most(most), |source| tcp.write(source)).inspect(|&count| self.position += count as u64)
+    }
+
+    fn can_go_fast(&mut self, tcp: &mut impl Tcp, link: &mut impl Link) -> bool {
+        let health = link.health();
+        self.is_stalled &= health.undelivered != 0;
+        health.is_writable && !self.is_stalled && tcp.unacknowledged() <= LARGEST_BACKLOG
+    }
+
+    fn may_overflow(&self) -> bool {
+        self.ration != 0 || self.is_stalled
+    }
+
+    /// `link` is `None` until it is proven.
+    pub fn is_writable(&mut self, tcp: &mut impl Tcp, link: Option<&mut impl Link>) -> bool {
+        let Some(link) = link else { return tcp.is_writable() };
+        let mode = self.mode;
+        match mode {
+            Mode::Fast if link.health().is_writable => true,
+            Mode::Framed(0) if self.can_go_fast(tcp, link) => tcp.is_writable(),
+            Mode::Fast | Mode::Framed(0) => self.may_overflow() && tcp.is_writable(),
+            Mode::Plain | Mode::Framed(_) => tcp.is_writable(),
+        }
+    }
+
+    /// Whether only `grant_overflow_quota` stands between a writer and TCP.
+    pub fn needs_overflow_quota(&self) -> bool {
+        matches!(self.mode, Mode::Fast | Mode::Framed(0)) && !self.may_overflow()
+    }
+
+    pub fn grant_overflow_quota(&mut self) {
+        self.ration = RATION;
+    }
+
+    /// Takes at least one byte, and tells whether RDMA took them.
+    pub fn send(&mut self, tcp: &mut impl Tcp, mut link: Option<&mut impl Link>, source: &mut Source) -> Result<bool> {
+        loop {
+            match (self.mode, link.as_deref_mut()) {
+                (Mode::Fast, Some(link)) => match link.send(source) {
+                    0 if self.may_overflow() => self.come_back(tcp, link),
+                    0 => return Err(Errno::AGAIN),
+                    count => {
+                        (self.fast_sent, self.ration) = (self.fast_sent + count as u64, 0);
+                        return Ok(true);
+                    }
+                },
+                (Mode::Framed(0), _) if !tcp.is_writable() => return Err(Errno::AGAIN),
+                (Mode::Framed(0), proven) => {
+                    let is_rationed = proven.is_some();
+                    if proven.is_some_and(|link| self.can_go_fast(tcp, link) && link.mark()) {
+                        self.write_header(tcp, Header::Fast);
+                        (self.mode, self.fast_start, self.ration) = (Mode::Fast, self.fast_sent, 0);
+                    } else if is_rationed && !self.may_overflow() {
+                        return Err(Errno::AGAIN);
+                    } else {
+                        let len = source.remaining().min(LONGEST_RUN);
+                        self.write_header(tcp, Header::Slow(len as u32));
+                        (self.mode, self.ration) = (Mode::Framed(len as u64), self.ration.saturating_sub(len as u64));
+                    }
+                }
+                (Mode::Framed(run), _) => {
+                    self.mode = Mode::Framed(run - self.write_plain(tcp, source, run)? as u64);
+                    return Ok(false);
+                }
+                _ => return self.write_plain(tcp, source, u64::MAX).map(|_| false),
+            }
+        }
+    }
+
+    /// Returns to TCP, and repeats there what RDMA may not have delivered.
+    pub fn come_back(&mut self, tcp: &mut impl Tcp, link: &mut impl Link) {
+        if self.mode != Mode::Fast {
+            return;
+        }
+        let undelivered = link.copy_undelivered();
+        let repeated = undelivered.len().min(at_most(self.fast_sent - self.fast_start));
+        let header = Header::Back { delivered: self.fast_sent - repeated as u64, repeated: repeated as u32 };
+        self.write_whole(tcp, &[&header.encode(&self.key), &undelivered[undelivered.len() - repeated..]].concat());
+        self.mode = Mode::Framed(0);
+    }
+
+    /// From here on anybody may write to the socket. The last header is a courtesy, which needs no room kept.
+    pub fn finish(&mut self, tcp: &mut impl Tcp, link: &mut impl Link, last: Header) {
+        self.come_back(tcp, link);
+        if self.mode == Mode::Framed(0) && tcp.is_writable() {
+            self.write_header(tcp, last);
+        }
+        self.forget();
+    }
+
+    /// For a peer that has closed, and would answer a header with a reset.
+    pub fn forget(&mut self) {
+        self.mode = Mode::Plain;
+    }
+}

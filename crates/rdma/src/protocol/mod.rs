@@ -1,0 +1,240 @@
+//! The rsocket stream protocol as a state machine: `handle_*` in, `poll_*` out.
+//!
+//! It does no I/O, reads no clock and never sees the application's bytes, only their counts and places.
+
+mod buffer;
+pub mod datagram;
+#[cfg(feature = "fuzz")]
+pub mod fuzz;
+mod hello;
+mod iomap;
+mod message;
+mod receiver;
+mod sender;
+#[cfg(test)]
+mod tests;
+mod tie;
+
+use std::ops::Range;
+
+pub use buffer::{Buffer, ByteOrder, SLOT_LENGTH_OFFSET, SLOT_SIZE};
+pub use hello::{HELLO_SIZE, Hello, IOMAP_ENTRY_SIZE, IomapSize, Table};
+pub use iomap::{Iomap, IomapEntry};
+pub use message::{Message, Mode};
+use receiver::Receiver;
+use sender::Sender;
+pub use tie::Tie;
+
+/// Something that no correct peer sends. It fails the one connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Violation {
+    ShortHello,
+    UnknownVersion,
+    NoCredits,
+    BadTable,
+    BadBuffer,
+    TooManyBuffers,
+    BadDataLength,
+    CreditsExceeded,
+    WindowShrank,
+    BadIomapIndex,
+    ReservedMessage,
+    /// A receive completed without a message word.
+    MissingMessage,
+}
+
+/// Our slot table, which the peer may write at any moment.
+pub trait SlotTable {
+    /// Copies a slot and empties it. `None` if it was empty.
+    fn take(&mut self, index: u32) -> Option<[u8; SLOT_SIZE]>;
+}
+
+/// What this end offers: at least one credit, two slots and two bytes of ring.
+#[derive(Clone, Copy, Debug)]
+pub struct Local {
+    pub credits: u16,
+    pub table: Table,
+    pub ring: Buffer,
+}
+
+impl Local {
+    pub fn hello(&self) -> Hello {
+        Hello { credits: self.credits, table: self.table, first_buffer: self.halves()[0], notices_reset: true }
+    }
+
+    fn halves(&self) -> [Buffer; 2] {
+        self.ring.split_at(self.ring.length / 2).into()
+    }
+}
+
+/// A message to send, with the bytes that must reach the peer's memory before it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Transmit {
+    pub message: Message,
+    pub payload: Payload,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Payload {
+    None,
+    /// The next `target.length` bytes of the stream.
+    Data {
+        target: Buffer,
+    },
+    /// `bytes` is always the same for a given half of the ring.
+    Advertisement {
+        half: usize,
+        bytes: [u8; SLOT_SIZE],
+        target: Buffer,
+    },
+    /// Unless `is_announced`, the bytes go without their message.
+    IomapEntry {
+        bytes: [u8; IOMAP_ENTRY_SIZE],
+        target: Buffer,
+        is_announced: bool,
+    },
+}
+
+/// How far one end has gone in ending the connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Ending {
+    Open,
+    /// It writes no more.
+    Shutdown,
+    /// It neither writes nor reads any more.
+    Disconnected,
+}
+
+pub struct Protocol {
+    sender: Sender,
+    receiver: Receiver,
+    pub iomap: Iomap,
+    iomap_entries: u32,
+    /// Upstream never returns the credit of an iomap message, and needs none: it reads its table at each write.
+    announces_entries: bool,
+    wanted: Ending,
+    announced: Ending,
+    peer: Ending,
+    ignored_messages: u64,
+}
+
+impl Protocol {
+    pub fn new(local: &Local, peer: &Hello, mode: Mode) -> Self {
+        Self {
+            sender: Sender::new(local.table, peer, mode),
+            receiver: Receiver::new(local, peer.table),
+            iomap: Iomap::new(local.table, peer.table),
+            announces_entries: peer.notices_reset,
+            iomap_entries: local.table.iomap.entries(),
+            wanted: Ending::Open,
+            announced: Ending::Open,
+            peer: Ending::Open,
+            ignored_messages: 0,
+        }
+    }
+
+    /// `may_have_written` is false if the message is known to have come without bytes. The slots are
+    /// then left alone, because a later advertisement could be half written.
+    pub fn handle_message(
+        &mut self,
+        message: Message,
+        may_have_written: bool,
+        slots: &mut impl SlotTable,
+    ) -> Result<(), Violation> {
+        match message {
+            _ if self.peer == Ending::Disconnected => {}
+            // Upstream sends on after its shutdown if its application does.
+            Message::Data(_) if self.peer == Ending::Shutdown => self.receiver.spend_credit()?,
+            Message::Data(length) => self.receiver.handle_data(length)?,
+            Message::Update(limit) => {
+                self.sender.handle_limit(limit)?;
+                if may_have_written {
+                    self.sender.collect_advertisement(slots)?;
+                }
+            }
+            Message::Iomap(index) if index >= self.iomap_entries => return Err(Violation::BadIomapIndex),
+            // Upstream spends a credit on it, so return one.
+            Message::Iomap(_) => self.receiver.spend_credit()?,
+            Message::Shutdown => self.peer = Ending::Shutdown,
+            Message::Disconnect => self.peer = Ending::Disconnected,
+            Message::Ignored => self.ignored_messages += 1,
+        }
+        Ok(())
+    }
+
+    /// Asks for an ending. It is announced once no data is waiting.
+    pub fn end(&mut self, ending: Ending) {
+        self.wanted = self.wanted.max(ending);
+    }
+
+    /// The next message, given that `waiting` bytes are to be sent and `ready` of them may go now, in one piece.
+    ///
+    /// The caller must have replaced the receives that earlier messages used up: an update grants them.
+    pub fn poll_transmit(&mut self, waiting: usize, ready: u32) -> Option<Transmit> {
+        if self.is_disconnected() {
+            return None;
+        }
+        if self.receiver.update_due() {
+            return Some(self.receiver.update());
+        }
+        if waiting > 0 {
+            let target = self.sender.place(ready)?;
+            return Some(Transmit { message: Message::Data(target.length), payload: Payload::Data { target } });
+        }
+        if self.iomap.owes_entry() && self.wanted != Ending::Disconnected {
+            if self.announces_entries && !self.sender.spend_credit() {
+                return None;
+            }
+            let (index, payload) = self.iomap.next_owed(self.announces_entries)?;
+            return Some(Transmit { message: Message::Iomap(index), payload });
+        }
+        if self.announced == self.wanted {
+            return None;
+        }
+        self.announced = self.wanted;
+        let message = if self.wanted == Ending::Shutdown { Message::Shutdown } else { Message::Disconnect };
+        Some(Transmit { message, payload: Payload::None })
+    }
+
+    /// Whether a message other than data has yet to be sent.
+    pub fn owes_message(&self) -> bool {
+        !self.is_disconnected()
+            && (self.receiver.update_due() || self.announced != self.wanted || self.iomap.owes_entry())
+    }
+
+    /// Whether either end has sent its disconnect message.
+    pub fn is_disconnected(&self) -> bool {
+        self.announced == Ending::Disconnected || self.peer == Ending::Disconnected
+    }
+
+    pub fn peer_ending(&self) -> Ending {
+        self.peer
+    }
+
+    pub fn ignored_messages(&self) -> u64 {
+        self.ignored_messages
+    }
+
+    /// How many data messages may be sent.
+    pub fn credits(&self) -> u16 {
+        self.sender.credits()
+    }
+
+    /// How many bytes the peer has room for.
+    pub fn window(&self) -> usize {
+        usize::try_from(self.sender.room()).unwrap_or(usize::MAX)
+    }
+
+    pub fn unread(&self) -> usize {
+        self.receiver.unread()
+    }
+
+    /// The unread bytes, as ranges of the ring.
+    pub fn readable(&self) -> [Range<usize>; 2] {
+        self.receiver.readable()
+    }
+
+    pub fn consume(&mut self, length: usize) {
+        self.receiver.consume(length);
+    }
+}

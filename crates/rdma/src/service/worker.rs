@@ -1,0 +1,153 @@
+//! The service thread's loop.
+
+use std::collections::BTreeMap;
+use std::mem::MaybeUninit;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use rustix::event::{Timespec, epoll};
+
+use super::{AT_WORK, MANAGER, Service, Token, WAKE};
+use crate::Stream;
+use crate::cm::{Manager, Outcome};
+use crate::connection::{Connection, Next};
+use sys::{Errno, clock};
+
+/// How long an application may be silent before its backlog is taken over. The pause doubles, up to the
+/// longer one, while the application keeps pumping.
+const FIRST_STANDBY: Duration = Duration::from_millis(1);
+const LAST_STANDBY: Duration = Duration::from_millis(4);
+/// Bounds a pass, so that a flood of connect requests starves nothing else.
+const EVENTS_PER_PASS: usize = 64;
+
+struct Timer {
+    due: Instant,
+    standby: Duration,
+}
+
+pub struct Worker {
+    service: Arc<Service>,
+    timers: BTreeMap<Token, Timer>,
+    /// When the oldest pooled memory is to be freed.
+    expiry: Option<Instant>,
+}
+
+impl Worker {
+    pub fn new(service: Arc<Service>) -> Self {
+        Self { service, timers: BTreeMap::new(), expiry: None }
+    }
+
+    pub fn run(mut self) {
+        while !self.stop_if_idle() {
+            let mut due = self.wait();
+            let _at_work = AT_WORK.lock();
+            // First, so that an answer that has arrived beats its deadline.
+            if self.service.is_manager_due.swap(false, Ordering::Acquire) || due.contains(&MANAGER) {
+                self.handle_connection_events();
+                self.expire_pool();
+            }
+            let now = clock::now();
+            due.extend(self.timers.iter().filter(|(_, timer)| timer.due <= now).map(|(&token, _)| token));
+            due.append(&mut self.service.agenda.lock().visits);
+            due.sort_unstable();
+            due.dedup();
+            due.into_iter().for_each(|token| self.visit(token));
+            if self.expiry.is_some_and(|expiry| expiry <= now) {
+                self.expire_pool();
+            }
+        }
+        let _at_work = AT_WORK.lock();
+        let manager = self.service.manager.lock().take();
+        drop(manager);
+    }
+
+    fn stop_if_idle(&self) -> bool {
+        let mut agenda = self.service.agenda.lock();
+        let is_wanted = (agenda.leases != 0 || self.expiry.is_some()) && agenda.exiting_thread.is_none();
+        agenda.stopped = agenda.connections.is_empty() && !is_wanted;
+        agenda.stopped
+    }
+
+    fn expire_pool(&mut self) {
+        self.expiry = self.service.manager.lock().as_mut().and_then(|manager| manager.pool.expire(clock::now()));
+    }
+
+    fn wait(&self) -> Vec<Token> {
+        let next = self.timers.values().map(|timer| timer.due).chain(self.expiry).min();
+        let timeout = next.and_then(|next| Timespec::try_from(next.saturating_duration_since(clock::now())).ok());
+        let mut events = [MaybeUninit::uninit(); EVENTS_PER_PASS];
+        let Ok((events, _)) = epoll::wait(&self.service.epoll, &mut events, timeout.as_ref()) else {
+            return Vec::new();
+        };
+        let ready: Vec<_> = events.iter().map(|event| event.data.u64() as Token).collect();
+        if ready.contains(&WAKE) {
+            let _ = rustix::io::read(&self.service.wake, &mut [0; 8]);
+        }
+        ready
+    }
+
+    fn visit(&mut self, token: Token) {
+        let last_standby = self.timers.remove(&token).map_or(Duration::ZERO, |timer| timer.standby);
+        let agenda = self.service.agenda.lock();
+        let Some(connection) = agenda.connections.get(&token).cloned() else { return };
+        let exiting = agenda.exiting_thread.is_some();
+        drop(agenda);
+        let timer = match connection.visit(exiting, |channel| self.service.watch(channel, token)) {
+            Next::Never => return,
+            Next::Release(error) => return self.release(&connection, error),
+            Next::At(due) => Timer { due, standby: Duration::ZERO },
+            Next::Standby => {
+                let standby = (last_standby * 2).clamp(FIRST_STANDBY, LAST_STANDBY);
+                Timer { due: clock::now() + standby, standby }
+            }
+        };
+        self.timers.insert(token, timer);
+    }
+
+    fn release(&mut self, connection: &Connection, error: Errno) {
+        let dialled = self.service.manager.lock().as_ref().and_then(|manager| manager.dialled(connection.token));
+        if let Some(remote) = dialled {
+            self.service.host.destinations.lock().record_failure(remote, error, clock::now());
+        }
+        connection.release(error);
+        self.service.forget_id(connection.token);
+        self.expire_pool();
+        self.timers.remove(&connection.token);
+        let _dropped_unlocked = self.service.agenda.lock().connections.remove(&connection.token);
+    }
+
+    /// Outcomes are applied with the manager unlocked, because they call observers.
+    fn handle_connection_events(&mut self) {
+        for _ in 0..EVENTS_PER_PASS {
+            let outcome = self.service.manager.lock().as_mut().and_then(|manager| manager.handle_event(&self.service));
+            match outcome {
+                None => return,
+                Some(Outcome::Nothing) => {}
+                Some(Outcome::Established { connection, transport, addresses: (local, peer), listener, lost }) => {
+                    self.timers.remove(&connection.token);
+                    connection.establish(*transport, local, peer);
+                    if lost {
+                        connection.lose_peer();
+                    }
+                    if let Some((queue, place)) = listener {
+                        queue.push(Stream::new(connection), place);
+                    }
+                }
+                Some(Outcome::Failed(connection, error)) => self.release(&connection, error),
+                Some(Outcome::Lost(connection)) => {
+                    connection.lose_peer();
+                    // One that is closing may have waited for just this.
+                    self.service.request_visit(connection.token);
+                }
+                Some(Outcome::DeviceRemoved(connection)) => {
+                    if let Some(connection) = connection {
+                        self.release(&connection, Errno::NODEV);
+                    }
+                    self.service.manager.lock().iter().for_each(Manager::release_removed_devices);
+                }
+            }
+        }
+        self.service.wake_for_manager();
+    }
+}

@@ -1,0 +1,131 @@
+//! Connected pairs of real [`Stream`]s on simulated verbs, for tests.
+#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "only tests run this")]
+#![cfg_attr(not(test), allow(dead_code, unused_imports, reason = "only the tests of this crate inject faults"))]
+
+mod device;
+
+use std::net::SocketAddr;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use device::{ACCEPTING_SIDE, Simulated};
+pub(super) use device::{Point, Verb, Wire};
+use parking_lot::Mutex;
+
+use super::connection::{Connection, Facts};
+use super::host::Host;
+use super::protocol::{Hello, Mode};
+use super::transport::{Endpoint, Transport};
+use super::{Options, Stream};
+use sys::clock;
+
+pub fn pair(options: &Options) -> (Stream, Stream) {
+    let (a, b, _) = Setup { hosts: [Host::current(); 2], ..Setup::new(options) }.connect();
+    (a, b)
+}
+
+pub(super) struct Setup {
+    pub hosts: [&'static Host; 2],
+    pub options: Options,
+    pub mode: Mode,
+    /// False makes each end take the other for upstream.
+    pub notices_reset: bool,
+    pub answers_reads: bool,
+    /// The connecting side is paused from the start.
+    pub starts_paused: bool,
+}
+
+/// A test's hold on what lies between two streams.
+#[derive(Clone)]
+pub(super) struct Fabric {
+    pub wire: Arc<Mutex<Wire>>,
+    connections: [Weak<Connection>; 2],
+}
+
+impl Setup {
+    /// Each end is in a process of its own, as far as this module can tell.
+    pub fn new(options: &Options) -> Self {
+        let hosts = [(); 2].map(|()| &*Box::leak(Box::default()));
+        Self {
+            hosts,
+            options: options.clone(),
+            mode: Mode::Immediate,
+            notices_reset: true,
+            answers_reads: true,
+            starts_paused: false,
+        }
+    }
+
+    pub fn connect(&self) -> (Stream, Stream, Fabric) {
+        let wire = Arc::new(Mutex::new(Wire { mode: self.mode, answers_reads: self.answers_reads, ports: Vec::new() }));
+        let plug_in = |extent, capacity| Simulated::plug_in(&wire, extent, capacity);
+        let ends = [(); 2].map(|()| Endpoint::new(self.options.sizes(u32::MAX), self.mode, plug_in).unwrap());
+        wire.lock().ports[1 - ACCEPTING_SIDE].paused = self.starts_paused;
+        let hellos = ends.each_ref().map(|end| Hello::decode(&end.hello().encode()).unwrap());
+        let mut sides = 0..;
+        let [a, b] = ends.map(|end| {
+            let side = sides.next().unwrap();
+            let peer = Hello { notices_reset: self.notices_reset, ..hellos[1 - side] };
+            let end = if side == ACCEPTING_SIDE { end.accepting() } else { end };
+            self.establish(side, Transport::new(end, peer, self.answers_reads))
+        });
+        let fabric = Fabric { wire, connections: [&a, &b].map(Arc::downgrade) };
+        for side in 0..2 {
+            let peer = fabric.connections[1 - side].clone();
+            fabric.at(side, Point::Destroy, move || report_disconnect(&peer));
+        }
+        (Stream::new(a), Stream::new(b), fabric)
+    }
+
+    fn establish(&self, side: usize, transport: Transport) -> Arc<Connection> {
+        let [local, peer] = [side, 1 - side].map(|side| SocketAddr::from(([192, 0, 2, side as u8 + 1], 7471)));
+        let (lease, facts) = (self.hosts[side].lease().unwrap(), Facts { local, peer, options: self.options.clone() });
+        let connection =
+            Connection::new(&lease.service, lease.service.new_token(), facts, clock::now() + Duration::from_secs(60));
+        // As with a real handshake, the visit that follows adoption finds it still connecting.
+        lease.service.adopt(&connection).unwrap();
+        lease.service.await_visits();
+        connection.establish(transport, local, peer);
+        connection
+    }
+}
+
+/// What the connection manager does when it learns that the peer's end is gone.
+fn report_disconnect(connection: &Weak<Connection>) {
+    if let Some(connection) = connection.upgrade() {
+        connection.lose_peer();
+    }
+}
+
+impl Fabric {
+    /// Runs `hook` once, when the queue pair of `side` next reaches `point`.
+    pub fn at(&self, side: usize, point: Point, hook: impl FnOnce() + Send + 'static) {
+        self.wire.lock().ports[side].hooks.push((point, Box::new(hook)));
+    }
+
+    /// While it is paused, nothing that `side` posts arrives.
+    pub fn pause(&self, side: usize, paused: bool) {
+        let mut wire = self.wire.lock();
+        wire.ports[side].paused = paused;
+        wire.deliver(side);
+    }
+
+    /// The process of `side` dies.
+    pub fn kill(&self, side: usize) {
+        self.wire.lock().fail(side);
+        self.report_disconnect(1 - side);
+    }
+
+    pub fn report_disconnect(&self, side: usize) {
+        report_disconnect(&self.connections[side]);
+    }
+
+    /// The device of `side` is removed.
+    pub fn remove_device(&self, side: usize) {
+        self.connections[side].upgrade().unwrap().release(sys::Errno::NODEV);
+    }
+
+    pub fn is_freed(&self, side: usize) -> bool {
+        self.connections[side].strong_count() == 0
+    }
+}

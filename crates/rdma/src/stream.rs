@@ -1,0 +1,170 @@
+//! The application's handle on a connection.
+
+use std::net::{Shutdown, SocketAddr};
+use std::os::fd::RawFd;
+use std::sync::Arc;
+
+use rustix::event::PollFlags;
+
+use super::connection::{Connection, Health};
+use super::host::Host;
+use super::{Observer, Options, Probing, Readiness, Status, cm};
+use crate::verbs::Loan;
+use sys::buffer::{Sink, Source};
+use sys::{Errno, Result};
+
+/// A direct rsocket. Every method is thread-safe and none blocks.
+///
+/// Dropping it closes it: unsent bytes and the disconnect message are finished in the background.
+pub struct Stream(Arc<Connection>);
+
+impl Stream {
+    pub(super) fn new(connection: Arc<Connection>) -> Self {
+        Self(connection)
+    }
+
+    /// Starts a connect, which ends within a deadline. ENODEV means that RDMA is not available.
+    pub fn connect(local: Option<SocketAddr>, remote: SocketAddr, options: &Options) -> Result<Self> {
+        cm::connect(Host::usable(), local, remote, options).map(Self)
+    }
+
+    /// In a forked child the connection is the parent's, and its lock may be held by a thread that is gone.
+    fn own(&self) -> Option<&Connection> {
+        (!self.inherited()).then_some(&self.0)
+    }
+
+    pub fn inherited(&self) -> bool {
+        self.0.service.host.is_inherited()
+    }
+
+    /// Only the first observer is kept. It is not told of earlier changes.
+    pub fn observe(&self, observer: Arc<dyn Observer>) {
+        self.0.observe(observer);
+    }
+
+    pub fn status(&self) -> Status {
+        self.own().map_or(Status::Connected, Connection::status)
+    }
+
+    /// The bytes that it takes leave without any further call. A small write is taken whole or not at all.
+    pub fn send(&self, source: &mut Source) -> Result<usize> {
+        self.own().ok_or(Errno::OPNOTSUPP)?.send(source)
+    }
+
+    /// Takes all that is there, up to the sink's room. `Ok(0)` is the end of file.
+    pub fn receive(&self, sink: &mut Sink, peek: bool) -> Result<usize> {
+        self.own().ok_or(Errno::OPNOTSUPP)?.receive(sink, peek)
+    }
+
+    /// With an `offset`, the peer may write the buffer there until `unmap` or the close.
+    pub fn map(&self, loan: Loan, offset: Option<u64>) -> Result<()> {
+        self.own().ok_or(Errno::OPNOTSUPP)?.map(loan, offset)
+    }
+
+    pub fn unmap(&self, address: u64, length: u32) -> Result<()> {
+        self.own().ok_or(Errno::OPNOTSUPP)?.unmap(address, length)
+    }
+
+    /// Writes into the peer's mappings. `Ok(0)` means that none contains `offset`.
+    pub fn place(&self, source: &mut Source, offset: u64) -> Result<usize> {
+        self.own().ok_or(Errno::OPNOTSUPP)?.place(source, offset)
+    }
+
+    pub fn readiness(&self) -> Readiness {
+        let inherited = Readiness { events: PollFlags::ERR, input_edge: u64::MAX, output_edge: u64::MAX };
+        self.own().map_or(inherited, Connection::readiness)
+    }
+
+    /// Empties the completion channel, asks for an event and polls again. Check readiness afterwards.
+    pub fn arm(&self) {
+        if let Some(connection) = self.own() {
+            connection.arm();
+        }
+    }
+
+    /// This connection's completion channel. Ask again before each sleep: the number can change.
+    pub fn wake_fd(&self) -> Option<RawFd> {
+        self.own()?.wake_fd()
+    }
+
+    pub fn shutdown(&self, how: Shutdown) -> Result<()> {
+        self.own().ok_or(Errno::OPNOTSUPP)?.shutdown(how)
+    }
+
+    pub fn take_error(&self) -> Option<Errno> {
+        self.own().map_or(Some(Errno::OPNOTSUPP), Connection::take_error)
+    }
+
+    pub fn unread(&self) -> usize {
+        self.own().map_or(0, Connection::unread)
+    }
+
+    /// Accepted bytes that the device has not been given yet.
+    pub fn unsent(&self) -> usize {
+        self.own().map_or(0, Connection::unsent)
+    }
+
+    pub fn local_address(&self) -> SocketAddr {
+        self.0.facts().local
+    }
+
+    pub fn peer_address(&self) -> SocketAddr {
+        self.0.facts().peer
+    }
+
+    /// The values in effect, once connected.
+    pub fn options(&self) -> Options {
+        let options = &self.0.facts().options;
+        Options { route: self.0.route.get().copied().or(options.route), ..*options }
+    }
+
+    /// A peer whose device leaves a keepalive unanswered ends the stream with ETIMEDOUT.
+    pub fn set_keepalive(&self, probing: Option<Probing>) -> Result<()> {
+        self.own().ok_or(Errno::OPNOTSUPP).map(|connection| connection.set_keepalive(probing))
+    }
+
+    pub(super) fn health(&self) -> Health {
+        self.own().map(Connection::health).unwrap_or_default()
+    }
+
+    pub(super) fn offer(&self, source: &mut Source) -> usize {
+        self.own().map_or(0, |connection| connection.offer(source))
+    }
+
+    pub(super) fn mark(&self) -> bool {
+        self.own().is_some_and(Connection::mark)
+    }
+
+    pub(super) fn copy_undelivered(&self) -> Vec<u8> {
+        self.own().map(Connection::copy_undelivered).unwrap_or_default()
+    }
+
+    /// Makes the count of undelivered bytes reach zero once they have arrived.
+    pub fn confirm_delivery(&self) {
+        self.own().inspect(|connection| connection.confirm_delivery());
+    }
+
+    pub(super) fn sever(&self) {
+        self.own().inspect(|connection| connection.sever());
+    }
+
+    pub(super) fn release(&self) {
+        self.own().inspect(|connection| connection.release(Errno::CONNABORTED));
+    }
+
+    /// Closes it so that the peer gets ECONNRESET.
+    pub(super) fn reset(self) {
+        if let Some(connection) = self.own() {
+            connection.close(true);
+        }
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        match self.own() {
+            Some(connection) => connection.close(false),
+            None => std::mem::forget(self.0.clone()),
+        }
+    }
+}

@@ -1,0 +1,161 @@
+//! Close, exit and fork.
+
+use super::*;
+use crate::listener::AcceptQueue;
+
+#[test]
+fn close_delivers_the_backlog_and_then_frees_everything() {
+    let (a, b, fabric) = connect();
+    let total = overfill(&a);
+    drop(a);
+    assert_eq!(Bell::on(&b).drain(&b, usize::MAX), (total, Ok(())));
+    drop(b);
+    eventually(|| fabric.is_freed(0) && fabric.is_freed(1));
+    assert!(fabric.wire.lock().ports.iter().all(|port| port.destroyed));
+}
+
+#[test]
+fn the_queue_pair_outlives_its_disconnect_message() {
+    let (a, b, fabric) = connect();
+    fabric.pause(0, true);
+    let (visited, visit) = std::sync::mpsc::channel();
+    fabric.at(0, Point::BeforeRequestEvent, move || visited.send(()).unwrap());
+    drop(a);
+    visit.recv_timeout(HANG_LIMIT).unwrap();
+    assert!(!fabric.wire.lock().ports[0].destroyed);
+    fabric.pause(0, false);
+    assert_eq!(Bell::on(&b).drain(&b, 1), (0, Ok(())));
+    eventually(|| fabric.is_freed(0));
+}
+
+#[test]
+fn on_iwarp_the_queue_pair_outlives_bytes_that_have_completed_but_not_arrived() {
+    for (answers_reads, reset) in [(true, false), (true, true), (false, false)] {
+        let setup = Setup { mode: Mode::Send, answers_reads, ..Setup::new(&Options::default()) };
+        let (a, b, fabric) = setup.connect();
+        if reset {
+            assert_eq!(send(&b, b"unread"), Ok(6));
+        }
+        fabric.pause(0, true);
+        assert_eq!(send(&a, &[7; 5000]), Ok(5000));
+        drop(a);
+        // One thread visits both in turn, so the first has been looked at when the second is gone.
+        let (later, _peer, witness) = Setup { hosts: setup.hosts, ..Setup::new(&Options::default()) }.connect();
+        drop(later);
+        eventually(|| witness.is_freed(0));
+        assert!(!fabric.wire.lock().ports[0].destroyed);
+
+        fabric.pause(0, false);
+        let end = if reset { Err(Errno::CONNRESET) } else { Ok(()) };
+        assert_eq!(Bell::on(&b).drain(&b, usize::MAX), (5000, end));
+        if !answers_reads {
+            drop(b);
+        }
+        eventually(|| fabric.is_freed(0));
+    }
+}
+
+#[test]
+fn two_ends_that_close_with_a_backlog_each_both_finish() {
+    for notices_reset in [true, false] {
+        let (a, b, fabric) = Setup { notices_reset, ..Setup::new(&Options::default()) }.connect();
+        overfill(&a);
+        overfill(&b);
+        drop((a, b));
+        eventually(|| fabric.is_freed(0) && fabric.is_freed(1));
+    }
+}
+
+#[test]
+fn the_last_connection_event_may_arrive_during_teardown() {
+    let (a, b, fabric) = connect();
+    let cable = fabric.clone();
+    fabric.at(0, Point::Destroy, move || cable.report_disconnect(0));
+    drop(a);
+    eventually(|| fabric.is_freed(0));
+    fabric.report_disconnect(0);
+    assert_eq!((receive(&b, 9), b.take_error()), (Ok(vec![]), None));
+}
+
+#[test]
+fn a_disconnect_event_that_overtakes_the_completions_is_no_reset() {
+    let (a, b, fabric) = connect();
+    (0..100).for_each(|_| assert_eq!(send(&a, b"x"), Ok(1)));
+    a.shutdown(Shutdown::Both).unwrap();
+    fabric.kill(0);
+    assert_eq!((Bell::on(&b).drain(&b, usize::MAX), b.take_error()), ((100, Ok(())), None));
+}
+
+#[test]
+fn exit_waits_for_accepted_bytes_while_other_threads_see_a_standstill() {
+    let setup = Setup::new(&Options::default());
+    let (a, b, fabric) = setup.connect();
+    let total = overfill(&a);
+    std::thread::scope(|scope| {
+        let exit = scope.spawn(|| {
+            setup.hosts[0].finish();
+            (fabric.wire.lock().ports[0].destroyed, send(&a, b"late"))
+        });
+        eventually(|| a.wake_fd().is_none());
+        assert_eq!((receive(&a, 9), a.readiness().events), (Err(Errno::AGAIN), PollFlags::empty()));
+        assert_eq!(Bell::on(&b).drain(&b, usize::MAX), (total, Ok(())));
+        assert_eq!(exit.join().unwrap(), (true, Err(Errno::CONNABORTED)));
+    });
+    assert!(setup.hosts[0].lease().is_err());
+}
+
+#[test]
+fn exit_does_not_wait_for_a_dead_peer() {
+    let setup = Setup::new(&Options::default());
+    let (a, _b, fabric) = setup.connect();
+    overfill(&a);
+    fabric.kill(1);
+    setup.hosts[0].finish();
+    assert!(fabric.wire.lock().ports[0].destroyed);
+}
+
+#[test]
+fn the_service_ends_with_its_last_connection_and_starts_again() {
+    let setup = Setup::new(&Options::default());
+    for round in 0..200 {
+        let (a, b, _) = setup.connect();
+        let service = Arc::downgrade(&setup.hosts[0].lease().unwrap().service);
+        drop(a);
+        assert_eq!(Bell::on(&b).drain(&b, 1), (0, Ok(())));
+        // The other rounds start while the thread may be stopping.
+        if round % 10 == 0 {
+            eventually(|| service.strong_count() == 0);
+        }
+    }
+}
+
+#[test]
+fn an_inherited_stream_fails_and_touches_nothing() {
+    let setup = Setup::new(&Options::default());
+    let (a, b, fabric) = setup.connect();
+    setup.hosts[0].abandon();
+    // Any use of the verbs would now deadlock.
+    let wire = fabric.wire.lock();
+    assert_eq!((send(&a, b"x"), receive(&a, 9)), (Err(Errno::OPNOTSUPP), Err(Errno::OPNOTSUPP)));
+    assert_eq!((a.inherited(), a.readiness().events, a.wake_fd()), (true, PollFlags::ERR, None));
+    drop(a);
+    drop(wire);
+    assert_eq!(b.readiness().events, PollFlags::OUT);
+}
+
+#[test]
+fn the_backlog_is_bounded_and_closing_the_listener_resets_it() {
+    let arrival = Bell::new();
+    let queue = AcceptQueue::new(1, &Options::default(), arrival.clone());
+    let [first, second] = [(); 2].map(|()| queue.reserve().unwrap());
+    assert!(queue.reserve().is_none());
+    let [(a, early, _), (b, late, _)] = [(); 2].map(|()| connect());
+    queue.push(a, first);
+    assert!(arrival.rang());
+    queue.close();
+    queue.push(b, second);
+    for client in [early, late] {
+        assert_eq!(Bell::on(&client).drain(&client, 1), (0, Err(Errno::CONNRESET)));
+    }
+    assert!(queue.pop().is_none() && queue.reserve().is_some());
+}

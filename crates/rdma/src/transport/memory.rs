@@ -1,0 +1,106 @@
+//! The registered memory of one connection. It starts zeroed, so it holds nobody else's bytes.
+//!
+//! ```text
+//! | slots | iomap table | receive ring | advertisements | message words | send ring |
+//! '------ the peer may write these ----'
+//! ```
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{Ordering, fence};
+
+use crate::options::{SPARE_RECEIVES, Sizes};
+use crate::protocol::{
+    Buffer, ByteOrder, IOMAP_ENTRY_SIZE, Local, Mode, SLOT_LENGTH_OFFSET, SLOT_SIZE, SlotTable, Table,
+};
+use crate::verbs::Extent;
+use sys::Result;
+use sys::memory::{Mapping, Span};
+
+const SLOTS: usize = 8;
+const WORD: usize = 4;
+const CACHE_LINE: usize = 64;
+
+pub struct Memory {
+    mapping: Arc<Mapping>,
+    pub receive_ring: usize,
+    advertisements: usize,
+    send_words: usize,
+    receive_words: usize,
+    /// Only send mode keeps messages in memory.
+    word_size: usize,
+    pub send_ring: usize,
+}
+
+impl Memory {
+    /// `obtain` supplies the pages, and whatever comes with them.
+    pub fn new<T>(
+        sizes: Sizes,
+        mode: Mode,
+        obtain: impl FnOnce(Extent) -> Result<(Arc<Mapping>, T)>,
+    ) -> Result<(Self, T)> {
+        let mut end = 0usize;
+        let mut place = |length: usize| {
+            let start = end.next_multiple_of(CACHE_LINE);
+            end = start + length;
+            start
+        };
+        let word_size = if mode == Mode::Send { WORD } else { 0 };
+        place(SLOTS * SLOT_SIZE + sizes.iomap.entries() as usize * IOMAP_ENTRY_SIZE);
+        let receive_ring = place(sizes.receive_buffer as usize);
+        let advertisements = place(2 * SLOT_SIZE);
+        let send_words = place(usize::from(sizes.send_queue) * word_size);
+        let receive_words = place((usize::from(sizes.credits) + SPARE_RECEIVES as usize) * word_size);
+        let send_ring = place(sizes.send_buffer as usize);
+        let (mapping, rest) = obtain(Extent { length: end, exposed: receive_ring + sizes.receive_buffer as usize })?;
+        Ok((Self { mapping, receive_ring, advertisements, send_words, receive_words, word_size, send_ring }, rest))
+    }
+
+    /// What to tell the peer, once the exposed part is registered under `key`.
+    pub fn offer(&self, sizes: Sizes, key: u32) -> Local {
+        let address = self.mapping.span().as_ptr().addr() as u64;
+        Local {
+            credits: sizes.credits,
+            table: Table { address, key, slots: SLOTS as u32, iomap: sizes.iomap, order: ByteOrder::NATIVE },
+            ring: Buffer { address: address + self.receive_ring as u64, key, length: sizes.receive_buffer },
+        }
+    }
+
+    /// Empty if the range lies outside the mapping.
+    pub fn span(&self, range: &Range<usize>) -> Span<'_> {
+        self.mapping.span().part(range.start, range.len()).unwrap_or_else(|| Span::from_slice(&mut []))
+    }
+
+    pub fn advertisement(&self, half: usize) -> Range<usize> {
+        element(self.advertisements, half, SLOT_SIZE)
+    }
+
+    pub fn send_word(&self, index: usize) -> Range<usize> {
+        element(self.send_words, index, self.word_size)
+    }
+
+    pub fn receive_word(&self, index: usize) -> Range<usize> {
+        element(self.receive_words, index, self.word_size)
+    }
+}
+
+fn element(array: usize, index: usize, size: usize) -> Range<usize> {
+    array + index * size..array + (index + 1) * size
+}
+
+impl SlotTable for Memory {
+    fn take(&mut self, index: u32) -> Option<[u8; SLOT_SIZE]> {
+        let slot = element(0, index as usize, SLOT_SIZE);
+        let (length_field, mut length) = (self.span(&(slot.start + SLOT_LENGTH_OFFSET..slot.end)), [0; 4]);
+        length_field.read(&mut length);
+        if length == [0; 4] {
+            return None;
+        }
+        // The length becomes visible last.
+        fence(Ordering::Acquire);
+        let mut bytes = [0; SLOT_SIZE];
+        self.span(&slot).read(&mut bytes);
+        length_field.write(&[0; 4]);
+        Some(bytes)
+    }
+}

@@ -1,0 +1,318 @@
+//! Moves a stream's bytes: joins the protocol to a queue pair. One thread at a time uses it.
+
+mod endpoint;
+mod keepalive;
+mod memory;
+mod placement;
+mod queue_pair;
+mod receipt;
+mod salvage;
+mod send_queue;
+
+use std::fmt::Debug;
+use std::os::fd::BorrowedFd;
+
+pub use endpoint::Endpoint;
+use placement::Mappings;
+pub use queue_pair::QueuePair;
+use receipt::Receipt;
+
+use super::options::Sizes;
+use super::protocol::{Ending, Hello, IOMAP_ENTRY_SIZE, Message, Protocol};
+use crate::verbs::{BATCH, Completion};
+use runtime::log::debug;
+use sys::buffer::{Sink, Source};
+
+/// A write of up to this size is taken whole or not at all.
+const SMALL_WRITE: usize = 4096;
+/// From this size on, waiting bytes are worth a message of their own.
+const FULL_MESSAGE: usize = 16 * 1024;
+/// A large write is posted in pieces, so that the device sends one while we copy the next.
+const COPY_PIECE: usize = 64 * 1024;
+
+/// Whether small writes may wait for company.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Pace {
+    Coalesce,
+    Flush,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    Running,
+    /// To end without a disconnect message, once what was posted has completed.
+    Aborting {
+        probed: bool,
+    },
+    Failed,
+}
+
+pub struct Transport {
+    end: Endpoint,
+    protocol: Protocol,
+    phase: Phase,
+    receipt: Receipt,
+    peer: Hello,
+    /// Completions still count after a failure, until the receives are flushed.
+    salvages: bool,
+    awaits_flush: bool,
+    /// An event was requested and has not been taken. There is never more than this one.
+    awaits_event: bool,
+    batch: Vec<Completion>,
+    mappings: Mappings,
+    keepalive: Option<keepalive::Question>,
+    timed_out: bool,
+}
+
+impl Transport {
+    pub fn new(end: Endpoint, peer: Hello, peer_answers_reads: bool) -> Self {
+        let protocol = Protocol::new(&end.local, &peer, end.mode);
+        Self {
+            receipt: Receipt::new(end.mode, peer_answers_reads),
+            end,
+            protocol,
+            phase: Phase::Running,
+            peer,
+            salvages: false,
+            awaits_flush: false,
+            awaits_event: false,
+            batch: Vec::with_capacity(BATCH),
+            mappings: Mappings::default(),
+            keepalive: None,
+            timed_out: false,
+        }
+    }
+
+    pub fn sizes(&self) -> Sizes {
+        self.end.sizes
+    }
+
+    pub fn protocol(&self) -> &Protocol {
+        &self.protocol
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.phase == Phase::Failed
+    }
+
+    pub fn channel(&self) -> Option<BorrowedFd<'_>> {
+        self.end.queue_pair.as_ref().map(|queue_pair| queue_pair.channel())
+    }
+
+    pub fn unsent(&self) -> usize {
+        self.end.sends.waiting()
+    }
+
+    /// Accepted bytes that are not known to have arrived.
+    pub fn undelivered(&self) -> usize {
+        self.end.sizes.send_buffer as usize - self.end.sends.free_bytes()
+    }
+
+    /// Whether something has yet to be posted.
+    pub fn has_backlog(&self) -> bool {
+        self.phase == Phase::Running
+            && !self.protocol.is_disconnected()
+            && (self.unsent() > 0 || self.protocol.owes_message())
+    }
+
+    pub fn awaits_first_message(&self) -> bool {
+        self.end.awaits_first_message
+    }
+
+    /// Breaks iWARP's rule, as upstream's servers do. The last resort against a client that stays silent.
+    pub fn speak_first(&mut self) {
+        self.end.awaits_first_message = false;
+    }
+
+    /// Whether the queue pair can be destroyed without the peer missing anything.
+    pub fn is_finished(&self) -> bool {
+        let all_completed = self.end.sends.in_flight() == 0 && self.receipt != Receipt::ReadDue;
+        match self.phase {
+            _ if self.protocol.peer_ending() == Ending::Disconnected => true,
+            Phase::Running => self.protocol.is_disconnected() && all_completed && self.receipt != Receipt::Teardown,
+            Phase::Aborting { .. } => all_completed,
+            Phase::Failed => true,
+        }
+    }
+
+    /// Handles at least the completions that were queued at the call. Returns whether there were any.
+    pub fn poll(&mut self) -> bool {
+        let (mut handled, mut failure) = (0, None);
+        // A peer can send messages that cost no credit for ever.
+        while handled < self.end.max_completions()
+            && let Some(queue_pair) = &mut self.end.queue_pair
+        {
+            self.batch.clear();
+            if let Err(error) = queue_pair.poll(&mut self.batch) {
+                self.salvages = false;
+                self.fail(error);
+            }
+            handled += self.batch.len();
+            if !self.batch.is_empty() && (!self.has_failed() || self.salvages) {
+                failure = failure.or(self.handle_batch());
+            }
+            if self.batch.len() < BATCH {
+                break;
+            }
+        }
+        // Only now: data and the disconnect message may be queued behind a failed send.
+        if let Some(reason) = failure {
+            self.fail(reason);
+        }
+        handled > 0
+    }
+
+    /// Returns the reason of the first failed completion.
+    fn handle_batch(&mut self) -> Option<&'static str> {
+        let Self { end, protocol, batch, .. } = self;
+        let handled =
+            batch.iter().filter(|completion| completion.failure.is_none()).try_for_each(|completion| {
+                match end.complete(completion)? {
+                    Some((message, may_have_written)) => {
+                        protocol.handle_message(message, may_have_written, &mut end.memory)?;
+                        let Message::Iomap(index) = message else { return Ok(()) };
+                        protocol.iomap.learn(index, end.iomap_entry(index))
+                    }
+                    None => Ok(()),
+                }
+            });
+        self.salvages &= handled.is_ok() && !self.batch.iter().any(Endpoint::is_failed_receive);
+        if let Err(violation) = handled {
+            self.fail(violation);
+        }
+        let replaced = self.end.replace_receives();
+        let failed = self.batch.iter().find(|completion| completion.failure.is_some());
+        self.timed_out |= failed.is_some_and(|failed| self.keepalive.is_some_and(|question| question.id == failed.id));
+        failed.and_then(|failed| failed.failure).or(replaced.err().map(|_| "cannot post a receive"))
+    }
+
+    /// Empties the channel and asks for an event. Poll afterwards: earlier completions cause none.
+    pub fn arm(&mut self) {
+        let Some(queue_pair) = &mut self.end.queue_pair else { return };
+        if self.awaits_event && !queue_pair.take_event() {
+            return;
+        }
+        let requested = queue_pair.request_event();
+        self.awaits_event = requested.is_ok();
+        if let Err(error) = requested {
+            self.fail(error);
+        }
+    }
+
+    /// Posts what may be posted.
+    pub fn transmit(&mut self, pace: Pace) {
+        while self.phase == Phase::Running && self.end.can_transmit() && !self.entry_lacks_room() {
+            let hold = pace == Pace::Coalesce && self.should_coalesce();
+            let ready = if hold { 0 } else { self.end.sends.next_piece().len() as u32 };
+            let Some(transmit) = self.protocol.poll_transmit(self.unsent(), ready) else { return };
+            if let Err(error) = self.end.transmit(transmit) {
+                self.fail(error);
+            }
+        }
+        if self.phase == (Phase::Aborting { probed: false }) && self.end.can_transmit() {
+            self.phase = Phase::Aborting { probed: true };
+            if let Err(error) = self.end.probe() {
+                self.fail(error);
+            }
+        }
+    }
+
+    /// An iomap entry travels through the send ring, after the bytes that were accepted before it.
+    fn entry_lacks_room(&self) -> bool {
+        self.protocol.iomap.owes_entry() && self.unsent() == 0 && self.end.sends.free_bytes() < 2 * IOMAP_ENTRY_SIZE
+    }
+
+    /// Later bytes must not overtake an iomap entry, so the window counts as shut until that has gone.
+    fn room(&self) -> usize {
+        if self.protocol.iomap.owes_entry() { 0 } else { self.protocol.window().saturating_sub(self.unsent()) }
+    }
+
+    /// Waiting costs no latency while the device or the peer is far behind, and it saves the last credits.
+    fn should_coalesce(&self) -> bool {
+        self.unsent() < FULL_MESSAGE && (self.end.sends.is_busy() || self.protocol.credits() < self.peer.credits / 8)
+    }
+
+    pub fn is_writable(&self) -> bool {
+        self.room() > 0 && self.end.sends.free_bytes() >= self.small_write()
+    }
+
+    fn small_write(&self) -> usize {
+        SMALL_WRITE.min(self.end.sizes.send_buffer as usize / 2)
+    }
+
+    /// How much of a write to take.
+    ///
+    /// Bytes beyond the peer's window leave only when its application reads, so they need the service thread,
+    /// and an exit would have to wait for them. Only a small write, which must not be split, goes beyond it.
+    fn allowance(&self, wanted: usize) -> usize {
+        let (room, free) = (self.room(), self.end.sends.free_bytes());
+        if wanted > self.small_write() {
+            return wanted.min(free).min(room);
+        }
+        // TCP buffers this much however small the peer's buffer is.
+        let cushioned = (self.peer.first_buffer.length as usize) < SMALL_WRITE && self.unsent() + wanted <= SMALL_WRITE;
+        if wanted <= free && (room > 0 || (cushioned && !self.protocol.iomap.owes_entry())) { wanted } else { 0 }
+    }
+
+    pub fn write(&mut self, source: &mut Source) -> usize {
+        let (allowed, mut taken) = (self.allowance(source.remaining()), 0);
+        while taken < allowed {
+            let (piece, ring) = (self.end.sends.append((allowed - taken).min(COPY_PIECE)), self.end.memory.send_ring);
+            source.copy_to(self.end.memory.span(&(ring + piece.start..ring + piece.end)));
+            taken += piece.len();
+            self.transmit(Pace::Coalesce);
+        }
+        taken
+    }
+
+    pub fn read(&mut self, sink: &mut Sink, peek: bool) -> usize {
+        let (memory, ring) = (&self.end.memory, self.end.memory.receive_ring);
+        let pieces = self.protocol.readable().map(|piece| memory.span(&(ring + piece.start..ring + piece.end)));
+        let copied = pieces.into_iter().map(|piece| sink.copy_from(piece)).sum();
+        if !peek {
+            self.protocol.consume(copied);
+            self.transmit(Pace::Coalesce);
+        }
+        copied
+    }
+
+    pub fn end(&mut self, ending: Ending) {
+        self.protocol.end(ending);
+        self.transmit(Pace::Flush);
+    }
+
+    /// Winds the connection up for an application that has gone. Call it again after each poll.
+    ///
+    /// As on TCP, unread bytes turn the close into a reset. Upstream would not notice one, so there they are
+    /// discarded, which also lets two ends finish that each closed with bytes to send.
+    pub fn close(&mut self, reset: bool) {
+        self.withdraw_mappings();
+        let reset = (reset || self.protocol.unread() > 0) && self.peer.notices_reset;
+        if reset && self.phase == Phase::Running && !self.protocol.is_disconnected() {
+            self.transmit(Pace::Flush);
+            if !self.has_failed() {
+                self.phase = Phase::Aborting { probed: false };
+            }
+        }
+        self.protocol.consume(usize::MAX);
+        self.end(Ending::Disconnected);
+        self.request_receipt();
+    }
+
+    #[cold]
+    pub fn fail(&mut self, reason: impl Debug) {
+        if std::mem::replace(&mut self.phase, Phase::Failed) != Phase::Failed
+            && let Some(queue_pair) = &mut self.end.queue_pair
+        {
+            debug!("rdma: a queue pair stops: {reason:?}");
+            self.awaits_flush = queue_pair.disconnect();
+        }
+    }
+
+    /// Gives up the device. Unread bytes stay readable.
+    pub fn release(&mut self) -> Option<Box<dyn QueuePair>> {
+        self.fail("closed");
+        self.sever();
+        self.end.queue_pair.take()
+    }
+}

@@ -1,0 +1,83 @@
+//! Direct placement: exposes the application's buffers, and writes into the peer's.
+
+use std::collections::BTreeMap;
+
+use super::{COPY_PIECE, Pace, Transport};
+use crate::protocol::{Buffer, IomapEntry};
+use crate::verbs::Loan;
+use sys::buffer::Source;
+use sys::{Errno, Result};
+
+/// The application's mappings.
+#[derive(Default)]
+pub struct Mappings {
+    /// By their index in the peer's table.
+    exposed: BTreeMap<u32, Buffer>,
+    /// Addresses and lengths of those that the peer may not write. Sends are copied, so they need no registration.
+    unexposed: Vec<(u64, u32)>,
+}
+
+impl Transport {
+    /// Lets the peer write the buffer at `offset`, or without one only remembers it.
+    pub fn map(&mut self, loan: Loan, offset: Option<u64>) -> Result<()> {
+        let (address, length) = (loan.address(), loan.length());
+        let Some(offset) = offset else {
+            self.mappings.unexposed.push((address, length));
+            return Ok(());
+        };
+        let is_free = |index: &u32| !self.mappings.exposed.contains_key(index);
+        let index = (0..self.protocol.iomap.capacity()).find(is_free).ok_or(Errno::NOMEM)?;
+        let key = self.end.queue_pair.as_mut().ok_or(Errno::NOTCONN)?.expose(loan)?;
+        let buffer = Buffer { address, key, length };
+        self.mappings.exposed.insert(index, buffer);
+        self.protocol.iomap.offer(index, IomapEntry { offset, buffer });
+        self.transmit(Pace::Flush);
+        Ok(())
+    }
+
+    pub fn unmap(&mut self, address: u64, length: u32) -> Result<()> {
+        let Mappings { exposed, unexposed } = &mut self.mappings;
+        let named = exposed.extract_if(.., |_, buffer| (buffer.address, buffer.length) == (address, length)).next();
+        let Some((index, buffer)) = named else {
+            unexposed.swap_remove(unexposed.iter().position(|&known| known == (address, length)).ok_or(Errno::INVAL)?);
+            return Ok(());
+        };
+        self.end.queue_pair.iter_mut().for_each(|queue_pair| queue_pair.withdraw(buffer.key));
+        // A write through a stale entry would end the connection.
+        self.protocol.iomap.offer(index, IomapEntry::default());
+        self.transmit(Pace::Flush);
+        Ok(())
+    }
+
+    /// After a close the application may reuse its memory, however long the connection lingers.
+    pub(super) fn withdraw_mappings(&mut self) {
+        for buffer in std::mem::take(&mut self.mappings).exposed.into_values() {
+            self.end.queue_pair.iter_mut().for_each(|queue_pair| queue_pair.withdraw(buffer.key));
+        }
+    }
+
+    /// Placed bytes share the send ring with the stream, so all that came before must have been posted.
+    pub fn can_place(&self) -> bool {
+        let has_room = self.end.can_transmit() && self.end.sends.free_bytes() >= self.small_write();
+        has_room && self.unsent() == 0 && !self.protocol.iomap.owes_entry() && !self.has_failed()
+    }
+
+    /// Writes to the peer's mappings from `offset` on, and stops where there is none.
+    pub fn place(&mut self, source: &mut Source, offset: u64) -> Result<usize> {
+        let mut placed = 0;
+        while source.remaining() > 0
+            && let Some(target) = self.protocol.iomap.find(offset.saturating_add(placed as u64))
+        {
+            if !self.can_place() {
+                return if placed == 0 { Err(Errno::AGAIN) } else { Ok(placed) };
+            }
+            let piece = self.end.sends.append(source.remaining().min(target.length as usize).min(COPY_PIECE));
+            let bytes = self.end.memory.send_ring + piece.start..self.end.memory.send_ring + piece.end;
+            placed += source.copy_to(self.end.memory.span(&bytes));
+            if let Err(error) = self.end.place(bytes, target) {
+                self.fail(error);
+            }
+        }
+        Ok(placed)
+    }
+}

@@ -1,0 +1,72 @@
+//! The seam between a connection and its device, real or simulated.
+
+use std::os::fd::BorrowedFd;
+
+use crate::verbs::{self, Completion, Loan, ReceiveRequest, SendRequest};
+use sys::Result;
+
+/// A queue pair with one completion queue, one completion channel and its registered memory.
+pub trait QueuePair: Send {
+    fn remote_key(&self) -> u32;
+    fn max_inline(&self) -> u32;
+    fn post_send(&mut self, request: &SendRequest) -> Result<()>;
+    fn post_receives(&mut self, requests: &[ReceiveRequest]) -> Result<()>;
+    /// Appends at most [`verbs::BATCH`] completions. Fewer means that the queue is empty.
+    fn poll(&mut self, completions: &mut Vec<Completion>) -> Result<()>;
+    /// Takes one event from the channel, if it holds any.
+    fn take_event(&mut self) -> bool;
+    /// Asks for one event at the next completion. Those already queued cause none.
+    fn request_event(&mut self) -> Result<()>;
+    fn channel(&self) -> BorrowedFd<'_>;
+    /// Lets the peer write the buffer under the returned key, until `withdraw`.
+    fn expose(&mut self, loan: Loan) -> Result<u32>;
+    fn withdraw(&mut self, key: u32);
+    /// Fails all work and tells the peer's connection manager. False if the device has gone, and flushes nothing.
+    fn disconnect(&mut self) -> bool;
+}
+
+impl QueuePair for verbs::QueuePair {
+    fn remote_key(&self) -> u32 {
+        self.remote_key()
+    }
+
+    fn max_inline(&self) -> u32 {
+        self.max_inline()
+    }
+
+    fn post_send(&mut self, request: &SendRequest) -> Result<()> {
+        self.post_send(request)
+    }
+
+    fn post_receives(&mut self, requests: &[ReceiveRequest]) -> Result<()> {
+        self.post_receives(requests)
+    }
+
+    fn poll(&mut self, completions: &mut Vec<Completion>) -> Result<()> {
+        self.poll(completions)
+    }
+
+    fn take_event(&mut self) -> bool {
+        self.take_event()
+    }
+
+    fn request_event(&mut self) -> Result<()> {
+        self.request_event()
+    }
+
+    fn channel(&self) -> BorrowedFd<'_> {
+        self.channel()
+    }
+
+    fn expose(&mut self, loan: Loan) -> Result<u32> {
+        self.expose(loan)
+    }
+
+    fn withdraw(&mut self, key: u32) {
+        self.withdraw(key);
+    }
+
+    fn disconnect(&mut self) -> bool {
+        self.disconnect()
+    }
+}

@@ -1,0 +1,57 @@
+//! For a stream that goes on over TCP when its queue pair stops: what has arrived, and what may not have.
+
+use super::{Phase, Transport};
+use crate::protocol::{Message, Payload, Transmit};
+use std::time::Duration;
+use sys::clock::Deadline;
+
+/// A device flushes at once. If one never does, bytes that it acknowledged meanwhile are found
+/// missing, and the connection is reset.
+const FLUSH_LIMIT: Duration = Duration::from_secs(1);
+
+impl Transport {
+    /// From now on, bytes that the device has acknowledged count even if they complete after a failure.
+    pub fn salvage_arrivals(&mut self) {
+        self.salvages = true;
+    }
+
+    /// Stops the queue pair, and handles all that arrived before.
+    pub fn sever(&mut self) {
+        self.fail("severed");
+        let deadline = Deadline::after(Some(FLUSH_LIMIT));
+        // Receives are always posted, and they are flushed after the last one that succeeded.
+        while self.salvages && self.end.queue_pair.is_some() && !deadline.has_passed() {
+            match self.poll() {
+                true => {}
+                false if self.awaits_flush => std::thread::yield_now(),
+                false => break,
+            }
+        }
+        self.salvages = false;
+    }
+
+    pub fn copy_undelivered(&self) -> Vec<u8> {
+        let (mut bytes, ring) = (vec![0; self.undelivered()], self.end.memory.send_ring);
+        let mut rest = &mut bytes[..];
+        for piece in self.end.sends.undelivered() {
+            let (part, after) = rest.split_at_mut(piece.len());
+            self.end.memory.span(&(ring + piece.start..ring + piece.end)).read(part);
+            rest = after;
+        }
+        bytes
+    }
+
+    /// Posts a keepalive message, which the peer counts. Returns whether that could be done now.
+    pub fn mark(&mut self) -> bool {
+        let can_post = self.phase == Phase::Running && self.end.can_transmit();
+        let transmit = Transmit { message: Message::Ignored, payload: Payload::None };
+        can_post && self.end.transmit(transmit).map_err(|error| self.fail(error)).is_ok()
+    }
+
+    pub fn confirm_delivery(&mut self) {
+        let is_due = self.phase == Phase::Running && self.end.sends.has_unsignalled() && self.end.can_transmit();
+        if is_due && let Err(error) = self.end.probe() {
+            self.fail(error);
+        }
+    }
+}

@@ -1,0 +1,135 @@
+//! Accounts for the send ring and the send queue, and decides which requests are signalled.
+
+use std::ops::Range;
+
+use crate::options::Sizes;
+
+/// At least one in this many requests is signalled.
+const SIGNAL_INTERVAL: u16 = 8;
+
+/// Unsignalled requests hold less than a quarter of the ring and of the queue. So whenever either runs
+/// short, a completion is still to come.
+pub struct SendQueue {
+    size: usize,
+    /// The ring offset of the first waiting byte.
+    head: usize,
+    waiting: usize,
+    depth: u16,
+    posted: Mark,
+    signalled: Mark,
+    completed: Mark,
+    next_entry: u16,
+}
+
+/// Wrapping totals up to some request. They travel in its id, because one completion stands for all before it.
+#[derive(Clone, Copy, Default)]
+struct Mark {
+    requests: u16,
+    bytes: u32,
+}
+
+impl Mark {
+    fn id(self) -> u64 {
+        u64::from(self.requests) << 32 | u64::from(self.bytes)
+    }
+
+    fn since(self, earlier: Self) -> (u16, usize) {
+        (self.requests.wrapping_sub(earlier.requests), self.bytes.wrapping_sub(earlier.bytes) as usize)
+    }
+}
+
+impl SendQueue {
+    pub fn new(sizes: Sizes) -> Self {
+        let (size, depth, start) = (sizes.send_buffer as usize, sizes.send_queue, Mark::default());
+        Self { size, head: 0, waiting: 0, depth, posted: start, signalled: start, completed: start, next_entry: 0 }
+    }
+
+    /// Bytes that were accepted and are not posted yet.
+    pub fn waiting(&self) -> usize {
+        self.waiting
+    }
+
+    pub fn free_bytes(&self) -> usize {
+        self.size - self.waiting - self.posted.since(self.completed).1
+    }
+
+    /// The ring ranges of the bytes that have not completed, in order.
+    pub fn undelivered(&self) -> [Range<usize>; 2] {
+        let length = self.size - self.free_bytes();
+        let start = self.wrap(self.head + self.size - (length - self.waiting));
+        let first = length.min(self.size - start);
+        [start..start + first, 0..length - first]
+    }
+
+    pub fn has_unsignalled(&self) -> bool {
+        self.posted.since(self.signalled).0 != 0
+    }
+
+    pub fn in_flight(&self) -> u16 {
+        self.posted.since(self.completed).0
+    }
+
+    pub fn free_entries(&self) -> u16 {
+        self.depth - self.in_flight()
+    }
+
+    /// Whether so many requests are in flight that another small one would only queue up behind them.
+    pub fn is_busy(&self) -> bool {
+        self.in_flight() >= 2 * SIGNAL_INTERVAL
+    }
+
+    /// Takes the ring range for at most `wanted` more bytes.
+    pub fn append(&mut self, wanted: usize) -> Range<usize> {
+        let tail = self.wrap(self.head + self.waiting);
+        let length = wanted.min(self.free_bytes()).min(self.size - tail);
+        self.waiting += length;
+        tail..tail + length
+    }
+
+    /// Takes `length` bytes in one piece, after padding if the ring ends too soon. Twice as many must be free.
+    pub fn append_whole(&mut self, length: usize) -> Range<usize> {
+        let piece = self.append(length);
+        if piece.len() == length { piece } else { self.append(length) }
+    }
+
+    /// The waiting bytes up to the end of the ring.
+    pub fn next_piece(&self) -> Range<usize> {
+        self.head..self.size.min(self.head + self.waiting)
+    }
+
+    /// The queue entry of the next request. It stays that request's until it completes.
+    pub fn next_entry(&self) -> usize {
+        self.next_entry.into()
+    }
+
+    /// Records a request that carries `bytes` waiting bytes. Returns its id and whether to signal it.
+    pub fn record(&mut self, bytes: usize, must_signal: bool) -> (u64, bool) {
+        self.head = self.wrap(self.head + bytes);
+        self.waiting -= bytes;
+        self.next_entry = if self.next_entry + 1 == self.depth { 0 } else { self.next_entry + 1 };
+        self.posted.requests = self.posted.requests.wrapping_add(1);
+        self.posted.bytes = self.posted.bytes.wrapping_add(bytes as u32);
+        let (requests, bytes) = self.posted.since(self.signalled);
+        let signal = must_signal || requests >= SIGNAL_INTERVAL.min(self.depth / 4) || bytes >= self.size / 4;
+        if signal {
+            self.signalled = self.posted;
+        }
+        (self.last_id(), signal)
+    }
+
+    pub fn last_id(&self) -> u64 {
+        self.posted.id()
+    }
+
+    pub fn completed_id(&self) -> u64 {
+        self.completed.id()
+    }
+
+    pub fn complete(&mut self, id: u64) {
+        self.completed = Mark { requests: (id >> 32) as u16, bytes: id as u32 };
+    }
+
+    fn wrap(&self, offset: usize) -> usize {
+        if offset >= self.size { offset - self.size } else { offset }
+    }
+}

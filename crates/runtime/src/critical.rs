@@ -1,0 +1,121 @@
+//! Critical sections, and the ways out of a call other than returning.
+//!
+//! A hook runs as one critical section: signal handlers wait for its end, and it makes only raw
+//! system calls, which are not cancellation points. The exception is [`interruptible`]. There a
+//! handler may run and jump away, or the thread may be cancelled, so whatever is alive across it
+//! must be owned by [`guarded`]: `siglongjmp` runs no destructor.
+#![allow(unsafe_code)]
+
+use crate::signal;
+use crate::thread::local;
+use libc::{c_int, c_void};
+use std::mem::{ManuallyDrop, MaybeUninit};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::compiler_fence;
+use sys::errno;
+
+/// glibc's `struct _pthread_cleanup_buffer`, which both cancellation and `longjmp` honour.
+type CleanupBuffer = MaybeUninit<[usize; 4]>;
+
+const PTHREAD_CANCEL_DISABLE: c_int = 1;
+
+unsafe extern "C-unwind" {
+    fn _pthread_cleanup_push(
+        buffer: *mut CleanupBuffer,
+        routine: unsafe extern "C-unwind" fn(*mut c_void),
+        argument: *mut c_void,
+    );
+    fn _pthread_cleanup_pop(buffer: *mut CleanupBuffer, execute: c_int);
+    fn pthread_setcancelstate(state: c_int, old: *mut c_int) -> c_int;
+    safe fn pthread_testcancel();
+}
+
+#[inline(always)]
+fn set_depth(depth: u32) {
+    compiler_fence(SeqCst);
+    local().depth.store(depth, Relaxed);
+    compiler_fence(SeqCst);
+    if depth == 0 && local().deferred.load(Relaxed) != 0 {
+        signal::deliver_deferred();
+    }
+}
+
+#[inline(always)]
+pub(super) fn enter() {
+    let depth = &local().depth;
+    depth.store(depth.load(Relaxed) + 1, Relaxed);
+    compiler_fence(SeqCst);
+}
+
+#[inline(always)]
+pub(super) fn leave() {
+    set_depth(local().depth.load(Relaxed) - 1);
+}
+
+/// Whether the calling thread is inside the library, as when a fault handler calls a hook.
+pub fn is_open() -> bool {
+    local().depth.load(Relaxed) != 0
+}
+
+/// Runs `body` with signal handlers deferred.
+#[inline(always)]
+pub fn section<R>(body: impl FnOnce() -> R) -> R {
+    enter();
+    let result = body();
+    leave();
+    result
+}
+
+/// Runs `body`, inside a [`section`] and with no lock held, as the program's own code would run.
+#[inline(always)]
+pub fn interruptible<R>(body: impl FnOnce() -> R) -> R {
+    leave();
+    let result = body();
+    enter();
+    result
+}
+
+/// Lets deferred handlers run and a pending cancellation act.
+#[inline(always)]
+pub fn interruption_point() {
+    interruptible(|| pthread_testcancel());
+}
+
+/// Lets a pending cancellation act, before a [`section`].
+#[inline(always)]
+pub fn cancellation_point() {
+    pthread_testcancel();
+}
+
+/// Lends `value` to `body` and drops it afterwards, also when `body` is cancelled or jumped out of.
+#[inline(always)]
+pub fn guarded<T, R>(value: T, body: impl FnOnce(&mut T) -> R) -> R {
+    unsafe extern "C-unwind" fn drop_value<T>(value: *mut c_void) {
+        // SAFETY: `guarded` registered a live `T`, and its frame never resumes once this runs.
+        section(|| unsafe { value.cast::<T>().drop_in_place() });
+    }
+    let mut value = ManuallyDrop::new(value);
+    let pointer: *mut T = &raw mut *value;
+    let mut buffer = CleanupBuffer::uninit();
+    // SAFETY: the buffer and the value outlive the registration, which ends either here or when
+    // glibc runs the routine, so the value is dropped exactly once.
+    unsafe {
+        _pthread_cleanup_push(&raw mut buffer, drop_value::<T>, pointer.cast());
+        let result = body(&mut *pointer);
+        _pthread_cleanup_pop(&raw mut buffer, 0);
+        pointer.drop_in_place();
+        result
+    }
+}
+
+/// Runs code that enters other C libraries, which have cancellation points and set `errno`.
+pub fn shielded<R>(body: impl FnOnce() -> R) -> R {
+    let (saved_errno, mut state) = (errno::get(), 0);
+    // SAFETY: the pointer is to a live integer.
+    unsafe { pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &raw mut state) };
+    let result = body();
+    // SAFETY: as above.
+    unsafe { pthread_setcancelstate(state, &raw mut state) };
+    errno::set(saved_errno);
+    result
+}

@@ -1,0 +1,26 @@
+//! What lets code run inside another program's calls: critical sections, signal handling, locks, the heap,
+//! descriptor tables, the log, and the ways in which a thread waits (spin, gate and [`sleep`]).
+
+#[cfg(all(feature = "mute-gate", not(any(test, debug_assertions))))]
+compile_error!("the feature mute-gate makes programs hang, and is for tests only");
+
+pub mod critical;
+pub mod detach;
+pub mod gate;
+pub mod heap;
+pub mod lock;
+pub mod log;
+pub mod private;
+pub mod reserve;
+pub mod semaphore;
+pub mod settings;
+pub mod signal;
+mod sleep;
+pub mod slots;
+pub mod spin;
+pub mod sync;
+pub mod table;
+pub mod thread;
+pub mod upstream;
+
+pub use sleep::{poll_unless, sleep};

@@ -1,0 +1,102 @@
+//! The lock for state that the program's threads share.
+//!
+//! `parking_lot`'s own mutex parks threads in a global table, which neither a forked child nor a
+//! signal handler may touch. This one is a bare futex behind the same `lock_api` types, and it
+//! defers signal handlers while it is held.
+#![allow(unsafe_code)]
+
+use crate::critical;
+use crossbeam_utils::Backoff;
+use parking_lot::lock_api;
+use rustix::thread::futex;
+use std::any::Any;
+use std::marker::PhantomData;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use sys::process;
+
+pub type Lock<T> = lock_api::Mutex<RawLock, T>;
+pub type Guard<'a, T> = lock_api::MutexGuard<'a, RawLock, T>;
+
+/// Takes a lock inside `owner`, and keeps both until the result is dropped.
+pub fn hold<T: 'static, U: 'static>(owner: Arc<T>, lock: fn(&T) -> &Lock<U>) -> Box<dyn Any> {
+    // SAFETY: the `Arc` beside the guard keeps the value alive, and is dropped after the guard.
+    let value: &'static T = unsafe { &*Arc::as_ptr(&owner) };
+    Box::new((lock(value).lock(), owner))
+}
+
+const FREE: u32 = 0;
+const HELD: u32 = 1;
+const CONTENDED: u32 = 2;
+
+pub struct RawLock(AtomicU32);
+
+/// Keeps a guard on the thread whose signals it defers.
+pub struct OnThisThread(PhantomData<*const ()>);
+
+impl RawLock {
+    #[inline(always)]
+    fn take(&self) -> bool {
+        // A locked instruction costs as much as the rest of a small send. Only this thread can
+        // start a second one, and it does so with the word in order.
+        if process::is_single_threaded() && self.0.load(Relaxed) == FREE {
+            self.0.store(HELD, Relaxed);
+            return true;
+        }
+        self.0.compare_exchange(FREE, HELD, Acquire, Relaxed).is_ok()
+    }
+
+    #[cold]
+    fn wait(&self) {
+        let backoff = Backoff::new();
+        for _ in 0..8 {
+            backoff.spin();
+            if self.0.load(Relaxed) == FREE && self.take() {
+                return;
+            }
+        }
+        while self.0.swap(CONTENDED, Acquire) != FREE {
+            let _ = futex::wait(&self.0, futex::Flags::PRIVATE, CONTENDED, None);
+        }
+    }
+}
+
+// SAFETY: only the thread that moves the word away from `FREE` proceeds, with acquire and release
+// ordering on the way in and out.
+unsafe impl lock_api::RawMutex for RawLock {
+    const INIT: Self = Self(AtomicU32::new(FREE));
+    type Guard = OnThisThread;
+
+    #[inline(always)]
+    fn lock(&self) -> OnThisThread {
+        critical::enter();
+        if !self.take() {
+            self.wait();
+        }
+        OnThisThread(PhantomData)
+    }
+
+    fn try_lock(&self) -> Option<OnThisThread> {
+        critical::enter();
+        if self.take() {
+            return Some(OnThisThread(PhantomData));
+        }
+        critical::leave();
+        None
+    }
+
+    #[inline(always)]
+    unsafe fn unlock(&self, _: OnThisThread) {
+        if process::is_single_threaded() {
+            self.0.store(FREE, Relaxed);
+        } else if self.0.swap(FREE, Release) == CONTENDED {
+            let _ = futex::wake(&self.0, futex::Flags::PRIVATE, 1);
+        }
+        critical::leave();
+    }
+
+    fn is_locked(&self) -> bool {
+        self.0.load(Relaxed) != FREE
+    }
+}

@@ -1,0 +1,170 @@
+//! Descriptors of the library itself.
+//!
+//! Programs expect the lowest free number, and close or `dup2` over descriptors that they never
+//! opened. Ours therefore sit at high numbers, close on exec, are spared by the closing hooks, and
+//! move when the program wants their number.
+#![allow(unsafe_code)]
+
+use crate::lock::{Guard, Lock};
+use crate::slots::Slots;
+use libc::pollfd;
+use rustix::fd::{AsFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
+use rustix::process::{Resource, getrlimit};
+use smallvec::SmallVec;
+use std::ops::RangeInclusive;
+use std::ptr;
+use std::sync::atomic::AtomicI32;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
+use sys::{Errno, Fd, Result, kernel};
+
+/// Where our numbers start while the program has few descriptors. Beyond `FD_SETSIZE` they would
+/// grow the kernel's table, and `select(getdtablesize(), ..)` would read past its sets.
+const LOW_FLOOR: u64 = 768;
+const HIGH_FLOOR: u64 = 4096;
+const HEADROOM: usize = 16;
+
+/// For each number of ours, the place where its owner reads it.
+static HOMES: Slots<AtomicI32> = Slots::new();
+static CHANGES: Lock<()> = Lock::new(());
+
+/// Held across a fork.
+pub fn lock() -> Guard<'static, ()> {
+    CHANGES.lock()
+}
+
+#[inline]
+pub fn is_private(fd: RawFd) -> bool {
+    HOMES.is_set(fd)
+}
+
+pub fn within(range: RangeInclusive<RawFd>) -> impl Iterator<Item = RawFd> {
+    HOMES.set_within(range)
+}
+
+fn limit() -> u64 {
+    getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX).min(RawFd::MAX as u64)
+}
+
+/// Whether the program may soon need every descriptor, so that we must take none that we can do
+/// without. Numbers are given out from below, so the highest ones tell.
+pub fn is_crowded() -> bool {
+    let highest = (0..limit() as RawFd).rev().take(2 * HEADROOM);
+    let mut probes: SmallVec<[_; 2 * HEADROOM]> = highest.map(|fd| pollfd { fd, events: 0, revents: 0 }).collect();
+    let _ = kernel::poll_now(&mut probes);
+    probes.iter().filter(|probe| probe.revents == libc::POLLNVAL).count() < HEADROOM
+}
+
+/// Copies `fd` to a number well above `used`, if the limit leaves room for that.
+fn copy_above(fd: Fd, used: RawFd) -> Result<OwnedFd> {
+    let limit = limit();
+    let wanted = if used < 512 { LOW_FLOOR } else { HIGH_FLOOR.max(2 * used as u64) };
+    rustix::io::fcntl_dupfd_cloexec(fd, wanted.min(limit - limit / 4) as RawFd)
+}
+
+/// A copy that is closed again at once. It takes no lock, and spares the lowest free number if there is room.
+pub fn brief_copy(fd: Fd) -> Result<OwnedFd> {
+    let highest = HOMES.set_within(0..=RawFd::MAX).next_back().ok_or(Errno::NOENT);
+    let beside_ours = highest.and_then(|highest| rustix::io::fcntl_dupfd_cloexec(fd, highest));
+    beside_ours.or_else(|_| copy_above(fd, 0)).or_else(|_| rustix::io::fcntl_dupfd_cloexec(fd, 3))
+}
+
+/// Moves the descriptor in `home` to a high number and records it there. Returns the old number.
+fn relocate(home: &AtomicI32) -> Result<OwnedFd> {
+    let old = home.load(Acquire);
+    let new = copy_above(Fd(old), old)?;
+    let slot = HOMES.find_or_add(rustix::fd::AsRawFd::as_raw_fd(&new)).ok_or(Errno::NOMEM)?;
+    slot.store(ptr::from_ref(home).cast_mut(), Release);
+    home.store(new.into_raw_fd(), Release);
+    forget(old);
+    // SAFETY: the owner of `old` now reads the new number.
+    Ok(unsafe { OwnedFd::from_raw_fd(old) })
+}
+
+fn forget(fd: RawFd) {
+    if let Some(slot) = HOMES.find(fd) {
+        slot.swap(ptr::null_mut(), AcqRel);
+    }
+}
+
+/// Gives up the number `fd`, if it is one of ours. It stays open for the caller to close or replace,
+/// since another thread may be using it at this moment.
+pub fn vacate(fd: RawFd) -> Result<Option<OwnedFd>> {
+    let _changes = lock();
+    // SAFETY: a home stays alive while it is recorded, and the lock keeps it recorded.
+    match HOMES.find(fd).and_then(|slot| unsafe { slot.load(Acquire).as_ref() }) {
+        Some(home) => relocate(home).map(Some),
+        None => Ok(None),
+    }
+}
+
+/// A descriptor that we own.
+pub struct PrivateFd(Box<AtomicI32>);
+
+impl PrivateFd {
+    pub fn new(fd: OwnedFd) -> Result<Self> {
+        let private = Self(Box::new(AtomicI32::new(fd.into_raw_fd())));
+        let moved = {
+            let _changes = lock();
+            relocate(&private.0)
+        };
+        moved.map(|_| private)
+    }
+
+    /// The current number. Do not keep it: it may change.
+    pub fn raw(&self) -> RawFd {
+        self.0.load(Acquire)
+    }
+}
+
+impl AsFd for PrivateFd {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the number is open for as long as `self` lives.
+        unsafe { BorrowedFd::borrow_raw(self.raw()) }
+    }
+}
+
+impl Drop for PrivateFd {
+    fn drop(&mut self) {
+        let changes = lock();
+        forget(self.raw());
+        // The close of a socket can linger.
+        drop(changes);
+        // SAFETY: we own the descriptor, and nothing borrows it any more.
+        unsafe { rustix::io::close(self.raw()) };
+    }
+}
+
+/// A descriptor that a C library owns and keeps in a field of one of its structures. Drop this
+/// just before the library closes the descriptor.
+pub struct PrivateField(&'static AtomicI32);
+
+impl PrivateField {
+    /// # Safety
+    /// `field` must hold an open descriptor, be the only place where its owner keeps the number,
+    /// and outlive the result.
+    pub unsafe fn adopt(field: *mut libc::c_int) -> Result<Self> {
+        // SAFETY: the caller vouches for the field.
+        let home = unsafe { AtomicI32::from_ptr(field) };
+        let _changes = lock();
+        relocate(home).map(|_| Self(home))
+    }
+
+    /// The current number. Do not keep it: it may change.
+    pub fn raw(&self) -> RawFd {
+        self.0.load(Acquire)
+    }
+
+    /// Takes the descriptor away from its owner, and leaves a number that is never open in the field.
+    pub fn take(self) -> RawFd {
+        let field = self.0;
+        drop(self);
+        field.swap(RawFd::MAX, AcqRel)
+    }
+}
+
+impl Drop for PrivateField {
+    fn drop(&mut self) {
+        let _changes = lock();
+        forget(self.raw());
+    }
+}

@@ -1,0 +1,46 @@
+//! A named POSIX semaphore, used as a lock between processes.
+#![allow(unsafe_code)]
+
+use crate::critical::shielded;
+use std::ffi::CStr;
+use std::time::{Duration, SystemTime};
+use sys::{Result, errno, kernel};
+
+unsafe extern "C-unwind" {
+    fn sem_timedwait(semaphore: *mut libc::sem_t, deadline: *const libc::timespec) -> libc::c_int;
+}
+
+/// Dropping it releases it.
+pub struct Semaphore {
+    raw: *mut libc::sem_t,
+    is_held: bool,
+}
+
+impl Semaphore {
+    pub fn open(name: &CStr) -> Result<Self> {
+        shielded(|| {
+            // SAFETY: the name is NUL-terminated, and `O_CREAT` takes a mode and a value.
+            let raw = unsafe { libc::sem_open(name.as_ptr(), libc::O_CREAT, 0o644 as libc::c_uint, 1 as libc::c_uint) };
+            if raw == libc::SEM_FAILED { Err(errno::from_code(errno::get())) } else { Ok(Self { raw, is_held: false }) }
+        })
+    }
+
+    /// A cancellation point, for `runtime::sleep`.
+    pub fn acquire(&mut self, limit: Duration) -> Result<()> {
+        let deadline = kernel::to_timespec(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default() + limit);
+        // SAFETY: the semaphore is open and the deadline is live.
+        kernel::checked(|| unsafe { sem_timedwait(self.raw, &deadline) }).map(|_| self.is_held = true)
+    }
+}
+
+impl Drop for Semaphore {
+    fn drop(&mut self) {
+        // SAFETY: the semaphore is open, and is not used again.
+        shielded(|| unsafe {
+            if self.is_held {
+                libc::sem_post(self.raw);
+            }
+            libc::sem_close(self.raw);
+        });
+    }
+}

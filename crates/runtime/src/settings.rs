@@ -1,0 +1,31 @@
+//! The settings of this process, read from its environment on first use.
+
+use crate::{log, upstream};
+use once_cell::race::OnceBox;
+use shared::settings::{Level, Settings};
+use std::time::Duration;
+use sys::process;
+
+#[cold]
+fn load() -> Box<Settings> {
+    let (settings, complaints) =
+        Settings::parse(|name| Some(process::trusted_variable(name)?.to_string_lossy().into_owned()));
+    if settings.log != Level::Off {
+        log::open_configured_file();
+        log::set_level(settings.log);
+    }
+    log::complain(&complaints);
+    Box::new(settings)
+}
+
+#[inline]
+pub fn settings() -> &'static Settings {
+    static SETTINGS: OnceBox<Settings> = OnceBox::new();
+    SETTINGS.get_or_init(load)
+}
+
+/// The spin time that the user has chosen: `RSRS_SPIN_US`, or else `polling_time` in rdma-core's files.
+#[inline]
+pub fn given_spin() -> Option<Duration> {
+    settings().spin.or_else(upstream::polling_time)
+}

@@ -1,0 +1,22 @@
+//! The primitives of the code that loom checks: the real ones, or loom's in a model build.
+
+#[cfg(not(loom))]
+pub use crate::lock::Lock;
+#[cfg(loom)]
+pub use loom::sync::atomic::{AtomicU32, AtomicU64};
+#[cfg(not(loom))]
+pub use std::sync::atomic::{AtomicU32, AtomicU64};
+
+#[cfg(loom)]
+pub struct Lock<T>(loom::sync::Mutex<T>);
+
+#[cfg(loom)]
+impl<T> Lock<T> {
+    pub fn new(value: T) -> Self {
+        Self(loom::sync::Mutex::new(value))
+    }
+
+    pub fn lock(&self) -> loom::sync::MutexGuard<'_, T> {
+        self.0.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+    }
+}

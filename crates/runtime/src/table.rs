@@ -1,0 +1,198 @@
+//! Maps descriptor numbers to counted objects, with look-ups that take no lock.
+//!
+//! A look-up may race with the last close. The memory of an object is therefore never freed, only
+//! reused for another of the same type: the reader raises the count unless it is zero, and then
+//! checks that the slot still points there. Handles are made and dropped only in critical sections,
+//! so a process with one thread needs no atomic counting.
+#![allow(unsafe_code)]
+
+use crate::heap;
+use crate::lock::{Guard, Lock};
+use crate::slots::Slots;
+use std::any::Any;
+use std::cell::UnsafeCell;
+use std::mem::MaybeUninit;
+use std::ops::{Deref, RangeInclusive};
+use std::os::fd::RawFd;
+use std::ptr::{self, NonNull};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicPtr, AtomicUsize};
+use sys::process;
+
+struct Cell<T: 'static> {
+    handles: AtomicUsize,
+    table: &'static Table<T>,
+    next_unused: AtomicPtr<Cell<T>>,
+    value: UnsafeCell<MaybeUninit<T>>,
+}
+
+pub struct Table<T: 'static> {
+    slots: Slots<Cell<T>>,
+    /// Changed under the heap's lock.
+    unused: AtomicPtr<Cell<T>>,
+    insertions: Lock<()>,
+}
+
+/// A counted reference to an object of a table.
+pub struct Handle<T: 'static>(NonNull<Cell<T>>);
+
+// SAFETY: like `Arc`, a handle gives shared access and may drop the value on any thread.
+unsafe impl<T: Send + Sync> Send for Handle<T> {}
+// SAFETY: as above.
+unsafe impl<T: Send + Sync> Sync for Handle<T> {}
+
+impl<T: Send + Sync> Table<T> {
+    pub const fn new() -> Self {
+        Self { slots: Slots::new(), unused: AtomicPtr::new(ptr::null_mut()), insertions: Lock::new(()) }
+    }
+
+    pub fn create(&'static self, value: T) -> Handle<T> {
+        let reused = {
+            let _heap = heap::lock();
+            // SAFETY: cells live for ever.
+            let cell = unsafe { self.unused.load(Relaxed).as_ref() };
+            cell.inspect(|cell| self.unused.store(cell.next_unused.load(Relaxed), Relaxed))
+        };
+        let cell = reused.unwrap_or_else(|| {
+            Box::leak(Box::new(Cell {
+                handles: AtomicUsize::new(0),
+                table: self,
+                next_unused: AtomicPtr::default(),
+                value: UnsafeCell::new(MaybeUninit::uninit()),
+            }))
+        });
+        // SAFETY: with a count of zero nobody else can reach the value.
+        unsafe { (*cell.value.get()).write(value) };
+        cell.handles.store(1, Release);
+        Handle(NonNull::from(cell))
+    }
+
+    #[inline(always)]
+    pub fn contains(&self, fd: RawFd) -> bool {
+        self.slots.is_set(fd)
+    }
+
+    #[inline(always)]
+    pub fn holds(&self, fd: RawFd, handle: &Handle<T>) -> bool {
+        self.slots.find(fd).is_some_and(|slot| slot.load(Acquire) == handle.0.as_ptr())
+    }
+
+    #[inline(always)]
+    pub fn get(&self, fd: RawFd) -> Option<Handle<T>> {
+        let slot = self.slots.find(fd)?;
+        loop {
+            let cell = NonNull::new(slot.load(Acquire))?;
+            // SAFETY: cells live for ever.
+            let handles = unsafe { &cell.as_ref().handles };
+            if process::is_single_threaded() {
+                handles.store(handles.load(Relaxed) + 1, Relaxed);
+                return Some(Handle(cell));
+            }
+            if handles.fetch_update(Acquire, Relaxed, |count| (count != 0).then_some(count + 1)).is_ok() {
+                let handle = Handle(cell);
+                if slot.load(Acquire) == cell.as_ptr() {
+                    return Some(handle);
+                }
+            }
+        }
+    }
+
+    /// Call with no lock held. Fails if there is no memory for the number.
+    pub fn insert(&self, fd: RawFd, handle: Handle<T>) -> bool {
+        let replaced = {
+            let _insertions = self.insertions.lock();
+            let Some(slot) = self.slots.find_or_add(fd) else { return false };
+            slot.swap(std::mem::ManuallyDrop::new(handle).0.as_ptr(), AcqRel)
+        };
+        drop(NonNull::new(replaced).map(Handle));
+        true
+    }
+
+    pub fn remove(&self, fd: RawFd) -> Option<Handle<T>> {
+        NonNull::new(self.slots.find(fd)?.swap(ptr::null_mut(), AcqRel)).map(Handle)
+    }
+
+    pub fn numbers(&self, range: RangeInclusive<RawFd>) -> impl Iterator<Item = RawFd> {
+        self.slots.set_within(range)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.numbers(0..=RawFd::MAX).next().is_none()
+    }
+
+    /// Each object once, however many numbers it has.
+    pub fn objects(&self) -> Vec<Handle<T>> {
+        let mut handles: Vec<_> = self.numbers(0..=RawFd::MAX).filter_map(|fd| self.get(fd)).collect();
+        handles.sort_unstable_by_key(|handle| handle.0);
+        handles.dedup_by_key(|handle| handle.0);
+        handles
+    }
+
+    /// Keeps new objects out. The outermost lock of the library.
+    pub fn freeze(&self) -> Guard<'_, ()> {
+        self.insertions.lock()
+    }
+}
+
+impl<T> Handle<T> {
+    #[inline(always)]
+    fn cell(&self) -> &Cell<T> {
+        // SAFETY: cells live for ever.
+        unsafe { self.0.as_ref() }
+    }
+
+    pub fn count(&self) -> usize {
+        self.cell().handles.load(Acquire)
+    }
+
+    /// Takes a lock inside the object, and keeps both until the result is dropped.
+    pub fn hold<U: 'static>(&self, lock: fn(&T) -> Option<&Lock<U>>) -> Box<dyn Any> {
+        // SAFETY: the handle beside the guard keeps the value alive, and is dropped after it.
+        let value: &'static T = unsafe { &*ptr::from_ref::<T>(self) };
+        Box::new((lock(value).map(Lock::lock), self.clone()))
+    }
+
+    #[cold]
+    fn recycle(&mut self) {
+        let cell = self.cell();
+        // SAFETY: the count has reached zero, so this is the last access to the value.
+        unsafe { (*cell.value.get()).assume_init_drop() };
+        let _heap = heap::lock();
+        cell.next_unused.store(cell.table.unused.load(Relaxed), Relaxed);
+        cell.table.unused.store(self.0.as_ptr(), Relaxed);
+    }
+}
+
+impl<T> Deref for Handle<T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        // SAFETY: the value is initialised for as long as a handle exists.
+        unsafe { (*self.cell().value.get()).assume_init_ref() }
+    }
+}
+
+impl<T> Clone for Handle<T> {
+    fn clone(&self) -> Self {
+        self.cell().handles.fetch_add(1, Relaxed);
+        Self(self.0)
+    }
+}
+
+impl<T> Drop for Handle<T> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        let handles = &self.cell().handles;
+        let before = if process::is_single_threaded() {
+            let count = handles.load(Relaxed);
+            handles.store(count - 1, Relaxed);
+            count
+        } else {
+            handles.fetch_sub(1, AcqRel)
+        };
+        if before == 1 {
+            self.recycle();
+        }
+    }
+}

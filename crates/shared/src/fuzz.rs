@@ -1,0 +1,72 @@
+//! The `RSRS_*` variables, with any value.
+
+use crate::scope::{Facts, Scope};
+use crate::settings::Settings;
+use arbitrary::{Result, Unstructured};
+
+const NAMES: &[&str] = &["TRANSPORTS", "CONNECT", "PROMOTE_AFTER", "SPIN_US", "RDMA_TOS", "GATE", "LOG", "STATS"];
+const WORDS: &[&str] = &[
+    "shm",
+    "rdma",
+    "none",
+    "tcp-first",
+    "shared",
+    "debug",
+    "off",
+    "0x",
+    "0",
+    "7",
+    "255",
+    "4294967296",
+    ",",
+    " ",
+    "-",
+    "\n",
+];
+
+/// A value is taken whatever its case and spaces, or else reported once and replaced by the default.
+pub fn settings(input: &mut Unstructured) -> Result<()> {
+    let name = format!("RSRS_{}", input.choose(NAMES)?);
+    let value = String::from_utf8_lossy(&text(input, WORDS)?).into_owned();
+    let parse = |value: &str| Settings::parse(|asked| (asked == name).then(|| value.to_owned()));
+    let (settings, complaints) = parse(&value);
+    assert_eq!(parse(&format!(" {}\t", value.to_ascii_uppercase())).0, settings);
+    if !complaints.is_empty() {
+        assert!(matches!(&complaints[..], [only] if only.contains(&name) && only.contains("expected")));
+        assert_eq!(settings, parse("").0);
+    }
+    Ok(())
+}
+
+const RULE_WORDS: &[&str] = &[
+    "80", "65535", "65536", "-", ",", " ", "10.0.0.0", "::", "::ffff:", "[", "]", "/", "8", "96", "128", "redis", "*",
+];
+
+/// A list excludes exactly what it would include, and an answer holds once more facts are known.
+pub fn rules(input: &mut Unstructured) -> Result<()> {
+    let list = String::from_utf8_lossy(&text(input, RULE_WORDS)?).into_owned();
+    let facts = Facts { server_port: Some(input.arbitrary()?), peer: Some(input.arbitrary()?) };
+    let [only, except] = ["RSRS_ONLY", "RSRS_EXCEPT"].map(|name| {
+        let mut complaints = Vec::new();
+        let scope =
+            Scope::parse(|asked| (asked == name).then(|| list.clone()), || vec!["redis".into()], &mut complaints);
+        assert!(complaints.iter().all(|complaint| complaint.contains(name)));
+        let answer = scope.allows(facts);
+        assert!(answer.is_some() && [None, answer].contains(&scope.allows(Facts::default())));
+        answer
+    });
+    assert_eq!(only == except, list.trim().is_empty());
+    Ok(())
+}
+
+/// Known words, and any bytes between them.
+pub(crate) fn text(input: &mut Unstructured, words: &[&str]) -> Result<Vec<u8>> {
+    let mut text = Vec::new();
+    for _ in 0..input.int_in_range(0..=24)? {
+        match input.ratio(1, 5)? {
+            true => text.push(input.arbitrary()?),
+            false => text.extend(input.choose(words)?.bytes()),
+        }
+    }
+    Ok(text)
+}

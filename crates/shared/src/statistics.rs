@@ -1,0 +1,69 @@
+//! What a process publishes for `rsrs stat`. Any change needs a new `VERSION`.
+//!
+//! A segment is an array of blocks, and a header takes the place of its first summary. All-zero bytes
+//! are an unused record. The library's work never depends on what is here, and the tool trusts none of it.
+
+use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64};
+
+pub const VERSION: u32 = 1;
+pub const MAGIC: u64 = u64::from_le_bytes(*b"rsrsstat");
+
+/// Values of `path` and `link`. Any other is the `Reason::number` of a connection on TCP.
+pub const SHM: u16 = 1;
+pub const RDMA: u16 = 2;
+/// In `path`: the search for an RDMA link has the answer.
+pub const SEE_LINK: u16 = 3;
+
+#[repr(C)]
+pub struct Header {
+    pub magic: AtomicU64,
+    pub version: AtomicU32,
+    /// The `Reason::number` of the sockets that have no record, or zero.
+    pub general_reason: AtomicU16,
+}
+
+/// All that a cold connection touches. Pairs of counts are of bytes sent and received.
+#[repr(C)]
+pub struct Summary {
+    /// One more than a descriptor of the socket.
+    pub descriptor: AtomicU32,
+    pub path: AtomicU16,
+    pub has_detail: AtomicU16,
+    pub tcp: [AtomicU64; 2],
+    pub sleeps: AtomicU64,
+}
+
+#[repr(C)]
+pub struct Detail {
+    pub shm: [AtomicU64; 2],
+    pub rdma: [AtomicU64; 2],
+    pub gate_wakeups: AtomicU64,
+    /// Written by the RDMA paths, which do not hold the socket's lock. `RDMA` here overrules `path`.
+    pub link: AtomicU16,
+    pub has_addresses: AtomicU16,
+    /// Local and peer.
+    pub ports: [AtomicU16; 2],
+    /// Local and peer, as the high and low halves of IPv6 or IPv4-mapped addresses.
+    pub addresses: [[AtomicU64; 2]; 2],
+    _spare: [AtomicU64; 2],
+}
+
+pub const RECORDS_IN_BLOCK: usize = 128;
+
+/// The details have pages of their own, which take no memory until a connection needs them.
+#[repr(C)]
+pub struct Block {
+    pub summaries: [Summary; RECORDS_IN_BLOCK],
+    pub details: [Detail; RECORDS_IN_BLOCK],
+}
+
+const _: () = assert!(size_of::<Summary>() == 32 && size_of::<Block>() == 16 * 1024);
+
+/// The sizes of a process's segments, in the order in which it needs them.
+pub const SEGMENT_BYTES: [usize; 7] = [1 << 16, 1 << 18, 1 << 20, 1 << 22, 1 << 24, 1 << 26, 1 << 28];
+
+/// The record of a segment that has this number. The header has number zero.
+pub fn record(blocks: &[Block], number: usize) -> Option<(&Summary, &Detail)> {
+    let (block, index) = (blocks.get(number / RECORDS_IN_BLOCK)?, number % RECORDS_IN_BLOCK);
+    Some((&block.summaries[index], &block.details[index]))
+}

@@ -1,0 +1,73 @@
+//! `preload_config`: which sockets of which programs may leave the kernel.
+
+use super::text::Config;
+use libc::c_int;
+use sys::AF_IB;
+
+const DOMAINS: [(&str, c_int); 3] = [("INET", libc::AF_INET), ("INET6", libc::AF_INET6), ("IB", AF_IB)];
+const TYPES: [(&str, Kind); 2] = [("STREAM", Kind::Stream), ("DGRAM", Kind::Datagram)];
+const PROTOCOLS: [(&str, Kind); 2] = [("TCP", Kind::Stream), ("UDP", Kind::Datagram)];
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Kind {
+    Stream,
+    Datagram,
+}
+
+/// `None` matches anything.
+#[derive(Debug, PartialEq)]
+struct Rule {
+    domain: Option<c_int>,
+    kind: Option<Kind>,
+}
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Rules {
+    /// Some line is valid, for whichever program.
+    pub(super) restricts: bool,
+    own: Vec<Rule>,
+}
+
+impl Rules {
+    pub fn read(config: &mut Config, own_name: &str) -> Self {
+        let (mut rules, own_name) = (Self::default(), own_name.to_ascii_uppercase());
+        config.each_line("preload_config", |line| {
+            let fields: Vec<_> = line.split_whitespace().collect();
+            let [program, domain, kind, protocol] = fields[..] else {
+                return Err(format!("expected 4 fields (program domain type protocol), found {}", fields.len()));
+            };
+            let domain = field(domain, &["AF_", "PF_"], &DOMAINS)?;
+            let kinds = (field(kind, &["SOCK_"], &TYPES)?, field(protocol, &["IPPROTO_"], &PROTOCOLS)?);
+            if kinds.0.zip(kinds.1).is_some_and(|(first, second)| first != second) {
+                return Err(format!("no {kind} socket speaks {protocol}"));
+            }
+            rules.restricts = true;
+            if program == "*" || own_name.starts_with(&program.to_ascii_uppercase()) {
+                rules.own.push(Rule { domain, kind: kinds.0.or(kinds.1) });
+            }
+            Ok(())
+        });
+        rules
+    }
+
+    /// Datagrams must be asked for by name: a datagram rsocket cannot talk to a DNS server.
+    pub fn allow(&self, kind: Kind, domain: impl Fn() -> c_int) -> bool {
+        let matches = |rule: &Rule| {
+            rule.kind.unwrap_or(Kind::Stream) == kind && rule.domain.is_none_or(|wanted| wanted == domain())
+        };
+        (kind == Kind::Stream && !self.restricts) || self.own.iter().any(matches)
+    }
+}
+
+fn field<T: Copy>(text: &str, prefixes: &[&str], choices: &[(&str, T)]) -> Result<Option<T>, String> {
+    let upper = text.to_ascii_uppercase();
+    let bare = prefixes.iter().find_map(|prefix| upper.strip_prefix(prefix)).unwrap_or(&upper);
+    match choices.iter().find(|(name, _)| *name == bare) {
+        Some(&(_, value)) => Ok(Some(value)),
+        None if text == "*" => Ok(None),
+        None => {
+            let names: Vec<_> = choices.iter().map(|(name, _)| *name).collect();
+            Err(format!("expected {} or *, found {text:?}", names.join(", ")))
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! Reads the configuration files as people save them, and words the complaints.
+
+use rustix::fs::{self, Mode, OFlags};
+use std::path::{Path, PathBuf};
+use sys::Errno;
+
+const LONGEST_FILE: usize = 1 << 20;
+const LONGEST_LINE: usize = 4096;
+/// For each file.
+const MOST_COMPLAINTS: usize = 20;
+const BYTE_ORDER_MARK: char = '\u{feff}';
+
+pub struct Config {
+    folder: PathBuf,
+    pub complaints: Vec<String>,
+}
+
+impl Config {
+    pub fn new(folder: PathBuf) -> Self {
+        Self { folder, complaints: Vec::new() }
+    }
+
+    /// Shows `apply` each line that is more than a comment, and reports those that it refuses.
+    pub fn each_line(&mut self, name: &str, mut apply: impl FnMut(&str) -> Result<(), String>) {
+        let path = self.folder.join(name);
+        let bytes = match read(&path) {
+            Ok(bytes) => bytes,
+            Err(Errno::NOENT) => return,
+            Err(error) => return self.complaints.push(format!("ignoring {}: {error}", path.display())),
+        };
+        let (text, mut refused) = (String::from_utf8_lossy(&bytes), 0);
+        let lines = text.trim_start_matches(BYTE_ORDER_MARK).lines().flat_map(|line| line.split('\r'));
+        for (line, number) in lines.zip(1..) {
+            let content = line.split('#').next().unwrap_or(line).trim();
+            let outcome = match content {
+                "" => continue,
+                _ if content.contains('\0') => Err("expected ASCII or UTF-8 text".into()),
+                _ if content.len() > LONGEST_LINE => Err(format!("expected at most {LONGEST_LINE} bytes")),
+                _ => apply(content),
+            };
+            refused += usize::from(outcome.is_err());
+            if let (Err(cause), ..=MOST_COMPLAINTS) = (outcome, refused) {
+                self.complaints.push(format!("ignoring {}:{number}: {cause}", path.display()));
+            }
+        }
+        if refused > MOST_COMPLAINTS {
+            self.complaints.push(format!("ignoring {} more lines of {}", refused - MOST_COMPLAINTS, path.display()));
+        }
+    }
+
+    pub fn number(&mut self, name: &str) -> Option<u32> {
+        let mut value = None;
+        self.each_line(name, |line| match (parse_number(line)?, value) {
+            (_, Some(first)) => Err(format!("the file has already given {first}")),
+            (number, None) => {
+                value = Some(number);
+                Ok(())
+            }
+        });
+        value
+    }
+
+    /// 0 means that the variable is not set.
+    pub fn variable(&mut self, name: &str, value: &str) -> Option<u32> {
+        let number = parse_number(Some(value.trim()).filter(|value| !value.is_empty())?);
+        number.map_err(|cause| self.complaints.push(format!("ignoring {name}: {cause}"))).ok().filter(|&n| n != 0)
+    }
+}
+
+fn parse_number(text: &str) -> Result<u32, String> {
+    text.parse().map_err(|_| format!("expected a decimal number below 2^32, found {text:?}"))
+}
+
+/// By raw system calls, which no hook sees and which are no cancellation points.
+fn read(path: &Path) -> Result<Vec<u8>, Errno> {
+    let file = fs::open(path, OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK, Mode::empty())?;
+    let (mut bytes, mut piece, size) = (Vec::new(), [0; 1024], fs::fstat(&file)?.st_size);
+    // A device or a pipe has no size, and may have no end.
+    while bytes.len().max(size as usize) <= LONGEST_FILE {
+        match rustix::io::read(&file, &mut piece)? {
+            0 => return Ok(bytes),
+            count => bytes.extend_from_slice(&piece[..count]),
+        }
+    }
+    Err(Errno::FBIG)
+}

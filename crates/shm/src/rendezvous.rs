@@ -1,0 +1,218 @@
+//! How the two ends of a connection find each other, without a byte in its stream.
+//!
+//! The first to get busy listens on an abstract Unix socket named after the connection. The second
+//! dials it and sends a segment. Each requires the other to be the user who owns the far TCP
+//! socket. No step blocks: the connection's own calls drive them.
+
+use super::caller::{HELLO, silence, take_offer};
+use super::layout::VERSION;
+use super::segment::Segment;
+use runtime::detach::Undertaker;
+use runtime::private::PrivateFd;
+use rustix::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use rustix::net::{
+    self, AddressFamily, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, Shutdown, SocketAddrUnix, SocketFlags,
+    SocketType,
+};
+use std::io::IoSlice;
+use std::mem::MaybeUninit;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use sys::tcp::{self, Addresses};
+use sys::{Errno, Fd, diag, kernel};
+
+const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+
+/// A listener whose connection goes idle keeps its descriptor, so their number is capped.
+const MOST_LISTENERS: usize = 128;
+static LISTENERS: AtomicUsize = AtomicUsize::new(0);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Failure {
+    /// The far socket is not in this network namespace, is behind NAT, or has not been accepted yet.
+    NotLocal,
+    /// Another user holds the name, or the peer broke the protocol.
+    Untrusted,
+    /// The peer called, and could not make its offer.
+    HungUp,
+    /// Both ends moved at once, or there are too many listeners. Worth another try soon.
+    Contended,
+    System(Errno),
+}
+
+impl From<Errno> for Failure {
+    fn from(error: Errno) -> Self {
+        Self::System(error)
+    }
+}
+
+pub struct Listener {
+    socket: PrivateFd,
+    owner: u32,
+    /// A verified peer whose segment has not come yet.
+    caller: Option<PrivateFd>,
+    /// A caller whose queue is not safe to close.
+    suspect: Option<OwnedFd>,
+    /// Dropped last.
+    undertaker: Option<Undertaker>,
+}
+
+pub enum Rendezvous {
+    Listening(Listener),
+    Offered(Segment),
+}
+
+pub enum Progress {
+    Waiting(Rendezvous),
+    Met(Segment),
+}
+
+pub fn has_listeners() -> bool {
+    LISTENERS.load(Relaxed) != 0
+}
+
+fn name(addresses: Addresses) -> Result<SocketAddrUnix, Errno> {
+    let Addresses { local, peer } = addresses.canonical();
+    SocketAddrUnix::new_abstract_name(format!("rsrs{VERSION} {} {}", local.min(peer), local.max(peer)).as_bytes())
+}
+
+fn unix_socket() -> Result<OwnedFd, Errno> {
+    net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)
+}
+
+fn is_run_by(socket: impl AsFd, owner: u32) -> bool {
+    // Not through rustix, whose type cannot hold the pid 0 of a peer in another PID namespace.
+    let (fd, mut credentials) = (Fd(socket.as_fd().as_raw_fd()), [0; size_of::<libc::ucred>()]);
+    tcp::option(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, &mut credentials) == Ok(credentials.len())
+        && credentials[std::mem::offset_of!(libc::ucred, uid)..].starts_with(&owner.to_ne_bytes())
+}
+
+/// Users that our user namespace does not map all look like this one, and prove nothing.
+fn is_ambiguous(uid: u32) -> bool {
+    const OVERFLOW_UID: u32 = 65534;
+    let maps_everyone = |map: Vec<u8>| map.trim_ascii_end().ends_with(b" 4294967295");
+    uid == OVERFLOW_UID && !kernel::read_file("/proc/self/uid_map").is_ok_and(maps_everyone)
+}
+
+impl Rendezvous {
+    pub fn begin(fd: Fd, addresses: Addresses) -> Result<Self, Failure> {
+        let owner = diag::peer_owner(fd, addresses)?.ok_or(Failure::NotLocal)?;
+        if is_ambiguous(owner) {
+            return Err(Failure::Untrusted);
+        }
+        let (name, socket) = (name(addresses)?, unix_socket()?);
+        // Whoever holds the name must not be able to send us descriptors.
+        net::shutdown(&socket, Shutdown::Read)?;
+        match net::connect(&socket, &name) {
+            Ok(()) if is_run_by(&socket, owner) => offer(&socket).map(Self::Offered),
+            Ok(()) | Err(Errno::AGAIN) => Err(Failure::Untrusted),
+            Err(Errno::CONNREFUSED) => {
+                drop(socket);
+                Listener::open(&name, owner).map(Self::Listening)
+            }
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    pub fn step(self) -> Result<Progress, Failure> {
+        match self {
+            Self::Offered(segment) if segment.is_attached() => Ok(Progress::Met(segment)),
+            Self::Offered(_) => Ok(Progress::Waiting(self)),
+            Self::Listening(mut listener) => {
+                Ok(listener.receive()?.map_or_else(|| Progress::Waiting(Self::Listening(listener)), Progress::Met))
+            }
+        }
+    }
+
+    /// Gives up. If the peer has attached meanwhile, the meeting has happened after all.
+    pub fn abandon(self) -> Option<Segment> {
+        match self {
+            Self::Offered(segment) if !segment.withdraw() => Some(segment),
+            _ => None,
+        }
+    }
+}
+
+fn offer(socket: &OwnedFd) -> Result<Segment, Failure> {
+    let (segment, file) = Segment::create()?;
+    let (files, mut space) = ([file.as_fd()], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    control.push(SendAncillaryMessage::ScmRights(&files));
+    net::sendmsg(socket, &[IoSlice::new(&HELLO)], &mut control, SendFlags::NOSIGNAL)?;
+    Ok(segment)
+}
+
+impl Listener {
+    fn open(name: &SocketAddrUnix, owner: u32) -> Result<Self, Failure> {
+        if LISTENERS.load(Relaxed) >= MOST_LISTENERS {
+            return Err(Failure::Contended);
+        }
+        let socket = PrivateFd::new(unix_socket()?)?;
+        net::bind(&socket, name)
+            .map_err(|error| if error == Errno::ADDRINUSE { Failure::Contended } else { error.into() })?;
+        net::listen(&socket, 4)?;
+        LISTENERS.fetch_add(1, Relaxed);
+        Ok(Self { socket, owner, caller: None, suspect: None, undertaker: None })
+    }
+
+    /// A failing accept costs several times as much.
+    fn is_called(&self) -> bool {
+        kernel::events_now(Fd(self.socket.raw()), libc::POLLIN as u32) != 0
+    }
+
+    fn receive(&mut self) -> Result<Option<Segment>, Failure> {
+        if self.caller.is_none() && self.is_called() {
+            let caller = net::accept_with(&self.socket, FLAGS)?;
+            if is_run_by(&caller, self.owner) {
+                self.caller = Some(PrivateFd::new(caller)?);
+            } else if !silence(&caller) {
+                self.suspect = Some(caller);
+                return Err(Failure::Untrusted);
+            }
+        }
+        let Some(caller) = &self.caller else { return Ok(None) };
+        match take_offer(caller).and_then(Segment::attach) {
+            Ok(segment) => Ok(Some(segment)),
+            Err(Errno::AGAIN) => Ok(None),
+            Err(Errno::PIPE) => Err(Failure::HungUp),
+            Err(Errno::CANCELED) => Err(Failure::Contended),
+            Err(Errno::PROTO | Errno::PERM | Errno::ACCESS) => Err(Failure::Untrusted),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    /// Whether no caller has left anything behind that could make a close wait.
+    fn turn_callers_away(&mut self) -> bool {
+        let is_harmless = |caller: BorrowedFd| {
+            if is_run_by(caller, self.owner) {
+                let _ = take_offer(caller);
+            }
+            silence(caller)
+        };
+        if self.suspect.is_some() || !self.caller.iter().all(|caller| is_harmless(caller.as_fd())) {
+            return false;
+        }
+        let was_called = self.is_called();
+        let _ = net::shutdown(&self.socket, Shutdown::Read);
+        loop {
+            match net::accept_with(&self.socket, FLAGS) {
+                Ok(caller) if is_harmless(caller.as_fd()) => {}
+                Ok(caller) => {
+                    self.suspect = Some(caller);
+                    return false;
+                }
+                Err(Errno::AGAIN | Errno::INVAL) => return true,
+                Err(_) => return !was_called,
+            }
+        }
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        LISTENERS.fetch_sub(1, Relaxed);
+        if !self.turn_callers_away() {
+            self.undertaker = Undertaker::start().ok();
+        }
+    }
+}

@@ -1,0 +1,309 @@
+//! One direction's records, and the door through which they enter.
+//!
+//! The writer fills a slot, stamps it, and moves the door's tail with a compare-and-swap. The
+//! reader watches only the stamp, so a small message costs it one cache miss. To close the door it
+//! swaps in a new epoch and a tail that covers every stamp it can see. Whichever swap comes first
+//! decides: a record is either in the ring, or refused and stamped with an epoch that is over.
+
+use super::layout::{BULK_BYTES, Direction, INLINE_BYTES, SLOTS, Slot};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use sys::buffer::{Sink, Source};
+use sys::memory::Span;
+
+const OPEN: u64 = 1 << 63;
+const EPOCHS: u32 = 1 << 31;
+
+/// Larger writes are cut, so that the reader copies out while the writer still copies in.
+pub const RECORD_BYTES: usize = 32 * 1024;
+/// Past this point a drained bulk area starts over, which keeps few pages in use, and warm.
+const REWIND_AT: u32 = 8 * 1024;
+const CACHE_LINE: u32 = 64;
+const LOOK_AHEAD: u32 = 16;
+
+#[derive(Clone, Copy)]
+pub struct Ring<'a> {
+    pub shared: &'a Direction,
+    pub bulk: Span<'a>,
+}
+
+impl<'a> Ring<'a> {
+    #[inline(always)]
+    pub fn slot(self, number: u32) -> &'a Slot {
+        &self.shared.slots[(number % SLOTS) as usize]
+    }
+
+    #[inline(always)]
+    fn payload(self, number: u32, len: usize, position: u32) -> Option<Span<'a>> {
+        if len <= INLINE_BYTES {
+            self.slot(number).inline().part(0, len)
+        } else {
+            self.bulk.part(position as usize, len)
+        }
+    }
+
+    pub fn is_open(self) -> bool {
+        self.shared.door.load(Acquire) & OPEN != 0
+    }
+}
+
+#[inline(always)]
+fn stamp(epoch: u32, number: u32) -> u64 {
+    u64::from(epoch) << 32 | u64::from(number)
+}
+
+/// The peer wrote something that no writer would.
+#[derive(Debug, PartialEq)]
+pub struct Corrupt;
+
+#[derive(Clone, Copy)]
+pub struct Reader {
+    head: u32,
+    /// Bytes already read of the record at the head.
+    offset: u32,
+    /// Records known to be there, from the head on.
+    known: u32,
+    /// Never zero, so that an unused slot is never valid.
+    epoch: u32,
+    open: bool,
+}
+
+impl Reader {
+    pub const NEW: Self = Self { head: 0, offset: 0, known: 0, epoch: 1, open: false };
+
+    #[inline(always)]
+    pub fn is_open(&self) -> bool {
+        self.open
+    }
+
+    #[inline(always)]
+    pub fn has_caught_up(&self) -> bool {
+        self.known == 0
+    }
+
+    /// The number of the next record to arrive.
+    #[inline(always)]
+    pub fn tail(&self) -> u32 {
+        self.head.wrapping_add(self.known)
+    }
+
+    /// The stamp that the next record will have.
+    #[inline(always)]
+    pub fn awaited_stamp(&self) -> u64 {
+        stamp(self.epoch, self.tail())
+    }
+
+    #[inline(always)]
+    fn notice_one(&mut self, ring: Ring) -> bool {
+        let arrived =
+            self.open && self.known < SLOTS && ring.slot(self.tail()).stamp.load(Acquire) == self.awaited_stamp();
+        self.known += u32::from(arrived);
+        arrived
+    }
+
+    /// Takes note of all that has arrived, and tells whether anything is unread.
+    #[inline]
+    pub fn notice(&mut self, ring: Ring) -> bool {
+        while self.notice_one(ring) {}
+        self.known != 0
+    }
+
+    /// Like `read`, for a stream. It fetches the committed records together, and leaves alone the slot
+    /// that the writer is busy with: following its stamps would cost it a cache miss for each.
+    #[inline(never)]
+    pub fn read_stream(&mut self, ring: Ring, sink: &mut Sink, release: bool) -> Result<(), Corrupt> {
+        let before = sink.done();
+        self.read_some(ring, sink, release, false)?;
+        if self.open && sink.remaining() != 0 {
+            self.notice_committed(ring.shared.door.load(Acquire));
+            (0..self.known).for_each(|index| ring.slot(self.head.wrapping_add(index)).prefetch(false));
+        }
+        // A stamp comes before its commit, and a wait may have seen it.
+        if self.known == 0 && sink.done() == before {
+            self.notice_one(ring);
+        }
+        self.read_some(ring, sink, release, false)
+    }
+
+    fn notice_committed(&mut self, door: u64) {
+        let committed = (door as u32).wrapping_sub(self.head);
+        if committed <= SLOTS {
+            self.known = self.known.max(committed);
+        }
+    }
+
+    /// Moves bytes into `sink`. With `release`, the writer gets each record's room back at once.
+    #[inline(always)]
+    pub fn read(&mut self, ring: Ring, sink: &mut Sink, release: bool) -> Result<(), Corrupt> {
+        self.read_some(ring, sink, release, true)
+    }
+
+    #[inline(always)]
+    fn read_some(&mut self, ring: Ring, sink: &mut Sink, release: bool, follows_stamps: bool) -> Result<(), Corrupt> {
+        while sink.remaining() != 0 && (self.known != 0 || (follows_stamps && self.notice_one(ring))) {
+            let slot = ring.slot(self.head);
+            let (len, offset) = (slot.len.load(Relaxed) as usize, self.offset as usize);
+            let record = ring
+                .payload(self.head, len, slot.position.load(Relaxed))
+                .filter(|_| offset < len && len <= RECORD_BYTES);
+            let unread = record.and_then(|record| record.part(offset, len - offset)).ok_or(Corrupt)?;
+            let copied = sink.copy_from(unread);
+            if copied < unread.len() {
+                self.offset += copied as u32;
+                break;
+            }
+            (self.head, self.offset, self.known) = (self.head.wrapping_add(1), 0, self.known - 1);
+            if release {
+                self.release(ring);
+            }
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn release(&self, ring: Ring) {
+        ring.shared.progress.head.store(self.head, Release);
+    }
+
+    pub fn open(&mut self, ring: Ring) {
+        self.open = true;
+        self.release(ring);
+        // A writer never changes a closed door.
+        ring.shared.door.store(OPEN | self.awaited_stamp(), Release);
+    }
+
+    /// Refuses further records. Those already in stay readable.
+    pub fn close(&mut self, ring: Ring) {
+        if !self.open {
+            return;
+        }
+        let next_epoch = self.epoch % (EPOCHS - 1) + 1;
+        // A retry means that one more record came in, so only a hostile peer uses them all up.
+        for _ in 0..=2 * SLOTS {
+            let door = ring.shared.door.load(Acquire);
+            self.notice_committed(door);
+            if ring.shared.door.compare_exchange(door, stamp(next_epoch, self.tail()), AcqRel, Relaxed).is_ok() {
+                break;
+            }
+        }
+        (self.epoch, self.open) = (next_epoch, false);
+    }
+
+    /// A copy that reads no further than the records known now, however fast the peer adds more.
+    pub fn snapshot(&self) -> Self {
+        Self { open: false, ..*self }
+    }
+
+    pub fn discard(&mut self) {
+        (self.head, self.offset, self.known) = (self.tail(), 0, 0);
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Refusal {
+    Closed,
+    Full,
+}
+
+pub struct Writer {
+    tail: u32,
+    /// The reader's head when it was last looked at.
+    head: u32,
+    /// Bulk positions count up through the laps, modulo 2^32.
+    bulk_end: u32,
+    /// For each record in the ring, where the bulk area in use began.
+    bulk_starts: [u32; SLOTS as usize],
+}
+
+impl Writer {
+    pub const NEW: Self = Self { tail: 0, head: 0, bulk_end: 0, bulk_starts: [0; _] };
+
+    pub fn tail(&self) -> u32 {
+        self.tail
+    }
+
+    /// Looks at how far the reader has come.
+    pub fn refresh_head(&mut self, ring: Ring) -> u32 {
+        let head = ring.shared.progress.head.load(Acquire);
+        if head.wrapping_sub(self.head) <= self.tail.wrapping_sub(self.head) {
+            self.head = head;
+        }
+        self.head
+    }
+
+    /// Where a record of `len` bytes can go, as far as the last look at the reader shows.
+    #[inline(always)]
+    fn place(&self, len: u32) -> Option<u32> {
+        let waiting = self.tail.wrapping_sub(self.head);
+        if waiting >= SLOTS {
+            return None;
+        }
+        if len as usize <= INLINE_BYTES {
+            return Some(self.bulk_end);
+        }
+        let offset = self.bulk_end % BULK_BYTES;
+        let rewinds = offset + len > BULK_BYTES || (waiting == 0 && offset >= REWIND_AT);
+        let start = if rewinds { self.bulk_end.wrapping_add(BULK_BYTES - offset) } else { self.bulk_end };
+        let oldest = self.bulk_starts[(self.head % SLOTS) as usize];
+        (waiting == 0 || start.wrapping_add(len).wrapping_sub(oldest) <= BULK_BYTES).then_some(start)
+    }
+
+    /// Publishing waits until the slot's cache lines are ours, so a stream takes them early.
+    #[inline(always)]
+    pub fn look_ahead(&mut self, ring: Ring) {
+        if self.tail.wrapping_sub(self.head) + LOOK_AHEAD >= SLOTS && self.tail.is_multiple_of(8) {
+            self.refresh_head(ring);
+        }
+        if self.tail.wrapping_sub(self.head) + LOOK_AHEAD < SLOTS {
+            ring.slot(self.tail.wrapping_add(LOOK_AHEAD)).prefetch(true);
+        }
+    }
+
+    /// Whether the first record of a write of `len` bytes would fit.
+    pub fn has_room(&mut self, ring: Ring, len: usize) -> bool {
+        self.refresh_head(ring);
+        self.place(len.min(RECORD_BYTES) as u32).is_some()
+    }
+
+    /// Moves all of `source` into the ring, or as many whole records as it takes.
+    #[inline(always)]
+    pub fn write(&mut self, ring: Ring, source: &mut Source) -> Result<(), Refusal> {
+        while source.remaining() != 0 {
+            let door = ring.shared.door.load(Acquire);
+            if door & OPEN == 0 || door as u32 != self.tail {
+                return Err(Refusal::Closed);
+            }
+            let len = source.remaining().min(RECORD_BYTES);
+            let is_bulk = len > INLINE_BYTES;
+            if (is_bulk && self.bulk_end % BULK_BYTES >= REWIND_AT) || self.place(len as u32).is_none() {
+                self.refresh_head(ring);
+            }
+            let start = self.place(len as u32).ok_or(Refusal::Full)?;
+            let (slot, position) = (ring.slot(self.tail), start % BULK_BYTES);
+            let mut rest = source.clone();
+            rest.copy_to(ring.payload(self.tail, len, position).ok_or(Refusal::Full)?);
+            slot.len.store(len as u32, Relaxed);
+            slot.position.store(position, Relaxed);
+            slot.stamp.store(door & !OPEN, Release);
+
+            let next = self.tail.wrapping_add(1);
+            let moved = door & !u64::from(u32::MAX) | u64::from(next);
+            // A reader that saw the stamp before it closed has moved the tail for us.
+            if ring.shared.door.compare_exchange(door, moved, AcqRel, Acquire).is_err_and(|door| door as u32 != next) {
+                return Err(Refusal::Closed);
+            }
+            self.bulk_starts[(self.tail % SLOTS) as usize] = start;
+            if is_bulk {
+                self.bulk_end = start.wrapping_add((len as u32).next_multiple_of(CACHE_LINE));
+            }
+            self.tail = next;
+            *source = rest;
+        }
+        Ok(())
+    }
+}
+
+/// Both ends of a ring that has already carried `records`.
+#[cfg(test)]
+pub fn ends_after(records: u32) -> (Writer, Reader) {
+    (Writer { tail: records, head: records, ..Writer::NEW }, Reader { head: records, ..Reader::NEW })
+}

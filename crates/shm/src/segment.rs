@@ -1,0 +1,156 @@
+//! The sealed memory file behind one connection's lane.
+#![allow(unsafe_code)]
+
+use super::layout::{BULK_BYTES, HEADER_BYTES, Header, SEGMENT_BYTES};
+use super::ring::Ring;
+use once_cell::race::OnceBool;
+use rustix::fd::{AsFd, OwnedFd};
+use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
+use rustix::process::{Resource, getrlimit};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use sys::memory::{Mapping, Span};
+use sys::{Errno, Result, kernel};
+
+/// Caps the memory that a process's lanes can take. Further connections stay on TCP.
+const MOST_SEGMENTS: usize = 4096;
+static SEGMENTS: AtomicUsize = AtomicUsize::new(0);
+
+/// With these, no access to the mapping can fault.
+const SEALS: SealFlags = SealFlags::SHRINK.union(SealFlags::GROW).union(SealFlags::SEAL);
+
+const OFFERED: u32 = 0;
+const ATTACHED: u32 = 1;
+const WITHDRAWN: u32 = 2;
+
+pub struct Segment {
+    mapping: Mapping,
+    /// The direction that this end writes: 0 for the maker.
+    side: usize,
+    /// Loom's atomics cannot live in mapped memory.
+    #[cfg(loom)]
+    header: std::sync::Arc<Header>,
+}
+
+/// Without overcommit, the first touch of a page that the kernel cannot account for raises SIGBUS.
+fn is_memory_accounted() -> bool {
+    static ACCOUNTED: OnceBool = OnceBool::new();
+    ACCOUNTED
+        .get_or_init(|| kernel::read_file("/proc/sys/vm/overcommit_memory").is_ok_and(|mode| mode.starts_with(b"2")))
+}
+
+impl Segment {
+    fn map(file: impl AsFd, side: usize) -> Result<Self> {
+        if SEGMENTS.load(Relaxed) >= MOST_SEGMENTS {
+            return Err(Errno::NOBUFS);
+        }
+        let mapping = Mapping::of_file(file, SEGMENT_BYTES)?;
+        SEGMENTS.fetch_add(1, Relaxed);
+        Ok(Self {
+            mapping,
+            side,
+            #[cfg(loom)]
+            header: modelled_header(),
+        })
+    }
+
+    /// Makes a segment, and the file through which the peer attaches.
+    pub fn create() -> Result<(Self, OwnedFd)> {
+        // Growing a file past this limit raises SIGXFSZ.
+        if getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < SEGMENT_BYTES as u64) {
+            return Err(Errno::FBIG);
+        }
+        let file = fs::memfd_create(c"rsrs", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+        fs::ftruncate(&file, SEGMENT_BYTES as u64)?;
+        if is_memory_accounted() {
+            fs::fallocate(&file, FallocateFlags::empty(), 0, SEGMENT_BYTES as u64)?;
+        }
+        fs::fcntl_add_seals(&file, SEALS)?;
+        Ok((Self::map(&file, 0)?, file))
+    }
+
+    /// Attaches to a file from the peer.
+    pub fn attach(file: impl AsFd) -> Result<Self> {
+        let is_sound = fs::fcntl_get_seals(&file)?.contains(SEALS)
+            && fs::fstat(&file)?.st_size == SEGMENT_BYTES as i64
+            // Huge pages can run out, and then an access faults.
+            && fs::fstatfs(&file)?.f_type == libc::TMPFS_MAGIC;
+        if !is_sound {
+            return Err(Errno::PROTO);
+        }
+        let segment = Self::map(file, 1)?;
+        segment
+            .header()
+            .attachment
+            .compare_exchange(OFFERED, ATTACHED, AcqRel, Acquire)
+            .map_err(|_| Errno::CANCELED)?;
+        Ok(segment)
+    }
+
+    pub fn is_attached(&self) -> bool {
+        self.header().attachment.load(Acquire) == ATTACHED
+    }
+
+    /// Takes the offer back, unless the peer has attached.
+    pub fn withdraw(&self) -> bool {
+        self.header().attachment.compare_exchange(OFFERED, WITHDRAWN, AcqRel, Acquire) != Err(ATTACHED)
+    }
+
+    #[inline(always)]
+    fn header(&self) -> &Header {
+        #[cfg(loom)]
+        return &self.header;
+        #[cfg(not(loom))]
+        // SAFETY: the mapping is aligned and large enough, and any bytes are a valid `Header`,
+        // all of whose fields allow for concurrent change.
+        unsafe {
+            &*self.mapping.span().as_ptr().cast()
+        }
+    }
+
+    #[inline(always)]
+    fn ring(&self, direction: usize) -> Ring<'_> {
+        let start = self.mapping.span().as_ptr().wrapping_add(HEADER_BYTES + (direction & 1) * BULK_BYTES as usize);
+        // SAFETY: the two bulk areas follow the header inside the mapping.
+        let bulk = unsafe { Span::from_raw(start, BULK_BYTES as usize) };
+        Ring { shared: &self.header().directions[direction & 1], bulk }
+    }
+
+    #[inline(always)]
+    pub(super) fn outbound(&self) -> Ring<'_> {
+        self.ring(self.side)
+    }
+
+    #[inline(always)]
+    pub(super) fn inbound(&self) -> Ring<'_> {
+        self.ring(self.side ^ 1)
+    }
+
+    /// Both ends of one segment.
+    #[cfg(any(test, feature = "sim"))]
+    pub fn pair() -> Result<(Self, Self)> {
+        let (maker, file) = Self::create()?;
+        #[cfg_attr(not(loom), expect(unused_mut))]
+        let mut invited = Self::attach(file)?;
+        #[cfg(loom)]
+        invited.header.clone_from(&maker.header);
+        Ok((maker, invited))
+    }
+}
+
+#[cfg(loom)]
+fn modelled_header() -> std::sync::Arc<Header> {
+    let direction = |_| super::layout::Direction {
+        door: Default::default(),
+        bulletin: Default::default(),
+        progress: Default::default(),
+        slots: Default::default(),
+    };
+    Header { attachment: Default::default(), directions: std::array::from_fn(direction) }.into()
+}
+
+impl Drop for Segment {
+    fn drop(&mut self) {
+        SEGMENTS.fetch_sub(1, Relaxed);
+    }
+}

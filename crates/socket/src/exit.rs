@@ -1,0 +1,34 @@
+//! Hides the end of the RDMA connections from the other threads of a process that exits.
+//!
+//! Linux ends those threads first and closes the sockets afterwards. We have to end RDMA connections
+//! while the threads still run. One that saw `EPIPE` or the end of its stream could change the exit
+//! status, so it is stopped instead, a moment before the kernel would have ended it.
+
+use runtime::thread;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use sys::kernel;
+
+/// The identity of the thread that is ending the process, or zero.
+static EXITING_THREAD: AtomicUsize = AtomicUsize::new(0);
+
+/// Called by the thread that exits, before it ends the first connection.
+pub fn begin() {
+    EXITING_THREAD.store(thread::identity(), Release);
+}
+
+/// Never returns if another thread has begun to end the connections. Call it with no lock held, before
+/// a result or a SIGPIPE can reach the program.
+#[inline(always)]
+pub fn stop_if_exiting() {
+    if EXITING_THREAD.load(Acquire) != 0 {
+        stop_unless_own_exit();
+    }
+}
+
+#[cold]
+fn stop_unless_own_exit() {
+    while EXITING_THREAD.load(Acquire) != thread::identity() {
+        let _ = runtime::sleep((), |()| kernel::poll(&mut [], None, None));
+    }
+}

@@ -1,0 +1,71 @@
+//! What a new socket becomes, by the call that made it and by the settings.
+
+use super::lifetime::{self, Heritage};
+use super::path::exclusion;
+use libc::c_int;
+use rdma::Options;
+use runtime::settings::settings;
+use runtime::{reserve, upstream};
+use shared::reason::Reason;
+use shared::settings::Connect;
+use shared::upstream::Kind;
+use std::net::Ipv6Addr;
+use sys::{AF_IB, Fd, Result, tcp};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Api {
+    /// `socket`, with the library preloaded.
+    Libc,
+    Rsocket,
+}
+
+impl Api {
+    fn options(self) -> Options {
+        Options::from(if self == Self::Libc { upstream::preload_defaults() } else { upstream::defaults() })
+    }
+}
+
+/// A datagram rsocket talks only to its like, so `socket` gives one only where the user has asked twice.
+pub fn track_datagram(fd: Fd, api: Api, domain: c_int, flags: c_int) -> Result<()> {
+    let is_wanted = || {
+        settings().connect == Some(Connect::RdmaFirst)
+            && exclusion::allows_program() == Some(true)
+            && upstream::rules().allow(Kind::Datagram, || domain)
+    };
+    if lifetime::is_retired() || (api == Api::Libc && !is_wanted()) {
+        return Ok(());
+    }
+    // Unlike a stream, it cannot be left to the kernel: its packets have a header.
+    reserve::refill()?;
+    lifetime::track(fd, Heritage::new(flags, Some(api.options()), Some(Reason::Udp)));
+    super::with(fd, |socket| socket.become_datagram()).unwrap_or(Ok(()))
+}
+
+/// `flags` is the whole type argument.
+pub fn track_stream(fd: Fd, api: Api, domain: c_int, flags: c_int) {
+    if lifetime::is_retired() {
+        return;
+    }
+    let options = || {
+        let native = (domain == AF_IB).then(|| (Ipv6Addr::UNSPECIFIED, 0).into());
+        Some(Options { native, ..api.options() })
+    };
+    let (options, pinned) = match (api, settings().connect) {
+        _ if domain != AF_IB && exclusion::allows_program() == Some(false) => (None, Some(Reason::Excluded)),
+        (Api::Libc, _) if !upstream::rules().allow(Kind::Stream, || domain) => (None, Some(Reason::PreloadConfig)),
+        (Api::Libc, Some(Connect::UpstreamFork)) if flags == libc::SOCK_STREAM => {
+            (options(), Some(Reason::UpstreamFork))
+        }
+        (Api::Libc, None) | (_, Some(Connect::TcpFirst)) if domain != AF_IB => (None, None),
+        _ => (options(), None),
+    };
+    lifetime::track(fd, Heritage::new(flags, options, pinned));
+}
+
+/// For a connection that was accepted from a listener of unknown origin.
+pub fn heritage_of_orphan(fd: Fd, flags: c_int) -> Heritage {
+    let domain = || tcp::integer_option(fd, libc::SOL_SOCKET, libc::SO_DOMAIN).unwrap_or(libc::AF_UNSPEC);
+    let excluded = (exclusion::allows_program() == Some(false)).then_some(Reason::Excluded);
+    let unlisted = || (!upstream::rules().allow(Kind::Stream, domain)).then_some(Reason::PreloadConfig);
+    Heritage::new(flags, None, excluded.or_else(unlisted))
+}

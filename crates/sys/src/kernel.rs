@@ -1,0 +1,193 @@
+//! System calls on the program's descriptors and buffers.
+//!
+//! The `_now` calls never block and are no cancellation points. The others go through libc, so
+//! that they are, and may be made only from `runtime::sleep`. None changes `errno`.
+#![allow(unsafe_code)]
+
+use crate::buffer::{Parts, Sink, Source};
+use crate::{Errno, Fd, Result, errno, real};
+use libc::{c_int, c_long, epoll_event, msghdr, pollfd, sigset_t, timespec};
+use std::cell::Cell;
+use std::ptr;
+use std::time::Duration;
+
+/// The signal mask for the length of a wait, if the program gave one.
+pub type Mask<'a> = Option<&'a sigset_t>;
+
+/// Makes a libc call that returns -1 on failure, and leaves `errno` as it was.
+pub fn checked<T: TryInto<usize>>(call: impl FnOnce() -> T) -> Result<usize> {
+    let saved = errno::get();
+    let result = errno::check(call());
+    errno::set(saved);
+    result
+}
+
+/// # Safety
+/// The arguments must be valid for the system call.
+pub unsafe fn raw(number: c_long, [a, b, c, d, e]: [usize; 5]) -> Result<usize> {
+    // SAFETY: the same contract as this function's.
+    checked(|| unsafe { real::syscall(number, a, b, c, d, e, 0) })
+}
+
+fn optional<T>(value: Option<&T>) -> *const T {
+    value.map_or(ptr::null(), ptr::from_ref)
+}
+
+pub fn to_timespec(duration: Duration) -> timespec {
+    timespec { tv_sec: duration.as_secs().min(i64::MAX as u64) as _, tv_nsec: duration.subsec_nanos().into() }
+}
+
+fn message(parts: &Parts) -> msghdr {
+    // SAFETY: all-zero bytes are a valid, empty message.
+    let mut message: msghdr = unsafe { std::mem::zeroed() };
+    message.msg_iov = parts.as_slice().as_ptr().cast_mut();
+    message.msg_iovlen = parts.as_slice().len();
+    message
+}
+
+/// Receives into the rest of `sink`, and moves it on.
+pub fn receive_now(fd: Fd, sink: &mut Sink, flags: c_int) -> Result<usize> {
+    let parts = sink.remainder();
+    let mut message = message(&parts);
+    let flags = (flags | libc::MSG_DONTWAIT) as usize;
+    // SAFETY: the message describes the sink's writable buffers.
+    let count = unsafe { raw(libc::SYS_recvmsg, [fd.0 as usize, &raw mut message as usize, flags, 0, 0]) }?;
+    sink.skip(count);
+    Ok(count)
+}
+
+/// Sends from the rest of `source`, and moves it on. It raises no signal.
+pub fn send_now(fd: Fd, source: &mut Source, flags: c_int) -> Result<usize> {
+    let parts = source.remainder();
+    let message = message(&parts);
+    let flags = (flags | libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL) as usize;
+    // SAFETY: the message describes the source's readable buffers.
+    let count = unsafe { raw(libc::SYS_sendmsg, [fd.0 as usize, &raw const message as usize, flags, 0, 0]) }?;
+    source.skip(count);
+    Ok(count)
+}
+
+/// The unused rest of a buffer, ready for a call that may block.
+pub struct Rest<'a, B>(Parts, std::marker::PhantomData<&'a B>);
+
+impl<'a, 'b> Rest<'a, Sink<'b>> {
+    pub fn of_sink(sink: &'a mut Sink<'b>) -> Self {
+        Self(sink.remainder(), std::marker::PhantomData)
+    }
+
+    pub fn receive(&mut self, fd: Fd, flags: c_int) -> Result<usize> {
+        // SAFETY: the message describes the borrowed sink's writable buffers.
+        checked(|| unsafe { real::recvmsg(fd.0, &mut message(&self.0), flags) })
+    }
+}
+
+impl<'a, 'b> Rest<'a, Source<'b>> {
+    pub fn of_source(source: &'a Source<'b>) -> Self {
+        Self(source.remainder(), std::marker::PhantomData)
+    }
+
+    pub fn send(&self, fd: Fd, flags: c_int) -> Result<usize> {
+        // SAFETY: the message describes the borrowed source's readable buffers.
+        checked(|| unsafe { real::sendmsg(fd.0, &message(&self.0), flags) })
+    }
+}
+
+pub fn poll_now(fds: &mut [pollfd]) -> Result<usize> {
+    let mut zero = to_timespec(Duration::ZERO);
+    // SAFETY: the pointers are to the slice and to a live timeout.
+    let poll = || unsafe { raw(libc::SYS_ppoll, [fds.as_mut_ptr() as usize, fds.len(), &raw mut zero as usize, 0, 0]) };
+    rustix::io::retry_on_intr(poll)
+}
+
+/// Waits for ever, in a process of our own.
+pub fn poll_without_libc(fds: &mut [pollfd]) -> Result<usize> {
+    // SAFETY: the pointer is to the slice.
+    unsafe { raw(libc::SYS_ppoll, [fds.as_mut_ptr() as usize, fds.len(), 0, 0, 0]) }
+}
+
+pub fn connect(fd: Fd, destination: std::net::SocketAddr) -> Result<usize> {
+    let address = rustix::net::SocketAddrAny::from(destination);
+    // SAFETY: the pointer and the length describe the live address.
+    checked(|| unsafe { real::connect(fd.0, address.as_ptr().cast(), address.addr_len()) })
+}
+
+/// The kernel's events for one descriptor.
+pub fn events_now(fd: Fd, interest: u32) -> u32 {
+    let mut fds = [pollfd { fd: fd.0, events: interest as i16, revents: 0 }];
+    poll_now(&mut fds).map_or(0, |_| u32::from(fds[0].revents as u16))
+}
+
+pub fn poll(fds: &mut [pollfd], timeout: Option<Duration>, mask: Mask) -> Result<usize> {
+    let timeout = timeout.map(to_timespec);
+    // SAFETY: the pointers are to the slice, to live values, or null.
+    checked(|| unsafe { real::ppoll(fds.as_mut_ptr(), fds.len() as _, optional(timeout.as_ref()), optional(mask)) })
+}
+
+pub fn epoll_control(set: Fd, operation: c_int, fd: Fd, events: u32, data: u64) -> Result<()> {
+    let event = epoll_event { events, u64: data };
+    let arguments = [set.0 as usize, operation as usize, fd.0 as usize, &raw const event as usize, 0];
+    // SAFETY: the pointer is to a live event.
+    unsafe { raw(libc::SYS_epoll_ctl, arguments) }.map(drop)
+}
+
+pub fn epoll_now(set: Fd, events: &[Cell<epoll_event>]) -> Result<usize> {
+    // SAFETY: the kernel writes at most the slice's length.
+    unsafe { raw(libc::SYS_epoll_pwait, [set.0 as usize, events.as_ptr() as usize, events.len(), 0, 0]) }
+}
+
+/// Waits in whole milliseconds, rounded up, unless the program's own call was `precise`.
+pub fn epoll(
+    set: Fd,
+    events: &[Cell<epoll_event>],
+    timeout: Option<Duration>,
+    mask: Mask,
+    precise: bool,
+) -> Result<usize> {
+    let (slots, room, mask) = (events.as_ptr().cast_mut().cast(), events.len() as c_int, optional(mask));
+    if precise {
+        let timeout = timeout.map(to_timespec);
+        // SAFETY: the pointers are to the slice, to live values, or null.
+        return checked(|| unsafe { real::epoll_pwait2(set.0, slots, room, optional(timeout.as_ref()), mask) });
+    }
+    let milliseconds =
+        timeout.map_or(-1, |timeout| timeout.as_nanos().div_ceil(1_000_000).min(c_int::MAX as u128) as c_int);
+    // SAFETY: as above.
+    checked(|| unsafe { real::epoll_pwait(set.0, slots, room, milliseconds, mask) })
+}
+
+/// Makes `target` another number for `fd`'s file.
+pub fn duplicate_onto(fd: Fd, target: Fd, close_on_exec: bool) -> Result<()> {
+    let flags = if close_on_exec { libc::O_CLOEXEC } else { 0 };
+    // SAFETY: takes no pointers, and the caller acts for the owner of `target`.
+    unsafe { raw(libc::SYS_dup3, [fd.0 as usize, target.0 as usize, flags as usize, 0, 0]) }.map(drop)
+}
+
+/// Whether the descriptor is open and survives an exec.
+pub fn is_inheritable(fd: Fd) -> bool {
+    rustix::io::fcntl_getfd(fd).is_ok_and(|flags| !flags.contains(rustix::io::FdFlags::CLOEXEC))
+}
+
+/// Whether the kernel's descriptor table reaches this number. `select` ignores those beyond it.
+pub fn is_within_table(number: usize) -> bool {
+    let (mut set, mut zero) = (vec![0u64; number / 64 + 1], to_timespec(Duration::ZERO));
+    set[number / 64] = 1 << (number % 64);
+    let (set, zero) = (set.as_mut_ptr() as usize, &raw mut zero as usize);
+    // SAFETY: the set has as many bits as the call is told of, and the timeout is alive.
+    let select = || unsafe { raw(libc::SYS_pselect6, [number + 1, set, 0, 0, zero]) };
+    rustix::io::retry_on_intr(select) == Err(Errno::BADF) || rustix::io::fcntl_getfd(Fd(number as c_int)).is_ok()
+}
+
+/// What tells one open file from another.
+pub fn identity(fd: Fd) -> Result<(u64, u64)> {
+    rustix::fs::fstat(fd).map(|status| (status.st_dev, status.st_ino))
+}
+
+/// Reads a small file of the system.
+pub fn read_file(path: &str) -> Result<Vec<u8>> {
+    use rustix::fs::{Mode, OFlags};
+    let file = rustix::fs::open(path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?;
+    let mut bytes = vec![0; 4096];
+    let len = rustix::io::read(&file, &mut bytes)?;
+    bytes.truncate(len);
+    Ok(bytes)
+}

@@ -1,0 +1,31 @@
+//! System calls and libc, behind safe types. Nothing here takes a lock or logs.
+
+pub mod buffer;
+pub mod clock;
+pub mod diag;
+pub mod errno;
+pub mod kernel;
+pub mod memory;
+pub mod process;
+pub mod real;
+pub mod sysv;
+pub mod tcp;
+
+use rustix::fd::{AsFd, BorrowedFd, RawFd};
+pub use rustix::io::{Errno, Result};
+
+/// The address family of InfiniBand, which the `libc` crate lacks.
+pub const AF_IB: libc::c_int = 27;
+
+/// A descriptor number of the program's. It may be closed at any time, and then calls fail.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Fd(pub RawFd);
+
+impl AsFd for Fd {
+    #[allow(unsafe_code)]
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the number only ever reaches the kernel, which checks it. `BorrowedFd` cannot
+        // hold a negative number, so one that is never open takes its place.
+        unsafe { BorrowedFd::borrow_raw(if self.0 < 0 { RawFd::MAX } else { self.0 }) }
+    }
+}

@@ -1,0 +1,173 @@
+//! The definitions that our hooks hide: libc's, or those of the next preloaded library.
+//!
+//! They are `C-unwind` because `pthread_cancel` unwinds out of the blocking ones.
+#![allow(unsafe_code)]
+#![allow(non_snake_case, clippy::too_many_arguments)]
+
+use crate::errno;
+use libc::{
+    FILE, c_char, c_int, c_long, c_uint, c_void, epoll_event, fd_set, iovec, mmsghdr, msghdr, nfds_t, off_t, pid_t,
+    pollfd, posix_spawn_file_actions_t, posix_spawnattr_t, sighandler_t, sigset_t, sockaddr, socklen_t, timespec,
+    timeval,
+};
+use std::ptr;
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::Relaxed;
+
+pub type Strings = *const *const c_char;
+pub type ForkHandler = Option<unsafe extern "C" fn()>;
+
+/// The next definition of a name, looked up on first use: hooks can run before our constructor.
+pub struct Symbol {
+    name: &'static str,
+    address: AtomicPtr<c_void>,
+}
+
+impl Symbol {
+    #[inline(always)]
+    pub fn address(&self) -> *mut c_void {
+        let address = self.address.load(Relaxed);
+        if address.is_null() { self.resolve() } else { address }
+    }
+
+    #[cold]
+    fn resolve(&self) -> *mut c_void {
+        // SAFETY: the macro below ends every name with a NUL.
+        let address = unsafe { libc::dlsym(libc::RTLD_NEXT, self.name.as_ptr().cast()) };
+        let address = if address.is_null() { missing as *mut c_void } else { address };
+        self.address.store(address, Relaxed);
+        address
+    }
+}
+
+/// Stands in for a function that an older C library lacks.
+extern "C" fn missing() -> isize {
+    errno::set(libc::ENOSYS);
+    -1
+}
+
+macro_rules! next_definitions {
+    (variadic: $($bare:ident)*; $(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty;)*) => {
+        #[allow(non_upper_case_globals)]
+        pub mod symbols {
+            use super::*;
+            next_definitions!(@symbols $($bare)* $($name)*);
+        }
+
+        /// `dlsym` is safe in neither a signal handler nor a vfork child, so start-up does it all.
+        pub fn resolve_all() {
+            for symbol in [$(&symbols::$bare,)* $(&symbols::$name),*] {
+                symbol.address();
+            }
+        }
+
+        $(
+            /// # Safety
+            /// As for the C function.
+            #[inline(always)]
+            pub unsafe fn $name($($argument: $type),*) -> $result {
+                type Function = unsafe extern "C-unwind" fn($($type),*) -> $result;
+                // SAFETY: the symbol has this signature, or is variadic and takes only integers,
+                // which both supported architectures pass the same way.
+                unsafe { std::mem::transmute::<*mut c_void, Function>(symbols::$name.address())($($argument),*) }
+            }
+        )*
+    };
+    (@symbols $($name:ident)*) => {
+        $(pub static $name: Symbol =
+            Symbol { name: concat!(stringify!($name), "\0"), address: AtomicPtr::new(ptr::null_mut()) };)*
+    };
+}
+
+next_definitions! {
+    variadic: dprintf __dprintf_chk;
+
+    fn socket(domain: c_int, kind: c_int, protocol: c_int) -> c_int;
+    fn bind(fd: c_int, address: *const sockaddr, len: socklen_t) -> c_int;
+    fn listen(fd: c_int, backlog: c_int) -> c_int;
+    fn accept(fd: c_int, address: *mut sockaddr, len: *mut socklen_t) -> c_int;
+    fn accept4(fd: c_int, address: *mut sockaddr, len: *mut socklen_t, flags: c_int) -> c_int;
+    fn connect(fd: c_int, address: *const sockaddr, len: socklen_t) -> c_int;
+    fn shutdown(fd: c_int, how: c_int) -> c_int;
+    fn getsockname(fd: c_int, address: *mut sockaddr, len: *mut socklen_t) -> c_int;
+    fn getpeername(fd: c_int, address: *mut sockaddr, len: *mut socklen_t) -> c_int;
+    fn getsockopt(fd: c_int, level: c_int, name: c_int, value: *mut c_void, len: *mut socklen_t) -> c_int;
+    fn setsockopt(fd: c_int, level: c_int, name: c_int, value: *const c_void, len: socklen_t) -> c_int;
+    fn fcntl(fd: c_int, command: c_int, argument: usize) -> c_int;
+    fn ioctl(fd: c_int, request: usize, argument: usize) -> c_int;
+    fn sockatmark(fd: c_int) -> c_int;
+
+    fn read(fd: c_int, buffer: *mut c_void, len: usize) -> isize;
+    fn readv(fd: c_int, parts: *const iovec, count: c_int) -> isize;
+    fn preadv2(fd: c_int, parts: *const iovec, count: c_int, offset: off_t, flags: c_int) -> isize;
+    fn recv(fd: c_int, buffer: *mut c_void, len: usize, flags: c_int) -> isize;
+    fn recvfrom(fd: c_int, buffer: *mut c_void, len: usize, flags: c_int, from: *mut sockaddr, from_len: *mut socklen_t) -> isize;
+    fn recvmsg(fd: c_int, message: *mut msghdr, flags: c_int) -> isize;
+    fn recvmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int, timeout: *mut timespec) -> c_int;
+    fn write(fd: c_int, buffer: *const c_void, len: usize) -> isize;
+    fn writev(fd: c_int, parts: *const iovec, count: c_int) -> isize;
+    fn pwritev2(fd: c_int, parts: *const iovec, count: c_int, offset: off_t, flags: c_int) -> isize;
+    fn send(fd: c_int, buffer: *const c_void, len: usize, flags: c_int) -> isize;
+    fn sendto(fd: c_int, buffer: *const c_void, len: usize, flags: c_int, to: *const sockaddr, to_len: socklen_t) -> isize;
+    fn sendmsg(fd: c_int, message: *const msghdr, flags: c_int) -> isize;
+    fn sendmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int) -> c_int;
+    fn sendfile(to: c_int, from: c_int, offset: *mut off_t, len: usize) -> isize;
+    fn splice(from: c_int, from_offset: *mut off_t, to: c_int, to_offset: *mut off_t, len: usize, flags: c_uint) -> isize;
+
+    fn poll(fds: *mut pollfd, count: nfds_t, timeout: c_int) -> c_int;
+    fn ppoll(fds: *mut pollfd, count: nfds_t, timeout: *const timespec, mask: *const sigset_t) -> c_int;
+    fn select(count: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set, timeout: *mut timeval) -> c_int;
+    fn pselect(count: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set, timeout: *const timespec, mask: *const sigset_t) -> c_int;
+    fn epoll_create(size: c_int) -> c_int;
+    fn epoll_create1(flags: c_int) -> c_int;
+    fn epoll_ctl(set: c_int, operation: c_int, fd: c_int, event: *mut epoll_event) -> c_int;
+    fn epoll_wait(set: c_int, events: *mut epoll_event, most: c_int, timeout: c_int) -> c_int;
+    fn epoll_pwait(set: c_int, events: *mut epoll_event, most: c_int, timeout: c_int, mask: *const sigset_t) -> c_int;
+    fn epoll_pwait2(set: c_int, events: *mut epoll_event, most: c_int, timeout: *const timespec, mask: *const sigset_t) -> c_int;
+
+    fn open(path: *const c_char, flags: c_int, mode: libc::mode_t) -> c_int;
+    fn __open_2(path: *const c_char, flags: c_int) -> c_int;
+    fn openat(folder: c_int, path: *const c_char, flags: c_int, mode: libc::mode_t) -> c_int;
+    fn __openat_2(folder: c_int, path: *const c_char, flags: c_int) -> c_int;
+    fn creat(path: *const c_char, mode: libc::mode_t) -> c_int;
+    fn fopen(path: *const c_char, mode: *const c_char) -> *mut FILE;
+    fn opendir(path: *const c_char) -> *mut libc::DIR;
+    fn pipe(fds: *mut c_int) -> c_int;
+    fn pipe2(fds: *mut c_int, flags: c_int) -> c_int;
+    fn socketpair(domain: c_int, kind: c_int, protocol: c_int, fds: *mut c_int) -> c_int;
+    fn eventfd(count: c_uint, flags: c_int) -> c_int;
+    fn close(fd: c_int) -> c_int;
+    fn close_range(first: c_uint, last: c_uint, flags: c_int) -> c_int;
+    fn closefrom(first: c_int) -> ();
+    fn dup(fd: c_int) -> c_int;
+    fn dup2(fd: c_int, target: c_int) -> c_int;
+    fn dup3(fd: c_int, target: c_int, flags: c_int) -> c_int;
+    fn fdopen(fd: c_int, mode: *const c_char) -> *mut FILE;
+    fn fclose(stream: *mut FILE) -> c_int;
+    fn vdprintf(fd: c_int, format: *const c_char, arguments: *mut c_void) -> c_int;
+    fn __vdprintf_chk(fd: c_int, flag: c_int, format: *const c_char, arguments: *mut c_void) -> c_int;
+
+    fn __register_atfork(prepare: ForkHandler, parent: ForkHandler, child: ForkHandler, library: *mut c_void) -> c_int;
+    fn _Fork() -> pid_t;
+    fn daemon(keep_folder: c_int, keep_stdio: c_int) -> c_int;
+    fn _exit(status: c_int) -> ();
+    fn execv(path: *const c_char, arguments: Strings) -> c_int;
+    fn execve(path: *const c_char, arguments: Strings, environment: Strings) -> c_int;
+    fn execvp(file: *const c_char, arguments: Strings) -> c_int;
+    fn execvpe(file: *const c_char, arguments: Strings, environment: Strings) -> c_int;
+    fn fexecve(fd: c_int, arguments: Strings, environment: Strings) -> c_int;
+    fn execveat(folder: c_int, path: *const c_char, arguments: Strings, environment: Strings, flags: c_int) -> c_int;
+    fn posix_spawn(pid: *mut pid_t, path: *const c_char, actions: *const posix_spawn_file_actions_t, attributes: *const posix_spawnattr_t, arguments: Strings, environment: Strings) -> c_int;
+    fn posix_spawnp(pid: *mut pid_t, file: *const c_char, actions: *const posix_spawn_file_actions_t, attributes: *const posix_spawnattr_t, arguments: Strings, environment: Strings) -> c_int;
+    fn posix_spawn_file_actions_adddup2(actions: *mut posix_spawn_file_actions_t, fd: c_int, target: c_int) -> c_int;
+    fn system(command: *const c_char) -> c_int;
+    fn popen(command: *const c_char, mode: *const c_char) -> *mut FILE;
+
+    fn sigaction(signal: c_int, new: *const libc::sigaction, old: *mut libc::sigaction) -> c_int;
+    fn signal(signal: c_int, handler: sighandler_t) -> sighandler_t;
+    fn sysv_signal(signal: c_int, handler: sighandler_t) -> sighandler_t;
+    fn sigset(signal: c_int, handler: sighandler_t) -> sighandler_t;
+    fn siginterrupt(signal: c_int, interrupt: c_int) -> c_int;
+    fn prctl(option: c_int, a: usize, b: usize, c: usize, d: usize) -> c_int;
+    fn syscall(number: c_long, a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> c_long;
+}

@@ -1,0 +1,193 @@
+//! What the kernel knows about a TCP socket.
+#![allow(unsafe_code)]
+
+use crate::{Errno, Fd, Result, kernel};
+use libc::c_int;
+use rustix::net::{self, sockopt};
+use std::net::SocketAddr;
+use std::time::Duration;
+
+const ESTABLISHED: u8 = 1;
+const FIN_WAIT1: u8 = 4;
+const FIN_WAIT2: u8 = 5;
+const CLOSED: u8 = 7;
+const CLOSE_WAIT: u8 = 8;
+const LAST_ACK: u8 = 9;
+const CLOSING: u8 = 11;
+
+/// The two ends of a connection, seen from here.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Addresses {
+    pub local: SocketAddr,
+    pub peer: SocketAddr,
+}
+
+impl Addresses {
+    pub fn of(fd: Fd) -> Result<Self> {
+        let peer = net::getpeername(fd)?.ok_or(Errno::NOTCONN)?.try_into()?;
+        Ok(Self { local: local_address(fd)?, peer })
+    }
+
+    /// The form on which both ends agree: no IPv4-mapped addresses, scopes or flow labels.
+    pub fn canonical(self) -> Self {
+        let plain = |address: SocketAddr| SocketAddr::new(address.ip().to_canonical(), address.port());
+        Self { local: plain(self.local), peer: plain(self.peer) }
+    }
+}
+
+impl std::fmt::Display for Addresses {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(formatter, "{} -> {}", self.local, self.peer)
+    }
+}
+
+pub fn local_address(fd: Fd) -> Result<SocketAddr> {
+    net::getsockname(fd)?.try_into()
+}
+
+/// Reads an option into `value`, and returns its length.
+pub fn option(fd: Fd, level: c_int, name: c_int, value: &mut [u8]) -> Result<usize> {
+    let mut len = value.len() as libc::socklen_t;
+    let arguments = [fd.0 as usize, level as usize, name as usize, value.as_mut_ptr() as usize, &raw mut len as usize];
+    // SAFETY: the kernel writes at most `len` bytes.
+    unsafe { kernel::raw(libc::SYS_getsockopt, arguments) }.map(|_| len as usize)
+}
+
+pub fn integer_option(fd: Fd, level: c_int, name: c_int) -> Result<c_int> {
+    let mut value = [0; 4];
+    option(fd, level, name, &mut value).map(|_| c_int::from_ne_bytes(value))
+}
+
+pub fn set_option(fd: Fd, level: c_int, name: c_int, value: &[u8]) -> Result<()> {
+    let arguments = [fd.0 as usize, level as usize, name as usize, value.as_ptr() as usize, value.len()];
+    // SAFETY: the kernel reads at most the slice.
+    unsafe { kernel::raw(libc::SYS_setsockopt, arguments) }.map(drop)
+}
+
+/// Makes the last close send a reset, as it does when bytes are unread.
+pub fn reset_on_close(fd: impl rustix::fd::AsFd) {
+    let _ = sockopt::set_socket_linger(fd, Some(Duration::ZERO));
+}
+
+pub fn unread(fd: Fd) -> usize {
+    rustix::io::ioctl_fionread(fd).map_or(0, |count| count as usize)
+}
+
+/// Whether the next byte is the urgent one, before which a read stops.
+pub fn is_at_mark(fd: Fd) -> bool {
+    // SAFETY: takes no pointers.
+    unsafe { super::real::sockatmark(fd.0) == 1 }
+}
+
+fn queue_length(fd: Fd, request: libc::Ioctl) -> usize {
+    let mut count: c_int = 0;
+    // SAFETY: both requests write one integer.
+    let asked =
+        unsafe { kernel::raw(libc::SYS_ioctl, [fd.0 as usize, request as usize, &raw mut count as usize, 0, 0]) };
+    asked.map_or(0, |_| count as usize)
+}
+
+/// Bytes that the peer has not acknowledged. A FIN counts as one.
+pub fn unacknowledged(fd: Fd) -> usize {
+    queue_length(fd, libc::TIOCOUTQ)
+}
+
+/// Those among them that have not left yet.
+pub fn unsent(fd: Fd) -> usize {
+    queue_length(fd, libc::SIOCOUTQNSD as _)
+}
+
+/// The start of `struct tcp_info`, as of Linux 4.19.
+struct Info([u8; 216]);
+
+impl Info {
+    fn of(fd: Fd) -> Result<Self> {
+        let mut info = Self([0; _]);
+        let len = option(fd, libc::IPPROTO_TCP, libc::TCP_INFO, &mut info.0)?;
+        if len == info.0.len() { Ok(info) } else { Err(Errno::NOSYS) }
+    }
+
+    fn field<const N: usize>(&self, offset: usize) -> [u8; N] {
+        std::array::from_fn(|index| self.0[offset + index])
+    }
+
+    fn state(&self) -> u8 {
+        self.0[0]
+    }
+
+    fn bytes_received(&self) -> u64 {
+        u64::from_ne_bytes(self.field(128))
+    }
+
+    /// Includes the SYN of a socket that has connected.
+    fn bytes_acknowledged(&self) -> u64 {
+        u64::from_ne_bytes(self.field(120))
+    }
+
+    /// Too high once the host has dropped a segment on its way out, which is then counted again.
+    fn bytes_offered(&self) -> u64 {
+        let unsent = u32::from_ne_bytes(self.field(144));
+        let (sent, resent) = (u64::from_ne_bytes(self.field(200)), u64::from_ne_bytes(self.field(208)));
+        sent.wrapping_sub(resent).wrapping_add(unsent.into())
+    }
+}
+
+pub fn is_established(fd: Fd) -> bool {
+    Info::of(fd).is_ok_and(|info| info.state() == ESTABLISHED)
+}
+
+/// Whether the socket is neither connected, connecting nor listening.
+pub fn is_unused(fd: Fd) -> bool {
+    Info::of(fd).is_ok_and(|info| info.state() == CLOSED)
+}
+
+pub fn has_sent_fin(fd: Fd) -> bool {
+    Info::of(fd).is_ok_and(|info| [FIN_WAIT1, FIN_WAIT2, CLOSED, LAST_ACK, CLOSING].contains(&info.state()))
+}
+
+/// Copies the options that a program would miss on a socket that stands in for `from`.
+pub fn copy_options(from: Fd, to: &impl rustix::fd::AsRawFd) {
+    const OPTIONS: [(c_int, c_int); 9] = [
+        (libc::SOL_SOCKET, libc::SO_RCVTIMEO),
+        (libc::SOL_SOCKET, libc::SO_SNDTIMEO),
+        (libc::SOL_SOCKET, libc::SO_KEEPALIVE),
+        (libc::SOL_SOCKET, libc::SO_LINGER),
+        (libc::SOL_SOCKET, libc::SO_OOBINLINE),
+        (libc::IPPROTO_TCP, libc::TCP_NODELAY),
+        (libc::IPPROTO_TCP, libc::TCP_KEEPIDLE),
+        (libc::IPPROTO_TCP, libc::TCP_KEEPINTVL),
+        (libc::IPPROTO_TCP, libc::TCP_KEEPCNT),
+    ];
+    for (level, name) in OPTIONS {
+        let mut value = [0; 16];
+        let _ = option(from, level, name, &mut value)
+            .and_then(|len| set_option(Fd(to.as_raw_fd()), level, name, &value[..len]));
+    }
+}
+
+/// How many bytes the socket has accepted. `ENOTCONN` once a FIN of ours would be among them.
+/// `EAGAIN` means that an acknowledgement came in between.
+pub fn bytes_written(fd: Fd, is_connector: bool) -> Result<u64> {
+    let (before, queued, info) = (Info::of(fd)?, unacknowledged(fd), Info::of(fd)?);
+    if ![ESTABLISHED, CLOSE_WAIT].contains(&info.state()) {
+        return Err(Errno::NOTCONN);
+    }
+    if before.bytes_acknowledged() != info.bytes_acknowledged() {
+        return Err(Errno::AGAIN);
+    }
+    let sequence = info.bytes_acknowledged() + queued as u64;
+    // A send with `MSG_FASTOPEN` connects too, and then only the other count leaves the SYN out.
+    Ok(if is_connector { sequence.saturating_sub(1) } else { sequence.min(info.bytes_offered()) })
+}
+
+/// How many bytes have been read from the socket. `ENOTCONN` once the peer's FIN would be among
+/// them, and `EAGAIN` if bytes arrived between the calls that it takes to tell.
+pub fn bytes_read(fd: Fd) -> Result<u64> {
+    let before = Info::of(fd)?.bytes_received();
+    let unread = rustix::io::ioctl_fionread(fd)?;
+    let info = Info::of(fd)?;
+    if ![ESTABLISHED, FIN_WAIT1, FIN_WAIT2].contains(&info.state()) {
+        return Err(Errno::NOTCONN);
+    }
+    if info.bytes_received() == before { Ok(before.wrapping_sub(unread)) } else { Err(Errno::AGAIN) }
+}

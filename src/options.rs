@@ -1,0 +1,113 @@
+//! Socket options, `fcntl` and `ioctl`.
+
+use super::{address, descriptors, opening, to_int};
+use libc::{c_int, c_void, socklen_t};
+use socket::options::{self, RDMA_ROUTE, SOL_RDMA};
+use socket::{SOCKETS, io};
+use sys::buffer::is_plausible;
+use sys::errno::check;
+use sys::{Errno, Fd, Result, real};
+use zerocopy::IntoBytes;
+
+const SIOCATMARK: u32 = 0x8905;
+const SIOCOUTQNSD: u32 = 0x894b;
+const FIONREAD: u32 = libc::FIONREAD as u32;
+const FIONBIO: u32 = libc::FIONBIO as u32;
+const FIOASYNC: u32 = libc::FIOASYNC as u32;
+const SIOCOUTQ: u32 = libc::TIOCOUTQ as u32;
+
+/// # Safety
+/// A plausible `value` must be readable for `len` bytes.
+unsafe fn read_integer(value: *const c_int, len: usize) -> Result<c_int> {
+    if len < size_of::<c_int>() {
+        return Err(Errno::INVAL);
+    }
+    // SAFETY: the caller vouches for the bytes.
+    is_plausible(value).then(|| unsafe { value.read_unaligned() }).ok_or(Errno::FAULT)
+}
+
+export! {
+    fn setsockopt | rsetsockopt(fd: c_int, level: c_int, name: c_int, value: *const c_void, len: socklen_t) -> c_int {
+        let original = || real::setsockopt(fd, level, name, value, len);
+        socket::with(Fd(fd), |socket| {
+            if (level, name) == (SOL_RDMA, RDMA_ROUTE) {
+                return socket.set_route(Fd(fd), address::bytes(value, len)?);
+            }
+            options::set(socket, Fd(fd), level, name, read_integer(value.cast(), len as usize), &mut || check(original()))
+                .inspect(|_| socket.pass_options_to_listener())
+        })
+        .map_or_else(original, to_int)
+    }
+
+    fn getsockopt | rgetsockopt(fd: c_int, level: c_int, name: c_int, value: *mut c_void, len: *mut socklen_t) -> c_int {
+        let original = || real::getsockopt(fd, level, name, value, len);
+        socket::with(Fd(fd), |socket| {
+            if (level, name) == (SOL_RDMA, RDMA_ROUTE) {
+                let route = socket.route(Fd(fd))?;
+                let bytes = route.as_ref().map_or(&[][..], IntoBytes::as_bytes);
+                if address::copy_out(bytes, value.cast(), len)? < bytes.len() {
+                    return Err(Errno::INVAL);
+                }
+                len.write_unaligned(bytes.len() as socklen_t);
+                return Ok(0);
+            }
+            let ours = if level == SOL_RDMA {
+                Some(socket.rdma_size(Fd(fd), name)?)
+            } else {
+                options::settle(socket, Fd(fd));
+                check(original())?;
+                options::correction(socket, Fd(fd), level, name)
+            };
+            if let Some(ours) = ours {
+                len.write_unaligned(address::copy_out(&ours.to_ne_bytes(), value.cast(), len)? as socklen_t);
+            }
+            Ok(0)
+        })
+        .map_or_else(original, to_int)
+    }
+
+    // Both are variadic with one optional argument, which is passed like a fixed one.
+    fn fcntl | fcntl64 | rfcntl(fd: c_int, command: c_int, argument: usize) -> c_int {
+        let original = || real::fcntl(fd, command, argument);
+        match command {
+            libc::F_DUPFD | libc::F_DUPFD_CLOEXEC => descriptors::note_duplicate(fd, opening::with_room(original)),
+            libc::F_SETFL => {
+                let has = |flag| argument as c_int & flag != 0;
+                let (nonblocking, signals) = (Some(has(libc::O_NONBLOCK)), has(libc::O_ASYNC));
+                socket::with(Fd(fd), |socket| options::set_status(socket, nonblocking, signals, &mut || check(original())))
+                    .map_or_else(original, to_int)
+            }
+            _ => original(),
+        }
+    }
+
+    fn ioctl(fd: c_int, request: usize, argument: usize) -> c_int {
+        let (original, value) = (|| real::ioctl(fd, request, argument), argument as *mut c_int);
+        if !SOCKETS.contains(fd) || !is_plausible(value) {
+            return original();
+        }
+        let amend = |change: &dyn Fn(c_int) -> c_int| value.write_unaligned(change(value.read_unaligned()));
+        let (fd, mut checked) = (Fd(fd), || check(original()));
+        let ours = match request as u32 {
+            FIONREAD if socket::with(fd, |socket| socket.datagram().is_some()) == Some(true) => {
+                let length = socket::with(fd, |socket| Some(socket.datagram()?.next_length(socket, fd))).flatten();
+                length.map(|length| length.map(|length| value.write_unaligned(length as c_int)).map(|()| 0))
+            }
+            // The kernel goes first: once it has bytes, the ring no longer grows.
+            FIONREAD => socket::with(fd, |socket| checked().inspect(|_| amend(&|count| io::unread(socket, fd, count as usize) as c_int))),
+            SIOCATMARK => socket::with(fd, |socket| checked().inspect(|_| amend(&|at| c_int::from(at != 0 && !io::has_bytes_first(socket, fd))))),
+            SIOCOUTQ | SIOCOUTQNSD => {
+                socket::with(fd, |socket| checked().inspect(|_| amend(&|count| count.saturating_add(options::unsent(socket, fd) as c_int))))
+            }
+            FIONBIO => socket::with(fd, |socket| options::set_status(socket, Some(value.read_unaligned() != 0), false, &mut checked)),
+            FIOASYNC => socket::with(fd, |socket| options::set_status(socket, None, value.read_unaligned() != 0, &mut checked)),
+            _ => None,
+        };
+        ours.map_or_else(original, to_int)
+    }
+
+    fn sockatmark(fd: c_int) -> c_int {
+        let at_mark = real::sockatmark(fd);
+        if at_mark == 1 && socket::with(Fd(fd), |socket| io::has_bytes_first(socket, Fd(fd))) == Some(true) { 0 } else { at_mark }
+    }
+}

@@ -1,0 +1,192 @@
+//! Calls that receive.
+
+use super::datagrams::{self, Sender};
+use super::{check_room, sending, to_size, waits};
+use libc::{
+    MSG_DONTWAIT, MSG_TRUNC, c_int, c_uint, c_void, iovec, mmsghdr, msghdr, off_t, sockaddr, socklen_t, timespec,
+};
+use runtime::critical;
+use socket::{SOCKETS, io};
+use sys::buffer::{Buffers, Sink, is_plausible};
+use sys::clock::Deadline;
+use sys::errno::{self, check};
+use sys::{Fd, kernel, real};
+
+/// Serves a call on any descriptor.
+///
+/// # Safety
+/// The buffers, and what `sender` points to, must be the caller's to write.
+#[inline(always)]
+unsafe fn receive(fd: c_int, buffers: Buffers, flags: c_int, original: impl Fn() -> isize, sender: Sender) -> isize {
+    // A tail call, as in `sending`.
+    if !SOCKETS.contains(fd) {
+        return original();
+    }
+    // SAFETY: the same contract as this function's.
+    unsafe {
+        if let Buffers::One(start, len) = buffers
+            && let Some(count) = receive_quickly(fd, start, len, flags)
+        {
+            report_no_sender(sender, flags);
+            return count as isize;
+        }
+        receive_generally(fd, buffers, flags, &{ original }, sender)
+    }
+}
+
+/// # Safety
+/// As for `receive`.
+#[inline(never)]
+unsafe fn receive_quickly(fd: c_int, start: *mut u8, len: usize, flags: c_int) -> Option<usize> {
+    // SAFETY: the caller vouches for the buffer.
+    io::quick::receive(Fd(fd), unsafe { Sink::new(Buffers::One(start, len)) }.ok()?, flags)
+}
+
+/// # Safety
+/// As for `receive`.
+#[inline(never)]
+unsafe fn receive_generally(
+    fd: c_int,
+    buffers: Buffers,
+    flags: c_int,
+    original: &dyn Fn() -> isize,
+    sender: Sender,
+) -> isize {
+    let mut has_sender = false;
+    let ours = socket::with(Fd(fd), |socket| {
+        critical::interruption_point();
+        if let Some(datagram) = socket.datagram() {
+            has_sender = true;
+            // SAFETY: the same contract as this function's.
+            return unsafe { datagrams::receive((datagram, socket, Fd(fd)), buffers, sender, flags) };
+        }
+        let sink = match buffers {
+            Buffers::One(_, len) if flags & MSG_TRUNC != 0 => Ok(Sink::discarding(len)),
+            // SAFETY: the caller vouches for the buffers.
+            _ => unsafe { Sink::new(buffers) },
+        };
+        let sink = sink.map(|sink| if flags & MSG_TRUNC != 0 { Sink::discarding(sink.remaining()) } else { sink });
+        io::receive(socket, Fd(fd), sink, flags, &mut || {
+            has_sender = true;
+            check(original())
+        })
+    });
+    let Some(result) = ours else { return original() };
+    if result.is_ok() && !has_sender {
+        // SAFETY: the same contract as this function's.
+        unsafe { report_no_sender(sender, flags) };
+    }
+    to_size(result)
+}
+
+/// Fills in what the kernel would have: TCP names no sender.
+///
+/// # Safety
+/// What `sender` points to must be the caller's to write.
+#[inline(always)]
+unsafe fn report_no_sender(sender: Sender, flags: c_int) {
+    // SAFETY: the same contract as this function's.
+    unsafe {
+        match sender {
+            Sender::Address(name, len) if !name.is_null() && is_plausible(len) => len.write_unaligned(0),
+            Sender::Message(message) => {
+                if !(*message).msg_name.is_null() {
+                    (*message).msg_namelen = 0;
+                }
+                ((*message).msg_controllen, (*message).msg_flags) = (0, flags & libc::MSG_CMSG_CLOEXEC);
+            }
+            _ => {}
+        }
+    }
+}
+
+/// # Safety
+/// As for `receive`.
+#[inline(always)]
+unsafe fn read_into(fd: c_int, buffers: Buffers, flags: c_int, original: impl Fn() -> isize) -> isize {
+    // SAFETY: the caller vouches for the buffers.
+    unsafe {
+        // Unlike recv, a read of nothing returns at once, and never reaches the socket.
+        if SOCKETS.contains(fd) && Sink::new(buffers).is_ok_and(|sink| sink.remaining() == 0) {
+            return original();
+        }
+        receive(fd, buffers, flags, original, Sender::Unwanted)
+    }
+}
+
+export! {
+    fn read | rread(fd: c_int, buffer: *mut c_void, len: usize) -> isize {
+        read_into(fd, Buffers::One(buffer.cast(), len), 0, move || real::read(fd, buffer, len))
+    }
+
+    fn __read_chk(fd: c_int, buffer: *mut c_void, len: usize, room: usize) -> isize {
+        check_room(len, room);
+        read(fd, buffer, len)
+    }
+
+    fn readv | rreadv(fd: c_int, parts: *const iovec, count: c_int) -> isize {
+        read_into(fd, Buffers::Many(parts, count as usize), 0, move || real::readv(fd, parts, count))
+    }
+
+    fn preadv2 | preadv64v2(fd: c_int, parts: *const iovec, count: c_int, offset: off_t, flags: c_int) -> isize {
+        let original = || real::preadv2(fd, parts, count, offset, flags);
+        match sending::stream_flags(offset, flags) {
+            Some(flags) => read_into(fd, Buffers::Many(parts, count as usize), flags, original),
+            None => original(),
+        }
+    }
+
+    fn recv | rrecv(fd: c_int, buffer: *mut c_void, len: usize, flags: c_int) -> isize {
+        receive(fd, Buffers::cut(buffer, len), flags, move || real::recv(fd, buffer, len, flags), Sender::Unwanted)
+    }
+
+    fn __recv_chk(fd: c_int, buffer: *mut c_void, len: usize, room: usize, flags: c_int) -> isize {
+        check_room(len, room);
+        recv(fd, buffer, len, flags)
+    }
+
+    fn recvfrom | rrecvfrom(
+        fd: c_int, buffer: *mut c_void, len: usize, flags: c_int, from: *mut sockaddr, from_len: *mut socklen_t,
+    ) -> isize {
+        let original = move || real::recvfrom(fd, buffer, len, flags, from, from_len);
+        receive(fd, Buffers::cut(buffer, len), flags, original, Sender::Address(from, from_len))
+    }
+
+    fn __recvfrom_chk(
+        fd: c_int, buffer: *mut c_void, len: usize, room: usize, flags: c_int, from: *mut sockaddr, from_len: *mut socklen_t,
+    ) -> isize {
+        check_room(len, room);
+        recvfrom(fd, buffer, len, flags, from, from_len)
+    }
+
+    fn recvmsg | rrecvmsg(fd: c_int, message: *mut msghdr, flags: c_int) -> isize {
+        let original = || real::recvmsg(fd, message, flags);
+        let Some(buffers) = SOCKETS.contains(fd).then(|| sending::buffers_of(message)).flatten() else { return original() };
+        receive(fd, buffers, flags, original, Sender::Message(message))
+    }
+
+    fn recvmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int, timeout: *mut timespec) -> c_int {
+        let limit = SOCKETS.contains(fd).then(|| waits::read_timespec(timeout).ok()).flatten();
+        let Some(limit) = limit.filter(|_| is_plausible(messages)) else {
+            return real::recvmmsg(fd, messages, count, flags, timeout);
+        };
+        let deadline = Deadline::after(limit);
+        for index in 0..count.min(c_int::MAX as c_uint) {
+            let message = messages.add(index as usize);
+            let is_optional = index != 0 && flags & libc::MSG_WAITFORONE != 0;
+            let flags = flags & !libc::MSG_WAITFORONE | if is_optional { MSG_DONTWAIT } else { 0 };
+            let Ok(len) = check(recvmsg(fd, &raw mut (*message).msg_hdr, flags)) else {
+                return sending::cut_short(fd, index, errno::from_code(errno::get()));
+            };
+            (*message).msg_len = len as c_uint;
+            // As on Linux, the timeout is looked at only between messages.
+            if let Some(remaining) = deadline.remaining() {
+                *timeout = kernel::to_timespec(remaining);
+                if remaining.is_zero() {
+                    return index as c_int + 1;
+                }
+            }
+        }
+        count as c_int
+    }
+}

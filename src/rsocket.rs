@@ -1,0 +1,78 @@
+//! The calls of `rsrs.h` that are no libc hook under another name.
+
+use super::{connections, to_int, to_size};
+use libc::{c_int, c_void, off_t};
+use rdma::verbs::Loan;
+use socket::Socket;
+use socket::origin::Api;
+use socket::report::{Path, Report};
+use sys::buffer::{Buffers, Source, is_plausible};
+use sys::{Errno, Fd, Result};
+use zerocopy::{Immutable, IntoBytes};
+
+/// `struct rsrs_socket_info`. Fields may be added at the end only.
+#[derive(IntoBytes, Immutable)]
+#[repr(C)]
+struct SocketInfo {
+    path: u32,
+    reason: [u8; 28],
+    tcp: [u64; 2],
+    shm: [u64; 2],
+    rdma: [u64; 2],
+    sleeps: u64,
+    gate_wakeups: u64,
+}
+
+impl From<Report> for SocketInfo {
+    fn from(Report { path, tcp, shm, rdma, sleeps, gate_wakeups }: Report) -> Self {
+        let (path, code) = match path {
+            Path::Tcp(reason) => (0, reason.code()),
+            Path::Shm => (1, ""),
+            Path::Rdma => (2, ""),
+        };
+        let reason = std::array::from_fn(|index| code.as_bytes().get(index).copied().unwrap_or(0));
+        Self { path, reason, tcp, shm, rdma, sleeps, gate_wakeups }
+    }
+}
+
+fn with_socket(fd: c_int, body: impl FnOnce(&Socket) -> Result<usize>) -> Result<usize> {
+    socket::with(Fd(fd), |socket| body(socket))
+        .unwrap_or_else(|| rustix::io::fcntl_getfd(Fd(fd)).and(Err(Errno::NOTSUP)))
+}
+
+export! {
+    fn rsocket(domain: c_int, kind: c_int, protocol: c_int) -> c_int {
+        connections::open(domain, kind, protocol, Api::Rsocket)
+    }
+
+    fn riomap(fd: c_int, buffer: *mut c_void, len: usize, access: c_int, _flags: c_int, offset: off_t) -> off_t {
+        let offset = if offset == -1 { buffer.addr() as off_t } else { offset };
+        to_size(with_socket(fd, |socket| {
+            let length = u32::try_from(len).ok().filter(|&length| length != 0);
+            let is_valid = access & !libc::PROT_WRITE == 0 && offset >= 0;
+            let loan = Loan::new(buffer, length.filter(|_| is_valid).ok_or(Errno::INVAL)?);
+            socket.map(Fd(fd), loan, (access != libc::PROT_NONE).then_some(offset as u64)).map(|()| offset as usize)
+        })) as off_t
+    }
+
+    fn riounmap(fd: c_int, buffer: *mut c_void, len: usize) -> c_int {
+        to_int(with_socket(fd, |socket| socket.unmap(Fd(fd), buffer.addr() as u64, len).map(|()| 0)))
+    }
+
+    fn riowrite(fd: c_int, buffer: *const c_void, len: usize, offset: off_t, flags: c_int) -> usize {
+        to_size(with_socket(fd, |socket| {
+            socket.place(Fd(fd), &mut Source::new(Buffers::cut(buffer, len))?, offset as u64, flags)
+        })) as usize
+    }
+
+    fn rsrs_socket_info(fd: c_int, target: *mut u8, size: usize) -> c_int {
+        to_int(match socket::with(Fd(fd), |socket| SocketInfo::from(Report::of(socket, Fd(fd)))) {
+            None => Err(Errno::NOTSOCK),
+            Some(_) if !is_plausible(target) => Err(Errno::FAULT),
+            Some(info) => {
+                target.copy_from_nonoverlapping(info.as_bytes().as_ptr(), size.min(size_of::<SocketInfo>()));
+                Ok(0)
+            }
+        })
+    }
+}

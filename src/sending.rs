@@ -1,0 +1,236 @@
+//! Calls that send, and those that move bytes between descriptors.
+
+use super::datagrams::{self, CONNECTED_PEER, Recipient};
+use super::to_size;
+use libc::{c_int, c_uint, c_void, iovec, mmsghdr, msghdr, off_t, sockaddr, socklen_t};
+use runtime::{critical, thread};
+use shared::reason::Reason;
+use socket::mux::descriptors;
+use socket::{SOCKETS, io, partial};
+use std::cell::Cell;
+use sys::buffer::{Buffers, Source, is_plausible};
+use sys::clock::Ticks;
+use sys::errno::{self, check};
+use sys::{Errno, Fd, Result, real};
+
+const MOST_PARTS: usize = libc::UIO_MAXIOV as usize;
+
+/// Serves a call on any descriptor. An error in place of the buffers leaves the call to the kernel.
+///
+/// # Safety
+/// The buffers and the address must be the caller's to read.
+#[inline(always)]
+unsafe fn transmit(
+    fd: c_int,
+    buffers: Result<Buffers>,
+    to: Recipient,
+    flags: c_int,
+    original: impl Fn() -> isize,
+) -> isize {
+    // A tail call, since a return from a frame that is older than the system call is mispredicted.
+    if !SOCKETS.contains(fd) {
+        return pass_on(original);
+    }
+    // SAFETY: the same contract as this function's.
+    unsafe {
+        if let Ok(Buffers::One(start, len)) = buffers
+            && let Some(count) = send_quickly(fd, start, len, flags)
+        {
+            return count as isize;
+        }
+        send_generally(fd, buffers, to, flags, None, &{ original })
+    }
+}
+
+/// # Safety
+/// As for `transmit`.
+#[inline(never)]
+unsafe fn send_quickly(fd: c_int, start: *mut u8, len: usize, flags: c_int) -> Option<usize> {
+    // SAFETY: the caller vouches for the buffer.
+    io::quick::send(Fd(fd), unsafe { Source::new(Buffers::One(start, len)) }.ok()?, flags)
+}
+
+/// All that leads to the kernel is inlined here, for the same reason.
+///
+/// # Safety
+/// As for `transmit`.
+#[inline(never)]
+unsafe fn send_generally(
+    fd: c_int,
+    buffers: Result<Buffers>,
+    to: Recipient,
+    flags: c_int,
+    began: Option<Ticks>,
+    original: &dyn Fn() -> isize,
+) -> isize {
+    let ours = socket::with(Fd(fd), |socket| {
+        critical::interruption_point();
+        if let Some(datagram) = socket.datagram() {
+            // SAFETY: the same contract as this function's.
+            return unsafe { datagrams::send((datagram, socket, Fd(fd)), buffers, to, flags) };
+        }
+        // SAFETY: the caller vouches for the buffers.
+        let source = buffers.and_then(|buffers| unsafe { Source::new(buffers) });
+        io::send(socket, Fd(fd), source, flags, began, Some(&mut || check(original())))
+    });
+    ours.map_or_else(|| pass_on(original), to_size)
+}
+
+#[inline(always)]
+fn pass_on<R>(original: impl FnOnce() -> R) -> R {
+    thread::note_kernel_call();
+    original()
+}
+
+/// The message flags for those of `preadv2` and `pwritev2`, or `None` if the kernel refuses them.
+pub fn stream_flags(offset: off_t, flags: c_int) -> Option<c_int> {
+    const RWF_NOSIGNAL: c_int = 0x100;
+    let harmless = libc::RWF_HIPRI | libc::RWF_DSYNC | libc::RWF_SYNC | libc::RWF_APPEND | libc::RWF_NOAPPEND;
+    let carry = |flag, meaning| if flags & flag != 0 { meaning } else { 0 };
+    (offset == -1 && flags & !(harmless | libc::RWF_NOWAIT | RWF_NOSIGNAL) == 0)
+        .then(|| carry(libc::RWF_NOWAIT, libc::MSG_DONTWAIT) | carry(RWF_NOSIGNAL, libc::MSG_NOSIGNAL))
+}
+
+/// `None` for a message that the kernel refuses before it looks at the socket.
+///
+/// # Safety
+/// A plausible `message` must be readable.
+pub unsafe fn buffers_of(message: *const msghdr) -> Option<Buffers> {
+    // SAFETY: the caller vouches for the message.
+    let message = is_plausible(message).then(|| unsafe { &*message })?;
+    (message.msg_iovlen <= MOST_PARTS).then_some(Buffers::Many(message.msg_iov, message.msg_iovlen))
+}
+
+/// Ends a batch of messages at an error, which the kernel keeps for later once one has gone.
+pub fn cut_short(fd: c_int, done: c_uint, error: Errno) -> c_int {
+    if done == 0 {
+        return -1;
+    }
+    socket::with(Fd(fd), |socket| partial::defer(socket, error));
+    done as c_int
+}
+
+/// # Safety
+/// A plausible `message` must be readable, with its control data.
+unsafe fn hand_over_rights(message: *const msghdr) {
+    // SAFETY: the caller vouches for the message, and every read stays inside its control data.
+    unsafe {
+        if !is_plausible(message) || !is_plausible((*message).msg_control) {
+            return;
+        }
+        let end = (*message).msg_control.addr().saturating_add((*message).msg_controllen);
+        let mut header = libc::CMSG_FIRSTHDR(message);
+        while !header.is_null() {
+            let libc::cmsghdr { cmsg_len, cmsg_level, cmsg_type } = header.read_unaligned();
+            if (cmsg_level, cmsg_type) == (libc::SOL_SOCKET, libc::SCM_RIGHTS) && cmsg_len <= end - header.addr() {
+                let count = cmsg_len.saturating_sub(libc::CMSG_LEN(0) as usize) / size_of::<c_int>();
+                let fds = libc::CMSG_DATA(header).cast::<c_int>();
+                (0..count).for_each(|index| {
+                    descriptors::handing_over(Fd(fds.add(index).read_unaligned()), Reason::HandedOver)
+                });
+            }
+            header = libc::CMSG_NXTHDR(message, header);
+        }
+    }
+}
+
+/// `began` is the start of the batch that the message belongs to.
+///
+/// # Safety
+/// As for `sendmsg`.
+unsafe fn send_message(fd: c_int, message: *const msghdr, flags: c_int, began: Option<Ticks>) -> isize {
+    // SAFETY: the same contract as this function's.
+    unsafe {
+        let original = || real::sendmsg(fd, message, flags);
+        let Some(buffers) = buffers_of(message) else { return original() };
+        let to = ((*message).msg_name.cast_const().cast(), (*message).msg_namelen);
+        let buffers = if (*message).msg_controllen == 0 { Ok(buffers) } else { Err(Errno::NOTSUP) };
+        send_generally(fd, buffers, to, flags, began, &original)
+    }
+}
+
+export! {
+    fn write | rwrite(fd: c_int, buffer: *const c_void, len: usize) -> isize {
+        transmit(fd, Ok(Buffers::One(buffer.cast_mut().cast(), len)), CONNECTED_PEER, 0, move || real::write(fd, buffer, len))
+    }
+
+    fn writev | rwritev(fd: c_int, parts: *const iovec, count: c_int) -> isize {
+        transmit(fd, Ok(Buffers::Many(parts, count as usize)), CONNECTED_PEER, 0, move || real::writev(fd, parts, count))
+    }
+
+    fn pwritev2 | pwritev64v2(fd: c_int, parts: *const iovec, count: c_int, offset: off_t, flags: c_int) -> isize {
+        let original = || real::pwritev2(fd, parts, count, offset, flags);
+        match stream_flags(offset, flags) {
+            Some(flags) => transmit(fd, Ok(Buffers::Many(parts, count as usize)), CONNECTED_PEER, flags, original),
+            None => original(),
+        }
+    }
+
+    fn send | rsend(fd: c_int, buffer: *const c_void, len: usize, flags: c_int) -> isize {
+        transmit(fd, Ok(Buffers::cut(buffer, len)), CONNECTED_PEER, flags, move || real::send(fd, buffer, len, flags))
+    }
+
+    fn sendto | rsendto(fd: c_int, buffer: *const c_void, len: usize, flags: c_int, to: *const sockaddr, to_len: socklen_t) -> isize {
+        // A connected socket ignores the address, once the kernel has copied it.
+        let buffers = match to.is_null() || to_len as usize <= size_of::<libc::sockaddr_storage>() {
+            true => Ok(Buffers::cut(buffer, len)),
+            false => Err(Errno::INVAL),
+        };
+        transmit(fd, buffers, (to, to_len), flags, move || real::sendto(fd, buffer, len, flags, to, to_len))
+    }
+
+    fn sendmsg | rsendmsg(fd: c_int, message: *const msghdr, flags: c_int) -> isize {
+        if !SOCKETS.contains(fd) {
+            hand_over_rights(message);
+            return pass_on(|| real::sendmsg(fd, message, flags));
+        }
+        send_message(fd, message, flags, None)
+    }
+
+    fn sendmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int) -> c_int {
+        let usable = if is_plausible(messages) { count.min(MOST_PARTS as c_uint) } else { 0 };
+        if usable == 0 || !SOCKETS.contains(fd) {
+            (0..usable as usize).for_each(|index| hand_over_rights(&raw const (*messages.add(index)).msg_hdr));
+            return pass_on(|| real::sendmmsg(fd, messages, count, flags));
+        }
+        let began = Some(Ticks::now());
+        for index in 0..usable {
+            let message = &mut *messages.add(index as usize);
+            let Ok(len) = check(send_message(fd, &raw const message.msg_hdr, flags, began)) else {
+                return cut_short(fd, index, errno::from_code(errno::get()));
+            };
+            message.msg_len = len as c_uint;
+            // Going on after a short message would leave a gap in the stream.
+            if buffers_of(&raw const message.msg_hdr).and_then(|buffers| Source::new(buffers).ok()).is_some_and(|all| len < all.remaining()) {
+                return index as c_int + 1;
+            }
+        }
+        usable as c_int
+    }
+
+    fn sendfile | sendfile64(to: c_int, from: c_int, offset: *mut off_t, len: usize) -> isize {
+        let original = || real::sendfile(to, from, offset, len);
+        let mut checked = || check(original());
+        let ours = match offset.is_null() {
+            false if !is_plausible(offset) => None,
+            // Linux reads a socket this way when the target is a pipe.
+            true if SOCKETS.contains(from) && !SOCKETS.contains(to) => {
+                socket::with(Fd(from), |socket| io::splice_out(socket, Fd(from), Fd(to), len, true, &mut checked))
+            }
+            _ => socket::with(Fd(to), |socket| io::send_file(socket, Fd(to), Fd(from), offset.cast::<Cell<off_t>>().as_ref(), len, &mut checked)),
+        };
+        ours.map_or_else(|| pass_on(original), to_size)
+    }
+
+    fn splice(from: c_int, from_offset: *mut off_t, to: c_int, to_offset: *mut off_t, len: usize, flags: c_uint) -> isize {
+        let original = || real::splice(from, from_offset, to, to_offset, len, flags);
+        let mut checked = || check(original());
+        // Neither a pipe nor a socket has an offset.
+        let ours = (from_offset.is_null() && to_offset.is_null()).then(|| {
+            let blocks = flags & libc::SPLICE_F_NONBLOCK == 0;
+            socket::with(Fd(from), |socket| io::splice_out(socket, Fd(from), Fd(to), len, blocks, &mut checked))
+                .or_else(|| socket::with(Fd(to), |socket| io::splice_in(socket, Fd(to), Fd(from), len, blocks, &mut checked)))
+        });
+        ours.flatten().map_or_else(|| pass_on(original), to_size)
+    }
+}

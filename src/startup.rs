@@ -1,0 +1,110 @@
+//! What happens when the library is loaded.
+
+use libc::{c_int, c_void};
+use runtime::log::{self, Level};
+use runtime::reserve;
+use runtime::settings::settings;
+use socket::mux::process::{after_fork_in_child, after_fork_in_parent, before_exit, before_fork};
+use std::ptr::null_mut;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use sys::process;
+use sys::real::{self, ForkHandler};
+
+unsafe extern "C" {
+    fn __cxa_atexit(handler: extern "C" fn(*mut c_void), argument: *mut c_void, library: *mut c_void) -> c_int;
+}
+
+static HAS_FORK_HANDLERS: AtomicBool = AtomicBool::new(false);
+
+#[cfg(not(test))]
+#[ctor::ctor(unsafe)]
+fn at_load() {
+    ensure();
+}
+
+/// Another library's constructor may open a socket before ours has run.
+#[inline]
+pub fn ensure() {
+    static STARTED: AtomicBool = AtomicBool::new(false);
+    if !STARTED.load(Relaxed) && !STARTED.swap(true, Relaxed) {
+        start();
+    }
+}
+
+#[cold]
+fn start() {
+    process::claim_memory();
+    real::resolve_all();
+    log::note_stderr();
+    let _ = reserve::refill();
+    // A panic cannot be caught at the boundary, because that would catch `pthread_cancel` too.
+    std::panic::set_hook(Box::new(|panic| {
+        log::write(Level::Warn, format_args!("internal error: {panic}"));
+        std::process::abort();
+    }));
+    settings();
+    // Decided now, before the program can change its environment.
+    process::is_preloaded();
+    register_fork_handlers();
+}
+
+#[cfg(not(test))]
+#[used]
+#[unsafe(link_section = ".fini_array")]
+static AT_UNLOAD: extern "C" fn() = register_exit_handler;
+
+/// Runs among the destructors of all libraries. A handler that is registered now runs after the last of
+/// them, even if the library came by `dlopen`, so they can still use their sockets and join their threads.
+extern "C" fn register_exit_handler() {
+    extern "C" fn at_exit(_: *mut c_void) {
+        before_exit();
+    }
+    // SAFETY: the library is never unloaded, and the handler takes no argument.
+    unsafe { __cxa_atexit(at_exit, null_mut(), null_mut()) };
+}
+
+/// Fork handlers that are registered before ours run while we hold our locks. The allocator's must,
+/// since a thread that we wait for may be in a verbs call that allocates. All others must not, or they
+/// could not use a socket.
+pub fn before_registering(prepare: ForkHandler) {
+    if !HAS_FORK_HANDLERS.load(Relaxed) && prepare.is_none_or(|handler| file_of(handler as _) != allocator()) {
+        register_fork_handlers();
+    }
+}
+
+/// Where the file that holds `code` is loaded.
+fn file_of(code: *const c_void) -> *mut c_void {
+    // SAFETY: all-zero is a valid `Dl_info`, and `dladdr` only compares the address.
+    unsafe {
+        let mut info: libc::Dl_info = std::mem::zeroed();
+        libc::dladdr(code, &raw mut info);
+        info.dli_fbase
+    }
+}
+
+/// Not by `malloc`, whose address may be a stub in the program.
+fn allocator() -> *mut c_void {
+    file_of(libc::malloc_usable_size as _)
+}
+
+fn register_fork_handlers() {
+    extern "C" fn prepare() {
+        before_fork();
+    }
+    extern "C" fn parent() {
+        after_fork_in_parent();
+    }
+    extern "C" fn child() {
+        after_fork_in_child();
+    }
+    if HAS_FORK_HANDLERS.swap(true, Relaxed) {
+        return;
+    }
+    // SAFETY: the block is freed once, and the handlers live as long as the process.
+    unsafe {
+        // An allocator other than glibc's registers its handlers when it is first used.
+        libc::free(std::hint::black_box(libc::malloc(1)));
+        real::__register_atfork(Some(prepare), Some(parent), Some(child), null_mut());
+    }
+}
