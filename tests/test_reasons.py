@@ -7,7 +7,7 @@ import pytest
 from support.project import ROOT
 from support.tool import scene
 
-SOURCE = (ROOT / "src" / "socket" / "path" / "reason.rs").read_text()
+SOURCE = (ROOT / "crates" / "shared" / "src" / "reason.rs").read_text()
 WORDS = {
     code: " ".join(re.findall(r"/// (.*)", comment))
     for comment, code in re.findall(r'((?: */// .*\n)+) *\w+ = "(.*)",', SOURCE)
