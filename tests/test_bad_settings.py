@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+from support.tool import scene
+
 OPENS_A_SOCKET = "import socket; socket.socket()"
 # Each of its ends logs a line when it is closed.
 CONNECTS = """
@@ -43,6 +45,60 @@ def test_bad_value_is_reported_once_and_an_empty_one_is_fine(library, name, allo
     [line] = python(library, code, **{name: "-1\n\x1b[2J"}).splitlines()
     assert name in line and allowed in line and "\x1b" not in line
     assert python(library, code, **{name: " "}) == ""
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "reason"),
+    [
+        *[("RSRS_TRANSPORTS", off, "disabled") for off in ("off", "No", "0", "false", '"none"')],
+        ("RSRS_EXCEPT", '"python3"', "excluded"),
+        ("RSRS_EXCEPT", "'22','127.0.0.1'\r", "excluded"),
+        ("RSRS_ONLY", '"python3"', None),
+        ("RSRS_CONFIG_DIR", "/dev/null", None),
+        ("RSRS_STATS", "0", "no-statistics"),
+    ],
+)
+def test_restriction_works_as_people_type_it(host, name, value, reason):
+    staged = scene(host, "busy", **{name: value})
+    assert staged.row["reason"] == reason and "warn" not in staged.process.output
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "reason"),
+    [
+        ("RSRS_TRANSPORTS", "nnoe", "disabled"),
+        ("RSRS_TRANSPORTS", "none\udcff", "disabled"),
+        ("RSRS_TRANSPORT", "none", "disabled"),
+        ("RSRS_PROMOTE_AFTER", "1,000,000", "disabled"),
+        ("RSRS_EXCEPT", "22,127.0.0/8", "excluded"),
+        ("RSRS_EXCEPT", "localhost", "excluded"),
+        ("RSRS_EXCEPT", "python\udcff", "excluded"),
+        ("RSRS_ONLY", ",", "excluded"),
+        ("RSRS_CONFIG_DIR", "/no/such/folder", "preload-config"),
+    ],
+)
+def test_slip_in_a_restriction_keeps_tcp_and_says_so(host, name, value, reason):
+    staged = scene(host, "busy", **{name: value})
+    assert (staged.row["path"], staged.row["reason"]) == ("tcp", reason)
+    [line] = [line for line in staged.process.output.splitlines() if "warn" in line]
+    assert name in line and "expected" in line and line.endswith("on TCP")
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda path: path.write_text("nginx * *\n"),
+        lambda path: path.write_text("nginx * * *\n", encoding="utf-16"),
+        lambda path: path.mkdir(),
+        lambda path: path.symlink_to("moved"),
+    ],
+    ids=["bad-line", "utf-16", "unreadable", "dangling"],
+)
+def test_unusable_preload_config_keeps_tcp_and_says_so(host, tmp_path, make):
+    make(tmp_path / "preload_config")
+    staged = scene(host, "busy", RSRS_CONFIG_DIR=f'"{tmp_path}"')
+    assert staged.row["reason"] == "preload-config"
+    assert "preload_config" in staged.process.output and "stay on TCP" in staged.process.output
 
 
 def test_case_and_spaces_do_not_matter(library, tmp_path):

@@ -54,7 +54,7 @@ def test_settings_and_files(host):
     host.write("preload_config", "# a comment\nnginx * *\n")
     env = {
         "RSRS_GATE": "never\x1b[2J",
-        "RSRS_TRANSPORT": "shm",
+        "RSRS_SPIN": "5",
         "RSRS_ONLY": "80,1-",
         "RS_INLINE": "x",
     }
@@ -66,6 +66,13 @@ def test_settings_and_files(host):
         [["unset", name] for name in env if name != "RSRS_CONFIG_DIR"]
         + [["sudoedit", f"{host.folder}/{name}"] for name in ("mem_default", "preload_config")]
     )
+
+
+@pytest.mark.parametrize("name", ["RSRS_TRANSPORTS", "RSRS_TRANSPORT", "RSRS_EXCEPT"])
+def test_slip_that_keeps_everything_on_tcp(host, name):
+    _, output = rsrs(host, "doctor", env={name: "shm;80"})
+    [finding] = [finding for topic, finding, _ in problems(output) if topic == "settings"]
+    assert name in finding and finding.endswith("every connection stays on TCP")
 
 
 @needs_root

@@ -27,7 +27,9 @@ pub struct Flags(pub Vec<(&'static str, OsString)>);
 fn checked(variable: &str, value: OsString) -> Result<OsString, String> {
     let (_, complaints) = Settings::parse(|name| (name == variable).then(|| value.to_string_lossy().into_owned()));
     let Some(complaint) = complaints.first() else { return Ok(value) };
-    Err(complaint.rfind("expected").map_or(&complaint[..], |start| &complaint[start..]).to_owned())
+    // Nothing runs after a bad flag, so the complaint's last part, which says what applies instead, is left out.
+    let cause = complaint.rsplit_once("; ").map_or(&complaint[..], |(cause, _)| cause);
+    Err(cause.rfind("expected").map_or(cause, |start| &cause[start..]).to_owned())
 }
 
 fn flag((variable, value_name, meaning): (&'static str, &'static str, &'static str)) -> Arg {

@@ -1,6 +1,6 @@
 //! The `RSRS_*` variables, with any value.
 
-use crate::scope::{Facts, Scope};
+use crate::scope::{Facts, Scope, unquoted};
 use crate::settings::Settings;
 use arbitrary::{Result, Unstructured};
 
@@ -24,7 +24,8 @@ const WORDS: &[&str] = &[
     "\n",
 ];
 
-/// A value is taken whatever its case and spaces, or else reported once and replaced by the default.
+/// A value is taken whatever its case and spaces, or else reported once and replaced: by the strictest value
+/// if the setting restricts, and otherwise by the default.
 pub fn settings(input: &mut Unstructured) -> Result<()> {
     let name = format!("RSRS_{}", input.choose(NAMES)?);
     let value = String::from_utf8_lossy(&text(input, WORDS)?).into_owned();
@@ -33,7 +34,12 @@ pub fn settings(input: &mut Unstructured) -> Result<()> {
     assert_eq!(parse(&format!(" {}\t", value.to_ascii_uppercase())).0, settings);
     if !complaints.is_empty() {
         assert!(matches!(&complaints[..], [only] if only.contains(&name) && only.contains("expected")));
-        assert_eq!(settings, parse("").0);
+        let replacement = match &name[..] {
+            "RSRS_TRANSPORTS" | "RSRS_PROMOTE_AFTER" => ("RSRS_TRANSPORTS", "none"),
+            "RSRS_STATS" => ("RSRS_STATS", "off"),
+            _ => ("", ""),
+        };
+        assert_eq!(settings, Settings::parse(|asked| (asked == replacement.0).then(|| replacement.1.to_owned())).0);
     }
     Ok(())
 }
@@ -42,20 +48,25 @@ const RULE_WORDS: &[&str] = &[
     "80", "65535", "65536", "-", ",", " ", "10.0.0.0", "::", "::ffff:", "[", "]", "/", "8", "96", "128", "redis", "*",
 ];
 
-/// A list excludes exactly what it would include, and an answer holds once more facts are known.
+/// A sound list excludes exactly what it would include, and one with a bad rule excludes everything. An answer
+/// holds once more facts are known.
 pub fn rules(input: &mut Unstructured) -> Result<()> {
     let list = String::from_utf8_lossy(&text(input, RULE_WORDS)?).into_owned();
     let facts = Facts { server_port: Some(input.arbitrary()?), peer: Some(input.arbitrary()?) };
-    let [only, except] = ["RSRS_ONLY", "RSRS_EXCEPT"].map(|name| {
+    let [(only, _), (except, is_sound)] = ["RSRS_ONLY", "RSRS_EXCEPT"].map(|name| {
         let mut complaints = Vec::new();
         let scope =
             Scope::parse(|asked| (asked == name).then(|| list.clone()), || vec!["redis".into()], &mut complaints);
         assert!(complaints.iter().all(|complaint| complaint.contains(name)));
         let answer = scope.allows(facts);
         assert!(answer.is_some() && [None, answer].contains(&scope.allows(Facts::default())));
-        answer
+        (answer, complaints.is_empty())
     });
-    assert_eq!(only == except, list.trim().is_empty());
+    if is_sound {
+        assert_eq!(only == except, unquoted(&list).is_empty());
+    } else {
+        assert_eq!(except, Some(false));
+    }
     Ok(())
 }
 

@@ -3,6 +3,14 @@
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
 
+/// Ends the complaint about a slip in a setting that restricts.
+pub const STAYS_ON_TCP: &str = "every connection stays on TCP";
+
+/// Drops surrounding spaces, and the quotes that some environment files, such as Docker's, leave in a value.
+pub fn unquoted(text: &str) -> &str {
+    text.trim_matches(|letter: char| letter.is_whitespace() || "\"'".contains(letter))
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Subnet {
     address: IpAddr,
@@ -41,6 +49,28 @@ pub enum Rule {
     Program(String),
 }
 
+/// Any word could be a program's name, so a mistyped port or address would pass for one and silently match
+/// nothing. This refuses the words that are far more likely to be such a slip.
+fn program_name(text: &str) -> Result<String, &'static str> {
+    const DOMAINS: [&str; 9] = ["com", "net", "org", "io", "local", "localdomain", "internal", "lan", "example"];
+    let lower = text.to_ascii_lowercase();
+    let is_number = |part: &str| part.parse::<u32>().is_ok();
+    if text.contains(|letter: char| letter.is_whitespace() || "*;".contains(letter)) {
+        Err("commas between rules, and no wildcards")
+    } else if lower == "all" {
+        Err("a port, a subnet or a program's name, and there is no rule for all")
+    } else if lower == "localhost" || lower.rsplit_once('.').is_some_and(|(_, last)| DOMAINS.contains(&last)) {
+        Err("an address in place of a host name")
+    } else if !text.chars().all(|letter| letter.is_alphanumeric() || "._-+@".contains(letter))
+        || !text.contains(char::is_alphabetic)
+        || text.split(['.', '-']).take(2).all(is_number)
+    {
+        Err("a port, a subnet, or a program's name made of letters, digits and ._-+@")
+    } else {
+        Ok(text.to_owned())
+    }
+}
+
 impl std::str::FromStr for Rule {
     type Err = &'static str;
 
@@ -57,10 +87,8 @@ impl std::str::FromStr for Rule {
                 Subnet::new(address, prefix.map_or(Ok(if address.is_ipv4() { 32 } else { 128 }), str::parse).ok()?)
             });
             subnet.map(Self::Subnet).ok_or("an address, a subnet such as 10.0.0.0/8, or a name without its folder")
-        } else if text.contains(|letter: char| letter.is_whitespace() || "*;".contains(letter)) {
-            Err("commas between rules, and no wildcards")
         } else {
-            Ok(Self::Program(text.to_owned()))
+            program_name(text).map(Self::Program)
         }
     }
 }
@@ -81,23 +109,32 @@ pub struct Scope {
 }
 
 impl Scope {
-    /// A bad rule matches nothing, so that a slip in `RSRS_ONLY` cannot widen a roll-out.
+    /// A slip never accelerates more than was meant. A bad rule of `RSRS_ONLY` matches nothing. One of
+    /// `RSRS_EXCEPT` could have been meant for any connection, so it leaves all of them out.
     pub fn parse(
         variable: impl Fn(&str) -> Option<String>,
         own_names: impl FnOnce() -> Vec<String>,
         complaints: &mut Vec<String>,
     ) -> Self {
-        let mut read = |name| {
-            let given = variable(name).filter(|text| !text.trim().is_empty())?;
+        let list = |name| variable(name).filter(|text| !unquoted(text).is_empty());
+        let mut read = |name: &str, list: &str, instead: &str| -> Vec<Option<Rule>> {
             let parse = |text: &str| {
-                let complain = |allowed| complaints.push(format!("ignoring {text:?} in {name}: expected {allowed}"));
+                let complain =
+                    |allowed| complaints.push(format!("ignoring {text:?} in {name}: expected {allowed}; {instead}"));
                 text.parse().map_err(complain).ok()
             };
-            Some(given.split(',').map(str::trim).filter(|text| !text.is_empty()).filter_map(parse).collect())
+            list.split(',').map(unquoted).filter(|text| !text.is_empty()).map(parse).collect()
         };
-        match (read("RSRS_ONLY"), read("RSRS_EXCEPT")) {
-            (None, None) => Self::default(),
-            (only, except) => Self { only, except: except.unwrap_or_default(), names: own_names() },
+        let only = list("RSRS_ONLY").map(|list| read("RSRS_ONLY", &list, "this rule matches nothing"));
+        let except = list("RSRS_EXCEPT").map(|list| read("RSRS_EXCEPT", &list, STAYS_ON_TCP)).unwrap_or_default();
+        if only.as_ref().is_some_and(Vec::is_empty) {
+            complaints.push(format!("RSRS_ONLY has only commas: expected a rule; {STAYS_ON_TCP}"));
+        }
+        let only = only.map(|rules| rules.into_iter().flatten().collect());
+        match except.into_iter().collect::<Option<Vec<_>>>() {
+            None => Self { only: Some(Vec::new()), ..Self::default() },
+            Some(except) if except.is_empty() && only.is_none() => Self::default(),
+            Some(except) => Self { only, except, names: own_names() },
         }
     }
 
@@ -176,12 +213,32 @@ mod tests {
     }
 
     #[test]
-    fn a_bad_rule_is_reported_and_matches_nothing() {
-        for bad in ["0", "65536", "9-8", "-1", "10.0.0/8", "10.0.0.0/33", "10.0.0.1:80", "/bin/nc", "80 81", "a b", "*"]
-        {
-            let (scope, complaints) = parse(bad, "");
-            assert!(matches!(&complaints[..], [only] if only.contains(bad) && only.contains("RSRS_ONLY")), "{bad}");
-            assert_eq!(scope.allows(Facts::default()), Some(false));
+    fn quotes_do_not_matter() {
+        for quoted in ["\"22,redis-server\"", "'22', 'redis-server'", "22,redis-server\r"] {
+            assert_eq!(parse(quoted, quoted), parse("22,redis-server", "22,redis-server"));
         }
+        assert_eq!(parse("\"\"", "''"), parse("", ""));
+    }
+
+    #[test]
+    fn a_bad_rule_is_reported_and_allows_nothing() {
+        let numbers = ["0", "65536", "9-8", "-1", "10.0.0/8", "10.0.0.0/33", "10.0.0.1:80", "10.0.0.x", "80–90"];
+        let words = ["/bin/nc", "80 81", "a b", "*", "port=80", "!80", "“80”", "$PORT", "n\u{fffd}", "all", "db.lan"];
+        for bad in numbers.into_iter().chain(words) {
+            let among_good = format!("22,{bad}");
+            for (name, (scope, complaints)) in
+                [("RSRS_ONLY", parse(bad, "")), ("RSRS_EXCEPT", parse("80", &among_good))]
+            {
+                assert!(matches!(&complaints[..], [only] if only.contains(bad) && only.contains(name)), "{bad}");
+                assert_eq!(scope.allows(Facts::default()), Some(false));
+            }
+        }
+    }
+
+    #[test]
+    fn a_list_of_only_commas_has_no_rules() {
+        let (scope, complaints) = parse(" , ", "");
+        assert_eq!((scope.allows(Facts::default()), complaints.len()), (Some(false), 1));
+        assert_eq!(parse("", ","), parse("", ""));
     }
 }

@@ -6,7 +6,7 @@ use crate::installation::{self, Choice};
 use crate::output::quoted;
 use rustix::fs::{Access, access};
 use rustix::process::{Resource, getrlimit};
-use shared::settings::Settings;
+use shared::settings::{self, Settings};
 use shared::upstream;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -35,7 +35,7 @@ pub fn check_library(report: &mut Report, choice: &Choice) -> Option<PathBuf> {
 }
 
 fn check_log_file(report: &mut Report) -> bool {
-    let Some(file) = std::env::var_os("RSRS_LOG_FILE").filter(|file| !file.is_empty()) else { return true };
+    let Some(file) = settings::path("RSRS_LOG_FILE") else { return true };
     let file = std::path::absolute(&file).unwrap_or(file.into());
     let place = if file.exists() { &file } else { file.parent().unwrap_or(&file) };
     let is_usable = !file.is_dir() && access(place, Access::WRITE_OK).is_ok();
@@ -52,7 +52,7 @@ pub fn check_settings(report: &mut Report) -> Settings {
     let mut is_clean = check_log_file(report);
     for name in names.filter(|name| name.starts_with("RSRS_")) {
         let (_, mut complaints) = Settings::parse(|asked| variable(asked).filter(|_| asked == name));
-        if !SETTINGS.iter().any(|(known, ..)| *known == name) {
+        if complaints.is_empty() && !SETTINGS.iter().any(|(known, ..)| *known == name) {
             complaints.push(format!("{name} is not a setting"));
         }
         if complaints.is_empty() {

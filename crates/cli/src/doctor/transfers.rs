@@ -2,7 +2,6 @@
 
 use super::fabric::Endpoint;
 use super::report::Report;
-use crate::flags::SETTINGS;
 use crate::installation;
 use crate::output::{Context, quoted};
 use shared::settings::Settings;
@@ -21,10 +20,11 @@ impl Trial {
     /// The user's settings are checked apart, so that here only the path can fail.
     fn run(&self, library: &Path) -> Result<String, String> {
         let mut probe = Command::new(std::env::current_exe().context("cannot find the tool's own file")?);
-        SETTINGS.iter().for_each(|(name, ..)| _ = probe.env_remove(name));
+        let settings = std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"RSRS_"));
+        settings.for_each(|(name, _)| _ = probe.env_remove(name));
         probe.args(["probe", self.path, &self.address.to_string()]).stdin(Stdio::null());
         probe.envs([("RSRS_TRANSPORTS", self.path), ("RSRS_CONNECT", self.connect)]);
-        probe.env("RSRS_CONFIG_DIR", "/nonexistent").envs(installation::preloading(library)?);
+        probe.env("RSRS_CONFIG_DIR", "/dev/null").envs(installation::preloading(library)?);
         let output = probe.output().context("cannot start the probe")?;
         let last_line = |bytes| String::from_utf8_lossy(bytes).lines().last().map(str::to_owned);
         match (last_line(&output.stdout), last_line(&output.stderr)) {

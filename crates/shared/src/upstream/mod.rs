@@ -61,7 +61,7 @@ pub fn folder() -> PathBuf {
 pub struct Inspection {
     pub folder: PathBuf,
     pub complaints: Vec<String>,
-    /// `preload_config` has rules.
+    /// `preload_config` leaves out the programs that it does not name.
     pub restricts: bool,
 }
 

@@ -1,6 +1,7 @@
 //! `preload_config`: which sockets of which programs may leave the kernel.
 
 use super::text::Config;
+use crate::settings;
 use libc::c_int;
 use sys::AF_IB;
 
@@ -23,7 +24,7 @@ struct Rule {
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Rules {
-    /// Some line is valid, for whichever program.
+    /// The file has a line, for whichever program, or could not be read.
     pub(super) restricts: bool,
     own: Vec<Rule>,
 }
@@ -31,6 +32,11 @@ pub struct Rules {
 impl Rules {
     pub fn read(config: &mut Config, own_name: &str) -> Self {
         let (mut rules, own_name) = (Self::default(), own_name.to_ascii_uppercase());
+        let earlier_complaints = config.complaints.len();
+        // `/dev/null` is the way to ask for no files at all.
+        if settings::path("RSRS_CONFIG_DIR").is_some_and(|folder| folder != "/dev/null") {
+            config.require_folder();
+        }
         config.each_line("preload_config", |line| {
             let fields: Vec<_> = line.split_whitespace().collect();
             let [program, domain, kind, protocol] = fields[..] else {
@@ -47,6 +53,13 @@ impl Rules {
             }
             Ok(())
         });
+        // The file lists what is allowed, so one that we cannot understand must not count as an empty one.
+        if !rules.restricts
+            && let Some(last) = config.complaints.iter_mut().skip(earlier_complaints).last()
+        {
+            last.push_str("; no program is listed, so connections stay on TCP");
+            rules.restricts = true;
+        }
         rules
     }
 

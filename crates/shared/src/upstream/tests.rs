@@ -41,6 +41,7 @@ fn rules_name_programs_by_prefix_and_datagrams_by_name() {
         sockets.map(|(kind, domain)| rules(text).0.allow(kind, || domain))
     };
     assert_eq!(allowed("# nothing"), [true, true, false]);
+    assert_eq!(allowed("redis inet4 * *"), [false, false, false]);
     assert_eq!(allowed("* * * *"), [true, true, false]);
     assert_eq!(allowed("redis inet * *"), [true, false, false]);
     assert_eq!(allowed("redis * dgram *"), [false, false, true]);

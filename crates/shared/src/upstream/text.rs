@@ -20,12 +20,21 @@ impl Config {
         Self { folder, complaints: Vec::new() }
     }
 
+    /// Reports a folder that is missing or is no folder.
+    pub fn require_folder(&mut self) {
+        if let Err(error) = fs::stat(self.folder.join(".")) {
+            self.complaints.push(format!("ignoring RSRS_CONFIG_DIR={:?}: expected a folder: {error}", self.folder));
+        }
+    }
+
     /// Shows `apply` each line that is more than a comment, and reports those that it refuses.
     pub fn each_line(&mut self, name: &str, mut apply: impl FnMut(&str) -> Result<(), String>) {
         let path = self.folder.join(name);
         let bytes = match read(&path) {
             Ok(bytes) => bytes,
-            Err(Errno::NOENT) => return,
+            // The error of `open` does not tell: a dangling link gives ENOENT, and a full descriptor table
+            // gives EMFILE even where there is no file.
+            Err(_) if matches!(fs::lstat(&path), Err(Errno::NOENT | Errno::NOTDIR)) => return,
             Err(error) => return self.complaints.push(format!("ignoring {}: {error}", path.display())),
         };
         let (text, mut refused) = (String::from_utf8_lossy(&bytes), 0);
