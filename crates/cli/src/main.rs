@@ -14,9 +14,6 @@ mod stat;
 
 use clap::{CommandFactory, Parser};
 
-/// The exit status, or what went wrong.
-type Outcome = Result<i32, String>;
-
 /// Run programs under the rsrs library, and see whether it helps them
 ///
 /// The library moves the busy TCP connections of unmodified programs to shared

@@ -1,7 +1,6 @@
 //! Man pages and shell completions, made from the command line's own description.
 
-use crate::Outcome;
-use crate::output::{self, Context};
+use crate::output::{self, Context, Outcome};
 use clap::Command;
 use clap_mangen::Man;
 use clap_mangen::roff::{Roff, bold, roman};

@@ -4,6 +4,9 @@ use anstyle::{AnsiColor, Style};
 use std::fmt::Display;
 use std::io::Write;
 
+/// The exit status of a command, or what went wrong.
+pub type Outcome = Result<i32, String>;
+
 pub const GOOD: Style = AnsiColor::Green.on_default();
 pub const DOUBTFUL: Style = AnsiColor::Yellow.on_default();
 pub const BAD: Style = AnsiColor::Red.on_default().bold();

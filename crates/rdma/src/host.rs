@@ -1,5 +1,6 @@
 //! The RDMA state of one process. It starts afresh in a forked child, and after a change of user.
 
+use std::net::IpAddr;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
@@ -7,8 +8,8 @@ use std::thread::JoinHandle;
 use once_cell::race::OnceBox;
 
 use super::cm::{Destinations, Quotas};
-use super::service::{Lease, Service};
-use crate::verbs::{self, Library, sysfs};
+use super::service::{self, Lease, Service};
+use crate::verbs::{self, EventChannel, Id, Library, sysfs};
 use runtime::lock::Lock;
 use runtime::log::info;
 use sys::{Errno, Result};
@@ -24,7 +25,7 @@ pub struct Host {
     pub quotas: Lock<Quotas>,
     pub promoted_links: AtomicU64,
     library: Lock<Option<std::result::Result<&'static Library, String>>>,
-    worker: Lock<Worker>,
+    service_thread: Lock<ServiceThread>,
     inherited: AtomicBool,
     /// It serves only the connections that it has.
     retired: AtomicBool,
@@ -32,13 +33,13 @@ pub struct Host {
 }
 
 #[derive(Default)]
-struct Worker {
+struct ServiceThread {
     service: Weak<Service>,
     thread: Option<JoinHandle<()>>,
     finished: bool,
 }
 
-impl Worker {
+impl ServiceThread {
     fn join(&mut self) {
         if let Some(thread) = self.thread.take() {
             let _ = thread.join();
@@ -92,27 +93,27 @@ impl Host {
 
     /// Starts the service thread unless it is running, and keeps it running.
     pub fn lease(&'static self) -> Result<Lease> {
-        let mut worker = self.worker.lock();
-        if worker.finished {
+        let mut service_thread = self.service_thread.lock();
+        if service_thread.finished {
             return Err(Errno::NODEV);
         }
-        if let Some(lease) = worker.service.upgrade().and_then(Service::lease) {
+        if let Some(lease) = service_thread.service.upgrade().and_then(Service::lease) {
             return Ok(lease);
         }
         // The last thread has nothing left but to return.
-        worker.join();
-        let (lease, thread) = Service::start(self)?;
-        (worker.service, worker.thread) = (Arc::downgrade(&lease.service), Some(thread));
+        service_thread.join();
+        let (lease, thread) = service::start(&self.destinations)?;
+        (service_thread.service, service_thread.thread) = (Arc::downgrade(&lease.service), Some(thread));
         Ok(lease)
     }
 
     pub fn finish(&self) {
-        let finished = Worker { finished: true, ..Worker::default() };
-        let mut worker = std::mem::replace(&mut *self.worker.lock(), finished);
-        if let Some(service) = worker.service.upgrade() {
-            service.begin_exit();
+        let finished = ServiceThread { finished: true, ..ServiceThread::default() };
+        let mut service_thread = std::mem::replace(&mut *self.service_thread.lock(), finished);
+        if let Some(service) = service_thread.service.upgrade() {
+            service.registry.begin_exit();
         }
-        worker.join();
+        service_thread.join();
     }
 
     pub fn abandon(&self) {
@@ -129,6 +130,22 @@ pub fn finish() {
 /// Whether there is a device, and libraries to use it with. If not, the reason is logged.
 pub fn has_device() -> bool {
     Host::current().library().is_ok()
+}
+
+/// Whether `local` belongs to an iWARP device, where TCP and RDMA share one port space. The wildcard
+/// address belongs to every device.
+pub fn is_iwarp(local: IpAddr) -> bool {
+    let (local, devices) = (local.to_canonical(), sysfs::iwarp_flags());
+    if local.is_loopback() || !devices.contains(&true) {
+        return false;
+    }
+    let ask_the_manager = || {
+        let library = Host::usable().library()?;
+        library.refresh_devices()?;
+        let id = Id::new(&Arc::new(EventChannel::new(library)?), 0)?;
+        id.bind((local, 0).into()).map(|()| id.is_iwarp())
+    };
+    local.is_unspecified() || ask_the_manager().unwrap_or(false)
 }
 
 /// In a forked child, once the locks that were held across the fork are free again.

@@ -1,18 +1,27 @@
 //! Direct rsockets: streams on RDMA that speak rdma-core's rsocket protocol.
 //!
-//! No call here blocks. From the top: `promotion` puts a stream beside a TCP connection; [`Stream`] and
-//! [`Listener`] are the handles; `connection` gives them TCP's behaviour, together with `cm`, which sets
-//! connections up, and `service`, the background thread; `transport` moves bytes on a queue pair; and
-//! `protocol` decides what may be sent.
+//! No call here blocks. Each module uses only those that follow it:
+//!
+//! - `promotion` puts a stream beside a TCP connection.
+//! - [`Listener`], [`Stream`] and [`Datagrams`] are the application's handles.
+//! - `host` is the state of the process, and starts `service`, the background thread.
+//! - `cm` sets connections up. It enters them into the thread's `registry`, and into a listener's `accept_queue`.
+//! - `connection` gives a stream TCP's behaviour, and asks for the thread's help through the `scheduler`.
+//! - `transport` moves bytes on a queue pair, and `protocol` decides what may be sent.
+//! - [`verbs`] wraps libibverbs and librdmacm.
 
+mod accept_queue;
 mod cm;
 mod connection;
 mod datagram;
 mod host;
 mod listener;
+mod observer;
 mod options;
 pub mod promotion;
 mod protocol;
+mod registry;
+mod scheduler;
 mod service;
 #[cfg(any(test, feature = "sim"))]
 pub mod sim;
@@ -22,12 +31,12 @@ mod tests;
 mod transport;
 pub mod verbs;
 
-pub use cm::is_iwarp;
-pub use connection::{Observer, Probing, Readiness, Status};
+pub use connection::{Readiness, Status};
 pub use datagram::{Arrival, Datagrams, Way};
-pub use host::{finish, forget_after_fork, has_device};
+pub use host::{finish, forget_after_fork, has_device, is_iwarp};
 pub use listener::Listener;
-pub use options::Options;
+pub use observer::Observer;
+pub use options::{Options, Probing};
 #[cfg(feature = "fuzz")]
 pub use protocol::fuzz;
 pub use service::freeze;

@@ -2,8 +2,8 @@
 
 use std::net::SocketAddr;
 use std::ops::RangeInclusive;
+use std::time::Duration;
 
-use super::Probing;
 use super::protocol::{IomapSize, Tie};
 use crate::verbs::Path;
 use shared::upstream::Defaults;
@@ -19,6 +19,14 @@ const RECEIVE_BUFFER: RangeInclusive<u32> = 2..=1 << 28;
 const QUEUE: RangeInclusive<u32> = 16..=65_534;
 /// From the size of an advertisement.
 const INLINE: RangeInclusive<u32> = 16..=65_534;
+
+/// When to send keepalives.
+#[derive(Clone, Copy, Debug)]
+pub struct Probing {
+    pub period: Duration,
+    /// How long an answer may take. An adapter gives up by itself, but Soft-RoCE retries for ever.
+    pub patience: Duration,
+}
 
 /// Sizes are in bytes or entries, as they are to be used. `None` is the default.
 #[derive(Clone, Debug, Default)]

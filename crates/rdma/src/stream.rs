@@ -6,40 +6,63 @@ use std::sync::Arc;
 
 use rustix::event::PollFlags;
 
-use super::connection::{Connection, Health};
+use super::connection::{Connection, Facts, Health};
 use super::host::Host;
+use super::service::{Lease, Service};
 use super::{Observer, Options, Probing, Readiness, Status, cm};
 use crate::verbs::Loan;
 use sys::buffer::{Sink, Source};
-use sys::{Errno, Result};
+use sys::{Errno, Result, clock};
 
 /// A direct rsocket. Every method is thread-safe and none blocks.
 ///
 /// Dropping it closes it: unsent bytes and the disconnect message are finished in the background.
-pub struct Stream(Arc<Connection>);
+pub struct Stream {
+    connection: Arc<Connection>,
+    host: &'static Host,
+    service: Arc<Service>,
+}
 
 impl Stream {
-    pub(super) fn new(connection: Arc<Connection>) -> Self {
-        Self(connection)
+    pub(super) fn new(connection: Arc<Connection>, host: &'static Host, lease: &Lease) -> Self {
+        Self { connection, host, service: lease.service.clone() }
     }
 
     /// Starts a connect, which ends within a deadline. ENODEV means that RDMA is not available.
-    pub fn connect(local: Option<SocketAddr>, remote: SocketAddr, options: &Options) -> Result<Self> {
-        cm::connect(Host::usable(), local, remote, options).map(Self)
+    pub fn connect(local: Option<SocketAddr>, peer: SocketAddr, options: &Options) -> Result<Self> {
+        let (host, remote) = (Host::usable(), cm::unmapped(peer));
+        let source = cm::source_for(remote, local);
+        let limit = host.destinations.lock().time_limit(remote, clock::now())?;
+        // Nobody waits for the link of a promotion, so it can be patient with any host.
+        let limit = if options.tie.is_some() { cm::KNOWN_HOST_LIMIT } else { limit };
+        let library = host.library()?;
+        let lease = host.lease()?;
+        let (local, scheduler) = (local.unwrap_or(cm::wildcard_in_family_of(peer, 0)), lease.service.scheduler());
+        let connection = lease.service.with_manager(library, |manager| {
+            let facts = Facts { local, peer, options: options.clone() };
+            let connection = Connection::new(scheduler, scheduler.new_token(), facts, clock::now() + limit);
+            manager.dial(&connection, source, remote, limit).map(|()| connection)
+        })?;
+        Ok(Self::new(connection, host, &lease))
     }
 
     /// In a forked child the connection is the parent's, and its lock may be held by a thread that is gone.
     fn own(&self) -> Option<&Connection> {
-        (!self.inherited()).then_some(&self.0)
+        (!self.inherited()).then_some(&self.connection)
+    }
+
+    #[cfg(test)]
+    pub(super) fn connection(&self) -> Arc<Connection> {
+        self.connection.clone()
     }
 
     pub fn inherited(&self) -> bool {
-        self.0.service.host.is_inherited()
+        self.host.is_inherited()
     }
 
     /// Only the first observer is kept. It is not told of earlier changes.
     pub fn observe(&self, observer: Arc<dyn Observer>) {
-        self.0.observe(observer);
+        self.connection.observe(observer);
     }
 
     pub fn status(&self) -> Status {
@@ -58,7 +81,11 @@ impl Stream {
 
     /// With an `offset`, the peer may write the buffer there until `unmap` or the close.
     pub fn map(&self, loan: Loan, offset: Option<u64>) -> Result<()> {
-        self.own().ok_or(Errno::OPNOTSUPP)?.map(loan, offset)
+        let connection = self.own().ok_or(Errno::OPNOTSUPP)?;
+        match connection.map(loan, offset) {
+            Err(Errno::NOMEM) if self.service.free_idle_memory() => connection.map(loan, offset),
+            result => result,
+        }
     }
 
     pub fn unmap(&self, address: u64, length: u32) -> Result<()> {
@@ -105,17 +132,17 @@ impl Stream {
     }
 
     pub fn local_address(&self) -> SocketAddr {
-        self.0.facts().local
+        self.connection.facts().local
     }
 
     pub fn peer_address(&self) -> SocketAddr {
-        self.0.facts().peer
+        self.connection.facts().peer
     }
 
     /// The values in effect, once connected.
     pub fn options(&self) -> Options {
-        let options = &self.0.facts().options;
-        Options { route: self.0.route.get().copied().or(options.route), ..*options }
+        let options = &self.connection.facts().options;
+        Options { route: self.connection.route.get().copied().or(options.route), ..*options }
     }
 
     /// A peer whose device leaves a keepalive unanswered ends the stream with ETIMEDOUT.
@@ -151,20 +178,13 @@ impl Stream {
     pub(super) fn release(&self) {
         self.own().inspect(|connection| connection.release(Errno::CONNABORTED));
     }
-
-    /// Closes it so that the peer gets ECONNRESET.
-    pub(super) fn reset(self) {
-        if let Some(connection) = self.own() {
-            connection.close(true);
-        }
-    }
 }
 
 impl Drop for Stream {
     fn drop(&mut self) {
         match self.own() {
             Some(connection) => connection.close(false),
-            None => std::mem::forget(self.0.clone()),
+            None => std::mem::forget((self.connection.clone(), self.service.clone())),
         }
     }
 }

@@ -5,7 +5,7 @@
 #![allow(unsafe_code)]
 
 use crate::lock::{Guard, Lock};
-use crate::reserve;
+use crate::pages;
 use dlmalloc::Dlmalloc;
 use std::alloc::{GlobalAlloc, Layout};
 use std::ptr;
@@ -15,7 +15,7 @@ struct Pages;
 // SAFETY: `alloc` returns fresh zeroed mappings, and `free` unmaps exactly what it is given.
 unsafe impl dlmalloc::Allocator for Pages {
     fn alloc(&self, size: usize) -> (*mut u8, usize, u32) {
-        reserve::heap_pages(size).map_or((ptr::null_mut(), 0, 0), |pages| (pages, size, 0))
+        pages::heap_pages(size).map_or((ptr::null_mut(), 0, 0), |pages| (pages, size, 0))
     }
 
     fn remap(&self, _: *mut u8, _: usize, _: usize, _: bool) -> *mut u8 {
@@ -28,7 +28,7 @@ unsafe impl dlmalloc::Allocator for Pages {
 
     fn free(&self, pages: *mut u8, size: usize) -> bool {
         // SAFETY: dlmalloc gives back only pages from `alloc` that it no longer uses.
-        unsafe { reserve::release_heap_pages(pages, size) }
+        unsafe { pages::release_heap_pages(pages, size) }
     }
 
     fn can_release_part(&self, _: u32) -> bool {
@@ -40,7 +40,7 @@ unsafe impl dlmalloc::Allocator for Pages {
     }
 
     fn page_size(&self) -> usize {
-        reserve::GRAIN
+        pages::GRAIN
     }
 }
 

@@ -10,6 +10,7 @@ pub mod gate;
 pub mod heap;
 pub mod lock;
 pub mod log;
+mod pages;
 pub mod private;
 pub mod reserve;
 pub mod semaphore;

@@ -9,7 +9,8 @@ mod report;
 mod transfers;
 
 use crate::arguments::resolve;
-use crate::{Outcome, installation};
+use crate::installation;
+use crate::output::Outcome;
 use report::Report;
 
 /// Check this host, and move real bytes on each fast path

@@ -1,7 +1,6 @@
 //! An ordinary TCP program that talks to itself, and asks the preloaded library which path carried the bytes.
 
-use crate::Outcome;
-use crate::output::{self, Context};
+use crate::output::{self, Context, Outcome};
 use shared::reason::Reason;
 use std::ffi::{CStr, c_int, c_void};
 use std::io::{self, Read, Write};

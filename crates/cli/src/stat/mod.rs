@@ -10,9 +10,8 @@ mod sockets;
 mod survey;
 mod table;
 
-use crate::Outcome;
 use crate::arguments::seconds;
-use crate::output::{self, Context};
+use crate::output::{self, Context, Outcome};
 use std::io::{IsTerminal, Write};
 use std::time::Duration;
 

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use rustix::process::{Resource, getrlimit};
 
-use crate::service::{Service, Token};
+use crate::scheduler::{Scheduler, Token};
 use crate::verbs::{Block, Extent, Id};
 use runtime::log::debug;
 use sys::Result;
@@ -33,8 +33,9 @@ pub struct Taken {
     device: Option<Token>,
 }
 
-#[derive(Default)]
 pub struct Pool {
+    /// Gives the tokens of the sentinels.
+    scheduler: Arc<Scheduler>,
     devices: Vec<Device>,
     /// Oldest first.
     idle: VecDeque<Idle>,
@@ -42,10 +43,14 @@ pub struct Pool {
 }
 
 impl Pool {
+    pub fn new(scheduler: Arc<Scheduler>) -> Self {
+        Self { scheduler, devices: Vec::new(), idle: VecDeque::new(), taken_bytes: 0 }
+    }
+
     /// `None` if the device's removal cannot be watched, so that nothing may be kept on it.
-    fn device(&mut self, id: &Id, service: &Service) -> Option<&Device> {
+    fn device(&mut self, id: &Id) -> Option<&Device> {
         if !self.devices.iter().any(|device| device.sentinel.shares_device(id)) {
-            let token = service.new_token();
+            let token = self.scheduler.new_token();
             let sentinel = id.sentinel(token).inspect_err(|error| debug!("rdma: memory is not pooled: {error}"));
             let (sentinel, max_queue) = (Arc::new(sentinel.ok()?), id.max_queue().ok()?);
             self.devices.push(Device { token, sentinel, max_queue });
@@ -54,8 +59,8 @@ impl Pool {
     }
 
     /// Of the device that `id` is bound to, which the pool serves from now on.
-    pub fn max_queue(&mut self, id: &Id, service: &Service) -> Result<u32> {
-        self.device(id, service).map_or_else(|| id.max_queue(), |device| Ok(device.max_queue))
+    pub fn max_queue(&mut self, id: &Id) -> Result<u32> {
+        self.device(id).map_or_else(|| id.max_queue(), |device| Ok(device.max_queue))
     }
 
     /// Zeroed memory that no other queue pair reaches.

@@ -1,10 +1,11 @@
 //! What the service thread does for a connection: it finishes what the application leaves behind.
 
 use std::os::fd::BorrowedFd;
-use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use super::{Connection, Inner, Status};
+use super::facts::Facts;
+use super::keepalive::Keepalive;
+use super::state::{State, Status};
 use crate::transport::{Pace, Transport};
 use runtime::log::warn;
 use sys::{Errno, Result, clock};
@@ -43,9 +44,55 @@ pub enum Next {
     Release(Errno),
 }
 
+/// All of a connection that its lock guards.
+pub(super) struct Inner {
+    pub state: State,
+    pub care: Care,
+    pub connect_deadline: Instant,
+    pub keepalive: Option<Keepalive>,
+    closing: Option<Closing>,
+}
+
 impl Inner {
-    pub(super) fn has_backlog(&self) -> bool {
-        self.state.transport.as_ref().is_some_and(Transport::has_backlog)
+    pub fn new(connect_deadline: Instant, keepalive: Option<Keepalive>) -> Self {
+        Self { state: State::new(), care: Care::None, connect_deadline, keepalive, closing: None }
+    }
+
+    pub fn is_closing(&self) -> bool {
+        self.closing.is_some()
+    }
+
+    pub fn begin_closing(&mut self, reset: bool) {
+        self.closing = Some(Closing { reset, undelivered: usize::MAX, last_progress: clock::now() });
+        self.state.pump(Pace::Flush);
+        self.wind_up();
+    }
+
+    pub fn keep_alive(&mut self) {
+        self.keepalive.take_if(|keepalive| !keepalive.send_if_due(&mut self.state));
+    }
+
+    /// `watch` asks for a visit when a descriptor turns readable.
+    pub fn visit(&mut self, facts: &Facts, exiting: bool, watch: impl FnOnce(BorrowedFd) -> Result<()>) -> Next {
+        match self.state.status {
+            Status::Connecting if self.is_closing() => Next::Release(Errno::CONNABORTED),
+            Status::Connecting if clock::now() < self.connect_deadline => Next::At(self.connect_deadline),
+            Status::Connecting => Next::Release(Errno::TIMEDOUT),
+            Status::Failed(error) => Next::Release(error),
+            Status::Connected if self.is_closing() && facts.options.tie.is_some() => {
+                self.finish_closing(facts, LINGER_OF_A_LINK, watch)
+            }
+            Status::Connected if self.is_closing() => {
+                self.finish_closing(facts, if exiting { LINGER_AT_EXIT } else { LINGER }, watch)
+            }
+            Status::Connected => {
+                self.keep_alive();
+                match (self.take_over(watch), &self.keepalive) {
+                    (Next::Never, Some(keepalive)) => Next::At(keepalive.due),
+                    (next, _) => next,
+                }
+            }
+        }
     }
 
     fn wind_up(&mut self) {
@@ -58,56 +105,16 @@ impl Inner {
         self.care = Care::Watching;
         self.state.transport.as_ref().and_then(Transport::channel).map_or(Ok(()), watch)
     }
-}
-
-impl Connection {
-    /// Starts the close, which the service thread finishes. With `reset`, the peer gets ECONNRESET.
-    pub fn close(&self, reset: bool) {
-        let mut inner = self.inner.lock();
-        if inner.closing.is_none() {
-            inner.closing = Some(Closing { reset, undelivered: usize::MAX, last_progress: clock::now() });
-            inner.state.pump(Pace::Flush);
-            inner.wind_up();
-            self.pumped.store(false, Ordering::Relaxed);
-            drop(inner);
-            self.service.request_visit(self.token);
-        }
-    }
-
-    /// `watch` asks for a visit when a descriptor turns readable.
-    pub fn visit(&self, exiting: bool, watch: impl FnOnce(BorrowedFd) -> Result<()>) -> Next {
-        // Neither the lock nor the queue is touched while the application pumps.
-        if self.pumped.swap(false, Ordering::Relaxed) {
-            return Next::Standby;
-        }
-        self.update(|inner| match inner.state.status {
-            Status::Connecting if inner.closing.is_some() => Next::Release(Errno::CONNABORTED),
-            Status::Connecting if clock::now() < inner.connect_deadline => Next::At(inner.connect_deadline),
-            Status::Connecting => Next::Release(Errno::TIMEDOUT),
-            Status::Failed(error) => Next::Release(error),
-            Status::Connected if inner.closing.is_some() && self.facts().options.tie.is_some() => {
-                self.finish_closing(inner, LINGER_OF_A_LINK, watch)
-            }
-            Status::Connected if inner.closing.is_some() => {
-                self.finish_closing(inner, if exiting { LINGER_AT_EXIT } else { LINGER }, watch)
-            }
-            Status::Connected => {
-                inner.keep_alive();
-                let next = take_over(inner, watch);
-                inner.next_or_keepalive(next)
-            }
-        })
-    }
 
     fn finish_closing(
-        &self,
-        inner: &mut Inner,
+        &mut self,
+        facts: &Facts,
         linger: Duration,
         watch: impl FnOnce(BorrowedFd) -> Result<()>,
     ) -> Next {
-        inner.state.arm();
-        inner.wind_up();
-        let (Some(transport), Some(closing)) = (&mut inner.state.transport, &mut inner.closing) else {
+        self.state.arm();
+        self.wind_up();
+        let (Some(transport), Some(closing)) = (&mut self.state.transport, &mut self.closing) else {
             return Next::Release(Errno::CONNABORTED);
         };
         if transport.is_finished() {
@@ -123,26 +130,26 @@ impl Connection {
         if now >= deadline && is_muted {
             transport.speak_first();
             closing.last_progress = now;
-            return self.finish_closing(inner, linger, watch);
+            return self.finish_closing(facts, linger, watch);
         }
         if now >= deadline {
             if !transport.awaits_only_teardown() {
-                warn!("rdma: {} took nothing for {linger:?} after the close; giving up", self.facts().peer);
+                warn!("rdma: {} took nothing for {linger:?} after the close; giving up", facts.peer);
             }
             return Next::Release(Errno::TIMEDOUT);
         }
-        if inner.watch(watch).is_ok() { Next::At(deadline) } else { Next::Standby }
+        if self.watch(watch).is_ok() { Next::At(deadline) } else { Next::Standby }
     }
-}
 
-fn take_over(inner: &mut Inner, watch: impl FnOnce(BorrowedFd) -> Result<()>) -> Next {
-    if inner.has_backlog() {
-        inner.state.arm();
+    fn take_over(&mut self, watch: impl FnOnce(BorrowedFd) -> Result<()>) -> Next {
+        if self.state.has_backlog() {
+            self.state.arm();
+        }
+        if !self.state.has_backlog() {
+            self.care = Care::None;
+            return Next::Never;
+        }
+        // If the kernel has no memory for the watch, looking again is all that is left.
+        if self.watch(watch).is_ok() { Next::Never } else { Next::Standby }
     }
-    if !inner.has_backlog() {
-        inner.care = Care::None;
-        return Next::Never;
-    }
-    // If the kernel has no memory for the watch, looking again is all that is left.
-    if inner.watch(watch).is_ok() { Next::Never } else { Next::Standby }
 }

@@ -1,7 +1,6 @@
 //! Direct placement on a connection.
 
-use super::{Connection, State};
-use crate::protocol::Ending;
+use super::Connection;
 use crate::transport::{Pace, Transport};
 use crate::verbs::Loan;
 use sys::buffer::Source;
@@ -9,8 +8,7 @@ use sys::{Errno, Result};
 
 impl Connection {
     pub fn map(&self, loan: Loan, offset: Option<u64>) -> Result<()> {
-        let map = || self.with_transport(|transport| transport.map(loan, offset));
-        map().or_else(|error| if error == Errno::NOMEM && self.service.free_idle_memory() { map() } else { Err(error) })
+        self.with_transport(|transport| transport.map(loan, offset))
     }
 
     pub fn unmap(&self, address: u64, length: u32) -> Result<()> {
@@ -28,28 +26,5 @@ impl Connection {
 
     pub fn place(&self, source: &mut Source, offset: u64) -> Result<usize> {
         self.call(|state| state.place(source, offset)).unwrap_or_else(|| Err(self.error_at_exit()))
-    }
-}
-
-impl State {
-    fn place(&mut self, source: &mut Source, offset: u64) -> Result<usize> {
-        self.places = true;
-        self.pump(Pace::Flush);
-        if self.is_placing_over() {
-            return Err(self.error.take().unwrap_or(Errno::PIPE));
-        }
-        let result = self.transport.as_mut().ok_or(Errno::NOTCONN)?.place(source, offset);
-        self.awaits_room |= source.remaining() > 0;
-        self.settle();
-        result
-    }
-
-    fn is_placing_over(&self) -> bool {
-        let is_gone = self.transport.as_ref().is_some_and(Transport::has_failed);
-        is_gone || self.output_ended() || self.peer_ending() == Ending::Disconnected
-    }
-
-    pub(super) fn is_ready_to_place(&self) -> bool {
-        self.places && (self.is_placing_over() || self.transport.as_ref().is_some_and(Transport::can_place))
     }
 }

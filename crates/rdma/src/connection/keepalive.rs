@@ -1,21 +1,15 @@
 //! Keepalives: empty writes that only the peer's device answers.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use super::{Connection, Inner, Next};
+use super::state::State;
+use crate::Probing;
 use crate::transport::Pace;
 use sys::clock;
 
-#[derive(Clone, Copy, Debug)]
-pub struct Probing {
-    pub period: Duration,
-    /// How long an answer may take. An adapter gives up by itself, but Soft-RoCE retries for ever.
-    pub patience: Duration,
-}
-
 pub(super) struct Keepalive {
     probing: Probing,
-    due: Instant,
+    pub due: Instant,
     /// When the last keepalive was sent.
     asked: Option<Instant>,
 }
@@ -24,41 +18,26 @@ impl Keepalive {
     pub fn new(probing: Probing) -> Self {
         Self { probing, due: clock::now() + probing.period, asked: None }
     }
-}
 
-impl Connection {
-    pub fn set_keepalive(&self, probing: Option<Probing>) {
-        self.inner.lock().keepalive = probing.map(Keepalive::new);
-        self.service.request_visit(self.token);
-    }
-}
-
-impl Inner {
     /// Sends a keepalive if one is due. If it fails, that wakes a sleeper like any other completion.
-    pub(super) fn keep_alive(&mut self) {
-        let Some(keepalive) = self.keepalive.as_mut().filter(|keepalive| keepalive.due <= clock::now()) else { return };
+    /// Returns false once the stream has ended and needs no more.
+    pub fn send_if_due(&mut self, state: &mut State) -> bool {
         let now = clock::now();
-        self.state.pump(Pace::Flush);
-        let Some(transport) = self.state.transport.as_mut().filter(|transport| transport.is_open()) else {
-            self.keepalive = None;
-            return;
-        };
-        let asked = keepalive.asked.filter(|_| transport.is_unanswered()).unwrap_or_else(|| {
+        if now < self.due {
+            return true;
+        }
+        state.pump(Pace::Flush);
+        let Some(transport) = state.transport.as_mut().filter(|transport| transport.is_open()) else { return false };
+        let asked = self.asked.filter(|_| transport.is_unanswered()).unwrap_or_else(|| {
             transport.send_keepalive();
             now
         });
-        let deadline = asked + keepalive.probing.patience;
-        (keepalive.asked, keepalive.due) = (Some(asked), deadline.min(now + keepalive.probing.period));
+        let deadline = asked + self.probing.patience;
+        (self.asked, self.due) = (Some(asked), deadline.min(now + self.probing.period));
         if now >= deadline {
             transport.time_out();
         }
-        self.state.settle();
-    }
-
-    pub(super) fn next_or_keepalive(&self, next: Next) -> Next {
-        match (next, &self.keepalive) {
-            (Next::Never, Some(keepalive)) => Next::At(keepalive.due),
-            (next, _) => next,
-        }
+        state.settle();
+        true
     }
 }

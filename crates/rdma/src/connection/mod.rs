@@ -1,77 +1,38 @@
 //! One connection, shared by the application's threads and the service thread.
 
 mod care;
+mod facts;
 mod iomap;
 mod keepalive;
 mod link;
 mod state;
 
 use std::net::{Shutdown, SocketAddr};
-use std::os::fd::{AsRawFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 pub use care::Next;
-use care::{Care, Closing};
+use care::{Care, Inner};
+pub use facts::Facts;
 use keepalive::Keepalive;
-pub use keepalive::Probing;
 pub use link::Health;
 use once_cell::race::OnceBox;
 use rustix::event::PollFlags;
 use state::State;
+pub use state::{Readiness, Status};
 
-use super::Options;
-use super::service::{Service, Token};
+use super::scheduler::{Scheduler, Token};
 use super::transport::{Pace, Transport};
+use super::{Observer, Probing};
 use crate::verbs::Path;
 use runtime::lock::Lock;
 use sys::buffer::{Sink, Source};
 use sys::{Errno, Result};
 
-pub trait Observer: Send + Sync {
-    /// Completions or connection events were handled, or a shutdown changed the state. It is called by
-    /// the thread that did the work, after the state was recorded and with no lock of this module held.
-    fn changed(&self);
-
-    /// The connection manager has ended the connection. It is called like `changed`.
-    fn lost(&self) {}
-
-    /// Whether a listener's connect requests will be accepted by anybody.
-    fn is_welcoming(&self) -> bool {
-        true
-    }
-}
-
-/// The outcome of the connect, whatever happened later.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Status {
-    Connecting,
-    Connected,
-    Failed(Errno),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Readiness {
-    /// IN, OUT, RDHUP, HUP and ERR as Linux TCP reports them. Empty while connecting.
-    /// Once bytes have been placed, WRBAND tells that more can be.
-    pub events: PollFlags,
-    /// Grows with each arrival of data, end of file or an error.
-    pub input_edge: u64,
-    /// Grows when the stream turns writable after the connect or after a short send.
-    pub output_edge: u64,
-}
-
-/// What a connection can tell about itself, even in a forked child.
-#[derive(Clone)]
-pub struct Facts {
-    pub local: SocketAddr,
-    pub peer: SocketAddr,
-    pub options: Options,
-}
-
 pub struct Connection {
-    pub service: Arc<Service>,
+    scheduler: Arc<Scheduler>,
     pub token: Token,
     requested: Facts,
     established: OnceBox<Facts>,
@@ -82,32 +43,18 @@ pub struct Connection {
     inner: Lock<Inner>,
 }
 
-struct Inner {
-    state: State,
-    care: Care,
-    connect_deadline: Instant,
-    closing: Option<Closing>,
-    keepalive: Option<Keepalive>,
-}
-
 impl Connection {
-    pub fn new(service: &Arc<Service>, token: Token, requested: Facts, connect_deadline: Instant) -> Arc<Self> {
+    pub fn new(scheduler: &Arc<Scheduler>, token: Token, requested: Facts, connect_deadline: Instant) -> Arc<Self> {
         let keepalive = requested.options.keepalive.map(Keepalive::new);
         Arc::new(Self {
-            service: service.clone(),
+            scheduler: scheduler.clone(),
             token,
             requested,
             established: OnceBox::new(),
             route: OnceBox::new(),
             observer: OnceBox::new(),
             pumped: AtomicBool::new(false),
-            inner: Lock::new(Inner {
-                state: State::new(),
-                care: Care::None,
-                connect_deadline,
-                closing: None,
-                keepalive,
-            }),
+            inner: Lock::new(Inner::new(connect_deadline, keepalive)),
         })
     }
 
@@ -123,7 +70,7 @@ impl Connection {
     fn update<R>(&self, change: impl FnOnce(&mut Inner) -> R) -> R {
         let mut inner = self.inner.lock();
         let result = change(&mut inner);
-        let changed = std::mem::take(&mut inner.state.changed) && inner.closing.is_none();
+        let changed = std::mem::take(&mut inner.state.changed) && !inner.is_closing();
         drop(inner);
         if changed && let Some(observer) = self.observer.get() {
             observer.changed();
@@ -136,16 +83,16 @@ impl Connection {
     /// `None` means that the process is exiting and has closed the connection under the caller.
     fn call<R>(&self, call: impl FnOnce(&mut State) -> R) -> Option<R> {
         self.update(|inner| {
-            if inner.closing.is_some() {
+            if inner.is_closing() {
                 return None;
             }
             let result = call(&mut inner.state);
-            if inner.has_backlog() {
+            if inner.state.has_backlog() {
                 // The service thread stays away while the application keeps calling.
                 inner.keep_alive();
                 self.pumped.store(true, Ordering::Relaxed);
                 if std::mem::replace(&mut inner.care, Care::Standby) != Care::Standby {
-                    self.service.request_visit(self.token);
+                    self.scheduler.request_visit(self.token);
                 }
             }
             Some(result)
@@ -154,7 +101,7 @@ impl Connection {
 
     /// Other threads see the connection stand still, as they would if the exit had already ended them.
     fn error_at_exit(&self) -> Errno {
-        if self.service.is_exiting_thread() { Errno::CONNABORTED } else { Errno::AGAIN }
+        if self.scheduler.is_exiting_thread() { Errno::CONNABORTED } else { Errno::AGAIN }
     }
 
     pub fn send(&self, source: &mut Source) -> Result<usize> {
@@ -171,7 +118,7 @@ impl Connection {
             state.readiness()
         });
         polled.unwrap_or_else(|| {
-            let events = if self.service.is_exiting_thread() { PollFlags::ERR } else { PollFlags::empty() };
+            let events = if self.scheduler.is_exiting_thread() { PollFlags::ERR } else { PollFlags::empty() };
             Readiness { events, ..self.inner.lock().state.readiness() }
         })
     }
@@ -210,7 +157,7 @@ impl Connection {
 
     pub fn wake_fd(&self) -> Option<RawFd> {
         let inner = self.inner.lock();
-        let transport = inner.state.transport.as_ref().filter(|_| inner.closing.is_none())?;
+        let transport = inner.state.transport.as_ref().filter(|_| !inner.is_closing())?;
         transport.channel().map(|channel| channel.as_raw_fd())
     }
 
@@ -220,7 +167,7 @@ impl Connection {
 
     pub fn fail_to_connect(&self, error: Errno) {
         self.update(|inner| inner.state.fail_to_connect(error));
-        self.service.request_visit(self.token);
+        self.scheduler.request_visit(self.token);
     }
 
     pub fn establish(&self, mut transport: Transport, local: SocketAddr, peer: SocketAddr) {
@@ -231,10 +178,10 @@ impl Connection {
         let _ = self.established.set(Box::new(Facts { local, peer, options }));
         let needs_care = self.update(|inner| {
             inner.state.establish(transport);
-            inner.keepalive.is_some() || inner.has_backlog()
+            inner.keepalive.is_some() || inner.state.has_backlog()
         });
         if needs_care {
-            self.service.request_visit(self.token);
+            self.scheduler.request_visit(self.token);
         }
     }
 
@@ -242,6 +189,31 @@ impl Connection {
     pub fn lose_peer(&self) {
         self.update(|inner| inner.state.lose_peer("the peer disconnected"));
         self.observer.get().inspect(|observer| observer.lost());
+    }
+
+    pub fn set_keepalive(&self, probing: Option<Probing>) {
+        self.inner.lock().keepalive = probing.map(Keepalive::new);
+        self.scheduler.request_visit(self.token);
+    }
+
+    /// Starts the close, which the service thread finishes. With `reset`, the peer gets ECONNRESET.
+    pub fn close(&self, reset: bool) {
+        let mut inner = self.inner.lock();
+        if !inner.is_closing() {
+            inner.begin_closing(reset);
+            self.pumped.store(false, Ordering::Relaxed);
+            drop(inner);
+            self.scheduler.request_visit(self.token);
+        }
+    }
+
+    /// Called by the service thread. `watch` asks for another visit when a descriptor turns readable.
+    pub fn visit(&self, exiting: bool, watch: impl FnOnce(BorrowedFd) -> Result<()>) -> Next {
+        // Neither the lock nor the queue is touched while the application pumps.
+        if self.pumped.swap(false, Ordering::Relaxed) {
+            return Next::Standby;
+        }
+        self.update(|inner| inner.visit(self.facts(), exiting, watch))
     }
 
     /// Gives up the device. A connect that is still under way fails with `error`.

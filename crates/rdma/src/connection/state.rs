@@ -4,11 +4,29 @@ use std::net::Shutdown;
 
 use rustix::event::PollFlags;
 
-use super::{Readiness, Status};
 use crate::protocol::Ending;
 use crate::transport::{Pace, Transport};
 use sys::buffer::{Sink, Source};
 use sys::{Errno, Result};
+
+/// The outcome of the connect, whatever happened later.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Status {
+    Connecting,
+    Connected,
+    Failed(Errno),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Readiness {
+    /// IN, OUT, RDHUP, HUP and ERR as Linux TCP reports them. Empty while connecting.
+    /// Once bytes have been placed, WRBAND tells that more can be.
+    pub events: PollFlags,
+    /// Grows with each arrival of data, end of file or an error.
+    pub input_edge: u64,
+    /// Grows when the stream turns writable after the connect or after a short send.
+    pub output_edge: u64,
+}
 
 pub struct State {
     pub status: Status,
@@ -21,9 +39,9 @@ pub struct State {
     /// Both directions were cut short, as by TCP's RST.
     reset: bool,
     /// A send was short, so becoming writable is an edge.
-    pub(super) awaits_room: bool,
+    awaits_room: bool,
     /// The application uses direct placement.
-    pub(super) places: bool,
+    places: bool,
     input_edge: u64,
     output_edge: u64,
 }
@@ -118,7 +136,7 @@ impl State {
         self.output_edge += 1;
     }
 
-    pub(super) fn peer_ending(&self) -> Ending {
+    fn peer_ending(&self) -> Ending {
         self.transport.as_ref().map_or(Ending::Open, |transport| transport.protocol().peer_ending())
     }
 
@@ -126,7 +144,7 @@ impl State {
         self.read_shut || self.reset || self.peer_ending() != Ending::Open
     }
 
-    pub(super) fn output_ended(&self) -> bool {
+    fn output_ended(&self) -> bool {
         self.write_shut || self.reset
     }
 
@@ -200,5 +218,30 @@ impl State {
         self.announce_both_ways();
         self.settle();
         if was_closed { Err(Errno::NOTCONN) } else { Ok(()) }
+    }
+
+    pub fn place(&mut self, source: &mut Source, offset: u64) -> Result<usize> {
+        self.places = true;
+        self.pump(Pace::Flush);
+        if self.is_placing_over() {
+            return Err(self.error.take().unwrap_or(Errno::PIPE));
+        }
+        let result = self.transport.as_mut().ok_or(Errno::NOTCONN)?.place(source, offset);
+        self.awaits_room |= source.remaining() > 0;
+        self.settle();
+        result
+    }
+
+    fn is_placing_over(&self) -> bool {
+        let is_gone = self.transport.as_ref().is_some_and(Transport::has_failed);
+        is_gone || self.output_ended() || self.peer_ending() == Ending::Disconnected
+    }
+
+    fn is_ready_to_place(&self) -> bool {
+        self.places && (self.is_placing_over() || self.transport.as_ref().is_some_and(Transport::can_place))
+    }
+
+    pub fn has_backlog(&self) -> bool {
+        self.transport.as_ref().is_some_and(Transport::has_backlog)
     }
 }

@@ -10,7 +10,7 @@ use rustix::event::{PollFlags, Timespec};
 use rustix::net::{self, RecvFlags, SendFlags};
 
 use super::fabric::Fabric;
-use super::{Arrival, Way, port};
+use super::port;
 use crate::cm::{in_family_of, unmapped, wildcard_in_family_of};
 use crate::protocol::datagram::{PACKET_SIZE, UdpHeader, decode_source, encode_source, max_payload};
 use crate::verbs::Uninherited;
@@ -18,6 +18,21 @@ use crate::{Options, Readiness};
 use sys::buffer::{Sink, Source};
 use sys::memory::Span;
 use sys::{Errno, Fd, Result, kernel};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Way {
+    Udp,
+    Rdma,
+}
+
+#[derive(Clone, Copy)]
+pub struct Arrival {
+    /// `None` after a shutdown, when there is no datagram.
+    pub source: Option<SocketAddr>,
+    pub way: Way,
+    /// Of the whole datagram, however much of it was taken.
+    pub length: usize,
+}
 
 /// While RDMA keeps a socket busy, one call in this many looks at UDP.
 const UDP_INTERVAL: u8 = 16;

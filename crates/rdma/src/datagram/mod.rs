@@ -10,27 +10,13 @@ use std::os::fd::RawFd;
 use std::sync::Arc;
 
 use exchange::Exchange;
+pub use exchange::{Arrival, Way};
 
 use super::host::Host;
 use super::{Observer, Options, Readiness};
 use runtime::lock::Lock;
 use sys::buffer::{Sink, Source};
 use sys::{Errno, Fd, Result};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Way {
-    Udp,
-    Rdma,
-}
-
-#[derive(Clone, Copy)]
-pub struct Arrival {
-    /// `None` after a shutdown, when there is no datagram.
-    pub source: Option<SocketAddr>,
-    pub way: Way,
-    /// Of the whole datagram, however much of it was taken.
-    pub length: usize,
-}
 
 /// Every method is thread-safe. In a forked child each fails with EOPNOTSUPP.
 pub struct Datagrams {

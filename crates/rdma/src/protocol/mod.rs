@@ -14,6 +14,8 @@ mod sender;
 #[cfg(test)]
 mod tests;
 mod tie;
+mod transmit;
+mod violation;
 
 use std::ops::Range;
 
@@ -21,79 +23,13 @@ pub use buffer::{Buffer, ByteOrder, SLOT_LENGTH_OFFSET, SLOT_SIZE};
 pub use hello::{HELLO_SIZE, Hello, IOMAP_ENTRY_SIZE, IomapSize, Table};
 pub use iomap::{Iomap, IomapEntry};
 pub use message::{Message, Mode};
+pub use receiver::Local;
 use receiver::Receiver;
 use sender::Sender;
+pub use sender::SlotTable;
 pub use tie::Tie;
-
-/// Something that no correct peer sends. It fails the one connection.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Violation {
-    ShortHello,
-    UnknownVersion,
-    NoCredits,
-    BadTable,
-    BadBuffer,
-    TooManyBuffers,
-    BadDataLength,
-    CreditsExceeded,
-    WindowShrank,
-    BadIomapIndex,
-    ReservedMessage,
-    /// A receive completed without a message word.
-    MissingMessage,
-}
-
-/// Our slot table, which the peer may write at any moment.
-pub trait SlotTable {
-    /// Copies a slot and empties it. `None` if it was empty.
-    fn take(&mut self, index: u32) -> Option<[u8; SLOT_SIZE]>;
-}
-
-/// What this end offers: at least one credit, two slots and two bytes of ring.
-#[derive(Clone, Copy, Debug)]
-pub struct Local {
-    pub credits: u16,
-    pub table: Table,
-    pub ring: Buffer,
-}
-
-impl Local {
-    pub fn hello(&self) -> Hello {
-        Hello { credits: self.credits, table: self.table, first_buffer: self.halves()[0], notices_reset: true }
-    }
-
-    fn halves(&self) -> [Buffer; 2] {
-        self.ring.split_at(self.ring.length / 2).into()
-    }
-}
-
-/// A message to send, with the bytes that must reach the peer's memory before it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Transmit {
-    pub message: Message,
-    pub payload: Payload,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Payload {
-    None,
-    /// The next `target.length` bytes of the stream.
-    Data {
-        target: Buffer,
-    },
-    /// `bytes` is always the same for a given half of the ring.
-    Advertisement {
-        half: usize,
-        bytes: [u8; SLOT_SIZE],
-        target: Buffer,
-    },
-    /// Unless `is_announced`, the bytes go without their message.
-    IomapEntry {
-        bytes: [u8; IOMAP_ENTRY_SIZE],
-        target: Buffer,
-        is_announced: bool,
-    },
-}
+pub use transmit::{Payload, Transmit};
+pub use violation::Violation;
 
 /// How far one end has gone in ending the connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -2,7 +2,25 @@
 
 use std::ops::Range;
 
-use super::{Buffer, Local, Message, Payload, Table, Transmit, Violation};
+use super::{Buffer, Hello, Message, Payload, Table, Transmit, Violation};
+
+/// What this end offers: at least one credit, two slots and two bytes of ring.
+#[derive(Clone, Copy, Debug)]
+pub struct Local {
+    pub credits: u16,
+    pub table: Table,
+    pub ring: Buffer,
+}
+
+impl Local {
+    pub fn hello(&self) -> Hello {
+        Hello { credits: self.credits, table: self.table, first_buffer: self.halves()[0], notices_reset: true }
+    }
+
+    fn halves(&self) -> [Buffer; 2] {
+        self.ring.split_at(self.ring.length / 2).into()
+    }
+}
 
 pub struct Receiver {
     halves: [Buffer; 2],

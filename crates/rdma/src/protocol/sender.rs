@@ -3,7 +3,13 @@
 use std::collections::VecDeque;
 
 use super::message::MAX_DATA;
-use super::{Buffer, Hello, Mode, SlotTable, Table, Violation};
+use super::{Buffer, Hello, Mode, SLOT_SIZE, Table, Violation};
+
+/// Our slot table, which the peer may write at any moment.
+pub trait SlotTable {
+    /// Copies a slot and empties it. `None` if it was empty.
+    fn take(&mut self, index: u32) -> Option<[u8; SLOT_SIZE]>;
+}
 
 /// Enough for the updates, shutdown and disconnect that can be under way at once.
 const SEND_MODE_RESERVE: u16 = 6;

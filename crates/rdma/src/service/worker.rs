@@ -4,15 +4,18 @@ use std::collections::BTreeMap;
 use std::mem::MaybeUninit;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use rustix::event::{Timespec, epoll};
 
-use super::{AT_WORK, MANAGER, Service, Token, WAKE};
-use crate::Stream;
-use crate::cm::{Manager, Outcome};
+use super::{AT_WORK, Lease, Service};
+use crate::cm::{Destinations, Manager, Outcome};
 use crate::connection::{Connection, Next};
-use sys::{Errno, clock};
+use crate::scheduler::{MANAGER, Token, WAKE};
+use runtime::lock::Lock;
+use runtime::signal;
+use sys::{Errno, Result, clock};
 
 /// How long an application may be silent before its backlog is taken over. The pause doubles, up to the
 /// longer one, while the application keeps pumping.
@@ -26,20 +29,24 @@ struct Timer {
     standby: Duration,
 }
 
-pub struct Worker {
+struct Worker {
     service: Arc<Service>,
     timers: BTreeMap<Token, Timer>,
     /// When the oldest pooled memory is to be freed.
     expiry: Option<Instant>,
 }
 
-impl Worker {
-    pub fn new(service: Arc<Service>) -> Self {
-        Self { service, timers: BTreeMap::new(), expiry: None }
-    }
+/// Starts a service thread. It runs at least until the lease is dropped.
+pub fn start(destinations: &'static Lock<Destinations>) -> Result<(Lease, JoinHandle<()>)> {
+    let service = Arc::new(Service::new(destinations)?);
+    let worker = Worker { service: service.clone(), timers: BTreeMap::new(), expiry: None };
+    let thread = signal::with_all_blocked(|| thread::Builder::new().name("rsrs-rdma".into()).spawn(|| worker.run()));
+    Ok((Lease { service }, thread.map_err(|_| Errno::NOMEM)?))
+}
 
-    pub fn run(mut self) {
-        while !self.stop_if_idle() {
+impl Worker {
+    fn run(mut self) {
+        while !self.service.registry.stop_if_idle(self.expiry.is_some()) {
             let mut due = self.wait();
             let _at_work = AT_WORK.lock();
             // First, so that an answer that has arrived beats its deadline.
@@ -49,7 +56,7 @@ impl Worker {
             }
             let now = clock::now();
             due.extend(self.timers.iter().filter(|(_, timer)| timer.due <= now).map(|(&token, _)| token));
-            due.append(&mut self.service.agenda.lock().visits);
+            self.service.scheduler().take_requests(&mut due);
             due.sort_unstable();
             due.dedup();
             due.into_iter().for_each(|token| self.visit(token));
@@ -60,13 +67,6 @@ impl Worker {
         let _at_work = AT_WORK.lock();
         let manager = self.service.manager.lock().take();
         drop(manager);
-    }
-
-    fn stop_if_idle(&self) -> bool {
-        let mut agenda = self.service.agenda.lock();
-        let is_wanted = (agenda.leases != 0 || self.expiry.is_some()) && agenda.exiting_thread.is_none();
-        agenda.stopped = agenda.connections.is_empty() && !is_wanted;
-        agenda.stopped
     }
 
     fn expire_pool(&mut self) {
@@ -82,17 +82,14 @@ impl Worker {
         };
         let ready: Vec<_> = events.iter().map(|event| event.data.u64() as Token).collect();
         if ready.contains(&WAKE) {
-            let _ = rustix::io::read(&self.service.wake, &mut [0; 8]);
+            self.service.scheduler().clear_wake();
         }
         ready
     }
 
     fn visit(&mut self, token: Token) {
         let last_standby = self.timers.remove(&token).map_or(Duration::ZERO, |timer| timer.standby);
-        let agenda = self.service.agenda.lock();
-        let Some(connection) = agenda.connections.get(&token).cloned() else { return };
-        let exiting = agenda.exiting_thread.is_some();
-        drop(agenda);
+        let Some((connection, exiting)) = self.service.registry.get(token) else { return };
         let timer = match connection.visit(exiting, |channel| self.service.watch(channel, token)) {
             Next::Never => return,
             Next::Release(error) => return self.release(&connection, error),
@@ -108,19 +105,19 @@ impl Worker {
     fn release(&mut self, connection: &Connection, error: Errno) {
         let dialled = self.service.manager.lock().as_ref().and_then(|manager| manager.dialled(connection.token));
         if let Some(remote) = dialled {
-            self.service.host.destinations.lock().record_failure(remote, error, clock::now());
+            self.service.destinations.lock().record_failure(remote, error, clock::now());
         }
         connection.release(error);
         self.service.forget_id(connection.token);
         self.expire_pool();
         self.timers.remove(&connection.token);
-        let _dropped_unlocked = self.service.agenda.lock().connections.remove(&connection.token);
+        self.service.registry.remove(connection.token);
     }
 
     /// Outcomes are applied with the manager unlocked, because they call observers.
     fn handle_connection_events(&mut self) {
         for _ in 0..EVENTS_PER_PASS {
-            let outcome = self.service.manager.lock().as_mut().and_then(|manager| manager.handle_event(&self.service));
+            let outcome = self.service.manager.lock().as_mut().and_then(Manager::handle_event);
             match outcome {
                 None => return,
                 Some(Outcome::Nothing) => {}
@@ -131,14 +128,14 @@ impl Worker {
                         connection.lose_peer();
                     }
                     if let Some((queue, place)) = listener {
-                        queue.push(Stream::new(connection), place);
+                        queue.push(connection, place);
                     }
                 }
                 Some(Outcome::Failed(connection, error)) => self.release(&connection, error),
                 Some(Outcome::Lost(connection)) => {
                     connection.lose_peer();
                     // One that is closing may have waited for just this.
-                    self.service.request_visit(connection.token);
+                    self.service.scheduler().request_visit(connection.token);
                 }
                 Some(Outcome::DeviceRemoved(connection)) => {
                     if let Some(connection) = connection {

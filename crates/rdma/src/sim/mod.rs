@@ -69,24 +69,28 @@ impl Setup {
             let end = if side == ACCEPTING_SIDE { end.accepting() } else { end };
             self.establish(side, Transport::new(end, peer, self.answers_reads))
         });
-        let fabric = Fabric { wire, connections: [&a, &b].map(Arc::downgrade) };
+        let fabric = Fabric { wire, connections: [&a.1, &b.1].map(Arc::downgrade) };
         for side in 0..2 {
             let peer = fabric.connections[1 - side].clone();
             fabric.at(side, Point::Destroy, move || report_disconnect(&peer));
         }
-        (Stream::new(a), Stream::new(b), fabric)
+        (a.0, b.0, fabric)
     }
 
-    fn establish(&self, side: usize, transport: Transport) -> Arc<Connection> {
+    fn establish(&self, side: usize, transport: Transport) -> (Stream, Arc<Connection>) {
         let [local, peer] = [side, 1 - side].map(|side| SocketAddr::from(([192, 0, 2, side as u8 + 1], 7471)));
         let (lease, facts) = (self.hosts[side].lease().unwrap(), Facts { local, peer, options: self.options.clone() });
-        let connection =
-            Connection::new(&lease.service, lease.service.new_token(), facts, clock::now() + Duration::from_secs(60));
+        let connection = Connection::new(
+            lease.service.scheduler(),
+            lease.service.scheduler().new_token(),
+            facts,
+            clock::now() + Duration::from_secs(60),
+        );
         // As with a real handshake, the visit that follows adoption finds it still connecting.
-        lease.service.adopt(&connection).unwrap();
+        lease.service.registry.adopt(&connection).unwrap();
         lease.service.await_visits();
         connection.establish(transport, local, peer);
-        connection
+        (Stream::new(connection.clone(), self.hosts[side], &lease), connection)
     }
 }
 

@@ -1,7 +1,7 @@
 //! Close, exit and fork.
 
 use super::*;
-use crate::listener::AcceptQueue;
+use crate::accept_queue::AcceptQueue;
 
 #[test]
 fn close_delivers_the_backlog_and_then_frees_everything() {
@@ -150,10 +150,10 @@ fn the_backlog_is_bounded_and_closing_the_listener_resets_it() {
     let [first, second] = [(); 2].map(|()| queue.reserve().unwrap());
     assert!(queue.reserve().is_none());
     let [(a, early, _), (b, late, _)] = [(); 2].map(|()| connect());
-    queue.push(a, first);
+    queue.push(a.connection(), first);
     assert!(arrival.rang());
     queue.close();
-    queue.push(b, second);
+    queue.push(b.connection(), second);
     for client in [early, late] {
         assert_eq!(Bell::on(&client).drain(&client, 1), (0, Err(Errno::CONNRESET)));
     }

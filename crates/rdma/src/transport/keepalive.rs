@@ -1,14 +1,6 @@
 //! Tells whether the peer's device still answers.
 
-use super::{Phase, Transport};
-
-#[derive(Clone, Copy)]
-pub struct Question {
-    /// The id of the request that asks.
-    pub id: u64,
-    /// The id of the last request that had completed by then.
-    last_answer: u64,
-}
+use super::{Phase, Question, Transport};
 
 impl Transport {
     pub fn is_open(&self) -> bool {

@@ -1,5 +1,6 @@
 //! Moves a stream's bytes: joins the protocol to a queue pair. One thread at a time uses it.
 
+mod closing;
 mod endpoint;
 mod keepalive;
 mod memory;
@@ -9,16 +10,16 @@ mod receipt;
 mod salvage;
 mod send_queue;
 
+use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::os::fd::BorrowedFd;
 
 pub use endpoint::Endpoint;
-use placement::Mappings;
 pub use queue_pair::QueuePair;
 use receipt::Receipt;
 
 use super::options::Sizes;
-use super::protocol::{Ending, Hello, IOMAP_ENTRY_SIZE, Message, Protocol};
+use super::protocol::{Buffer, Ending, Hello, IOMAP_ENTRY_SIZE, Message, Protocol};
 use crate::verbs::{BATCH, Completion};
 use runtime::log::debug;
 use sys::buffer::{Sink, Source};
@@ -47,6 +48,24 @@ enum Phase {
     Failed,
 }
 
+/// The last keepalive that was sent.
+#[derive(Clone, Copy)]
+struct Question {
+    /// The id of the request that asks.
+    id: u64,
+    /// The id of the last request that had completed by then.
+    last_answer: u64,
+}
+
+/// The application's mappings.
+#[derive(Default)]
+struct Mappings {
+    /// By their index in the peer's table.
+    exposed: BTreeMap<u32, Buffer>,
+    /// Addresses and lengths of those that the peer may not write. Sends are copied, so they need no registration.
+    unexposed: Vec<(u64, u32)>,
+}
+
 pub struct Transport {
     end: Endpoint,
     protocol: Protocol,
@@ -60,7 +79,7 @@ pub struct Transport {
     awaits_event: bool,
     batch: Vec<Completion>,
     mappings: Mappings,
-    keepalive: Option<keepalive::Question>,
+    keepalive: Option<Question>,
     timed_out: bool,
 }
 
@@ -281,24 +300,6 @@ impl Transport {
         self.transmit(Pace::Flush);
     }
 
-    /// Winds the connection up for an application that has gone. Call it again after each poll.
-    ///
-    /// As on TCP, unread bytes turn the close into a reset. Upstream would not notice one, so there they are
-    /// discarded, which also lets two ends finish that each closed with bytes to send.
-    pub fn close(&mut self, reset: bool) {
-        self.withdraw_mappings();
-        let reset = (reset || self.protocol.unread() > 0) && self.peer.notices_reset;
-        if reset && self.phase == Phase::Running && !self.protocol.is_disconnected() {
-            self.transmit(Pace::Flush);
-            if !self.has_failed() {
-                self.phase = Phase::Aborting { probed: false };
-            }
-        }
-        self.protocol.consume(usize::MAX);
-        self.end(Ending::Disconnected);
-        self.request_receipt();
-    }
-
     #[cold]
     pub fn fail(&mut self, reason: impl Debug) {
         if std::mem::replace(&mut self.phase, Phase::Failed) != Phase::Failed
@@ -307,12 +308,5 @@ impl Transport {
             debug!("rdma: a queue pair stops: {reason:?}");
             self.awaits_flush = queue_pair.disconnect();
         }
-    }
-
-    /// Gives up the device. Unread bytes stay readable.
-    pub fn release(&mut self) -> Option<Box<dyn QueuePair>> {
-        self.fail("closed");
-        self.sever();
-        self.end.queue_pair.take()
     }
 }

@@ -1,21 +1,10 @@
 //! Direct placement: exposes the application's buffers, and writes into the peer's.
 
-use std::collections::BTreeMap;
-
-use super::{COPY_PIECE, Pace, Transport};
+use super::{COPY_PIECE, Mappings, Pace, Transport};
 use crate::protocol::{Buffer, IomapEntry};
 use crate::verbs::Loan;
 use sys::buffer::Source;
 use sys::{Errno, Result};
-
-/// The application's mappings.
-#[derive(Default)]
-pub struct Mappings {
-    /// By their index in the peer's table.
-    exposed: BTreeMap<u32, Buffer>,
-    /// Addresses and lengths of those that the peer may not write. Sends are copied, so they need no registration.
-    unexposed: Vec<(u64, u32)>,
-}
 
 impl Transport {
     /// Lets the peer write the buffer at `offset`, or without one only remembers it.

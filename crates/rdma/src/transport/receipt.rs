@@ -3,8 +3,7 @@
 //! On iWARP a write completes as soon as the local TCP has it. If the queue pair is destroyed then, the peer's
 //! next message draws a reset, which discards whatever that TCP still holds.
 
-use super::{Phase, Transport};
-use crate::protocol::{Ending, Mode};
+use crate::protocol::Mode;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Receipt {
@@ -23,30 +22,5 @@ impl Receipt {
             Mode::Send if peer_answers_reads => Self::ReadDue,
             Mode::Send => Self::Teardown,
         }
-    }
-}
-
-impl Transport {
-    fn has_posted_all(&self) -> bool {
-        match self.phase {
-            Phase::Running => self.protocol.is_disconnected(),
-            Phase::Aborting { probed } => probed,
-            Phase::Failed => false,
-        }
-    }
-
-    pub(super) fn request_receipt(&mut self) {
-        let peer_listens = self.protocol.peer_ending() != Ending::Disconnected;
-        if self.receipt == Receipt::ReadDue && peer_listens && self.has_posted_all() && self.end.can_transmit() {
-            self.receipt = Receipt::Completion;
-            if let Err(error) = self.end.read_nothing() {
-                self.fail(error);
-            }
-        }
-    }
-
-    /// Whether everything has left, and the peer has merely not closed yet.
-    pub fn awaits_only_teardown(&self) -> bool {
-        self.receipt == Receipt::Teardown && self.has_posted_all() && self.end.sends.in_flight() == 0
     }
 }

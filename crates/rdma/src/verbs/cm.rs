@@ -15,7 +15,7 @@ use rustix::net::SocketAddrAny;
 use super::declarations::*;
 use super::descriptor::Adopted;
 use super::native::REQUEST_PREFIX;
-use super::{Domain, Library, NativeAddress, Path, check, created};
+use super::{Library, NativeAddress, Path, check, created};
 use runtime::lock::Lock;
 use sys::AF_IB;
 use sys::{Fd, errno};
@@ -377,12 +377,12 @@ impl Id {
     /// The domain, and all that `attributes` points to, must live until `destroy_queue_pair`.
     pub(super) unsafe fn create_queue_pair(
         &self,
-        domain: &Domain,
+        domain: NonNull<ibv_pd>,
         attributes: &mut ibv_qp_init_attr,
     ) -> Result<NonNull<ibv_qp>, Errno> {
         // SAFETY: the id is alive, and the caller vouches for the rest.
         self.with(|call, id| unsafe {
-            check((call.rdma_create_qp)(id, domain.raw.as_ptr(), attributes))?;
+            check((call.rdma_create_qp)(id, domain.as_ptr(), attributes))?;
             created((*id).qp)
         })
     }

@@ -76,7 +76,7 @@ impl DatagramQueuePair {
             sq_sig_all: 1,
         };
         // SAFETY: the completion queue and the region, which holds the domain, outlive the queue pair.
-        let raw = unsafe { id.create_queue_pair(&domain, &mut attributes) }?;
+        let raw = unsafe { id.create_queue_pair(domain.raw, &mut attributes) }?;
         Ok(Self { raw, in_flight: VecDeque::new(), source: None, completions, region, id })
     }
 

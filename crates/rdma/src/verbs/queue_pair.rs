@@ -56,7 +56,7 @@ impl QueuePair {
                 sq_sig_all: 0,
             };
             // SAFETY: the completion queue and the block, which holds the domain, outlive the queue pair.
-            let raw = unsafe { id.create_queue_pair(domain, &mut attributes) }?;
+            let raw = unsafe { id.create_queue_pair(domain.raw, &mut attributes) }?;
             Ok::<_, Errno>((raw, attributes.cap.max_inline_data))
         };
         // No query tells how much a device can inline.

@@ -1,0 +1,48 @@
+//! Makes connection manager ids with a socket's options.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use crate::Options;
+use crate::scheduler::Token;
+use crate::verbs::{EventChannel, Id};
+use sys::{Result, kernel};
+
+/// The kernel draws ports at random, and every second one suits.
+const MOST_PORT_DRAWS: usize = 32;
+
+/// It has the parity of the ports that `connect` gets on this host.
+fn first_ephemeral_port() -> Option<u16> {
+    let range = kernel::read_file("/proc/sys/net/ipv4/ip_local_port_range").ok()?;
+    str::from_utf8(&range).ok()?.split_whitespace().next()?.parse().ok()
+}
+
+pub fn new_id(channel: &Arc<EventChannel>, token: Token, options: &Options) -> Result<Id> {
+    let mut id = Id::new(channel, token)?;
+    id.is_native = options.native.is_some();
+    if options.reuse_address {
+        id.allow_address_reuse()?;
+    }
+    options.traffic_class.map_or(Ok(()), |class| id.set_traffic_class(class))?;
+    Ok(id)
+}
+
+/// The end that made a TCP connection listens for its link on the same port number, which a dialler on that
+/// host must not hold. Linux gives `connect` ports of one parity, so diallers take the other.
+pub fn new_dialler(
+    channel: &Arc<EventChannel>,
+    token: Token,
+    options: &Options,
+    source: SocketAddr,
+    remote: SocketAddr,
+) -> Result<Id> {
+    let spared = first_ephemeral_port().unwrap_or(remote.port()) % 2;
+    let draw = || new_id(channel, token, options).and_then(|id| id.bind(source).map(|()| id));
+    for _ in 1..MOST_PORT_DRAWS {
+        let id = draw()?;
+        if id.local_address().is_some_and(|local| local.port() % 2 != spared) {
+            return Ok(id);
+        }
+    }
+    draw()
+}

@@ -1,0 +1,39 @@
+//! Makes what a connection needs on its device: a completion channel, a queue pair and registered memory.
+
+use std::sync::Arc;
+
+use super::pool::{Pool, Taken};
+use crate::Options;
+use crate::protocol::Mode;
+use crate::transport::Endpoint;
+use crate::verbs::{Id, QueuePair, SpareChannel};
+use runtime::log::info;
+use sys::{Errno, Result, clock};
+
+pub fn new_channel(id: &Arc<Id>) -> Result<SpareChannel> {
+    SpareChannel::new(id).inspect_err(|error| info!("rdma: cannot make a completion channel: {error}"))
+}
+
+/// Whatever the device's error, it means a lack of resources here and says nothing about the peer.
+pub fn new_endpoint(
+    id: &Arc<Id>,
+    channel: Option<SpareChannel>,
+    options: &Options,
+    pool: &mut Pool,
+) -> Result<(Endpoint, Taken)> {
+    let (mode, mut taken) = (if id.is_iwarp() { Mode::Send } else { Mode::Immediate }, None);
+    let endpoint = pool.max_queue(id).and_then(|max_queue| {
+        Endpoint::new(options.sizes(max_queue), mode, |extent, capacity| {
+            let block = &taken.insert(pool.take(id, extent)?).block;
+            Ok((block.memory.clone(), QueuePair::new(id, block, capacity, channel)?))
+        })
+    });
+    match endpoint {
+        Ok(endpoint) => Ok((endpoint, taken.ok_or(Errno::NOMEM)?)),
+        Err(error) => {
+            info!("rdma: cannot set up a queue pair (is `ulimit -l` too low?): {error}");
+            taken.into_iter().for_each(|memory| pool.put(memory, clock::now()));
+            Err(Errno::NOMEM)
+        }
+    }
+}

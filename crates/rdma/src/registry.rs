@@ -1,0 +1,101 @@
+//! What keeps a service thread running: its connections, and leases.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use crate::connection::Connection;
+use crate::scheduler::{Scheduler, Token};
+use runtime::lock::Lock;
+use sys::{Errno, Result};
+
+pub struct Registry {
+    pub scheduler: Arc<Scheduler>,
+    contents: Lock<Contents>,
+}
+
+#[derive(Default)]
+struct Contents {
+    connections: BTreeMap<Token, Arc<Connection>>,
+    leases: usize,
+    is_exiting: bool,
+    has_stopped: bool,
+}
+
+impl Contents {
+    fn takes_work(&self) -> bool {
+        !self.has_stopped && !self.is_exiting
+    }
+}
+
+impl Registry {
+    /// It starts with one lease.
+    pub fn new(scheduler: Scheduler) -> Self {
+        Self { scheduler: Arc::new(scheduler), contents: Lock::new(Contents { leases: 1, ..Contents::default() }) }
+    }
+
+    /// False if the thread has stopped or is about to.
+    pub fn takes_work(&self) -> bool {
+        self.contents.lock().takes_work()
+    }
+
+    /// Returns false, and counts nothing, unless the thread still takes work.
+    pub fn add_lease(&self) -> bool {
+        let mut contents = self.contents.lock();
+        contents.leases += usize::from(contents.takes_work());
+        contents.takes_work()
+    }
+
+    pub fn remove_lease(&self) {
+        let mut contents = self.contents.lock();
+        contents.leases -= 1;
+        if contents.leases == 0 && contents.connections.is_empty() {
+            drop(contents);
+            self.scheduler.wake();
+        }
+    }
+
+    /// Keeps the connection until a visit releases it.
+    pub fn adopt(&self, connection: &Arc<Connection>) -> Result<()> {
+        let mut contents = self.contents.lock();
+        if !contents.takes_work() {
+            return Err(Errno::NODEV);
+        }
+        contents.connections.insert(connection.token, connection.clone());
+        drop(contents);
+        self.scheduler.request_visit(connection.token);
+        Ok(())
+    }
+
+    /// The connection, and whether the process is exiting.
+    pub fn get(&self, token: Token) -> Option<(Arc<Connection>, bool)> {
+        let contents = self.contents.lock();
+        Some((contents.connections.get(&token)?.clone(), contents.is_exiting))
+    }
+
+    pub fn remove(&self, token: Token) {
+        let _dropped_unlocked = self.contents.lock().connections.remove(&token);
+    }
+
+    /// Returns whether the thread must stop. From then on the registry takes no work.
+    pub fn stop_if_idle(&self, has_pooled_memory: bool) -> bool {
+        let mut contents = self.contents.lock();
+        let is_wanted = (contents.leases != 0 || has_pooled_memory) && !contents.is_exiting;
+        contents.has_stopped = contents.connections.is_empty() && !is_wanted;
+        contents.has_stopped
+    }
+
+    /// Closes every connection. The thread stops when they are finished, whatever leases remain.
+    pub fn begin_exit(&self) {
+        self.scheduler.note_exiting_thread();
+        let mut contents = self.contents.lock();
+        contents.is_exiting = true;
+        let connections: Vec<_> = contents.connections.values().cloned().collect();
+        drop(contents);
+        for connection in connections {
+            connection.close(false);
+            // One that was closed before has a shorter deadline now.
+            self.scheduler.request_visit(connection.token);
+        }
+        self.scheduler.wake();
+    }
+}

@@ -1,0 +1,84 @@
+//! Lets any thread ask the service thread to look at a connection.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::{AtomicI32, AtomicUsize, Ordering};
+
+use rustix::event::{EventfdFlags, eventfd};
+use rustix::thread::gettid;
+
+use crate::verbs::Uninherited;
+use runtime::lock::Lock;
+use sys::Result;
+
+/// Names a connection or a listener in events. None is reused, so a late event finds nothing.
+pub type Token = usize;
+
+/// The token of the scheduler's eventfd.
+pub const WAKE: Token = 0;
+/// The token of the connection manager's event channel.
+pub const MANAGER: Token = 1;
+
+pub struct Scheduler {
+    eventfd: Uninherited,
+    next_token: AtomicUsize,
+    requests: Lock<Vec<Token>>,
+    /// The id of the thread that is ending the process, or zero.
+    exiting_thread: AtomicI32,
+}
+
+impl Scheduler {
+    pub fn new() -> Result<Self> {
+        Ok(Self {
+            eventfd: Uninherited::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?)?,
+            next_token: AtomicUsize::new(MANAGER + 1),
+            requests: Lock::default(),
+            exiting_thread: AtomicI32::new(0),
+        })
+    }
+
+    pub fn new_token(&self) -> Token {
+        self.next_token.fetch_add(1, Ordering::Relaxed)
+    }
+
+    pub fn request_visit(&self, token: Token) {
+        let mut requests = self.requests.lock();
+        requests.push(token);
+        // A longer list means that a wake-up is on its way already.
+        if requests.len() == 1 {
+            drop(requests);
+            self.wake();
+        }
+    }
+
+    /// Moves the tokens of the requested visits to `due`.
+    pub fn take_requests(&self, due: &mut Vec<Token>) {
+        due.append(&mut self.requests.lock());
+    }
+
+    #[cfg(any(test, feature = "sim"))]
+    pub fn has_requests(&self) -> bool {
+        !self.requests.lock().is_empty()
+    }
+
+    /// Readable from a `wake` until the next `clear_wake`.
+    pub fn wake_fd(&self) -> BorrowedFd<'_> {
+        self.eventfd.as_fd()
+    }
+
+    pub fn wake(&self) {
+        let _ = rustix::io::write(&self.eventfd, &1u64.to_ne_bytes());
+    }
+
+    pub fn clear_wake(&self) {
+        let _ = rustix::io::read(&self.eventfd, &mut [0; 8]);
+    }
+
+    /// Records that the calling thread is ending the process.
+    pub fn note_exiting_thread(&self) {
+        self.exiting_thread.store(gettid().as_raw_pid(), Ordering::Relaxed);
+    }
+
+    pub fn is_exiting_thread(&self) -> bool {
+        self.exiting_thread.load(Ordering::Relaxed) == gettid().as_raw_pid()
+    }
+}

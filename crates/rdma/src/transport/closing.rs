@@ -1,0 +1,54 @@
+//! Ends a stream whose application has closed it.
+
+use super::{Pace, Phase, QueuePair, Receipt, Transport};
+use crate::protocol::Ending;
+
+impl Transport {
+    /// Winds the connection up for an application that has gone. Call it again after each poll.
+    ///
+    /// As on TCP, unread bytes turn the close into a reset. Upstream would not notice one, so there they are
+    /// discarded, which also lets two ends finish that each closed with bytes to send.
+    pub fn close(&mut self, reset: bool) {
+        self.withdraw_mappings();
+        let reset = (reset || self.protocol.unread() > 0) && self.peer.notices_reset;
+        if reset && self.phase == Phase::Running && !self.protocol.is_disconnected() {
+            self.transmit(Pace::Flush);
+            if !self.has_failed() {
+                self.phase = Phase::Aborting { probed: false };
+            }
+        }
+        self.protocol.consume(usize::MAX);
+        self.end(Ending::Disconnected);
+        self.request_receipt();
+    }
+
+    fn has_posted_all(&self) -> bool {
+        match self.phase {
+            Phase::Running => self.protocol.is_disconnected(),
+            Phase::Aborting { probed } => probed,
+            Phase::Failed => false,
+        }
+    }
+
+    fn request_receipt(&mut self) {
+        let peer_listens = self.protocol.peer_ending() != Ending::Disconnected;
+        if self.receipt == Receipt::ReadDue && peer_listens && self.has_posted_all() && self.end.can_transmit() {
+            self.receipt = Receipt::Completion;
+            if let Err(error) = self.end.read_nothing() {
+                self.fail(error);
+            }
+        }
+    }
+
+    /// Whether everything has left, and the peer has merely not closed yet.
+    pub fn awaits_only_teardown(&self) -> bool {
+        self.receipt == Receipt::Teardown && self.has_posted_all() && self.end.sends.in_flight() == 0
+    }
+
+    /// Gives up the device. Unread bytes stay readable.
+    pub fn release(&mut self) -> Option<Box<dyn QueuePair>> {
+        self.fail("closed");
+        self.sever();
+        self.end.queue_pair.take()
+    }
+}

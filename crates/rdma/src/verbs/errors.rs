@@ -1,0 +1,23 @@
+//! Turns the error conventions of libibverbs and librdmacm into `Result`s.
+
+use std::ffi::c_int;
+use std::ptr::NonNull;
+
+use sys::{Errno, errno};
+
+fn last_errno() -> Errno {
+    errno::from_code(errno::get())
+}
+
+/// librdmacm returns -1 and sets errno, while most verbs return the error number.
+pub fn check(result: c_int) -> Result<(), Errno> {
+    match result {
+        0 => Ok(()),
+        -1 => Err(last_errno()),
+        number => Err(errno::from_code(number.saturating_abs())),
+    }
+}
+
+pub fn created<T>(object: *mut T) -> Result<NonNull<T>, Errno> {
+    NonNull::new(object).ok_or_else(last_errno)
+}
