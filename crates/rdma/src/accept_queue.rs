@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
-use crate::connection::Connection;
+use crate::connection::RdmaConnection;
 use crate::{Observer, Options};
 use runtime::lock::Lock;
 
@@ -12,13 +12,15 @@ use runtime::lock::Lock;
 const MAX_BACKLOG: u32 = 1024;
 
 /// A place in the backlog, held from the connect request until the accept.
-pub struct Place {
+pub struct BacklogSlot {
     _counted: Arc<()>,
 }
 
+type Unaccepted = (Arc<RdmaConnection>, BacklogSlot);
+
 pub struct AcceptQueue {
     /// `None` once the listener is closed.
-    ready: Lock<Option<VecDeque<(Arc<Connection>, Place)>>>,
+    ready: Lock<Option<VecDeque<Unaccepted>>>,
     places: Arc<()>,
     backlog: usize,
     options: Lock<Options>,
@@ -61,9 +63,9 @@ impl AcceptQueue {
     }
 
     /// Like Linux, admits one more than the backlog.
-    pub fn reserve(&self) -> Option<Place> {
+    pub fn reserve(&self) -> Option<BacklogSlot> {
         let taken = Arc::strong_count(&self.places) - 1;
-        (taken <= self.backlog && self.observer.is_welcoming()).then(|| Place { _counted: self.places.clone() })
+        (taken <= self.backlog && self.observer.is_welcoming()).then(|| BacklogSlot { _counted: self.places.clone() })
     }
 
     pub fn ask_for_channel(&self) {
@@ -75,7 +77,7 @@ impl AcceptQueue {
         self.wants_channel.swap(false, Ordering::Relaxed)
     }
 
-    pub fn push(&self, connection: Arc<Connection>, place: Place) {
+    pub fn push(&self, connection: Arc<RdmaConnection>, place: BacklogSlot) {
         let mut guard = self.ready.lock();
         let Some(ready) = guard.as_mut() else {
             drop(guard);
@@ -87,7 +89,7 @@ impl AcceptQueue {
         self.observer.changed();
     }
 
-    pub fn pop(&self) -> Option<Arc<Connection>> {
+    pub fn pop(&self) -> Option<Arc<RdmaConnection>> {
         self.ready.lock().as_mut()?.pop_front().map(|(connection, _)| connection)
     }
 

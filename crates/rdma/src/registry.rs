@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use crate::connection::Connection;
+use crate::connection::RdmaConnection;
 use crate::scheduler::{Scheduler, Token};
 use runtime::lock::Lock;
 use sys::{Errno, Result};
@@ -15,7 +15,7 @@ pub struct Registry {
 
 #[derive(Default)]
 struct Contents {
-    connections: BTreeMap<Token, Arc<Connection>>,
+    connections: BTreeMap<Token, Arc<RdmaConnection>>,
     leases: usize,
     is_exiting: bool,
     has_stopped: bool,
@@ -55,7 +55,7 @@ impl Registry {
     }
 
     /// Keeps the connection until a visit releases it.
-    pub fn adopt(&self, connection: &Arc<Connection>) -> Result<()> {
+    pub fn adopt(&self, connection: &Arc<RdmaConnection>) -> Result<()> {
         let mut contents = self.contents.lock();
         if !contents.takes_work() {
             return Err(Errno::NODEV);
@@ -67,7 +67,7 @@ impl Registry {
     }
 
     /// The connection, and whether the process is exiting.
-    pub fn get(&self, token: Token) -> Option<(Arc<Connection>, bool)> {
+    pub fn get(&self, token: Token) -> Option<(Arc<RdmaConnection>, bool)> {
         let contents = self.contents.lock();
         Some((contents.connections.get(&token)?.clone(), contents.is_exiting))
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use rustix::event::PollFlags;
 
-use super::connection::{Connection, Facts, Health};
+use super::connection::{ConnectionInfo, Health, RdmaConnection};
 use super::host::Host;
 use super::service::{Lease, Service};
 use super::{Observer, Options, Probing, Readiness, Status, cm};
@@ -18,13 +18,13 @@ use sys::{Errno, Result, clock};
 ///
 /// Dropping it closes it: unsent bytes and the disconnect message are finished in the background.
 pub struct Stream {
-    connection: Arc<Connection>,
+    connection: Arc<RdmaConnection>,
     host: &'static Host,
     service: Arc<Service>,
 }
 
 impl Stream {
-    pub(super) fn new(connection: Arc<Connection>, host: &'static Host, lease: &Lease) -> Self {
+    pub(super) fn new(connection: Arc<RdmaConnection>, host: &'static Host, lease: &Lease) -> Self {
         Self { connection, host, service: lease.service.clone() }
     }
 
@@ -39,20 +39,20 @@ impl Stream {
         let lease = host.lease()?;
         let (local, scheduler) = (local.unwrap_or(cm::wildcard_in_family_of(peer, 0)), lease.service.scheduler());
         let connection = lease.service.with_manager(library, |manager| {
-            let facts = Facts { local, peer, options: options.clone() };
-            let connection = Connection::new(scheduler, scheduler.new_token(), facts, clock::now() + limit);
+            let info = ConnectionInfo { local, peer, options: options.clone() };
+            let connection = RdmaConnection::new(scheduler, scheduler.new_token(), info, clock::now() + limit);
             manager.dial(&connection, source, remote, limit).map(|()| connection)
         })?;
         Ok(Self::new(connection, host, &lease))
     }
 
     /// In a forked child the connection is the parent's, and its lock may be held by a thread that is gone.
-    fn own(&self) -> Option<&Connection> {
+    fn own(&self) -> Option<&RdmaConnection> {
         (!self.inherited()).then_some(&self.connection)
     }
 
     #[cfg(test)]
-    pub(super) fn connection(&self) -> Arc<Connection> {
+    pub(super) fn connection(&self) -> Arc<RdmaConnection> {
         self.connection.clone()
     }
 
@@ -66,7 +66,7 @@ impl Stream {
     }
 
     pub fn status(&self) -> Status {
-        self.own().map_or(Status::Connected, Connection::status)
+        self.own().map_or(Status::Connected, RdmaConnection::status)
     }
 
     /// The bytes that it takes leave without any further call. A small write is taken whole or not at all.
@@ -99,7 +99,7 @@ impl Stream {
 
     pub fn readiness(&self) -> Readiness {
         let inherited = Readiness { events: PollFlags::ERR, input_edge: u64::MAX, output_edge: u64::MAX };
-        self.own().map_or(inherited, Connection::readiness)
+        self.own().map_or(inherited, RdmaConnection::readiness)
     }
 
     /// Empties the completion channel, asks for an event and polls again. Check readiness afterwards.
@@ -119,29 +119,29 @@ impl Stream {
     }
 
     pub fn take_error(&self) -> Option<Errno> {
-        self.own().map_or(Some(Errno::OPNOTSUPP), Connection::take_error)
+        self.own().map_or(Some(Errno::OPNOTSUPP), RdmaConnection::take_error)
     }
 
     pub fn unread(&self) -> usize {
-        self.own().map_or(0, Connection::unread)
+        self.own().map_or(0, RdmaConnection::unread)
     }
 
     /// Accepted bytes that the device has not been given yet.
     pub fn unsent(&self) -> usize {
-        self.own().map_or(0, Connection::unsent)
+        self.own().map_or(0, RdmaConnection::unsent)
     }
 
     pub fn local_address(&self) -> SocketAddr {
-        self.connection.facts().local
+        self.connection.info().local
     }
 
     pub fn peer_address(&self) -> SocketAddr {
-        self.connection.facts().peer
+        self.connection.info().peer
     }
 
     /// The values in effect, once connected.
     pub fn options(&self) -> Options {
-        let options = &self.connection.facts().options;
+        let options = &self.connection.info().options;
         Options { route: self.connection.route.get().copied().or(options.route), ..*options }
     }
 
@@ -151,7 +151,7 @@ impl Stream {
     }
 
     pub(super) fn health(&self) -> Health {
-        self.own().map(Connection::health).unwrap_or_default()
+        self.own().map(RdmaConnection::health).unwrap_or_default()
     }
 
     pub(super) fn offer(&self, source: &mut Source) -> usize {
@@ -159,11 +159,11 @@ impl Stream {
     }
 
     pub(super) fn mark(&self) -> bool {
-        self.own().is_some_and(Connection::mark)
+        self.own().is_some_and(RdmaConnection::mark)
     }
 
     pub(super) fn copy_undelivered(&self) -> Vec<u8> {
-        self.own().map(Connection::copy_undelivered).unwrap_or_default()
+        self.own().map(RdmaConnection::copy_undelivered).unwrap_or_default()
     }
 
     /// Makes the count of undelivered bytes reach zero once they have arrived.

@@ -24,7 +24,7 @@ const HIGH_FLOOR: u64 = 4096;
 const HEADROOM: usize = 16;
 
 /// For each number of ours, the place where its owner reads it.
-static HOMES: Slots<AtomicI32> = Slots::new();
+static OWNERS: Slots<AtomicI32> = Slots::new();
 static CHANGES: Lock<()> = Lock::new(());
 
 /// Held across a fork.
@@ -34,11 +34,11 @@ pub fn lock() -> Guard<'static, ()> {
 
 #[inline]
 pub fn is_private(fd: RawFd) -> bool {
-    HOMES.is_set(fd)
+    OWNERS.is_set(fd)
 }
 
 pub fn within(range: RangeInclusive<RawFd>) -> impl Iterator<Item = RawFd> {
-    HOMES.set_within(range)
+    OWNERS.set_within(range)
 }
 
 fn limit() -> u64 {
@@ -63,7 +63,7 @@ fn copy_above(fd: Fd, used: RawFd) -> Result<OwnedFd> {
 
 /// A copy that is closed again at once. It takes no lock, and spares the lowest free number if there is room.
 pub fn brief_copy(fd: Fd) -> Result<OwnedFd> {
-    let highest = HOMES.set_within(0..=RawFd::MAX).next_back().ok_or(Errno::NOENT);
+    let highest = OWNERS.set_within(0..=RawFd::MAX).next_back().ok_or(Errno::NOENT);
     let beside_ours = highest.and_then(|highest| rustix::io::fcntl_dupfd_cloexec(fd, highest));
     beside_ours.or_else(|_| copy_above(fd, 0)).or_else(|_| rustix::io::fcntl_dupfd_cloexec(fd, 3))
 }
@@ -72,7 +72,7 @@ pub fn brief_copy(fd: Fd) -> Result<OwnedFd> {
 fn relocate(home: &AtomicI32) -> Result<OwnedFd> {
     let old = home.load(Acquire);
     let new = copy_above(Fd(old), old)?;
-    let slot = HOMES.find_or_add(rustix::fd::AsRawFd::as_raw_fd(&new)).ok_or(Errno::NOMEM)?;
+    let slot = OWNERS.find_or_add(rustix::fd::AsRawFd::as_raw_fd(&new)).ok_or(Errno::NOMEM)?;
     slot.store(ptr::from_ref(home).cast_mut(), Release);
     home.store(new.into_raw_fd(), Release);
     forget(old);
@@ -81,7 +81,7 @@ fn relocate(home: &AtomicI32) -> Result<OwnedFd> {
 }
 
 fn forget(fd: RawFd) {
-    if let Some(slot) = HOMES.find(fd) {
+    if let Some(slot) = OWNERS.find(fd) {
         slot.swap(ptr::null_mut(), AcqRel);
     }
 }
@@ -91,7 +91,7 @@ fn forget(fd: RawFd) {
 pub fn vacate(fd: RawFd) -> Result<Option<OwnedFd>> {
     let _changes = lock();
     // SAFETY: a home stays alive while it is recorded, and the lock keeps it recorded.
-    match HOMES.find(fd).and_then(|slot| unsafe { slot.load(Acquire).as_ref() }) {
+    match OWNERS.find(fd).and_then(|slot| unsafe { slot.load(Acquire).as_ref() }) {
         Some(home) => relocate(home).map(Some),
         None => Ok(None),
     }

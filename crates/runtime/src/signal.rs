@@ -84,9 +84,9 @@ unsafe extern "C-unwind" fn wrapper(signal: c_int, info: *mut siginfo_t, context
         // SAFETY: the wrapper is installed with `SA_SIGINFO`, so the kernel passed both records.
         return unsafe { defer(signal, handler, &*info, context.cast()) };
     }
-    let wire = local.tripwire.swap(ptr::null_mut(), Relaxed);
+    let wire = local.poll_entry_to_break.swap(ptr::null_mut(), Relaxed);
     if !wire.is_null() {
-        // SAFETY: `Tripwire::new` was promised that the place outlives the wire.
+        // SAFETY: `PollBreaker::new` was promised that the place outlives the wire.
         unsafe { wire.write_volatile(c_int::MAX) };
     }
     // SAFETY: the program installed this address as a handler. One that takes only the signal
@@ -280,21 +280,21 @@ pub fn rewrap(signal: c_int, returned: sighandler_t, wraps: bool) -> sighandler_
 }
 
 /// While it lives, the thread's next handler makes a descriptor number invalid.
-pub(super) struct Tripwire(());
+pub(super) struct PollBreaker(());
 
-impl Tripwire {
+impl PollBreaker {
     /// # Safety
     /// Until the wire is dropped, `number` must stay valid and no reference to it may be used.
     pub(super) unsafe fn new(number: *mut c_int) -> Self {
-        local().tripwire.store(number, Relaxed);
+        local().poll_entry_to_break.store(number, Relaxed);
         compiler_fence(SeqCst);
         Self(())
     }
 }
 
-impl Drop for Tripwire {
+impl Drop for PollBreaker {
     fn drop(&mut self) {
-        local().tripwire.store(ptr::null_mut(), Relaxed);
+        local().poll_entry_to_break.store(ptr::null_mut(), Relaxed);
         compiler_fence(SeqCst);
     }
 }

@@ -1,7 +1,7 @@
 //! The calls through which a thread blocks on behalf of the program.
 #![allow(unsafe_code)]
 
-use crate::signal::Tripwire;
+use crate::signal::PollBreaker;
 use crate::{critical, thread};
 use libc::pollfd;
 use std::ptr;
@@ -32,7 +32,7 @@ pub fn poll_unless(
         (timeout.as_ref().map_or(ptr::null(), ptr::from_ref), mask.map_or(ptr::null(), ptr::from_ref));
     let (count, first) = (fds.len(), fds.as_mut_ptr());
     // SAFETY: the entry is in the slice, which outlives the wire and is used only through `first`.
-    let wire = unsafe { Tripwire::new(&raw mut (*first.add(last)).fd) };
+    let wire = unsafe { PollBreaker::new(&raw mut (*first.add(last)).fd) };
     critical::guarded(wire, |_| match is_interrupted() {
         true => Err(Errno::INTR),
         // SAFETY: the pointers are to the slice, to live values, or null.

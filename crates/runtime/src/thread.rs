@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64, AtomicUsize};
 
 /// Fields are atomics because a signal handler may run between any two instructions.
 #[repr(C)]
-pub struct Local {
+pub struct ThreadState {
     /// How many critical sections are open. Signal handlers wait until it is zero.
     pub(super) depth: AtomicU32,
     /// One more than the gate generation that the thread is counted in, or zero.
@@ -29,7 +29,7 @@ pub struct Local {
     pub(super) unrestartable: AtomicU64,
     pub(super) handlers_run: AtomicU32,
     /// The descriptor in a poll's array that the next handler spoils, or null.
-    pub(super) tripwire: AtomicPtr<c_int>,
+    pub(super) poll_entry_to_break: AtomicPtr<c_int>,
     kernel_calls: AtomicU32,
     /// The details of the first deferred signal.
     pub(super) deferred_info: UnsafeCell<MaybeUninit<libc::siginfo_t>>,
@@ -44,15 +44,15 @@ global_asm!(
     "rsrs_thread_local:",
     ".zero {size}",
     ".popsection",
-    size = const size_of::<Local>(),
+    size = const size_of::<ThreadState>(),
 );
 
-/// The calling thread's state. `Local` is not `Sync`, so the reference cannot leave the thread.
+/// The calling thread's state. `ThreadState` is not `Sync`, so the reference cannot leave the thread.
 #[inline(always)]
-pub fn local() -> &'static Local {
-    let address: *const Local;
+pub fn local() -> &'static ThreadState {
+    let address: *const ThreadState;
     // SAFETY: this is the platform's initial-exec sequence for the symbol above, which has the size
-    // and alignment of `Local`; all-zero bytes are a valid `Local`.
+    // and alignment of `ThreadState`; all-zero bytes are a valid `ThreadState`.
     unsafe {
         #[cfg(target_arch = "x86_64")]
         asm!(

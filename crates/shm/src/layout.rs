@@ -59,7 +59,7 @@ pub struct Bulletin {
 /// Written by the reader, and read by the writer only when it runs out of room.
 #[repr(C)]
 #[cfg_attr(loom, derive(Default))]
-pub struct Progress {
+pub struct ReaderCounters {
     pub kernel_bytes: AtomicU64,
     pub head: AtomicU32,
 }
@@ -70,12 +70,12 @@ pub struct Direction {
     /// The tail, an epoch and the open flag. The one word that both ends write.
     pub door: CachePadded<AtomicU64>,
     pub bulletin: CachePadded<Bulletin>,
-    pub progress: CachePadded<Progress>,
+    pub progress: CachePadded<ReaderCounters>,
     pub slots: [Slot; SLOTS as usize],
 }
 
 #[repr(C)]
-pub struct Header {
+pub struct SegmentHeader {
     /// Decides the race between the invited end's attaching and the maker's withdrawing.
     pub attachment: CachePadded<AtomicU32>,
     /// From the maker, and to the maker.
@@ -86,4 +86,4 @@ pub const HEADER_BYTES: usize = 36 * 1024;
 pub const SEGMENT_BYTES: usize = HEADER_BYTES + 2 * BULK_BYTES as usize;
 
 #[cfg(not(loom))]
-const _: () = assert!(size_of::<Slot>() == 128 && size_of::<Header>() == 128 + 2 * 131 * 128);
+const _: () = assert!(size_of::<Slot>() == 128 && size_of::<SegmentHeader>() == 128 + 2 * 131 * 128);

@@ -46,7 +46,7 @@ impl From<Errno> for Failure {
     }
 }
 
-pub struct Listener {
+pub struct RendezvousListener {
     socket: PrivateFd,
     owner: u32,
     /// A verified peer whose segment has not come yet.
@@ -58,7 +58,7 @@ pub struct Listener {
 }
 
 pub enum Rendezvous {
-    Listening(Listener),
+    Listening(RendezvousListener),
     Offered(Segment),
 }
 
@@ -108,7 +108,7 @@ impl Rendezvous {
             Ok(()) | Err(Errno::AGAIN) => Err(Failure::Untrusted),
             Err(Errno::CONNREFUSED) => {
                 drop(socket);
-                Listener::open(&name, owner).map(Self::Listening)
+                RendezvousListener::open(&name, owner).map(Self::Listening)
             }
             Err(error) => Err(error.into()),
         }
@@ -142,7 +142,7 @@ fn offer(socket: &OwnedFd) -> Result<Segment, Failure> {
     Ok(segment)
 }
 
-impl Listener {
+impl RendezvousListener {
     fn open(name: &SocketAddrUnix, owner: u32) -> Result<Self, Failure> {
         if LISTENERS.load(Relaxed) >= MOST_LISTENERS {
             return Err(Failure::Contended);
@@ -208,7 +208,7 @@ impl Listener {
     }
 }
 
-impl Drop for Listener {
+impl Drop for RendezvousListener {
     fn drop(&mut self) {
         LISTENERS.fetch_sub(1, Relaxed);
         if !self.turn_callers_away() {

@@ -1,7 +1,7 @@
 //! The sealed memory file behind one connection's lane.
 #![allow(unsafe_code)]
 
-use super::layout::{BULK_BYTES, HEADER_BYTES, Header, SEGMENT_BYTES};
+use super::layout::{BULK_BYTES, HEADER_BYTES, SEGMENT_BYTES, SegmentHeader};
 use super::ring::Ring;
 use once_cell::race::OnceBool;
 use rustix::fd::{AsFd, OwnedFd};
@@ -29,7 +29,7 @@ pub struct Segment {
     side: usize,
     /// Loom's atomics cannot live in mapped memory.
     #[cfg(loom)]
-    header: std::sync::Arc<Header>,
+    header: std::sync::Arc<SegmentHeader>,
 }
 
 /// Without overcommit, the first touch of a page that the kernel cannot account for raises SIGBUS.
@@ -97,11 +97,11 @@ impl Segment {
     }
 
     #[inline(always)]
-    fn header(&self) -> &Header {
+    fn header(&self) -> &SegmentHeader {
         #[cfg(loom)]
         return &self.header;
         #[cfg(not(loom))]
-        // SAFETY: the mapping is aligned and large enough, and any bytes are a valid `Header`,
+        // SAFETY: the mapping is aligned and large enough, and any bytes are a valid `SegmentHeader`,
         // all of whose fields allow for concurrent change.
         unsafe {
             &*self.mapping.span().as_ptr().cast()
@@ -139,14 +139,14 @@ impl Segment {
 }
 
 #[cfg(loom)]
-fn modelled_header() -> std::sync::Arc<Header> {
+fn modelled_header() -> std::sync::Arc<SegmentHeader> {
     let direction = |_| super::layout::Direction {
         door: Default::default(),
         bulletin: Default::default(),
         progress: Default::default(),
         slots: Default::default(),
     };
-    Header { attachment: Default::default(), directions: std::array::from_fn(direction) }.into()
+    SegmentHeader { attachment: Default::default(), directions: std::array::from_fn(direction) }.into()
 }
 
 impl Drop for Segment {

@@ -14,7 +14,7 @@ const LISTENING: u8 = 10;
 /// Of any netlink message.
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub struct Header {
+pub struct NetlinkHeader {
     pub len: u32,
     pub kind: u16,
     pub flags: u16,
@@ -35,8 +35,8 @@ struct SocketId {
 
 #[derive(IntoBytes, Immutable)]
 #[repr(C)]
-struct Request {
-    header: Header,
+struct DiagRequest {
+    header: NetlinkHeader,
     family: u8,
     protocol: u8,
     extensions: u16,
@@ -46,7 +46,7 @@ struct Request {
 
 #[derive(FromBytes)]
 #[repr(C)]
-struct Reply {
+struct DiagReply {
     family: u8,
     state: u8,
     _timers: [u8; 2],
@@ -107,10 +107,10 @@ fn is_redirected(fd: Fd, local: SocketAddr, peer: SocketAddr) -> bool {
         .is_ok_and(|dialled| [local, peer].iter().all(|end| (end.ip(), end.port()) != (dialled.ip(), dialled.port())))
 }
 
-fn look_up(kernel: &OwnedFd, local: SocketAddr, peer: SocketAddr) -> Result<Option<Reply>> {
-    let request = Request {
-        header: Header {
-            len: size_of::<Request>() as u32,
+fn look_up(kernel: &OwnedFd, local: SocketAddr, peer: SocketAddr) -> Result<Option<DiagReply>> {
+    let request = DiagRequest {
+        header: NetlinkHeader {
+            len: size_of::<DiagRequest>() as u32,
             kind: SOCK_DIAG_BY_FAMILY,
             flags: libc::NLM_F_REQUEST as u16,
             sequence: 0,
@@ -132,14 +132,14 @@ fn look_up(kernel: &OwnedFd, local: SocketAddr, peer: SocketAddr) -> Result<Opti
     net::send(kernel, request.as_bytes(), SendFlags::empty())?;
     let mut bytes = [0; 512];
     let (len, _) = net::recv(kernel, &mut bytes, RecvFlags::DONTWAIT)?;
-    let (header, body) = Header::read_from_prefix(&bytes[..len]).map_err(|_| Errno::PROTO)?;
+    let (header, body) = NetlinkHeader::read_from_prefix(&bytes[..len]).map_err(|_| Errno::PROTO)?;
     if header.kind != SOCK_DIAG_BY_FAMILY {
         let missing = i32::read_from_prefix(body).is_ok_and(|(error, _)| error == -libc::ENOENT);
         return if missing { Ok(None) } else { Err(Errno::PROTO) };
     }
-    let (reply, _) = Reply::read_from_prefix(body).map_err(|_| Errno::PROTO)?;
+    let (reply, _) = DiagReply::read_from_prefix(body).map_err(|_| Errno::PROTO)?;
     // For a connection that it does not have, the kernel answers with the port's listener.
-    let Reply { family, id, .. } = &reply;
+    let DiagReply { family, id, .. } = &reply;
     let found = (decode(*family, id.local, id.local_port), decode(*family, id.peer, id.peer_port));
     Ok((reply.state != LISTENING && found == (local, peer) && reply.inode != 0).then_some(reply))
 }

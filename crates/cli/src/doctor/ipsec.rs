@@ -51,19 +51,19 @@ fn protected_subnet(message: &[u8]) -> Option<Subnet> {
 }
 
 fn protected_subnets() -> Result<Vec<Subnet>> {
-    use sys::diag::Header;
+    use sys::diag::NetlinkHeader;
     let socket =
         net::socket_with(AddressFamily::NETLINK, SocketType::DGRAM, SocketFlags::CLOEXEC, Some(netlink::XFRM))?;
     net::connect(&socket, &netlink::SocketAddrNetlink::new(0, 0))?;
-    let (len, flags) = (size_of::<Header>() as u32, (libc::NLM_F_REQUEST | libc::NLM_F_DUMP) as u16);
-    let request = Header { len, kind: XFRM_MSG_GETPOLICY, flags, sequence: 0, port: 0 };
+    let (len, flags) = (size_of::<NetlinkHeader>() as u32, (libc::NLM_F_REQUEST | libc::NLM_F_DUMP) as u16);
+    let request = NetlinkHeader { len, kind: XFRM_MSG_GETPOLICY, flags, sequence: 0, port: 0 };
     net::send(&socket, request.as_bytes(), SendFlags::empty())?;
     let (mut subnets, mut bytes) = (Vec::new(), vec![0; 1 << 16]);
     loop {
         let (len, _) = net::recv(&socket, &mut bytes[..], RecvFlags::empty())?;
         let mut rest = &bytes[..len];
-        while let Ok((header, _)) = Header::read_from_prefix(rest) {
-            let body = rest.get(size_of::<Header>()..header.len as usize).ok_or(Errno::PROTO)?;
+        while let Ok((header, _)) = NetlinkHeader::read_from_prefix(rest) {
+            let body = rest.get(size_of::<NetlinkHeader>()..header.len as usize).ok_or(Errno::PROTO)?;
             match i32::from(header.kind) {
                 libc::NLMSG_DONE => return Ok(subnets),
                 libc::NLMSG_ERROR => {

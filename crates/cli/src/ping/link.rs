@@ -2,7 +2,7 @@
 
 use crate::output::Context;
 use rdma::verbs::reading::Readable;
-use rdma::verbs::{Block, Capacity, Extent, Id, Operation, QueuePair, ReceiveRequest, Remote, SendRequest};
+use rdma::verbs::{Capacity, Extent, Id, Operation, QueuePair, ReceiveRequest, RegisteredBlock, Remote, SendRequest};
 use rustix::event::{PollFd, PollFlags, poll};
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -79,7 +79,7 @@ impl Link {
     /// Each buffer has `size` bytes. The first receive is posted.
     pub fn new(id: &Arc<Id>, size: usize) -> Result<Self, String> {
         let register = || {
-            let block = Arc::new(Block::new(id, Extent { length: REPLY + size, exposed: UNUSED.end })?);
+            let block = Arc::new(RegisteredBlock::new(id, Extent { length: REPLY + size, exposed: UNUSED.end })?);
             let (own, open) = (block.memory.clone(), Arc::new(Mapping::private(2 * size)?));
             let queue_pair = QueuePair::new(id, &block, CAPACITY, None)?;
             let readable = Readable::new(&queue_pair, &open)?;

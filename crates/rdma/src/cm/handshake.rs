@@ -7,10 +7,10 @@ use super::address::{in_family_of, unmapped};
 use super::destinations::{Destinations, KNOWN_HOST_LIMIT};
 use super::pool::{Pool, Taken};
 use super::private_data::{decode, encode};
-use super::request::Request;
+use super::request::ConnectRequest;
 use super::resources::new_endpoint;
-use crate::accept_queue::{AcceptQueue, Place};
-use crate::connection::Connection;
+use crate::accept_queue::{AcceptQueue, BacklogSlot};
+use crate::connection::RdmaConnection;
 use crate::transport::Transport;
 use crate::verbs::{EventKind, Id, SpareChannel};
 use runtime::lock::Lock;
@@ -20,34 +20,34 @@ use sys::{Errno, Result, clock};
 pub enum Outcome {
     Nothing,
     Established {
-        connection: Arc<Connection>,
+        connection: Arc<RdmaConnection>,
         transport: Box<Transport>,
         addresses: (SocketAddr, SocketAddr),
-        listener: Option<(Arc<AcceptQueue>, Place)>,
+        listener: Option<(Arc<AcceptQueue>, BacklogSlot)>,
         /// The peer's disconnect overtook the end of the handshake.
         lost: bool,
     },
-    Failed(Arc<Connection>, Errno),
-    Lost(Arc<Connection>),
-    DeviceRemoved(Option<Arc<Connection>>),
+    Failed(Arc<RdmaConnection>, Errno),
+    Lost(Arc<RdmaConnection>),
+    DeviceRemoved(Option<Arc<RdmaConnection>>),
 }
 
 /// One connection as the manager knows it, from the start of its handshake until it is released.
-pub struct Link {
-    pub step: Step,
+pub struct ManagedConnection {
+    pub step: HandshakeStep,
     pub memory: Option<Taken>,
     pub id: Arc<Id>,
-    pub connection: Arc<Connection>,
+    pub connection: Arc<RdmaConnection>,
 }
 
-pub enum Step {
+pub enum HandshakeStep {
     Resolving(Option<SpareChannel>),
-    Requested(Request),
-    Accepted(Box<Transport>, Arc<AcceptQueue>, Place),
+    Requested(ConnectRequest),
+    Accepted(Box<Transport>, Arc<AcceptQueue>, BacklogSlot),
     Done,
 }
 
-impl Link {
+impl ManagedConnection {
     pub fn advance(
         &mut self,
         event: EventKind,
@@ -56,25 +56,28 @@ impl Link {
         destinations: &Lock<Destinations>,
     ) -> Result<Outcome> {
         match (event, &mut self.step) {
-            (EventKind::AddressResolved, Step::Resolving(_)) => {
+            (EventKind::AddressResolved, HandshakeStep::Resolving(_)) => {
                 if self.id.addresses().is_some_and(|(local, remote)| local.ip() == remote.ip()) {
                     self.connection.extend_connect(clock::now() + KNOWN_HOST_LIMIT);
                 }
-                match self.connection.facts().options.route {
+                match self.connection.info().options.route {
                     Some(path) => self.id.set_route(path)?,
                     None => self.id.resolve_route(KNOWN_HOST_LIMIT)?,
                 }
             }
-            (EventKind::RouteResolved, Step::Resolving(channel)) => {
-                let options = &self.connection.facts().options;
+            (EventKind::RouteResolved, HandshakeStep::Resolving(channel)) => {
+                let options = &self.connection.info().options;
                 let (endpoint, memory) = new_endpoint(&self.id, channel.take(), options, pool)?;
                 self.memory = Some(memory);
                 let hello = encode(&endpoint, options);
-                self.step = Step::Requested(Request::send(&self.id, endpoint, hello, &self.connection)?);
+                self.step =
+                    HandshakeStep::Requested(ConnectRequest::send(&self.id, endpoint, hello, &self.connection)?);
             }
             (EventKind::Established, _) => return self.establish(private_data, destinations, false),
-            (EventKind::Disconnected, Step::Accepted(..)) => return self.establish(private_data, destinations, true),
-            (EventKind::Disconnected | EventKind::Rejected | EventKind::Unreachable(_), Step::Done) => {
+            (EventKind::Disconnected, HandshakeStep::Accepted(..)) => {
+                return self.establish(private_data, destinations, true);
+            }
+            (EventKind::Disconnected | EventKind::Rejected | EventKind::Unreachable(_), HandshakeStep::Done) => {
                 return Ok(Outcome::Lost(self.connection.clone()));
             }
             (EventKind::Disconnected, _) => return Err(Errno::CONNRESET),
@@ -87,17 +90,17 @@ impl Link {
 
     fn establish(&mut self, private_data: &[u8], destinations: &Lock<Destinations>, lost: bool) -> Result<Outcome> {
         let connection = self.connection.clone();
-        let addresses = addresses(&self.id, connection.facts().peer)?;
+        let addresses = addresses(&self.id, connection.info().peer)?;
         self.id.route().map(|path| connection.route.set(Box::new(path)));
-        let (transport, listener) = match std::mem::replace(&mut self.step, Step::Done) {
-            Step::Requested(request) => {
+        let (transport, listener) = match std::mem::replace(&mut self.step, HandshakeStep::Done) {
+            HandshakeStep::Requested(request) => {
                 destinations.lock().record_success(unmapped(addresses.1));
-                let hello = decode(private_data, &connection.facts().options, addresses.1)?;
+                let hello = decode(private_data, &connection.info().options, addresses.1)?;
                 (Box::new(Transport::new(request.answered()?, hello, self.id.peer_answers_reads)), None)
             }
-            Step::Accepted(transport, queue, place) => (transport, Some((queue, place))),
-            Step::Resolving(_) => return Err(Errno::PROTO),
-            Step::Done => return Ok(Outcome::Nothing),
+            HandshakeStep::Accepted(transport, queue, place) => (transport, Some((queue, place))),
+            HandshakeStep::Resolving(_) => return Err(Errno::PROTO),
+            HandshakeStep::Done => return Ok(Outcome::Nothing),
         };
         Ok(Outcome::Established { connection, transport, addresses, listener, lost })
     }

@@ -8,13 +8,13 @@ use std::time::Duration;
 
 use super::address::unmapped;
 use super::destinations::{Destinations, KNOWN_HOST_LIMIT};
-use super::handshake::{Link, Outcome, Step, addresses};
+use super::handshake::{HandshakeStep, ManagedConnection, Outcome, addresses};
 use super::ids::{new_dialler, new_id};
 use super::pool::Pool;
 use super::private_data::{decode, encode};
 use super::resources::{new_channel, new_endpoint};
-use crate::accept_queue::{AcceptQueue, Place};
-use crate::connection::{Connection, Facts};
+use crate::accept_queue::{AcceptQueue, BacklogSlot};
+use crate::connection::{ConnectionInfo, RdmaConnection};
 use crate::protocol::Hello;
 use crate::registry::Registry;
 use crate::scheduler::Token;
@@ -26,7 +26,7 @@ use sys::{Errno, Result, clock};
 
 /// Requests that the kernel holds until we look. The listener's own backlog is applied after that.
 const KERNEL_BACKLOG: u16 = 1024;
-struct Listening {
+struct ManagedListener {
     _id: Id,
     address: SocketAddr,
     queue: Arc<AcceptQueue>,
@@ -38,10 +38,10 @@ struct Listening {
 struct Caller {
     id: Arc<Id>,
     token: Token,
-    facts: Facts,
+    info: ConnectionInfo,
     hello: Hello,
     queue: Arc<AcceptQueue>,
-    place: Place,
+    place: BacklogSlot,
     channel: Option<SpareChannel>,
 }
 
@@ -51,10 +51,10 @@ pub struct Manager {
     destinations: &'static Lock<Destinations>,
     channel: Arc<EventChannel>,
     pub pool: Pool,
-    listeners: BTreeMap<Token, Listening>,
+    listeners: BTreeMap<Token, ManagedListener>,
     /// Callers that have got their channel.
     equipped: VecDeque<Caller>,
-    links: BTreeMap<Token, Link>,
+    connections: BTreeMap<Token, ManagedConnection>,
 }
 
 impl Manager {
@@ -74,9 +74,9 @@ impl Manager {
             info!("rdma: not available: cannot open the connection manager: {error}");
             Errno::NODEV
         })?;
-        let (listeners, equipped, links) = Default::default();
+        let (listeners, equipped, connections) = Default::default();
         let (channel, pool) = (Arc::new(channel), Pool::new(registry.scheduler.clone()));
-        Ok(Self { library, registry: registry.clone(), destinations, channel, pool, listeners, equipped, links })
+        Ok(Self { library, registry: registry.clone(), destinations, channel, pool, listeners, equipped, connections })
     }
 
     pub fn channel(&self) -> BorrowedFd<'_> {
@@ -91,18 +91,18 @@ impl Manager {
         }
         id.bind(unmapped(address))?;
         id.listen(KERNEL_BACKLOG)?;
-        self.listeners.insert(token, Listening { _id: id, address, queue, caller: None });
+        self.listeners.insert(token, ManagedListener { _id: id, address, queue, caller: None });
         Ok(())
     }
 
     pub fn dial(
         &mut self,
-        connection: &Arc<Connection>,
+        connection: &Arc<RdmaConnection>,
         source: Option<SocketAddr>,
         remote: SocketAddr,
         limit: Duration,
     ) -> Result<()> {
-        let options = connection.facts().options.clone();
+        let options = connection.info().options.clone();
         let id = Arc::new(match source.filter(|_| options.tie.is_some()) {
             Some(source) => new_dialler(&self.channel, connection.token, &options, source, remote)?,
             None => new_id(&self.channel, connection.token, &options)?,
@@ -111,20 +111,26 @@ impl Manager {
         let channel = id.has_device().then(|| new_channel(&id)).transpose()?;
         id.resolve_address(source, remote, limit)?;
         self.registry.adopt(connection)?;
-        let link = Link { step: Step::Resolving(channel), memory: None, id, connection: connection.clone() };
-        self.links.insert(connection.token, link);
+        let managed = ManagedConnection {
+            step: HandshakeStep::Resolving(channel),
+            memory: None,
+            id,
+            connection: connection.clone(),
+        };
+        self.connections.insert(connection.token, managed);
         Ok(())
     }
 
     /// The destination, if `token` is a connect of ours that is still under way.
     pub fn dialled(&self, token: Token) -> Option<SocketAddr> {
-        let link = self.links.get(&token)?;
-        matches!(link.step, Step::Resolving(_) | Step::Requested(_)).then(|| unmapped(link.connection.facts().peer))
+        let managed = self.connections.get(&token)?;
+        matches!(managed.step, HandshakeStep::Resolving(_) | HandshakeStep::Requested(_))
+            .then(|| unmapped(managed.connection.info().peer))
     }
 
     pub fn forget(&mut self, token: Token) {
         self.listeners.remove(&token);
-        if let Some(memory) = self.links.remove(&token).and_then(|link| link.memory) {
+        if let Some(memory) = self.connections.remove(&token).and_then(|managed| managed.memory) {
             self.pool.put(memory, clock::now());
         }
     }
@@ -144,21 +150,21 @@ impl Manager {
             return Some(Outcome::Nothing);
         }
         let Event { token, kind, private_data } = self.channel.next_event()?;
-        Some(match (kind, self.links.get_mut(&token)) {
+        Some(match (kind, self.connections.get_mut(&token)) {
             (EventKind::Request(id), _) => {
                 let id = Arc::new(id);
                 self.admit(token, &id, &private_data).unwrap_or_else(|error| reject(&id, error));
                 Outcome::Nothing
             }
-            (EventKind::DeviceRemoved, link) => {
+            (EventKind::DeviceRemoved, managed) => {
                 self.listeners.remove(&token);
                 self.pool.remove_device(token);
-                Outcome::DeviceRemoved(link.map(|link| link.connection.clone()))
+                Outcome::DeviceRemoved(managed.map(|managed| managed.connection.clone()))
             }
-            (kind, Some(link)) => {
-                link.advance(kind, &private_data, &mut self.pool, self.destinations).unwrap_or_else(|error| {
-                    debug!("rdma: the handshake with {} failed: {error}", link.connection.facts().peer);
-                    Outcome::Failed(link.connection.clone(), error)
+            (kind, Some(managed)) => {
+                managed.advance(kind, &private_data, &mut self.pool, self.destinations).unwrap_or_else(|error| {
+                    debug!("rdma: the handshake with {} failed: {error}", managed.connection.info().peer);
+                    Outcome::Failed(managed.connection.clone(), error)
                 })
             }
             (_, None) => Outcome::Nothing,
@@ -168,7 +174,7 @@ impl Manager {
     fn admit(&mut self, listener: Token, id: &Arc<Id>, private_data: &[u8]) -> Result<()> {
         let token = self.registry.scheduler.new_token();
         id.set_token(token);
-        let Listening { address, queue, caller: waiting, .. } =
+        let ManagedListener { address, queue, caller: waiting, .. } =
             self.listeners.get_mut(&listener).ok_or(Errno::CONNREFUSED)?;
         let (local, peer) = addresses(id, *address)?;
         let options = queue.options();
@@ -176,10 +182,10 @@ impl Manager {
         // The kernel does not tell when a caller that we have not answered gives up.
         *waiting = None;
         let place = queue.reserve().ok_or(Errno::NOBUFS)?;
-        let facts = Facts { local, peer, options };
-        let caller = Caller { id: id.clone(), token, facts, hello, queue: queue.clone(), place, channel: None };
+        let info = ConnectionInfo { local, peer, options };
+        let caller = Caller { id: id.clone(), token, info, hello, queue: queue.clone(), place, channel: None };
         // A direct listener completes connections whatever its program does. A promotion needs calls anyway.
-        if caller.facts.options.tie.is_none() {
+        if caller.info.options.tie.is_none() {
             return self.answer(caller);
         }
         *waiting = Some(caller);
@@ -196,13 +202,16 @@ impl Manager {
     }
 
     fn answer(&mut self, caller: Caller) -> Result<()> {
-        let Caller { id, token, facts, hello, queue, place, channel } = caller;
-        let (endpoint, memory) = new_endpoint(&id, channel, &facts.options, &mut self.pool)?;
-        let reply = encode(&endpoint, &facts.options);
-        let connection = Connection::new(&self.registry.scheduler, token, facts, clock::now() + KNOWN_HOST_LIMIT);
+        let Caller { id, token, info, hello, queue, place, channel } = caller;
+        let (endpoint, memory) = new_endpoint(&id, channel, &info.options, &mut self.pool)?;
+        let reply = encode(&endpoint, &info.options);
+        let connection = RdmaConnection::new(&self.registry.scheduler, token, info, clock::now() + KNOWN_HOST_LIMIT);
         let transport = Transport::new(endpoint.accepting(), hello, id.peer_answers_reads);
-        let step = Step::Accepted(Box::new(transport), queue, place);
-        self.links.insert(token, Link { step, memory: Some(memory), id: id.clone(), connection: connection.clone() });
+        let step = HandshakeStep::Accepted(Box::new(transport), queue, place);
+        self.connections.insert(
+            token,
+            ManagedConnection { step, memory: Some(memory), id: id.clone(), connection: connection.clone() },
+        );
         self.registry.adopt(&connection).inspect_err(|_| self.forget(token))?;
         id.accept(&reply).inspect_err(|_| connection.close(true))
     }

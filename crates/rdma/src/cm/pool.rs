@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use rustix::process::{Resource, getrlimit};
 
 use crate::scheduler::{Scheduler, Token};
-use crate::verbs::{Block, Extent, Id};
+use crate::verbs::{Extent, Id, RegisteredBlock};
 use runtime::log::debug;
 use sys::Result;
 
@@ -22,14 +22,14 @@ struct Device {
 }
 
 struct Idle {
-    block: Arc<Block>,
+    block: Arc<RegisteredBlock>,
     device: Token,
     until: Instant,
 }
 
 /// A block that a connection uses. It goes back through [`Pool::put`].
 pub struct Taken {
-    pub block: Arc<Block>,
+    pub block: Arc<RegisteredBlock>,
     device: Option<Token>,
 }
 
@@ -72,7 +72,7 @@ impl Pool {
             Some(idle) => idle.block,
             None => {
                 self.make_room(extent.pinned());
-                let register = || Block::new(&owner, extent);
+                let register = || RegisteredBlock::new(&owner, extent);
                 Arc::new(register().or_else(|error| if self.drain() { register() } else { Err(error) })?)
             }
         };

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::thread;
 
-use crate::connection::Connection;
+use crate::connection::RdmaConnection;
 use crate::transport::Endpoint;
 use crate::verbs::Id;
 use runtime::lock::Lock;
@@ -11,11 +11,16 @@ use sys::{Errno, Result};
 
 const STACK: usize = 128 * 1024;
 
-pub struct Request(Arc<Lock<Option<Endpoint>>>);
+pub struct ConnectRequest(Arc<Lock<Option<Endpoint>>>);
 
-impl Request {
+impl ConnectRequest {
     /// Call it on the service thread, whose mask keeps signals from a thread that it starts.
-    pub fn send(id: &Arc<Id>, endpoint: Endpoint, private_data: Vec<u8>, connection: &Arc<Connection>) -> Result<Self> {
+    pub fn send(
+        id: &Arc<Id>,
+        endpoint: Endpoint,
+        private_data: Vec<u8>,
+        connection: &Arc<RdmaConnection>,
+    ) -> Result<Self> {
         let endpoint = Arc::new(Lock::new(Some(endpoint)));
         if !id.is_iwarp() {
             return id.connect(&private_data).map(|()| Self(endpoint));

@@ -3,10 +3,10 @@
 use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
-use super::facts::Facts;
+use super::info::ConnectionInfo;
 use super::keepalive::Keepalive;
-use super::state::{State, Status};
-use crate::transport::{Pace, Transport};
+use super::state::{Status, StreamState};
+use crate::transport::{Batching, Transport};
 use runtime::log::warn;
 use sys::{Errno, Result, clock};
 
@@ -45,17 +45,17 @@ pub enum Next {
 }
 
 /// All of a connection that its lock guards.
-pub(super) struct Inner {
-    pub state: State,
+pub(super) struct LockedState {
+    pub state: StreamState,
     pub care: Care,
     pub connect_deadline: Instant,
     pub keepalive: Option<Keepalive>,
     closing: Option<Closing>,
 }
 
-impl Inner {
+impl LockedState {
     pub fn new(connect_deadline: Instant, keepalive: Option<Keepalive>) -> Self {
-        Self { state: State::new(), care: Care::None, connect_deadline, keepalive, closing: None }
+        Self { state: StreamState::new(), care: Care::None, connect_deadline, keepalive, closing: None }
     }
 
     pub fn is_closing(&self) -> bool {
@@ -64,7 +64,7 @@ impl Inner {
 
     pub fn begin_closing(&mut self, reset: bool) {
         self.closing = Some(Closing { reset, undelivered: usize::MAX, last_progress: clock::now() });
-        self.state.pump(Pace::Flush);
+        self.state.pump(Batching::Flush);
         self.wind_up();
     }
 
@@ -73,17 +73,22 @@ impl Inner {
     }
 
     /// `watch` asks for a visit when a descriptor turns readable.
-    pub fn visit(&mut self, facts: &Facts, exiting: bool, watch: impl FnOnce(BorrowedFd) -> Result<()>) -> Next {
+    pub fn visit(
+        &mut self,
+        info: &ConnectionInfo,
+        exiting: bool,
+        watch: impl FnOnce(BorrowedFd) -> Result<()>,
+    ) -> Next {
         match self.state.status {
             Status::Connecting if self.is_closing() => Next::Release(Errno::CONNABORTED),
             Status::Connecting if clock::now() < self.connect_deadline => Next::At(self.connect_deadline),
             Status::Connecting => Next::Release(Errno::TIMEDOUT),
             Status::Failed(error) => Next::Release(error),
-            Status::Connected if self.is_closing() && facts.options.tie.is_some() => {
-                self.finish_closing(facts, LINGER_OF_A_LINK, watch)
+            Status::Connected if self.is_closing() && info.options.tie.is_some() => {
+                self.finish_closing(info, LINGER_OF_A_LINK, watch)
             }
             Status::Connected if self.is_closing() => {
-                self.finish_closing(facts, if exiting { LINGER_AT_EXIT } else { LINGER }, watch)
+                self.finish_closing(info, if exiting { LINGER_AT_EXIT } else { LINGER }, watch)
             }
             Status::Connected => {
                 self.keep_alive();
@@ -108,7 +113,7 @@ impl Inner {
 
     fn finish_closing(
         &mut self,
-        facts: &Facts,
+        info: &ConnectionInfo,
         linger: Duration,
         watch: impl FnOnce(BorrowedFd) -> Result<()>,
     ) -> Next {
@@ -130,11 +135,11 @@ impl Inner {
         if now >= deadline && is_muted {
             transport.speak_first();
             closing.last_progress = now;
-            return self.finish_closing(facts, linger, watch);
+            return self.finish_closing(info, linger, watch);
         }
         if now >= deadline {
             if !transport.awaits_only_teardown() {
-                warn!("rdma: {} took nothing for {linger:?} after the close; giving up", facts.peer);
+                warn!("rdma: {} took nothing for {linger:?} after the close; giving up", info.peer);
             }
             return Next::Release(Errno::TIMEDOUT);
         }

@@ -1,12 +1,12 @@
 //! Direct placement on a connection.
 
-use super::Connection;
-use crate::transport::{Pace, Transport};
+use super::RdmaConnection;
+use crate::transport::{Batching, Transport};
 use crate::verbs::Loan;
 use sys::buffer::Source;
 use sys::{Errno, Result};
 
-impl Connection {
+impl RdmaConnection {
     pub fn map(&self, loan: Loan, offset: Option<u64>) -> Result<()> {
         self.with_transport(|transport| transport.map(loan, offset))
     }
@@ -18,7 +18,7 @@ impl Connection {
     fn with_transport(&self, action: impl FnOnce(&mut Transport) -> Result<()>) -> Result<()> {
         let result = self.call(|state| {
             let result = action(state.transport.as_mut().ok_or(Errno::NOTCONN)?);
-            state.pump(Pace::Flush);
+            state.pump(Batching::Flush);
             result
         });
         result.unwrap_or(Err(Errno::CONNABORTED))

@@ -2,9 +2,9 @@
 
 use std::time::Instant;
 
-use super::state::State;
+use super::state::StreamState;
 use crate::Probing;
-use crate::transport::Pace;
+use crate::transport::Batching;
 use sys::clock;
 
 pub(super) struct Keepalive {
@@ -21,12 +21,12 @@ impl Keepalive {
 
     /// Sends a keepalive if one is due. If it fails, that wakes a sleeper like any other completion.
     /// Returns false once the stream has ended and needs no more.
-    pub fn send_if_due(&mut self, state: &mut State) -> bool {
+    pub fn send_if_due(&mut self, state: &mut StreamState) -> bool {
         let now = clock::now();
         if now < self.due {
             return true;
         }
-        state.pump(Pace::Flush);
+        state.pump(Batching::Flush);
         let Some(transport) = state.transport.as_mut().filter(|transport| transport.is_open()) else { return false };
         let asked = self.asked.filter(|_| transport.is_unanswered()).unwrap_or_else(|| {
             transport.send_keepalive();

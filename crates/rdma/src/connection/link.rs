@@ -1,8 +1,8 @@
 //! What a promoted TCP connection needs from its stream, beyond a direct rsocket's calls.
 
-use super::Connection;
+use super::RdmaConnection;
 use crate::protocol::Ending;
-use crate::transport::{Pace, Transport};
+use crate::transport::{Batching, Transport};
 use sys::buffer::Source;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -22,7 +22,7 @@ fn is_up(transport: &Transport) -> bool {
     !transport.has_failed() && transport.protocol().peer_ending() == Ending::Open
 }
 
-impl Connection {
+impl RdmaConnection {
     pub fn health(&self) -> Health {
         self.polled(|state| {
             state.transport.as_ref().map_or_else(Health::default, |transport| Health {
@@ -52,7 +52,7 @@ impl Connection {
     /// Asks the device to confirm requests that were posted without a signal.
     pub fn confirm_delivery(&self) {
         self.polled(|state| {
-            state.pump(Pace::Flush);
+            state.pump(Batching::Flush);
             state.transport.iter_mut().for_each(Transport::confirm_delivery);
         });
     }

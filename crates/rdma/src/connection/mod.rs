@@ -1,7 +1,7 @@
 //! One connection, shared by the application's threads and the service thread.
 
 mod care;
-mod facts;
+mod info;
 mod iomap;
 mod keepalive;
 mod link;
@@ -14,37 +14,42 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 pub use care::Next;
-use care::{Care, Inner};
-pub use facts::Facts;
+use care::{Care, LockedState};
+pub use info::ConnectionInfo;
 use keepalive::Keepalive;
 pub use link::Health;
 use once_cell::race::OnceBox;
 use rustix::event::PollFlags;
-use state::State;
+use state::StreamState;
 pub use state::{Readiness, Status};
 
 use super::scheduler::{Scheduler, Token};
-use super::transport::{Pace, Transport};
+use super::transport::{Batching, Transport};
 use super::{Observer, Probing};
 use crate::verbs::Path;
 use runtime::lock::Lock;
 use sys::buffer::{Sink, Source};
 use sys::{Errno, Result};
 
-pub struct Connection {
+pub struct RdmaConnection {
     scheduler: Arc<Scheduler>,
     pub token: Token,
-    requested: Facts,
-    established: OnceBox<Facts>,
+    requested: ConnectionInfo,
+    established: OnceBox<ConnectionInfo>,
     pub route: OnceBox<Path>,
     observer: OnceBox<Arc<dyn Observer>>,
     /// Since the service thread last looked, the application made a call and left a backlog.
     pumped: AtomicBool,
-    inner: Lock<Inner>,
+    inner: Lock<LockedState>,
 }
 
-impl Connection {
-    pub fn new(scheduler: &Arc<Scheduler>, token: Token, requested: Facts, connect_deadline: Instant) -> Arc<Self> {
+impl RdmaConnection {
+    pub fn new(
+        scheduler: &Arc<Scheduler>,
+        token: Token,
+        requested: ConnectionInfo,
+        connect_deadline: Instant,
+    ) -> Arc<Self> {
         let keepalive = requested.options.keepalive.map(Keepalive::new);
         Arc::new(Self {
             scheduler: scheduler.clone(),
@@ -54,11 +59,11 @@ impl Connection {
             route: OnceBox::new(),
             observer: OnceBox::new(),
             pumped: AtomicBool::new(false),
-            inner: Lock::new(Inner::new(connect_deadline, keepalive)),
+            inner: Lock::new(LockedState::new(connect_deadline, keepalive)),
         })
     }
 
-    pub fn facts(&self) -> &Facts {
+    pub fn info(&self) -> &ConnectionInfo {
         self.established.get().unwrap_or(&self.requested)
     }
 
@@ -67,7 +72,7 @@ impl Connection {
     }
 
     /// Changes the state, and tells the observer once the lock is free.
-    fn update<R>(&self, change: impl FnOnce(&mut Inner) -> R) -> R {
+    fn update<R>(&self, change: impl FnOnce(&mut LockedState) -> R) -> R {
         let mut inner = self.inner.lock();
         let result = change(&mut inner);
         let changed = std::mem::take(&mut inner.state.changed) && !inner.is_closing();
@@ -81,7 +86,7 @@ impl Connection {
     /// Runs a call of the application's, and leaves any backlog in the service thread's care.
     ///
     /// `None` means that the process is exiting and has closed the connection under the caller.
-    fn call<R>(&self, call: impl FnOnce(&mut State) -> R) -> Option<R> {
+    fn call<R>(&self, call: impl FnOnce(&mut StreamState) -> R) -> Option<R> {
         self.update(|inner| {
             if inner.is_closing() {
                 return None;
@@ -114,7 +119,7 @@ impl Connection {
 
     pub fn readiness(&self) -> Readiness {
         let polled = self.call(|state| {
-            state.pump(Pace::Coalesce);
+            state.pump(Batching::Coalesce);
             state.readiness()
         });
         polled.unwrap_or_else(|| {
@@ -124,7 +129,7 @@ impl Connection {
     }
 
     pub fn arm(&self) {
-        self.call(State::arm);
+        self.call(StreamState::arm);
     }
 
     pub fn shutdown(&self, how: Shutdown) -> Result<()> {
@@ -143,9 +148,9 @@ impl Connection {
         self.polled(|state| state.unsent())
     }
 
-    fn polled<R: Default>(&self, query: impl FnOnce(&mut State) -> R) -> R {
+    fn polled<R: Default>(&self, query: impl FnOnce(&mut StreamState) -> R) -> R {
         let answer = self.call(|state| {
-            state.pump(Pace::Coalesce);
+            state.pump(Batching::Coalesce);
             query(state)
         });
         answer.unwrap_or_default()
@@ -175,7 +180,7 @@ impl Connection {
             transport.salvage_arrivals();
         }
         let options = self.requested.options.with_sizes(transport.sizes());
-        let _ = self.established.set(Box::new(Facts { local, peer, options }));
+        let _ = self.established.set(Box::new(ConnectionInfo { local, peer, options }));
         let needs_care = self.update(|inner| {
             inner.state.establish(transport);
             inner.keepalive.is_some() || inner.state.has_backlog()
@@ -213,7 +218,7 @@ impl Connection {
         if self.pumped.swap(false, Ordering::Relaxed) {
             return Next::Standby;
         }
-        self.update(|inner| inner.visit(self.facts(), exiting, watch))
+        self.update(|inner| inner.visit(self.info(), exiting, watch))
     }
 
     /// Gives up the device. A connect that is still under way fails with `error`.

@@ -5,7 +5,7 @@ use std::net::Shutdown;
 use rustix::event::PollFlags;
 
 use crate::protocol::Ending;
-use crate::transport::{Pace, Transport};
+use crate::transport::{Batching, Transport};
 use sys::buffer::{Sink, Source};
 use sys::{Errno, Result};
 
@@ -28,7 +28,7 @@ pub struct Readiness {
     pub output_edge: u64,
 }
 
-pub struct State {
+pub struct StreamState {
     pub status: Status,
     pub transport: Option<Transport>,
     /// The observer has yet to be told.
@@ -46,7 +46,7 @@ pub struct State {
     output_edge: u64,
 }
 
-impl State {
+impl StreamState {
     pub fn new() -> Self {
         Self {
             status: Status::Connecting,
@@ -65,7 +65,7 @@ impl State {
 
     pub fn establish(&mut self, transport: Transport) {
         (self.status, self.transport, self.changed) = (Status::Connected, Some(transport), true);
-        self.pump(Pace::Flush);
+        self.pump(Batching::Flush);
     }
 
     pub fn fail_to_connect(&mut self, error: Errno) {
@@ -76,7 +76,7 @@ impl State {
     }
 
     /// Handles completions and posts what is due. Returns whether there were completions.
-    pub fn pump(&mut self, pace: Pace) -> bool {
+    pub fn pump(&mut self, pace: Batching) -> bool {
         let Some(transport) = &mut self.transport else { return false };
         let input = |transport: &Transport| (transport.protocol().unread(), transport.protocol().peer_ending());
         let before = input(transport);
@@ -92,12 +92,12 @@ impl State {
         if let Some(transport) = &mut self.transport {
             transport.arm();
         }
-        self.pump(Pace::Flush)
+        self.pump(Batching::Flush)
     }
 
     /// The peer's end is gone. What it sent before is still in the completion queue.
     pub fn lose_peer(&mut self, reason: &str) {
-        self.pump(Pace::Coalesce);
+        self.pump(Batching::Coalesce);
         if let Some(transport) = &mut self.transport {
             transport.fail(reason);
         }
@@ -163,7 +163,7 @@ impl State {
     }
 
     pub fn send(&mut self, source: &mut Source) -> Result<usize> {
-        self.pump(Pace::Coalesce);
+        self.pump(Batching::Coalesce);
         if self.output_ended() {
             return Err(self.error.take().unwrap_or(Errno::PIPE));
         }
@@ -181,7 +181,7 @@ impl State {
     }
 
     pub fn receive(&mut self, sink: &mut Sink, peek: bool) -> Result<usize> {
-        self.pump(Pace::Coalesce);
+        self.pump(Batching::Coalesce);
         if let Some(transport) = self.transport.as_mut().filter(|transport| transport.protocol().unread() > 0) {
             let copied = transport.read(sink, peek);
             self.settle();
@@ -207,7 +207,7 @@ impl State {
     }
 
     pub fn shutdown(&mut self, how: Shutdown) -> Result<()> {
-        self.pump(Pace::Coalesce);
+        self.pump(Batching::Coalesce);
         let was_closed = self.reset || (self.write_shut && self.peer_ending() != Ending::Open);
         let transport = self.transport.as_mut().ok_or(Errno::NOTCONN)?;
         self.read_shut |= how != Shutdown::Write;
@@ -222,7 +222,7 @@ impl State {
 
     pub fn place(&mut self, source: &mut Source, offset: u64) -> Result<usize> {
         self.places = true;
-        self.pump(Pace::Flush);
+        self.pump(Batching::Flush);
         if self.is_placing_over() {
             return Err(self.error.take().unwrap_or(Errno::PIPE));
         }

@@ -1,7 +1,7 @@
 //! Private data, and a session whose peer may send any message and any header.
 
 use super::channels::{Queue, Socket};
-use super::wire::{Control, Header, KEY_SIZE, Key, SIZE, Token};
+use super::wire::{Control, FrameHeader, KEY_SIZE, Key, ProofToken, SIZE};
 use super::{Handshake, Role, Secrets, Session};
 use crate::protocol::fuzz::{any_end, nearly};
 use crate::protocol::{HELLO_SIZE, Hello, Tie};
@@ -10,7 +10,7 @@ use std::net::Ipv4Addr;
 use sys::buffer::{Sink, Source};
 
 const KEY: Key = [0xa5; KEY_SIZE];
-const TOKEN: Token = [0xa5; _];
+const TOKEN: ProofToken = [0xa5; _];
 
 /// A promotion's request and an ordinary rsocket's are never taken for each other.
 pub fn private_data(input: &mut Unstructured) -> Result<()> {
@@ -71,7 +71,7 @@ impl Rig {
 
     fn shake_hands_honestly(&mut self) {
         self.arrive_on_link(&Control::Offer { offset: 0, class: 0 }.encode());
-        self.arrive_on_tcp(&Header::Proof(TOKEN).encode(&KEY));
+        self.arrive_on_tcp(&FrameHeader::Proof(TOKEN).encode(&KEY));
         for answer in [Control::Agree(KEY), Control::Echo(TOKEN)] {
             self.session.refresh(&mut self.tcp);
             self.arrive_on_link(&answer.encode());
@@ -90,9 +90,15 @@ impl Rig {
             }
             2..=4 => {
                 let len = number(input, 8)? as u32;
-                let back = Header::Back { delivered: number(input, self.taken[1])?, repeated: len };
-                let headers =
-                    [Header::Proof(TOKEN), Header::Slow(len), Header::Fast, back, Header::End, Header::Closed];
+                let back = FrameHeader::Back { delivered: number(input, self.taken[1])?, repeated: len };
+                let headers = [
+                    FrameHeader::Proof(TOKEN),
+                    FrameHeader::Slow(len),
+                    FrameHeader::Fast,
+                    back,
+                    FrameHeader::End,
+                    FrameHeader::Closed,
+                ];
                 let bytes = input.choose(&headers)?.encode(&KEY);
                 let len = number(input, SIZE as u64)?.min(SIZE as u64) as usize;
                 self.arrive_on_tcp(&nearly(input, bytes)?[..len]);
@@ -116,7 +122,7 @@ impl Rig {
 
     fn act_as_application(&mut self, input: &mut Unstructured) -> Result<()> {
         let (session, tcp, mut bytes) = (&mut self.session, &mut self.tcp, vec![0; input.int_in_range(1..=64)?]);
-        if session.inbound.has_peer_closed() || tcp.received.ends_with(&Header::Closed.encode(&KEY)) {
+        if session.inbound.has_peer_closed() || tcp.received.ends_with(&FrameHeader::Closed.encode(&KEY)) {
             // Nobody is left to withhold bytes from.
             session.link().into_iter().for_each(|link| link.has_sole_copy = false);
         }

@@ -2,7 +2,7 @@
 
 use super::inbound::Inbound;
 use super::outbound::Outbound;
-use super::wire::{Control, Key, SIZE, Token};
+use super::wire::{Control, Key, ProofToken, SIZE};
 use super::{Link, Tcp};
 use sys::buffer::{Sink, Source};
 
@@ -20,13 +20,13 @@ pub enum Role {
 #[derive(Clone, Copy, Debug, Hash)]
 pub struct Secrets {
     pub(super) key: Key,
-    token: Token,
+    token: ProofToken,
 }
 
 impl Secrets {
     /// `port` is the dialler's on the link.
     pub fn new(random: [u8; 29], port: u16) -> Self {
-        let mut token: Token = [0; _];
+        let mut token: ProofToken = [0; _];
         token[..13].copy_from_slice(&random[16..]);
         token[13..].copy_from_slice(&port.to_be_bytes());
         Self { key: std::array::from_fn(|index| random[index]), token }

@@ -2,7 +2,7 @@
 //!
 //! Nothing here allocates or keeps bytes, so a copy can look ahead, and a relay can carry on.
 
-use super::wire::{Header, KEY_SIZE, Key, SIZE, Token};
+use super::wire::{FrameHeader, KEY_SIZE, Key, ProofToken, SIZE};
 use super::{Glimpse, TcpInput};
 use sys::buffer::Sink;
 use sys::memory::Span;
@@ -85,7 +85,7 @@ pub enum NextInput {
 #[repr(C)]
 pub struct Inbound {
     key: Key,
-    token: Token,
+    token: ProofToken,
     has_token: u8,
     phase: u64,
     /// Bytes taken from TCP, ours included.
@@ -140,7 +140,7 @@ impl Inbound {
         self.key == *key
     }
 
-    pub(super) fn token(&self, key: &Key) -> Option<Token> {
+    pub(super) fn token(&self, key: &Key) -> Option<ProofToken> {
         (self.has_key(key) && self.has_token != 0).then_some(self.token)
     }
 
@@ -231,16 +231,18 @@ impl Inbound {
     }
 
     fn take_header(&mut self, tcp: &mut impl TcpInput, bytes: &[u8; SIZE], fast: &mut impl FastInput) {
-        let header = Header::decode(bytes).filter(|_| tcp.read(&mut Sink::discarding(SIZE)) == Ok(SIZE));
+        let header = FrameHeader::decode(bytes).filter(|_| tcp.read(&mut Sink::discarding(SIZE)) == Ok(SIZE));
         self.position += SIZE as u64;
         let has_token = self.has_token != 0;
         match (self.phase, header) {
-            (FRAMED, Some(Header::Proof(token))) if !has_token => (self.token, self.has_token) = (token, 1),
-            (FRAMED, Some(Header::Slow(len))) if has_token => self.run = len.into(),
-            (FRAMED, Some(Header::Fast)) if has_token => (self.phase, self.fast_phases) = (FAST, self.fast_phases + 1),
-            (FRAMED, Some(Header::End)) => self.phase = PLAIN,
-            (FRAMED, Some(Header::Closed)) => (self.phase, self.has_peer_closed) = (PLAIN, 1),
-            (FAST, Some(Header::Back { delivered, repeated })) => {
+            (FRAMED, Some(FrameHeader::Proof(token))) if !has_token => (self.token, self.has_token) = (token, 1),
+            (FRAMED, Some(FrameHeader::Slow(len))) if has_token => self.run = len.into(),
+            (FRAMED, Some(FrameHeader::Fast)) if has_token => {
+                (self.phase, self.fast_phases) = (FAST, self.fast_phases + 1)
+            }
+            (FRAMED, Some(FrameHeader::End)) => self.phase = PLAIN,
+            (FRAMED, Some(FrameHeader::Closed)) => (self.phase, self.has_peer_closed) = (PLAIN, 1),
+            (FAST, Some(FrameHeader::Back { delivered, repeated })) => {
                 let (read, total) = (self.fast_read.max(self.fast_from), delivered.saturating_add(repeated.into()));
                 self.phase = if read <= total { FRAMED } else { BROKEN };
                 // What has arrived both ways is read from RDMA, which has all of it already.

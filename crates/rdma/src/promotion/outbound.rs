@@ -1,7 +1,7 @@
 //! The sending direction. It keeps no bytes: each is in the link's ring or in the kernel.
 
 use super::inbound::at_most;
-use super::wire::{Header, Key, Token};
+use super::wire::{FrameHeader, Key, ProofToken};
 use super::{Link, Tcp};
 use sys::buffer::Source;
 use sys::{Errno, Result};
@@ -14,7 +14,7 @@ const RATION: u64 = 128 * 1024;
 const LARGEST_BACKLOG: u64 = 128 * 1024;
 
 #[derive(Clone, Copy, Debug, Default, Hash, PartialEq, Eq)]
-enum Mode {
+enum SendPath {
     #[default]
     Plain,
     /// So many bytes are to come before the next header.
@@ -24,7 +24,7 @@ enum Mode {
 
 #[derive(Clone, Debug, Default, Hash)]
 pub struct Outbound {
-    mode: Mode,
+    mode: SendPath,
     key: Key,
     /// Bytes given to TCP, ours included.
     pub position: u64,
@@ -40,7 +40,7 @@ pub struct Outbound {
 
 impl Outbound {
     pub fn is_fast(&self) -> bool {
-        self.mode == Mode::Fast
+        self.mode == SendPath::Fast
     }
 
     fn write_whole(&mut self, tcp: &mut impl Tcp, bytes: &[u8]) {
@@ -48,15 +48,15 @@ impl Outbound {
         self.position += bytes.len() as u64;
     }
 
-    fn write_header(&mut self, tcp: &mut impl Tcp, header: Header) {
+    fn write_header(&mut self, tcp: &mut impl Tcp, header: FrameHeader) {
         self.write_whole(tcp, &header.encode(&self.key));
     }
 
     /// At the agreed offset. Without a token it only tells the peer to stop looking.
-    pub fn begin(&mut self, tcp: &mut impl Tcp, key: Key, token: Option<Token>) {
-        let mode = if token.is_some() { Mode::Framed(0) } else { Mode::Plain };
+    pub fn begin(&mut self, tcp: &mut impl Tcp, key: Key, token: Option<ProofToken>) {
+        let mode = if token.is_some() { SendPath::Framed(0) } else { SendPath::Plain };
         *self = Self { mode, key, position: self.position, ..Self::default() };
-        self.write_header(tcp, token.map_or(Header::End, Header::Proof));
+        self.write_header(tcp, token.map_or(FrameHeader::End, FrameHeader::Proof));
     }
 
     pub fn write_plain(&mut self, tcp: &mut impl Tcp, source: &mut Source, most: u64) -> Result<usize> {
@@ -78,16 +78,16 @@ impl Outbound {
         let Some(link) = link else { return tcp.is_writable() };
         let mode = self.mode;
         match mode {
-            Mode::Fast if link.health().is_writable => true,
-            Mode::Framed(0) if self.can_go_fast(tcp, link) => tcp.is_writable(),
-            Mode::Fast | Mode::Framed(0) => self.may_overflow() && tcp.is_writable(),
-            Mode::Plain | Mode::Framed(_) => tcp.is_writable(),
+            SendPath::Fast if link.health().is_writable => true,
+            SendPath::Framed(0) if self.can_go_fast(tcp, link) => tcp.is_writable(),
+            SendPath::Fast | SendPath::Framed(0) => self.may_overflow() && tcp.is_writable(),
+            SendPath::Plain | SendPath::Framed(_) => tcp.is_writable(),
         }
     }
 
     /// Whether only `grant_overflow_quota` stands between a writer and TCP.
     pub fn needs_overflow_quota(&self) -> bool {
-        matches!(self.mode, Mode::Fast | Mode::Framed(0)) && !self.may_overflow()
+        matches!(self.mode, SendPath::Fast | SendPath::Framed(0)) && !self.may_overflow()
     }
 
     pub fn grant_overflow_quota(&mut self) {
@@ -98,7 +98,7 @@ impl Outbound {
     pub fn send(&mut self, tcp: &mut impl Tcp, mut link: Option<&mut impl Link>, source: &mut Source) -> Result<bool> {
         loop {
             match (self.mode, link.as_deref_mut()) {
-                (Mode::Fast, Some(link)) => match link.send(source) {
+                (SendPath::Fast, Some(link)) => match link.send(source) {
                     0 if self.may_overflow() => self.come_back(tcp, link),
                     0 => return Err(Errno::AGAIN),
                     count => {
@@ -106,22 +106,23 @@ impl Outbound {
                         return Ok(true);
                     }
                 },
-                (Mode::Framed(0), _) if !tcp.is_writable() => return Err(Errno::AGAIN),
-                (Mode::Framed(0), proven) => {
+                (SendPath::Framed(0), _) if !tcp.is_writable() => return Err(Errno::AGAIN),
+                (SendPath::Framed(0), proven) => {
                     let is_rationed = proven.is_some();
                     if proven.is_some_and(|link| self.can_go_fast(tcp, link) && link.mark()) {
-                        self.write_header(tcp, Header::Fast);
-                        (self.mode, self.fast_start, self.ration) = (Mode::Fast, self.fast_sent, 0);
+                        self.write_header(tcp, FrameHeader::Fast);
+                        (self.mode, self.fast_start, self.ration) = (SendPath::Fast, self.fast_sent, 0);
                     } else if is_rationed && !self.may_overflow() {
                         return Err(Errno::AGAIN);
                     } else {
                         let len = source.remaining().min(LONGEST_RUN);
-                        self.write_header(tcp, Header::Slow(len as u32));
-                        (self.mode, self.ration) = (Mode::Framed(len as u64), self.ration.saturating_sub(len as u64));
+                        self.write_header(tcp, FrameHeader::Slow(len as u32));
+                        (self.mode, self.ration) =
+                            (SendPath::Framed(len as u64), self.ration.saturating_sub(len as u64));
                     }
                 }
-                (Mode::Framed(run), _) => {
-                    self.mode = Mode::Framed(run - self.write_plain(tcp, source, run)? as u64);
+                (SendPath::Framed(run), _) => {
+                    self.mode = SendPath::Framed(run - self.write_plain(tcp, source, run)? as u64);
                     return Ok(false);
                 }
                 _ => return self.write_plain(tcp, source, u64::MAX).map(|_| false),
@@ -131,20 +132,20 @@ impl Outbound {
 
     /// Returns to TCP, and repeats there what RDMA may not have delivered.
     pub fn come_back(&mut self, tcp: &mut impl Tcp, link: &mut impl Link) {
-        if self.mode != Mode::Fast {
+        if self.mode != SendPath::Fast {
             return;
         }
         let undelivered = link.copy_undelivered();
         let repeated = undelivered.len().min(at_most(self.fast_sent - self.fast_start));
-        let header = Header::Back { delivered: self.fast_sent - repeated as u64, repeated: repeated as u32 };
+        let header = FrameHeader::Back { delivered: self.fast_sent - repeated as u64, repeated: repeated as u32 };
         self.write_whole(tcp, &[&header.encode(&self.key), &undelivered[undelivered.len() - repeated..]].concat());
-        self.mode = Mode::Framed(0);
+        self.mode = SendPath::Framed(0);
     }
 
     /// From here on anybody may write to the socket. The last header is a courtesy, which needs no room kept.
-    pub fn finish(&mut self, tcp: &mut impl Tcp, link: &mut impl Link, last: Header) {
+    pub fn finish(&mut self, tcp: &mut impl Tcp, link: &mut impl Link, last: FrameHeader) {
         self.come_back(tcp, link);
-        if self.mode == Mode::Framed(0) && tcp.is_writable() {
+        if self.mode == SendPath::Framed(0) && tcp.is_writable() {
             self.write_header(tcp, last);
         }
         self.forget();
@@ -152,6 +153,6 @@ impl Outbound {
 
     /// For a peer that has closed, and would answer a header with a reset.
     pub fn forget(&mut self) {
-        self.mode = Mode::Plain;
+        self.mode = SendPath::Plain;
     }
 }

@@ -3,7 +3,7 @@
 use super::handshake::{Failed, Handshake};
 use super::inbound::{Available, FastInput, Inbound, Leftover, NextInput};
 use super::outbound::Outbound;
-use super::wire::Header;
+use super::wire::FrameHeader;
 use super::{Glimpse, Health, Link, Tcp, TcpInput};
 use sys::buffer::{Sink, Source};
 use sys::memory::Span;
@@ -254,7 +254,7 @@ impl<L: Link> Session<L> {
     pub fn finish_sending(&mut self, tcp: &mut impl Tcp) {
         self.spare_closed_peer(tcp);
         match self.output() {
-            (outbound, Some(link)) => outbound.finish(tcp, link, Header::End),
+            (outbound, Some(link)) => outbound.finish(tcp, link, FrameHeader::End),
             _ => self.leave(tcp),
         }
     }
@@ -273,7 +273,7 @@ impl<L: Link> Session<L> {
             }
             let mut unread = vec![0; LOOK_AHEAD];
             let len = tcp.peek(&mut unread).len;
-            unread[..len].ends_with(&Header::Closed.encode(&handshake.secrets.key))
+            unread[..len].ends_with(&FrameHeader::Closed.encode(&handshake.secrets.key))
         };
         let has_closed = link.health().is_peer_closed || self.inbound.has_peer_closed() || is_ahead();
         if has_closed {
@@ -293,16 +293,16 @@ impl<L: Link> Session<L> {
 
     /// Like `leave`, but the caller ends the link, by telling the peer that the application has closed.
     pub fn close(&mut self, tcp: &mut impl Tcp) -> Option<L> {
-        self.unlink(tcp, Header::Closed)
+        self.unlink(tcp, FrameHeader::Closed)
     }
 
     /// Like `leave`, but the caller frees the link.
     pub fn surrender(&mut self, tcp: &mut impl Tcp) -> Option<L> {
         self.sever(tcp);
-        self.unlink(tcp, Header::End)
+        self.unlink(tcp, FrameHeader::End)
     }
 
-    fn unlink(&mut self, tcp: &mut impl Tcp, last: Header) -> Option<L> {
+    fn unlink(&mut self, tcp: &mut impl Tcp, last: FrameHeader) -> Option<L> {
         let has_peer_closed = self.spare_closed_peer(tcp);
         let Linked { mut link, mut handshake } = self.linked.take()?;
         let _ = handshake.listen(&mut link, None, self.outbound.position);

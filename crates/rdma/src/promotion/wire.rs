@@ -6,11 +6,11 @@ pub const KEY_SIZE: usize = 16;
 /// Starts every header of one direction. The receiver draws it.
 pub type Key = [u8; KEY_SIZE];
 /// Random bytes that travel on TCP first, followed by the port that tells one link from another.
-pub type Token = [u8; 15];
+pub type ProofToken = [u8; 15];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Header {
-    Proof(Token),
+pub enum FrameHeader {
+    Proof(ProofToken),
     /// This many bytes of the application's follow.
     Slow(u32),
     /// The stream goes on over RDMA, and the next bytes on TCP are `Back`.
@@ -37,7 +37,7 @@ pub enum Control {
     Agree(Key),
     Refuse,
     /// The last message. The application's bytes follow.
-    Echo(Token),
+    Echo(ProofToken),
     /// Asks for another link with this traffic class, which only a dialler can set.
     Redial(u8),
 }
@@ -52,7 +52,7 @@ fn field<const N: usize>(bytes: &[u8; SIZE], offset: usize) -> [u8; N] {
     std::array::from_fn(|index| bytes[offset + index])
 }
 
-impl Header {
+impl FrameHeader {
     pub fn encode(self, key: &Key) -> [u8; SIZE] {
         match self {
             Self::Proof(token) => pack(&[key, &[1], &token]),

@@ -8,7 +8,7 @@ use std::net::{IpAddr, SocketAddr};
 /// The peer chooses what a slot holds at the moment that we look.
 struct HostileSlots<'a, 'b> {
     input: &'a mut Unstructured<'b>,
-    table: Table,
+    table: TableLayout,
     offered: &'a mut Vec<Buffer>,
 }
 
@@ -21,11 +21,11 @@ impl SlotTable for HostileSlots<'_, '_> {
     }
 }
 
-pub fn any_end(input: &mut Unstructured) -> Result<Local> {
+pub fn any_end(input: &mut Unstructured) -> Result<LocalOffer> {
     let (slots, order) = (input.int_in_range(2..=5)?, *input.choose(&[ByteOrder::Little, ByteOrder::Big])?);
-    Ok(Local {
+    Ok(LocalOffer {
         credits: input.int_in_range(1..=u16::MAX)?,
-        table: Table { address: 0x1000, key: 7, slots, iomap: IomapSize::at_most(4), order },
+        table: TableLayout { address: 0x1000, key: 7, slots, iomap: IomapSize::at_most(4), order },
         ring: Buffer { address: 0x10_0000, key: 9, length: input.int_in_range(2..=5000)? },
     })
 }

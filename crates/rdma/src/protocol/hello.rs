@@ -46,7 +46,7 @@ impl IomapSize {
 
 /// Where an end wants its advertisements. Its iomap table follows, under the same key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Table {
+pub struct TableLayout {
     pub address: u64,
     pub key: u32,
     pub slots: u32,
@@ -54,7 +54,7 @@ pub struct Table {
     pub order: ByteOrder,
 }
 
-impl Table {
+impl TableLayout {
     pub(super) fn slot(&self, index: u32) -> Buffer {
         let address = self.address + u64::from(index) * SLOT_SIZE as u64;
         Buffer { address, key: self.key, length: SLOT_SIZE as u32 }
@@ -80,7 +80,7 @@ impl Table {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Hello {
     pub credits: u16,
-    pub table: Table,
+    pub table: TableLayout,
     pub first_buffer: Buffer,
     /// This end reports a teardown without a disconnect message as a reset. Upstream would hang.
     pub notices_reset: bool,
@@ -88,7 +88,7 @@ pub struct Hello {
 
 impl Hello {
     pub fn encode(&self) -> [u8; HELLO_SIZE] {
-        let Table { address, key, slots, iomap, order } = self.table;
+        let TableLayout { address, key, slots, iomap, order } = self.table;
         let order = if order == ByteOrder::Big { BIG_ENDIAN } else { 0 };
         let reset = if self.notices_reset { NOTICES_RESET } else { 0 };
         zerocopy::transmute!(Wire {
@@ -116,7 +116,7 @@ impl Hello {
         let order = if wire.flags & BIG_ENDIAN == 0 { ByteOrder::Little } else { ByteOrder::Big };
         Ok(Self {
             credits: wire.credits.get(),
-            table: Table { address, key, slots, iomap, order }.validated()?,
+            table: TableLayout { address, key, slots, iomap, order }.validated()?,
             first_buffer: Buffer::decode(wire.first_buffer, ByteOrder::Big).validated()?,
             notices_reset: wire.flags & NOTICES_RESET != 0,
         })

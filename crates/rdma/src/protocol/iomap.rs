@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Buffer, ByteOrder, IOMAP_ENTRY_SIZE, Payload, SLOT_SIZE, Table, Violation};
+use super::{Buffer, ByteOrder, IOMAP_ENTRY_SIZE, Payload, SLOT_SIZE, TableLayout, Violation};
 
 const OFFSET_SIZE: usize = IOMAP_ENTRY_SIZE - SLOT_SIZE;
 
@@ -32,8 +32,8 @@ impl IomapEntry {
 }
 
 pub struct Iomap {
-    own_table: Table,
-    peer_table: Table,
+    own_table: TableLayout,
+    peer_table: TableLayout,
     /// Checked copies of the entries that the peer has announced.
     known: BTreeMap<u32, IomapEntry>,
     /// Entries that have yet to be written to the peer's table.
@@ -41,7 +41,7 @@ pub struct Iomap {
 }
 
 impl Iomap {
-    pub(super) fn new(own_table: Table, peer_table: Table) -> Self {
+    pub(super) fn new(own_table: TableLayout, peer_table: TableLayout) -> Self {
         Self { own_table, peer_table, known: BTreeMap::new(), owed: BTreeMap::new() }
     }
 

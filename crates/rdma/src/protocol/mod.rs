@@ -20,10 +20,10 @@ mod violation;
 use std::ops::Range;
 
 pub use buffer::{Buffer, ByteOrder, SLOT_LENGTH_OFFSET, SLOT_SIZE};
-pub use hello::{HELLO_SIZE, Hello, IOMAP_ENTRY_SIZE, IomapSize, Table};
+pub use hello::{HELLO_SIZE, Hello, IOMAP_ENTRY_SIZE, IomapSize, TableLayout};
 pub use iomap::{Iomap, IomapEntry};
 pub use message::{Message, Mode};
-pub use receiver::Local;
+pub use receiver::LocalOffer;
 use receiver::Receiver;
 use sender::Sender;
 pub use sender::SlotTable;
@@ -55,7 +55,7 @@ pub struct Protocol {
 }
 
 impl Protocol {
-    pub fn new(local: &Local, peer: &Hello, mode: Mode) -> Self {
+    pub fn new(local: &LocalOffer, peer: &Hello, mode: Mode) -> Self {
         Self {
             sender: Sender::new(local.table, peer, mode),
             receiver: Receiver::new(local, peer.table),

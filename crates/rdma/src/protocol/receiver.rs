@@ -2,17 +2,17 @@
 
 use std::ops::Range;
 
-use super::{Buffer, Hello, Message, Payload, Table, Transmit, Violation};
+use super::{Buffer, Hello, Message, Payload, TableLayout, Transmit, Violation};
 
 /// What this end offers: at least one credit, two slots and two bytes of ring.
 #[derive(Clone, Copy, Debug)]
-pub struct Local {
+pub struct LocalOffer {
     pub credits: u16,
-    pub table: Table,
+    pub table: TableLayout,
     pub ring: Buffer,
 }
 
-impl Local {
+impl LocalOffer {
     pub fn hello(&self) -> Hello {
         Hello { credits: self.credits, table: self.table, first_buffer: self.halves()[0], notices_reset: true }
     }
@@ -35,12 +35,12 @@ pub struct Receiver {
     grant: u16,
     arrived: u16,
     limit: u16,
-    peer_table: Table,
+    peer_table: TableLayout,
     next_slot: u32,
 }
 
 impl Receiver {
-    pub fn new(local: &Local, peer_table: Table) -> Self {
+    pub fn new(local: &LocalOffer, peer_table: TableLayout) -> Self {
         let halves = local.halves();
         Self {
             halves,

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use super::message::MAX_DATA;
-use super::{Buffer, Hello, Mode, SLOT_SIZE, Table, Violation};
+use super::{Buffer, Hello, Mode, SLOT_SIZE, TableLayout, Violation};
 
 /// Our slot table, which the peer may write at any moment.
 pub trait SlotTable {
@@ -22,12 +22,12 @@ pub struct Sender {
     /// Advertised and not yet filled, in order of use.
     buffers: VecDeque<Buffer>,
     room: u64,
-    table: Table,
+    table: TableLayout,
     next_slot: u32,
 }
 
 impl Sender {
-    pub fn new(table: Table, peer: &Hello, mode: Mode) -> Self {
+    pub fn new(table: TableLayout, peer: &Hello, mode: Mode) -> Self {
         let mut buffers = VecDeque::with_capacity(table.slots as usize);
         buffers.push_back(peer.first_buffer);
         Self {

@@ -11,7 +11,7 @@ use rustix::event::{Timespec, epoll};
 
 use super::{AT_WORK, Lease, Service};
 use crate::cm::{Destinations, Manager, Outcome};
-use crate::connection::{Connection, Next};
+use crate::connection::{Next, RdmaConnection};
 use crate::scheduler::{MANAGER, Token, WAKE};
 use runtime::lock::Lock;
 use runtime::signal;
@@ -102,7 +102,7 @@ impl Worker {
         self.timers.insert(token, timer);
     }
 
-    fn release(&mut self, connection: &Connection, error: Errno) {
+    fn release(&mut self, connection: &RdmaConnection, error: Errno) {
         let dialled = self.service.manager.lock().as_ref().and_then(|manager| manager.dialled(connection.token));
         if let Some(remote) = dialled {
             self.service.destinations.lock().record_failure(remote, error, clock::now());

@@ -12,7 +12,7 @@ use device::{ACCEPTING_SIDE, Simulated};
 pub(super) use device::{Point, Verb, Wire};
 use parking_lot::Mutex;
 
-use super::connection::{Connection, Facts};
+use super::connection::{ConnectionInfo, RdmaConnection};
 use super::host::Host;
 use super::protocol::{Hello, Mode};
 use super::transport::{Endpoint, Transport};
@@ -39,7 +39,7 @@ pub(super) struct Setup {
 #[derive(Clone)]
 pub(super) struct Fabric {
     pub wire: Arc<Mutex<Wire>>,
-    connections: [Weak<Connection>; 2],
+    connections: [Weak<RdmaConnection>; 2],
 }
 
 impl Setup {
@@ -77,13 +77,14 @@ impl Setup {
         (a.0, b.0, fabric)
     }
 
-    fn establish(&self, side: usize, transport: Transport) -> (Stream, Arc<Connection>) {
+    fn establish(&self, side: usize, transport: Transport) -> (Stream, Arc<RdmaConnection>) {
         let [local, peer] = [side, 1 - side].map(|side| SocketAddr::from(([192, 0, 2, side as u8 + 1], 7471)));
-        let (lease, facts) = (self.hosts[side].lease().unwrap(), Facts { local, peer, options: self.options.clone() });
-        let connection = Connection::new(
+        let (lease, info) =
+            (self.hosts[side].lease().unwrap(), ConnectionInfo { local, peer, options: self.options.clone() });
+        let connection = RdmaConnection::new(
             lease.service.scheduler(),
             lease.service.scheduler().new_token(),
-            facts,
+            info,
             clock::now() + Duration::from_secs(60),
         );
         // As with a real handshake, the visit that follows adoption finds it still connecting.
@@ -95,7 +96,7 @@ impl Setup {
 }
 
 /// What the connection manager does when it learns that the peer's end is gone.
-fn report_disconnect(connection: &Weak<Connection>) {
+fn report_disconnect(connection: &Weak<RdmaConnection>) {
     if let Some(connection) = connection.upgrade() {
         connection.lose_peer();
     }

@@ -1,6 +1,6 @@
 //! Ends a stream whose application has closed it.
 
-use super::{Pace, Phase, QueuePair, Receipt, Transport};
+use super::{Batching, Phase, QueuePair, Receipt, Transport};
 use crate::protocol::Ending;
 
 impl Transport {
@@ -12,7 +12,7 @@ impl Transport {
         self.withdraw_mappings();
         let reset = (reset || self.protocol.unread() > 0) && self.peer.notices_reset;
         if reset && self.phase == Phase::Running && !self.protocol.is_disconnected() {
-            self.transmit(Pace::Flush);
+            self.transmit(Batching::Flush);
             if !self.has_failed() {
                 self.phase = Phase::Aborting { probed: false };
             }

@@ -3,11 +3,11 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::memory::Memory;
+use super::memory::StreamMemory;
 use super::queue_pair::QueuePair;
 use super::send_queue::SendQueue;
 use crate::options::{SPARE_RECEIVES, Sizes};
-use crate::protocol::{Buffer, Hello, IOMAP_ENTRY_SIZE, Local, Message, Mode, Payload, Transmit, Violation};
+use crate::protocol::{Buffer, Hello, IOMAP_ENTRY_SIZE, LocalOffer, Message, Mode, Payload, Transmit, Violation};
 use crate::verbs::{Capacity, Completion, Extent, Operation, ReceiveRequest, Remote, SendRequest};
 use sys::Errno;
 use sys::memory::Mapping;
@@ -18,9 +18,9 @@ const RECEIVE: u64 = 1 << 63;
 pub struct Endpoint {
     /// `None` once the device is released. The memory stays, for the bytes that are still unread.
     pub(super) queue_pair: Option<Box<dyn QueuePair>>,
-    pub(super) memory: Memory,
+    pub(super) memory: StreamMemory,
     pub(super) sends: SendQueue,
-    pub(super) local: Local,
+    pub(super) local: LocalOffer,
     pub(super) mode: Mode,
     pub(super) sizes: Sizes,
     pub(super) awaits_first_message: bool,
@@ -36,7 +36,7 @@ impl Endpoint {
     ) -> Result<Self, Errno> {
         let receives = u32::from(sizes.credits) + SPARE_RECEIVES;
         let capacity = Capacity { sends: sizes.send_queue.into(), receives, inline: sizes.inline };
-        let (memory, mut queue_pair) = Memory::new(sizes, mode, |extent| create(extent, capacity))?;
+        let (memory, mut queue_pair) = StreamMemory::new(sizes, mode, |extent| create(extent, capacity))?;
         let request = |index| ReceiveRequest { id: RECEIVE | index as u64, bytes: memory.receive_word(index) };
         queue_pair.post_receives(&(0..receives as usize).map(request).collect::<Vec<_>>())?;
         Ok(Self {

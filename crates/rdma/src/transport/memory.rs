@@ -11,7 +11,7 @@ use std::sync::atomic::{Ordering, fence};
 
 use crate::options::{SPARE_RECEIVES, Sizes};
 use crate::protocol::{
-    Buffer, ByteOrder, IOMAP_ENTRY_SIZE, Local, Mode, SLOT_LENGTH_OFFSET, SLOT_SIZE, SlotTable, Table,
+    Buffer, ByteOrder, IOMAP_ENTRY_SIZE, LocalOffer, Mode, SLOT_LENGTH_OFFSET, SLOT_SIZE, SlotTable, TableLayout,
 };
 use crate::verbs::Extent;
 use sys::Result;
@@ -21,7 +21,7 @@ const SLOTS: usize = 8;
 const WORD: usize = 4;
 const CACHE_LINE: usize = 64;
 
-pub struct Memory {
+pub struct StreamMemory {
     mapping: Arc<Mapping>,
     pub receive_ring: usize,
     advertisements: usize,
@@ -32,7 +32,7 @@ pub struct Memory {
     pub send_ring: usize,
 }
 
-impl Memory {
+impl StreamMemory {
     /// `obtain` supplies the pages, and whatever comes with them.
     pub fn new<T>(
         sizes: Sizes,
@@ -57,11 +57,11 @@ impl Memory {
     }
 
     /// What to tell the peer, once the exposed part is registered under `key`.
-    pub fn offer(&self, sizes: Sizes, key: u32) -> Local {
+    pub fn offer(&self, sizes: Sizes, key: u32) -> LocalOffer {
         let address = self.mapping.span().as_ptr().addr() as u64;
-        Local {
+        LocalOffer {
             credits: sizes.credits,
-            table: Table { address, key, slots: SLOTS as u32, iomap: sizes.iomap, order: ByteOrder::NATIVE },
+            table: TableLayout { address, key, slots: SLOTS as u32, iomap: sizes.iomap, order: ByteOrder::NATIVE },
             ring: Buffer { address: address + self.receive_ring as u64, key, length: sizes.receive_buffer },
         }
     }
@@ -88,7 +88,7 @@ fn element(array: usize, index: usize, size: usize) -> Range<usize> {
     array + index * size..array + (index + 1) * size
 }
 
-impl SlotTable for Memory {
+impl SlotTable for StreamMemory {
     fn take(&mut self, index: u32) -> Option<[u8; SLOT_SIZE]> {
         let slot = element(0, index as usize, SLOT_SIZE);
         let (length_field, mut length) = (self.span(&(slot.start + SLOT_LENGTH_OFFSET..slot.end)), [0; 4]);

@@ -33,7 +33,7 @@ const COPY_PIECE: usize = 64 * 1024;
 
 /// Whether small writes may wait for company.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Pace {
+pub enum Batching {
     Coalesce,
     Flush,
 }
@@ -219,9 +219,9 @@ impl Transport {
     }
 
     /// Posts what may be posted.
-    pub fn transmit(&mut self, pace: Pace) {
+    pub fn transmit(&mut self, pace: Batching) {
         while self.phase == Phase::Running && self.end.can_transmit() && !self.entry_lacks_room() {
-            let hold = pace == Pace::Coalesce && self.should_coalesce();
+            let hold = pace == Batching::Coalesce && self.should_coalesce();
             let ready = if hold { 0 } else { self.end.sends.next_piece().len() as u32 };
             let Some(transmit) = self.protocol.poll_transmit(self.unsent(), ready) else { return };
             if let Err(error) = self.end.transmit(transmit) {
@@ -279,7 +279,7 @@ impl Transport {
             let (piece, ring) = (self.end.sends.append((allowed - taken).min(COPY_PIECE)), self.end.memory.send_ring);
             source.copy_to(self.end.memory.span(&(ring + piece.start..ring + piece.end)));
             taken += piece.len();
-            self.transmit(Pace::Coalesce);
+            self.transmit(Batching::Coalesce);
         }
         taken
     }
@@ -290,14 +290,14 @@ impl Transport {
         let copied = pieces.into_iter().map(|piece| sink.copy_from(piece)).sum();
         if !peek {
             self.protocol.consume(copied);
-            self.transmit(Pace::Coalesce);
+            self.transmit(Batching::Coalesce);
         }
         copied
     }
 
     pub fn end(&mut self, ending: Ending) {
         self.protocol.end(ending);
-        self.transmit(Pace::Flush);
+        self.transmit(Batching::Flush);
     }
 
     #[cold]

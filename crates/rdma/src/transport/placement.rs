@@ -1,6 +1,6 @@
 //! Direct placement: exposes the application's buffers, and writes into the peer's.
 
-use super::{COPY_PIECE, Mappings, Pace, Transport};
+use super::{Batching, COPY_PIECE, Mappings, Transport};
 use crate::protocol::{Buffer, IomapEntry};
 use crate::verbs::Loan;
 use sys::buffer::Source;
@@ -20,7 +20,7 @@ impl Transport {
         let buffer = Buffer { address, key, length };
         self.mappings.exposed.insert(index, buffer);
         self.protocol.iomap.offer(index, IomapEntry { offset, buffer });
-        self.transmit(Pace::Flush);
+        self.transmit(Batching::Flush);
         Ok(())
     }
 
@@ -34,7 +34,7 @@ impl Transport {
         self.end.queue_pair.iter_mut().for_each(|queue_pair| queue_pair.withdraw(buffer.key));
         // A write through a stale entry would end the connection.
         self.protocol.iomap.offer(index, IomapEntry::default());
-        self.transmit(Pace::Flush);
+        self.transmit(Batching::Flush);
         Ok(())
     }
 

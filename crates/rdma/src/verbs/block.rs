@@ -26,7 +26,7 @@ impl Extent {
 
 /// A key works on every queue pair of its protection domain, and is easy to guess. So each block has a domain of
 /// its own, in which no peer but the present one has a queue pair.
-pub struct Block {
+pub struct RegisteredBlock {
     pub(super) exposed: Region,
     pub(super) local: Region,
     pub memory: Arc<Mapping>,
@@ -36,7 +36,7 @@ pub struct Block {
 /// The block and its two regions.
 const OWN_REFERENCES: usize = 3;
 
-impl Block {
+impl RegisteredBlock {
     /// Zeroed memory on the device that `id` is bound to.
     pub fn new(id: &Arc<Id>, extent: Extent) -> Result<Self, Errno> {
         let (memory, domain) = (uninherited_mapping(extent.length)?, Domain::new(id)?);

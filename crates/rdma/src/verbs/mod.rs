@@ -20,7 +20,7 @@ pub mod reading;
 pub mod sysfs;
 mod work;
 
-pub use block::{Block, Extent};
+pub use block::{Extent, RegisteredBlock};
 pub use cm::{Event, EventChannel, EventKind, Id};
 pub use completion_channel::SpareChannel;
 pub use datagram::{AddressHandle, DatagramQueuePair};

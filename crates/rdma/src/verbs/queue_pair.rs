@@ -13,7 +13,8 @@ use super::completion_queue::CompletionQueue;
 use super::declarations::*;
 use super::loan::{Exposure, Loan};
 use super::{
-    BATCH, Block, Capacity, Completion, Id, Operation, ReceiveRequest, Remote, SendRequest, SpareChannel, check,
+    BATCH, Capacity, Completion, Id, Operation, ReceiveRequest, RegisteredBlock, Remote, SendRequest, SpareChannel,
+    check,
 };
 
 pub struct QueuePair {
@@ -22,7 +23,7 @@ pub struct QueuePair {
     completions: CompletionQueue,
     loans: Vec<Exposure>,
     /// After the loans, which lie in its domain and must end before another peer gets that.
-    block: Arc<Block>,
+    block: Arc<RegisteredBlock>,
     id: Arc<Id>,
 }
 
@@ -33,7 +34,7 @@ impl QueuePair {
     /// `block` must be on the id's device, and have no other queue pair.
     pub fn new(
         id: &Arc<Id>,
-        block: &Arc<Block>,
+        block: &Arc<RegisteredBlock>,
         capacity: Capacity,
         spare: Option<SpareChannel>,
     ) -> Result<Self, Errno> {

@@ -1,17 +1,17 @@
 //! The process's wake-up gate: no thread sleeps through a completion that another has taken.
 
-mod bell;
 #[cfg(all(test, loom))]
 mod model;
 mod protocol;
+mod socket_pair;
 
 use crate::settings::settings;
 use crate::thread::local;
-use bell::SocketPair;
 use libc::pollfd;
 use once_cell::race::OnceBox;
 pub use protocol::Audience;
-use protocol::{Gate, Place};
+use protocol::{Gate, GenerationIndex};
+use socket_pair::SocketPair;
 use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -29,13 +29,13 @@ pub fn exists() -> bool {
     GATE.get().is_some()
 }
 
-fn own_place() -> Option<Place> {
-    (local().gate_ticket.load(Relaxed) as usize).checked_sub(1).map(Place)
+fn own_index() -> Option<GenerationIndex> {
+    (local().gate_ticket.load(Relaxed) as usize).checked_sub(1).map(GenerationIndex)
 }
 
 pub fn raise() {
     if let Some(gate) = GATE.get() {
-        gate.raise(own_place());
+        gate.raise(own_index());
     }
 }
 
@@ -46,7 +46,7 @@ pub fn clear() {
     let Some(gate) = GATE.get() else { return };
     gate.raise(None);
     let deadline = Deadline::after(Some(LONGEST_EXIT));
-    for place in (0..).map(Place).take_while(|&place| gate.is_suspended(place).is_some()) {
+    for place in (0..).map(GenerationIndex).take_while(|&place| gate.is_suspended(place).is_some()) {
         while gate.is_suspended(place) == Some(true) && !deadline.has_passed() {
             rustix::thread::sched_yield();
         }
@@ -57,7 +57,7 @@ pub fn clear() {
 pub fn announce(audience: &Audience) {
     let is_own = local().own_audience.load(Relaxed) == ptr::from_ref(audience).addr();
     if let Some(gate) = GATE.get() {
-        gate.announce(settings().gate, audience, own_place(), is_own);
+        gate.announce(settings().gate, audience, own_index(), is_own);
     }
 }
 
@@ -84,7 +84,7 @@ pub fn reset_after_fork() {
 /// A thread's place in the poll count. The order is: take a ticket, arm, re-check, sleep.
 pub struct Ticket {
     gate: &'static Gate<SocketPair>,
-    place: Place,
+    place: GenerationIndex,
     owner: i32,
 }
 
@@ -101,7 +101,7 @@ impl Ticket {
     /// makes, in a signal handler, wakes it like any other.
     pub fn poll_entry(&self) -> pollfd {
         local().gate_ticket.store(0, Relaxed);
-        pollfd { fd: self.gate.with_bell(self.place, |bell| bell.watched.raw()), events: libc::POLLIN, revents: 0 }
+        pollfd { fd: self.gate.with_waker(self.place, |waker| waker.watched.raw()), events: libc::POLLIN, revents: 0 }
     }
 }
 

@@ -3,7 +3,7 @@
 //! Nothing here has a timeout, and no completion follows until the last one's waiter has returned.
 //! A lost wake-up is therefore a deadlock, which loom reports.
 
-use super::protocol::{Audience, Bell, Gate, Place};
+use super::protocol::{Audience, Gate, GenerationIndex, Waker};
 use crate::sync::Lock;
 use loom::sync::{Condvar, Mutex};
 use loom::thread::{self, JoinHandle};
@@ -46,21 +46,21 @@ impl Descriptor {
     }
 }
 
-impl Bell for Descriptor {
+impl Waker for Descriptor {
     fn create() -> Result<Self> {
         let kernel = KERNEL.with_borrow(Clone::clone).unwrap();
         let bit = 1 << kernel.descriptors.replace_with(|count| *count + 1);
         Ok(Self { kernel, bit })
     }
 
-    fn ring(&self) {
+    fn wake(&self) {
         let mut readable = self.kernel.readable.lock().unwrap();
         assert_eq!(*readable & self.bit, 0, "a second byte would outlast the drain");
         *readable |= self.bit;
         self.kernel.changed.notify_all();
     }
 
-    fn silence(&self) {
+    fn clear(&self) {
         *self.kernel.readable.lock().unwrap() &= !self.bit;
     }
 }
@@ -94,15 +94,15 @@ impl Process {
         let mut queue = self.queue.lock();
         queue.completions |= events;
         if std::mem::take(&mut queue.armed) {
-            self.channel.ring();
+            self.channel.wake();
         }
     }
 
     /// Takes the completions, as every call does. A counted thread arms the queue first.
-    fn pump(&self, own: Option<Place>) -> u8 {
+    fn pump(&self, own: Option<GenerationIndex>) -> u8 {
         let mut queue = self.queue.lock();
         if own.is_some() && !std::mem::replace(&mut queue.armed, true) {
-            self.channel.silence();
+            self.channel.clear();
         }
         let taken = std::mem::take(&mut queue.completions);
         queue.events |= taken;
@@ -114,13 +114,13 @@ impl Process {
         events
     }
 
-    fn count_in(&self) -> Place {
+    fn count_in(&self) -> GenerationIndex {
         let place = self.gate.enter().unwrap();
         self.audience.join();
         place
     }
 
-    fn count_out(&self, place: Place) {
+    fn count_out(&self, place: GenerationIndex) {
         self.audience.part();
         self.gate.leave(place);
     }
@@ -132,7 +132,7 @@ impl Process {
             let place = self.count_in();
             let is_ready = self.pump(Some(place)) & interest != 0;
             if !is_ready {
-                self.channel.poll_with(self.gate.with_bell(place, |bell| bell.bit));
+                self.channel.poll_with(self.gate.with_waker(place, |waker| waker.bit));
             }
             self.count_out(place);
             if is_ready {
@@ -160,10 +160,10 @@ impl Process {
     }
 
     fn assert_at_rest(&self) {
-        assert_eq!(*self.channel.kernel.readable.lock().unwrap() & !self.channel.bit, 0, "a bell still rings");
+        assert_eq!(*self.channel.kernel.readable.lock().unwrap() & !self.channel.bit, 0, "a waker is still readable");
         let place = self.gate.enter().unwrap();
         self.gate.announce(self.mode, &self.audience, Some(place), false);
-        assert!(!self.gate.with_bell(place, Descriptor::is_readable), "somebody is still counted");
+        assert!(!self.gate.with_waker(place, Descriptor::is_readable), "somebody is still counted");
     }
 }
 
@@ -214,7 +214,7 @@ fn only_always_mode_wakes_a_sleeper_on_another_socket() {
             let reader = process.spawn(|process| process.wait_for(POLLIN));
             process.complete(POLLIN);
             reader.join().unwrap();
-            assert_eq!(process.gate.with_bell(elsewhere, Descriptor::is_readable), process.mode == GateMode::Always);
+            assert_eq!(process.gate.with_waker(elsewhere, Descriptor::is_readable), process.mode == GateMode::Always);
             process.gate.leave(elsewhere);
         });
     }

@@ -5,18 +5,18 @@ use shared::settings::GateMode;
 use std::sync::atomic::Ordering::Relaxed;
 use sys::Result;
 
-/// What sleepers watch: readable from `ring` until `silence`.
-pub trait Bell: Sized {
+/// What sleepers watch: readable from `wake` until `clear`.
+pub trait Waker: Sized {
     fn create() -> Result<Self>;
-    fn ring(&self);
-    fn silence(&self);
+    fn wake(&self);
+    fn clear(&self);
 }
 
 /// Two are enough unless a woken thread is slow to leave.
 const KEPT_GENERATIONS: usize = 2;
 
 struct Generation<B> {
-    bell: B,
+    waker: B,
     poll_count: u32,
     /// The bell is ringing. Nobody may join until the last sleeper has left.
     suspended: bool,
@@ -31,21 +31,21 @@ pub struct Gate<B> {
 
 /// The generation in which a thread is counted.
 #[derive(Clone, Copy, PartialEq)]
-pub struct Place(pub usize);
+pub struct GenerationIndex(pub usize);
 
-impl<B: Bell> Gate<B> {
+impl<B: Waker> Gate<B> {
     pub fn new() -> Result<Self> {
         let generations = (0..KEPT_GENERATIONS).map(|_| Self::generation()).collect::<Result<_>>()?;
         Ok(Self { generations: Lock::new(generations), sleepers: AtomicU32::new(0) })
     }
 
     fn generation() -> Result<Generation<B>> {
-        Ok(Generation { bell: B::create()?, poll_count: 0, suspended: false })
+        Ok(Generation { waker: B::create()?, poll_count: 0, suspended: false })
     }
 
     /// Counts the caller in. Rather than wait for a suspended generation, whose last thread may be
     /// stuck in a signal handler, it joins or makes another. Fails only if none can be made.
-    pub fn enter(&self) -> Result<Place> {
+    pub fn enter(&self) -> Result<GenerationIndex> {
         let mut generations = self.generations.lock();
         let open = generations.iter().enumerate().filter(|(_, generation)| !generation.suspended);
         let index = match open.min_by_key(|(_, generation)| generation.poll_count == 0) {
@@ -57,24 +57,24 @@ impl<B: Bell> Gate<B> {
         };
         generations[index].poll_count += 1;
         self.sleepers.fetch_add(1, Relaxed);
-        Ok(Place(index))
+        Ok(GenerationIndex(index))
     }
 
-    pub fn with_bell<R>(&self, place: Place, look: impl FnOnce(&B) -> R) -> R {
-        look(&self.generations.lock()[place.0].bell)
+    pub fn with_waker<R>(&self, place: GenerationIndex, look: impl FnOnce(&B) -> R) -> R {
+        look(&self.generations.lock()[place.0].waker)
     }
 
     /// `None` if there is no such generation.
-    pub fn is_suspended(&self, place: Place) -> Option<bool> {
+    pub fn is_suspended(&self, place: GenerationIndex) -> Option<bool> {
         self.generations.lock().get(place.0).map(|generation| generation.suspended)
     }
 
-    pub fn leave(&self, place: Place) {
+    pub fn leave(&self, place: GenerationIndex) {
         let mut generations = self.generations.lock();
         let generation = &mut generations[place.0];
         generation.poll_count -= 1;
         if generation.poll_count == 0 && generation.suspended {
-            generation.bell.silence();
+            generation.waker.clear();
             generation.suspended = false;
         }
         if self.sleepers.fetch_sub(1, Relaxed) == 1 {
@@ -84,21 +84,21 @@ impl<B: Bell> Gate<B> {
 
     /// Follows a change of the socket that `audience` sleeps on. A caller that is itself counted, at
     /// `own` or as a member, must look at that socket again before it sleeps.
-    pub fn announce(&self, mode: GateMode, audience: &Audience, own: Option<Place>, is_member: bool) {
+    pub fn announce(&self, mode: GateMode, audience: &Audience, own: Option<GenerationIndex>, is_member: bool) {
         if mode == GateMode::Always || audience.has_others(is_member) {
             self.raise(own);
         }
     }
 
     /// Sends every other counted thread back to re-check its sockets.
-    pub fn raise(&self, own: Option<Place>) {
+    pub fn raise(&self, own: Option<GenerationIndex>) {
         if cfg!(feature = "mute-gate") || self.sleepers.load(Relaxed) <= u32::from(own.is_some()) {
             return;
         }
         for (index, generation) in self.generations.lock().iter_mut().enumerate() {
-            if !generation.suspended && generation.poll_count > u32::from(own == Some(Place(index))) {
+            if !generation.suspended && generation.poll_count > u32::from(own == Some(GenerationIndex(index))) {
                 generation.suspended = true;
-                generation.bell.ring();
+                generation.waker.wake();
             }
         }
     }

@@ -17,7 +17,7 @@ pub enum Kind {
 
 /// `None` matches anything.
 #[derive(Debug, PartialEq)]
-struct Rule {
+struct PreloadRule {
     domain: Option<c_int>,
     kind: Option<Kind>,
 }
@@ -26,7 +26,7 @@ struct Rule {
 pub struct Rules {
     /// The file has a line, for whichever program, or could not be read.
     pub(super) restricts: bool,
-    own: Vec<Rule>,
+    own: Vec<PreloadRule>,
 }
 
 impl Rules {
@@ -49,7 +49,7 @@ impl Rules {
             }
             rules.restricts = true;
             if program == "*" || own_name.starts_with(&program.to_ascii_uppercase()) {
-                rules.own.push(Rule { domain, kind: kinds.0.or(kinds.1) });
+                rules.own.push(PreloadRule { domain, kind: kinds.0.or(kinds.1) });
             }
             Ok(())
         });
@@ -65,7 +65,7 @@ impl Rules {
 
     /// Datagrams must be asked for by name: a datagram rsocket cannot talk to a DNS server.
     pub fn allow(&self, kind: Kind, domain: impl Fn() -> c_int) -> bool {
-        let matches = |rule: &Rule| {
+        let matches = |rule: &PreloadRule| {
             rule.kind.unwrap_or(Kind::Stream) == kind && rule.domain.is_none_or(|wanted| wanted == domain())
         };
         (kind == Kind::Stream && !self.restricts) || self.own.iter().any(matches)

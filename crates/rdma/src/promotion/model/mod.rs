@@ -6,7 +6,7 @@
 mod world;
 
 use super::channels::{Queue, Socket};
-use super::wire::{Control, Header};
+use super::wire::{Control, FrameHeader};
 use super::{Handshake, Link, NextInput, Role, Secrets, Session};
 use std::collections::HashSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -206,7 +206,7 @@ fn deceived_listener(messages: &[Control], stream: &[u8]) -> (Session<Queue>, So
 
 #[test]
 fn a_third_party_makes_a_listener_neither_write_nor_strip_nor_trust() {
-    let replayed = Header::Proof([1; _]).encode(&[8; _]);
+    let replayed = FrameHeader::Proof([1; _]).encode(&[8; _]);
     let offer = Control::Offer { offset: 0, class: 0 };
     let scripts: [&[Control]; 4] = [&[], &[offer], &[offer, Control::Agree([8; _])], &[offer, Control::Echo([9; _])]];
     for messages in scripts {
@@ -224,7 +224,7 @@ fn floods_of_offers_or_of_empty_headers_end_the_call() {
 
     let [_, mut end] = promoted().ends;
     let key = World::secrets(1, 1).key;
-    end.tcp.received = Header::Slow(0).encode(&key).repeat(1000);
+    end.tcp.received = FrameHeader::Slow(0).encode(&key).repeat(1000);
     assert_eq!(end.session.next(&mut end.tcp), NextInput::Reset);
     assert!(!end.tcp.received.is_empty());
 }

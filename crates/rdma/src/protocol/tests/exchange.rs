@@ -57,7 +57,7 @@ struct Host {
 }
 
 impl Host {
-    fn new(local: Local, peer: &Local, mode: Mode, upstream: bool) -> Self {
+    fn new(local: LocalOffer, peer: &LocalOffer, mode: Mode, upstream: bool) -> Self {
         let peer = Hello::decode(&peer.hello().encode()).unwrap();
         let end: Box<dyn End> = if upstream {
             Box::new(Upstream::new(local, &peer, mode))
@@ -109,7 +109,7 @@ impl Host {
     }
 }
 
-fn connect(a: Local, mut b: Local, mode: Mode, upstream: bool) -> [Host; 2] {
+fn connect(a: LocalOffer, mut b: LocalOffer, mode: Mode, upstream: bool) -> [Host; 2] {
     if upstream {
         (b.table.slots, b.credits, b.ring.length) = (2, b.credits.max(2), b.ring.length & !1);
     }
@@ -126,7 +126,7 @@ fn finish([a, b]: &mut [Host; 2], limit: usize) {
     assert!(a.end.at_end_of_file() && b.end.at_end_of_file());
 }
 
-fn any_local() -> impl Strategy<Value = Local> {
+fn any_local() -> impl Strategy<Value = LocalOffer> {
     let order = prop_oneof![Just(ByteOrder::Little), Just(ByteOrder::Big)];
     let credits = prop_oneof![1..20u16, Just(384), Just(u16::MAX)];
     (prop_oneof![2..9u32, 9..400u32], credits, 2..9u32, order)

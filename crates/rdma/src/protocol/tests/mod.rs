@@ -17,10 +17,10 @@ impl SlotTable for Slots {
     }
 }
 
-fn local(ring: u32, credits: u16, slots: u32, order: ByteOrder) -> Local {
-    Local {
+fn local(ring: u32, credits: u16, slots: u32, order: ByteOrder) -> LocalOffer {
+    LocalOffer {
         credits,
-        table: Table { address: TABLE_ADDRESS, key: 7, slots, iomap: IomapSize::at_most(4), order },
+        table: TableLayout { address: TABLE_ADDRESS, key: 7, slots, iomap: IomapSize::at_most(4), order },
         ring: Buffer { address: RING_ADDRESS, key: 9, length: ring },
     }
 }

@@ -5,8 +5,8 @@ use std::collections::VecDeque;
 use super::*;
 
 pub struct Upstream {
-    local: Local,
-    peer_table: Table,
+    local: LocalOffer,
+    peer_table: TableLayout,
     mode: Mode,
     /// The running position is kept in the slot itself.
     slots: Slots,
@@ -25,7 +25,7 @@ pub struct Upstream {
 }
 
 impl Upstream {
-    pub fn new(local: Local, peer: &Hello, mode: Mode) -> Self {
+    pub fn new(local: LocalOffer, peer: &Hello, mode: Mode) -> Self {
         Self {
             local,
             peer_table: peer.table,

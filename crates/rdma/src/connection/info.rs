@@ -6,7 +6,7 @@ use crate::Options;
 
 /// What a connection can tell about itself, even in a forked child.
 #[derive(Clone)]
-pub struct Facts {
+pub struct ConnectionInfo {
     pub local: SocketAddr,
     pub peer: SocketAddr,
     pub options: Options,
