@@ -20,7 +20,7 @@ USE = re.compile(r"(\bpub(?:\([^)]*\))?\s+)?\buse\s+([^;<]+);")
 PATH = re.compile(r"(?<![\w.:])\w+(?:::\w+)*")
 DEFINITION = re.compile(r"\b(?:struct|enum|union|trait|type|fn|const|static|macro_rules!)\s+(\w+)")
 TYPE = re.compile(r"^(?:pub(?:\([^)]*\))? )?(?:struct|enum|union|trait|type) (\w+)", re.MULTILINE)
-INHERENT_IMPL = re.compile(r"^impl(?:<[^>]*>)? (?:\w+::)*(\w+)(?:<[^{]*>)? \{(.*?)^\}", re.M | re.S)
+INHERENT_IMPL = re.compile(r"^impl(?:<[^>]*>)? ([\w:]+)(?:<[^{]*>)? \{(.*?)^\}", re.M | re.S)
 
 
 def expand(tree: str) -> Iterator[tuple[Name, str]]:
@@ -93,7 +93,7 @@ class Crate:
             for name in re.findall(r"\bfn (\w+)", source.code)
         )
         impls = [
-            (module, (self.resolve(module, (name,)), name), body)
+            (module, (self.resolve(module, tuple(name.split("::"))), name.split("::")[-1]), body)
             for module, source in self.sources.items()
             for name, body in source.impls
         ]
@@ -103,7 +103,7 @@ class Crate:
                 yield from (
                     (it, definer) for it, of, code in impls if of == owner and on_self.search(code)
                 )
-                # A name of one word, such as `map`, may as well be a method of the standard library.
+                # A name of one word, such as `map`, may belong to the standard library.
                 if functions[method] == 1 and "_" in method:
                     call = re.compile(rf"\.{method}\(|::{method}\b")
                     yield from (
@@ -122,7 +122,7 @@ class Crate:
         return {module: needed - {module, None} for module, needed in graph.items()}
 
     def cycles(self) -> list[str]:
-        """Cycles such as "a.rs -> b.rs -> a.rs". Every group of entangled files has at least one."""
+        """Cycles such as "a.rs -> b.rs -> a.rs". Each group of entangled files has one or more."""
         graph = {module: sorted(needed) for module, needed in self.dependencies().items()}
         found = []
         while True:
