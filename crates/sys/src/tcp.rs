@@ -3,7 +3,9 @@
 
 use crate::{Errno, Fd, Result, kernel};
 use libc::c_int;
+use linux_raw_sys::net::tcp_info;
 use rustix::net::{self, sockopt};
+use std::mem::offset_of;
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -76,7 +78,7 @@ pub fn unread(fd: Fd) -> usize {
 /// Whether the next byte is the urgent one, before which a read stops.
 pub fn is_at_mark(fd: Fd) -> bool {
     // SAFETY: takes no pointers.
-    unsafe { super::real::sockatmark(fd.0) == 1 }
+    unsafe { crate::real::sockatmark(fd.0) == 1 }
 }
 
 fn queue_length(fd: Fd, request: libc::Ioctl) -> usize {
@@ -97,52 +99,34 @@ pub fn unsent(fd: Fd) -> usize {
     queue_length(fd, libc::SIOCOUTQNSD as _)
 }
 
-/// The start of `struct tcp_info`, as of Linux 4.19.
-struct Info([u8; 216]);
-
-impl Info {
-    fn of(fd: Fd) -> Result<Self> {
-        let mut info = Self([0; _]);
-        let len = option(fd, libc::IPPROTO_TCP, libc::TCP_INFO, &mut info.0)?;
-        if len == info.0.len() { Ok(info) } else { Err(Errno::NOSYS) }
-    }
-
-    fn field<const N: usize>(&self, offset: usize) -> [u8; N] {
-        std::array::from_fn(|index| self.0[offset + index])
-    }
-
-    fn state(&self) -> u8 {
-        self.0[0]
-    }
-
-    fn bytes_received(&self) -> u64 {
-        u64::from_ne_bytes(self.field(128))
-    }
-
-    /// Includes the SYN of a socket that has connected.
-    fn bytes_acknowledged(&self) -> u64 {
-        u64::from_ne_bytes(self.field(120))
-    }
-
-    /// Too high once the host has dropped a segment on its way out, which is then counted again.
-    fn bytes_offered(&self) -> u64 {
-        let unsent = u32::from_ne_bytes(self.field(144));
-        let (sent, resent) = (u64::from_ne_bytes(self.field(200)), u64::from_ne_bytes(self.field(208)));
-        sent.wrapping_sub(resent).wrapping_add(unsent.into())
+/// `getsockopt(TCP_INFO)`. Fails with `ENOSYS` before Linux 4.19, which added the last of the fields that we use.
+fn info(fd: Fd) -> Result<tcp_info> {
+    const NEEDED: usize = offset_of!(tcp_info, tcpi_bytes_retrans) + size_of::<u64>();
+    // SAFETY: the structure holds only integers, so any bytes are valid, and the slice lies inside it.
+    unsafe {
+        let mut info: tcp_info = std::mem::zeroed();
+        let bytes = std::slice::from_raw_parts_mut((&raw mut info).cast(), NEEDED);
+        if option(fd, libc::IPPROTO_TCP, libc::TCP_INFO, bytes)? == NEEDED { Ok(info) } else { Err(Errno::NOSYS) }
     }
 }
 
+/// The bytes that the program has written, without the SYN. The count is too high once this host has dropped an
+/// outgoing segment, because the kernel then counts its bytes again.
+fn bytes_offered(info: &tcp_info) -> u64 {
+    info.tcpi_bytes_sent.wrapping_sub(info.tcpi_bytes_retrans).wrapping_add(info.tcpi_notsent_bytes.into())
+}
+
 pub fn is_established(fd: Fd) -> bool {
-    Info::of(fd).is_ok_and(|info| info.state() == ESTABLISHED)
+    info(fd).is_ok_and(|info| info.tcpi_state == ESTABLISHED)
 }
 
 /// Whether the socket is neither connected, connecting nor listening.
 pub fn is_unused(fd: Fd) -> bool {
-    Info::of(fd).is_ok_and(|info| info.state() == CLOSED)
+    info(fd).is_ok_and(|info| info.tcpi_state == CLOSED)
 }
 
 pub fn has_sent_fin(fd: Fd) -> bool {
-    Info::of(fd).is_ok_and(|info| [FIN_WAIT1, FIN_WAIT2, CLOSED, LAST_ACK, CLOSING].contains(&info.state()))
+    info(fd).is_ok_and(|info| [FIN_WAIT1, FIN_WAIT2, CLOSED, LAST_ACK, CLOSING].contains(&info.tcpi_state))
 }
 
 /// Copies the options that a program would miss on a socket that stands in for `from`.
@@ -168,26 +152,26 @@ pub fn copy_options(from: Fd, to: &impl rustix::fd::AsRawFd) {
 /// How many bytes the socket has accepted. `ENOTCONN` once a FIN of ours would be among them.
 /// `EAGAIN` means that an acknowledgement came in between.
 pub fn bytes_written(fd: Fd, is_connector: bool) -> Result<u64> {
-    let (before, queued, info) = (Info::of(fd)?, unacknowledged(fd), Info::of(fd)?);
-    if ![ESTABLISHED, CLOSE_WAIT].contains(&info.state()) {
+    let (before, queued, info) = (info(fd)?, unacknowledged(fd), info(fd)?);
+    if ![ESTABLISHED, CLOSE_WAIT].contains(&info.tcpi_state) {
         return Err(Errno::NOTCONN);
     }
-    if before.bytes_acknowledged() != info.bytes_acknowledged() {
+    if before.tcpi_bytes_acked != info.tcpi_bytes_acked {
         return Err(Errno::AGAIN);
     }
-    let sequence = info.bytes_acknowledged() + queued as u64;
+    let sequence = info.tcpi_bytes_acked + queued as u64;
     // A send with `MSG_FASTOPEN` connects too, and then only the other count leaves the SYN out.
-    Ok(if is_connector { sequence.saturating_sub(1) } else { sequence.min(info.bytes_offered()) })
+    Ok(if is_connector { sequence.saturating_sub(1) } else { sequence.min(bytes_offered(&info)) })
 }
 
 /// How many bytes have been read from the socket. `ENOTCONN` once the peer's FIN would be among
 /// them, and `EAGAIN` if bytes arrived between the calls that it takes to tell.
 pub fn bytes_read(fd: Fd) -> Result<u64> {
-    let before = Info::of(fd)?.bytes_received();
+    let before = info(fd)?.tcpi_bytes_received;
     let unread = rustix::io::ioctl_fionread(fd)?;
-    let info = Info::of(fd)?;
-    if ![ESTABLISHED, FIN_WAIT1, FIN_WAIT2].contains(&info.state()) {
+    let info = info(fd)?;
+    if ![ESTABLISHED, FIN_WAIT1, FIN_WAIT2].contains(&info.tcpi_state) {
         return Err(Errno::NOTCONN);
     }
-    if info.bytes_received() == before { Ok(before.wrapping_sub(unread)) } else { Err(Errno::AGAIN) }
+    if info.tcpi_bytes_received == before { Ok(before.wrapping_sub(unread)) } else { Err(Errno::AGAIN) }
 }
