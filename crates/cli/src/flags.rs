@@ -5,7 +5,7 @@ use clap::{Arg, ArgMatches, Command, ValueHint};
 use shared::settings::Settings;
 use std::ffi::OsString;
 
-/// The variable, the name of its value, and what it does.
+/// For each setting: its environment variable, the placeholder for its value, and its help text.
 pub const SETTINGS: [(&str, &str, &str); 12] = [
     ("RSRS_TRANSPORTS", "LIST", "Paths allowed besides kernel TCP: shm, rdma, shm,rdma or none"),
     ("RSRS_ONLY", "RULES", "Accelerate only these server ports, port ranges, peer subnets and programs"),
@@ -21,7 +21,7 @@ pub const SETTINGS: [(&str, &str, &str); 12] = [
     ("RSRS_CONFIG_DIR", "DIR", "The folder of rdma-core's rsocket files"),
 ];
 
-/// The variables to set.
+/// The environment variables that the given flags stand for, with their values.
 pub struct Flags(pub Vec<(&'static str, OsString)>);
 
 fn checked(variable: &str, value: OsString) -> Result<OsString, String> {
@@ -35,7 +35,7 @@ fn checked(variable: &str, value: OsString) -> Result<OsString, String> {
 fn flag((variable, value_name, meaning): (&'static str, &'static str, &'static str)) -> Arg {
     let name: &str = variable.trim_start_matches("RSRS_").to_lowercase().replace('_', "-").leak();
     let flag = Arg::new(variable).long(name).value_name(value_name).help(format!("{meaning} [{variable}]"));
-    // The program and its children may change their folder.
+    // Paths are made absolute, because the program or its children may change their working directory.
     let path = OsStringValueParser::new().try_map(|path| std::path::absolute(path).map(OsString::from));
     match value_name {
         "FILE" => flag.value_hint(ValueHint::FilePath).value_parser(path),

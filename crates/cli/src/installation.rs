@@ -26,13 +26,13 @@ fn is_ours(path: &Path) -> bool {
     path.file_name().is_some_and(|name| name.as_bytes().starts_with(b"librsrs.so"))
 }
 
-/// The copy that every program of this host gets.
+/// The library that `/etc/ld.so.preload` names, if any.
 pub fn system_wide() -> Option<PathBuf> {
     let list = std::fs::read("/etc/ld.so.preload").ok()?;
     entries(&list).find(|path| is_ours(path) && path.is_file()).map(Path::to_owned)
 }
 
-/// In the build folder, or wherever `scripts/install` may have put it.
+/// Finds the library that came with this tool: beside it in the build folder, or where `scripts/install` puts it.
 fn beside_the_tool() -> Result<PathBuf, String> {
     let tool = std::env::current_exe().context("cannot find the tool's own file")?;
     let prefix = tool.ancestors().nth(2).unwrap_or("/".as_ref());
@@ -45,7 +45,8 @@ fn beside_the_tool() -> Result<PathBuf, String> {
 }
 
 impl Choice {
-    /// Two copies in one process would hook each other, so a system-wide one comes first.
+    /// The library to preload: that of `--library`, else the system-wide one, else the tool's own. The system-wide
+    /// one is loaded anyway, and two copies in one process would hook each other.
     pub fn find(&self) -> Result<PathBuf, String> {
         let Some(given) = &self.library else { return system_wide().map_or_else(beside_the_tool, Ok) };
         let path = std::path::absolute(given).context(given.display())?;
@@ -60,13 +61,14 @@ fn joined<'a>(paths: impl Iterator<Item = &'a Path>) -> OsString {
     OsString::from_vec(paths.map(|path| path.as_os_str().as_bytes()).collect::<Vec<_>>().join(&b':'))
 }
 
-/// The variables that add `library` to what is preloaded already. It comes last, since sanitizers must be first.
+/// The environment variables that add `library` to what is preloaded already. It goes last in `LD_PRELOAD`, because
+/// a sanitizer's runtime must be first.
 pub fn preloading(library: &Path) -> Result<Vec<(&'static str, OsString)>, String> {
     let has = |bytes: &[u8]| library.as_os_str().as_bytes().iter().any(|byte| bytes.contains(byte));
     let mut variables = Vec::new();
     let entry = match library.parent().zip(library.file_name()) {
         _ if has(b":;$") => return Err(format!("the loader cannot name {}: move it", library.display())),
-        // LD_PRELOAD splits at spaces, but the search path does not.
+        // The loader splits `LD_PRELOAD` at spaces, but not `LD_LIBRARY_PATH`. So the folder goes into the latter.
         Some((folder, name)) if has(b" \t\n") => {
             let others = std::env::var_os("LD_LIBRARY_PATH").filter(|others| !others.is_empty());
             variables.push(("LD_LIBRARY_PATH", joined([folder].into_iter().chain(others.iter().map(Path::new)))));

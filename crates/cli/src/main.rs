@@ -1,5 +1,6 @@
 //! The operator's tool. It uses the lower crates of the library, but none of the hooks.
-// Rust's own `main` would change SIGPIPE and closed descriptors, and `rsrs run` would pass that on.
+// Rust's own start-up ignores SIGPIPE and reopens closed standard descriptors. The program that `rsrs run` executes
+// would inherit both changes.
 #![no_main]
 
 mod arguments;

@@ -8,7 +8,7 @@ use shared::reason::Reason;
 use std::io::{self, Write};
 use std::path::Path;
 
-/// The generators do not leave hidden commands out.
+/// The commands that are not hidden. clap's generators of man pages and completions would include the hidden ones.
 fn public_commands(tool: &Command) -> impl Iterator<Item = &Command> {
     tool.get_subcommands().filter(|command| !command.is_hide_set())
 }

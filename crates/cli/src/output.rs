@@ -1,4 +1,4 @@
-//! What reaches the terminal: colour only there, and other people's text only as text.
+//! Prints results and errors. Colour is used only on a terminal, and text from other processes is escaped.
 
 use anstyle::{AnsiColor, Style};
 use std::fmt::Display;
@@ -12,7 +12,7 @@ pub const DOUBTFUL: Style = AnsiColor::Yellow.on_default();
 pub const BAD: Style = AnsiColor::Red.on_default().bold();
 pub const HEADING: Style = Style::new().bold();
 
-/// Spells out whatever could move the cursor, end the line or reorder it.
+/// Escapes the characters that could move the cursor, end the line or change the direction of the text.
 pub fn escaped(text: &str) -> String {
     let spell = |letter: char| match letter {
         '\'' | '"' | '\\' => letter.to_string(),
@@ -21,7 +21,7 @@ pub fn escaped(text: &str) -> String {
     text.chars().map(spell).collect()
 }
 
-/// One word for a shell, in a command that we suggest.
+/// Quotes `word` for a shell, for use in a command that we suggest.
 pub fn quoted(word: &str) -> String {
     match word.chars().all(|letter| letter.is_ascii_alphanumeric() || "_-./:,".contains(letter)) {
         true => word.to_owned(),

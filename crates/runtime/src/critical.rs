@@ -1,9 +1,9 @@
-//! Critical sections, and the ways out of a call other than returning.
+//! Critical sections, and clean-up for calls that end by cancellation or `siglongjmp`.
 //!
-//! A hook runs as one critical section: signal handlers wait for its end, and it makes only raw
-//! system calls, which are not cancellation points. The exception is [`interruptible`]. There a
-//! handler may run and jump away, or the thread may be cancelled, so whatever is alive across it
-//! must be owned by [`guarded`]: `siglongjmp` runs no destructor.
+//! A hook runs as one critical section: the program's signal handlers are deferred to its end, and it makes only
+//! raw system calls, which are not cancellation points. The exception is [`interruptible`]. In there a handler may
+//! run and call `siglongjmp`, or the thread may be cancelled. `siglongjmp` runs no destructor, so any value that is
+//! alive across `interruptible` must be owned by [`guarded`].
 #![allow(unsafe_code)]
 
 use crate::signal;
@@ -52,7 +52,8 @@ pub(super) fn leave() {
     set_depth(local().depth.load(Relaxed) - 1);
 }
 
-/// Whether the calling thread is inside the library, as when a fault handler calls a hook.
+/// Whether the calling thread is in a critical section. A hook finds this true if the handler of a fault, which
+/// cannot be deferred, has called it from within another hook.
 pub fn is_open() -> bool {
     local().depth.load(Relaxed) != 0
 }
@@ -66,7 +67,8 @@ pub fn section<R>(body: impl FnOnce() -> R) -> R {
     result
 }
 
-/// Runs `body`, inside a [`section`] and with no lock held, as the program's own code would run.
+/// Leaves the current [`section`] while `body` runs, so that signal handlers and cancellation can act. The caller
+/// must hold no lock.
 #[inline(always)]
 pub fn interruptible<R>(body: impl FnOnce() -> R) -> R {
     leave();
@@ -81,7 +83,7 @@ pub fn interruption_point() {
     interruptible(|| pthread_testcancel());
 }
 
-/// Lets a pending cancellation act, before a [`section`].
+/// Acts on a pending `pthread_cancel`. Call it before entering a [`section`].
 #[inline(always)]
 pub fn cancellation_point() {
     pthread_testcancel();
@@ -108,7 +110,8 @@ pub fn guarded<T, R>(value: T, body: impl FnOnce(&mut T) -> R) -> R {
     }
 }
 
-/// Runs code that enters other C libraries, which have cancellation points and set `errno`.
+/// Runs `body` with cancellation disabled, and restores `errno` afterwards. Use it around calls into libc and the
+/// RDMA libraries, which may contain cancellation points.
 pub fn shielded<R>(body: impl FnOnce() -> R) -> R {
     let (saved_errno, mut state) = (errno::get(), 0);
     // SAFETY: the pointer is to a live integer.

@@ -1,4 +1,4 @@
-//! Starts processes that the program can neither see nor wait for.
+//! Starts helper processes. They send the program no `SIGCHLD`, and its `wait` does not return them.
 #![allow(unsafe_code)]
 
 use crate::signal;
@@ -42,7 +42,8 @@ pub fn spawn(name: &std::ffi::CStr, keep: [RawFd; 2], body: impl FnOnce()) -> Re
             let started = status.is_some_and(|(_, status)| status.exit_status() == Some(0));
             return if started { Ok(()) } else { Err(Errno::AGAIN) };
         }
-        // Done before the caller goes on, so that no pipe or socket of the program is held open.
+        // The caller is still waiting for this child. So by the time it continues, no helper holds one of the
+        // program's pipes or sockets open.
         let (low, high) = (keep[0].min(keep[1]), keep[0].max(keep[1]));
         for (first, last) in [(0, low - 1), (low + 1, high - 1), (high + 1, RawFd::MAX)] {
             close_from_to(first, last);
@@ -71,11 +72,13 @@ pub fn run_apart(body: impl FnOnce()) -> Result<()> {
     })
 }
 
-/// A process that holds every descriptor until this is dropped. Those that we close meanwhile get
-/// their last close from a process that is ending, which never lingers.
-pub struct Undertaker(Pid);
+/// A child process that keeps a copy of each of our descriptors until this value is dropped.
+///
+/// The last close of a socket with `SO_LINGER` can block. While the child lives, our own closes are not the last.
+/// The child's are, when it is killed, and the kernel never lingers for an exiting process.
+pub struct DescriptorHolder(Pid);
 
-impl Undertaker {
+impl DescriptorHolder {
     pub fn start() -> Result<Self> {
         let parent = process::getpid();
         signal::with_all_blocked(|| {
@@ -91,7 +94,7 @@ impl Undertaker {
     }
 }
 
-impl Drop for Undertaker {
+impl Drop for DescriptorHolder {
     fn drop(&mut self) {
         if process::kill_process(self.0, Signal::KILL).is_ok() {
             let _ = rustix::io::retry_on_intr(|| waitpid(Some(self.0), WITHOUT_SIGCHLD));

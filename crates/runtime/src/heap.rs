@@ -50,7 +50,7 @@ pub struct Held {
     _guard: Guard<'static, Dlmalloc<Pages>>,
 }
 
-/// The innermost lock of the library. Nothing may allocate while it is held.
+/// Locks the heap. No other lock may be taken, and nothing may allocate, until the result is dropped.
 pub fn lock() -> Held {
     Held { _guard: HEAP.lock() }
 }

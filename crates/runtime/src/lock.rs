@@ -32,14 +32,14 @@ const CONTENDED: u32 = 2;
 
 pub struct RawLock(AtomicU32);
 
-/// Keeps a guard on the thread whose signals it defers.
+/// Makes a guard not `Send`: unlocking ends a critical section, which must happen on the thread that began it.
 pub struct OnThisThread(PhantomData<*const ()>);
 
 impl RawLock {
     #[inline(always)]
     fn take(&self) -> bool {
-        // A locked instruction costs as much as the rest of a small send. Only this thread can
-        // start a second one, and it does so with the word in order.
+        // An atomic compare-and-swap costs as much as the rest of a small send, so a process with one thread uses a
+        // plain store. A second thread can only be started by this one, and will see the store.
         if process::is_single_threaded() && self.0.load(Relaxed) == FREE {
             self.0.store(HELD, Relaxed);
             return true;

@@ -15,17 +15,19 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU8};
 use sys::{Fd, Result, kernel, process};
 
-/// What tells one open file from another.
+/// A file's device and inode.
 type Identity = (u64, u64);
 
 const STDERR: Fd = Fd(2);
 
 static LEVEL: AtomicU8 = AtomicU8::new(Level::Off as u8);
 static FILE: OnceBox<(PrivateFd, Identity)> = OnceBox::new();
-/// The program may reuse descriptor 2 for its data.
+/// The file that was stderr at start-up. We write to descriptor 2 only while it is still that file, since the
+/// program may have reused the number for its own data.
 static FIRST_STDERR: OnceBox<Option<Identity>> = OnceBox::new();
 
-/// Called at start-up. A network socket is the program's even then, as under inetd.
+/// Remembers which file stderr is. If it is a network socket, as under inetd, it carries the program's data, and
+/// nothing is logged there.
 pub fn note_stderr() {
     let is_network = || sockopt::socket_domain(STDERR).is_ok_and(|domain| domain != AddressFamily::UNIX);
     FIRST_STDERR.get_or_init(|| Box::new(kernel::identity(STDERR).ok().filter(|_| !is_network())));
@@ -48,7 +50,7 @@ fn deliver(line: &str) {
         Some((file, identity)) => (Fd(file.raw()), Some(*identity)),
         None => (STDERR, FIRST_STDERR.get().copied().flatten()),
     };
-    // Another thread could replace the descriptor between the check and the write, but not a copy.
+    // Another thread could replace the descriptor between our check of it and the write. It cannot replace a copy.
     let copy = (!process::is_single_threaded()).then(|| private::brief_copy(fd).ok()).flatten();
     let fd = copy.as_ref().map_or(fd, |copy| Fd(copy.as_raw_fd()));
     if identity.is_some_and(|identity| kernel::identity(fd) == Ok(identity)) {

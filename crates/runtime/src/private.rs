@@ -17,17 +17,19 @@ use std::sync::atomic::AtomicI32;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 use sys::{Errno, Fd, Result, kernel};
 
-/// Where our numbers start while the program has few descriptors. Beyond `FD_SETSIZE` they would
-/// grow the kernel's table, and `select(getdtablesize(), ..)` would read past its sets.
+/// Where our numbers start while the program has few descriptors. It is below `FD_SETSIZE`: a higher number would
+/// grow the kernel's descriptor table, and a program's `select(getdtablesize(), ..)` would then make the kernel
+/// read past the end of its sets.
 const LOW_FLOOR: u64 = 768;
 const HIGH_FLOOR: u64 = 4096;
 const HEADROOM: usize = 16;
 
-/// For each number of ours, the place where its owner reads it.
+/// For each of our descriptor numbers, a pointer to the variable in which its owner keeps it. Moving a descriptor
+/// updates that variable.
 static OWNERS: Slots<AtomicI32> = Slots::new();
 static CHANGES: Lock<()> = Lock::new(());
 
-/// Held across a fork.
+/// Keeps our descriptors from being added, moved or removed. The fork handlers hold it.
 pub fn lock() -> Guard<'static, ()> {
     CHANGES.lock()
 }
@@ -45,8 +47,9 @@ fn limit() -> u64 {
     getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX).min(RawFd::MAX as u64)
 }
 
-/// Whether the program may soon need every descriptor, so that we must take none that we can do
-/// without. Numbers are given out from below, so the highest ones tell.
+/// Whether the process is close to `RLIMIT_NOFILE`. The library then opens no descriptor that it can do without, or
+/// the program's own `open` or `accept` could fail. The kernel hands out the lowest free number, so it is enough to
+/// probe the highest ones.
 pub fn is_crowded() -> bool {
     let highest = (0..limit() as RawFd).rev().take(2 * HEADROOM);
     let mut probes: SmallVec<[_; 2 * HEADROOM]> = highest.map(|fd| pollfd { fd, events: 0, revents: 0 }).collect();
@@ -61,20 +64,22 @@ fn copy_above(fd: Fd, used: RawFd) -> Result<OwnedFd> {
     rustix::io::fcntl_dupfd_cloexec(fd, wanted.min(limit - limit / 4) as RawFd)
 }
 
-/// A copy that is closed again at once. It takes no lock, and spares the lowest free number if there is room.
+/// Duplicates `fd` for a caller that closes the copy at once. It takes no lock. It prefers a high number, so that
+/// another thread's `open` still gets the lowest free one.
 pub fn brief_copy(fd: Fd) -> Result<OwnedFd> {
     let highest = OWNERS.set_within(0..=RawFd::MAX).next_back().ok_or(Errno::NOENT);
     let beside_ours = highest.and_then(|highest| rustix::io::fcntl_dupfd_cloexec(fd, highest));
     beside_ours.or_else(|_| copy_above(fd, 0)).or_else(|_| rustix::io::fcntl_dupfd_cloexec(fd, 3))
 }
 
-/// Moves the descriptor in `home` to a high number and records it there. Returns the old number.
-fn relocate(home: &AtomicI32) -> Result<OwnedFd> {
-    let old = home.load(Acquire);
+/// Moves the descriptor whose number is in `owner` to a high number, and stores that in `owner`. Returns the old
+/// descriptor, still open.
+fn relocate(owner: &AtomicI32) -> Result<OwnedFd> {
+    let old = owner.load(Acquire);
     let new = copy_above(Fd(old), old)?;
     let slot = OWNERS.find_or_add(rustix::fd::AsRawFd::as_raw_fd(&new)).ok_or(Errno::NOMEM)?;
-    slot.store(ptr::from_ref(home).cast_mut(), Release);
-    home.store(new.into_raw_fd(), Release);
+    slot.store(ptr::from_ref(owner).cast_mut(), Release);
+    owner.store(new.into_raw_fd(), Release);
     forget(old);
     // SAFETY: the owner of `old` now reads the new number.
     Ok(unsafe { OwnedFd::from_raw_fd(old) })
@@ -86,13 +91,13 @@ fn forget(fd: RawFd) {
     }
 }
 
-/// Gives up the number `fd`, if it is one of ours. It stays open for the caller to close or replace,
-/// since another thread may be using it at this moment.
+/// If `fd` is one of ours, moves that descriptor to another number, because the program wants this one. The old
+/// descriptor is returned open, for the caller to close or replace: another thread may be in a call on it.
 pub fn vacate(fd: RawFd) -> Result<Option<OwnedFd>> {
     let _changes = lock();
-    // SAFETY: a home stays alive while it is recorded, and the lock keeps it recorded.
+    // SAFETY: an owner's variable stays alive while it is recorded, and the lock keeps it recorded.
     match OWNERS.find(fd).and_then(|slot| unsafe { slot.load(Acquire).as_ref() }) {
-        Some(home) => relocate(home).map(Some),
+        Some(owner) => relocate(owner).map(Some),
         None => Ok(None),
     }
 }
@@ -127,7 +132,7 @@ impl Drop for PrivateFd {
     fn drop(&mut self) {
         let changes = lock();
         forget(self.raw());
-        // The close of a socket can linger.
+        // Closing a socket can block on `SO_LINGER`, so it happens without the lock.
         drop(changes);
         // SAFETY: we own the descriptor, and nothing borrows it any more.
         unsafe { rustix::io::close(self.raw()) };
@@ -144,9 +149,9 @@ impl PrivateField {
     /// and outlive the result.
     pub unsafe fn adopt(field: *mut libc::c_int) -> Result<Self> {
         // SAFETY: the caller vouches for the field.
-        let home = unsafe { AtomicI32::from_ptr(field) };
+        let owner = unsafe { AtomicI32::from_ptr(field) };
         let _changes = lock();
-        relocate(home).map(|_| Self(home))
+        relocate(owner).map(|_| Self(owner))
     }
 
     /// The current number. Do not keep it: it may change.

@@ -10,7 +10,7 @@ unsafe extern "C-unwind" {
     fn sem_timedwait(semaphore: *mut libc::sem_t, deadline: *const libc::timespec) -> libc::c_int;
 }
 
-/// Dropping it releases it.
+/// Dropping it posts the semaphore if it was acquired, and closes it.
 pub struct Semaphore {
     raw: *mut libc::sem_t,
     is_held: bool,
@@ -25,7 +25,7 @@ impl Semaphore {
         })
     }
 
-    /// A cancellation point, for `runtime::sleep`.
+    /// `sem_timedwait`. It is a cancellation point, so call it only inside `runtime::sleep`.
     pub fn acquire(&mut self, limit: Duration) -> Result<()> {
         let deadline = kernel::to_timespec(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default() + limit);
         // SAFETY: the semaphore is open and the deadline is live.

@@ -1,8 +1,8 @@
 //! Wraps the program's signal handlers.
 //!
-//! A handler may use a socket or jump away, so it must not run while its thread holds one of our
-//! locks, and a call that waits in user space must learn that one ran. Masking signals would cost
-//! two system calls for each message; the wrapper costs nothing until a signal arrives.
+//! A handler may call a hook or `siglongjmp`, so it must not run while its thread holds one of our locks. A call
+//! that spins in user space must also learn that a handler has run, to return `EINTR`. Blocking signals would cost
+//! two system calls for each message, whereas the wrapper costs nothing until a signal arrives.
 #![allow(unsafe_code)]
 
 use crate::thread::local;
@@ -16,7 +16,8 @@ const fn bit(signal: c_int) -> u64 {
     1 << ((signal - 1) & 63)
 }
 
-/// Raised by the faulting instruction itself, so they can be neither deferred nor blocked.
+/// Signals that the faulting instruction itself raises. The thread cannot continue until they are handled, so we
+/// neither defer nor block them.
 const FAULTS: u64 = bit(libc::SIGSEGV)
     | bit(libc::SIGBUS)
     | bit(libc::SIGILL)
@@ -54,7 +55,8 @@ impl Handler {
         self.0 & flag != 0
     }
 
-    /// Turns what the kernel reports into what the program installed.
+    /// Rewrites an action that the kernel has reported, so that the program sees its own handler and flags instead
+    /// of our wrapper's.
     fn unwrap_into(self, action: &mut sigaction) {
         if action.sa_sigaction == wrapper_address() {
             action.sa_sigaction = self.address();
@@ -84,10 +86,10 @@ unsafe extern "C-unwind" fn wrapper(signal: c_int, info: *mut siginfo_t, context
         // SAFETY: the wrapper is installed with `SA_SIGINFO`, so the kernel passed both records.
         return unsafe { defer(signal, handler, &*info, context.cast()) };
     }
-    let wire = local.poll_entry_to_break.swap(ptr::null_mut(), Relaxed);
-    if !wire.is_null() {
-        // SAFETY: `PollBreaker::new` was promised that the place outlives the wire.
-        unsafe { wire.write_volatile(c_int::MAX) };
+    let breaker = local.poll_entry_to_break.swap(ptr::null_mut(), Relaxed);
+    if !breaker.is_null() {
+        // SAFETY: the caller of `PollBreaker::new` keeps the descriptor field valid until the breaker is dropped.
+        unsafe { breaker.write_volatile(c_int::MAX) };
     }
     // SAFETY: the program installed this address as a handler. One that takes only the signal
     // number ignores the other two registers.
@@ -102,10 +104,12 @@ unsafe extern "C-unwind" fn wrapper(signal: c_int, info: *mut siginfo_t, context
     }
 }
 
-/// Keeps the signal for [`deliver_deferred`], and leaves all others pending in the kernel.
+/// Saves the signal for [`deliver_deferred`], and blocks all others until then, so that they stay pending in the
+/// kernel.
 unsafe fn defer(signal: c_int, handler: Handler, info: &siginfo_t, context: *mut libc::ucontext_t) {
     let (local, saved_errno) = (local(), errno::get());
-    // Another signal on top of this one would record a mask that is about to be discarded.
+    // If a second signal interrupted this function, it would change the mask in its own saved context, which our
+    // return would then overwrite. So block signals first.
     change_mask(libc::SIG_BLOCK, !(FAULTS | RESERVED));
     // SAFETY: the kernel restores the mask in the caller's context, whose first word holds all 64
     // signals. With signals blocked, nothing else touches `deferred_info`.
@@ -118,7 +122,8 @@ unsafe fn defer(signal: c_int, handler: Handler, info: &siginfo_t, context: *mut
         *mask |= added;
         local.held_back.fetch_or(added, Relaxed);
     }
-    // The kernel has spent a one-shot handler on this delivery, which does not count.
+    // With `SA_RESETHAND` the kernel has just reset the action, although the program's handler has not run yet.
+    // Install it again for the real delivery.
     if let (true, Ok(mut action)) = (handler.has(Handler::ONCE), exchange(signal, None)) {
         action.sa_sigaction = wrapper_address();
         let _ = exchange(signal, Some(&action));
@@ -126,7 +131,8 @@ unsafe fn defer(signal: c_int, handler: Handler, info: &siginfo_t, context: *mut
     errno::set(saved_errno);
 }
 
-/// Sends the deferred signals again, so that the kernel applies the handler's mask and stack.
+/// Sends the deferred signals to this thread again. The kernel then runs the handlers, with the mask and the
+/// alternate stack that the program asked for.
 #[cold]
 pub(super) fn deliver_deferred() {
     let (local, saved_errno) = (local(), errno::get());
@@ -141,7 +147,8 @@ pub(super) fn deliver_deferred() {
     let pid = rustix::process::getpid().as_raw_pid() as usize;
     let tid = rustix::thread::gettid().as_raw_pid() as usize;
     for signal in (1..=64).filter(|&signal| deferred & bit(signal) != 0) {
-        // Several arrive only under emulators that ignore a changed context, such as valgrind.
+        // Normally one signal is deferred, with its details. More arrive only under emulators such as valgrind,
+        // which ignore the mask that `defer` sets in the context.
         let first = signal == info.si_signo;
         let call = if first { libc::SYS_rt_tgsigqueueinfo } else { libc::SYS_tgkill };
         // SAFETY: both calls read at most the record, which is alive.
@@ -151,15 +158,16 @@ pub(super) fn deliver_deferred() {
     change_mask(libc::SIG_UNBLOCK, held_back);
 }
 
-/// In a forked child, for which a signal to its parent is not meant.
+/// Drops the deferred signals in a forked child: they were sent to its parent.
 pub fn forget_deferred() {
     if local().deferred.swap(0, Relaxed) != 0 {
         change_mask(libc::SIG_UNBLOCK, local().held_back.swap(0, Relaxed));
     }
 }
 
-/// Sent again, a real-time signal would queue behind later ones of its number. So its handler is
-/// called from here, unless it needs the kernel for its stack or to be reset.
+/// Calls the handler of a deferred real-time signal directly, and returns whether it did. Sending the signal again
+/// would queue it behind later ones of the same number, and so reorder them. A handler with `SA_ONSTACK` or
+/// `SA_RESETHAND` needs the kernel, and is not called here.
 fn run_in_place(info: &mut siginfo_t, held_back: u64) -> bool {
     let signal = info.si_signo;
     let is_plain = |action: &sigaction| {
@@ -203,7 +211,8 @@ pub fn with_all_blocked<R>(body: impl FnOnce() -> R) -> R {
     result
 }
 
-/// Makes a write of our own. The signal of a broken pipe or a full file would end the program.
+/// Runs a write of the library's own, such as a log line, and discards the `SIGPIPE` or `SIGXFSZ` that it raises.
+/// Either would kill the program.
 pub fn without_write_signals(write: impl FnOnce() -> Result<usize>) -> Result<usize> {
     let (old, mut pending) = (change_mask(libc::SIG_BLOCK, bit(libc::SIGPIPE) | bit(libc::SIGXFSZ)), 0u64);
     // SAFETY: the pointer is to the 8 bytes that the call is told of.
@@ -249,7 +258,7 @@ pub fn install(signal: c_int, new: Option<sigaction>, wraps: bool) -> Result<sig
     let Some(slot) = slot(signal) else { return exchange(signal, new.as_ref()) };
     let mut previous = Handler(slot.load(Acquire));
     let new = new.map(|mut action| {
-        // A vfork child shares the table with its parent.
+        // A `vfork` child shares `HANDLERS` with its parent and must not change it, so its handler is not wrapped.
         if wraps && is_function(action.sa_sigaction) && process::owns_memory() {
             previous = Handler(slot.swap(Handler::new(action.sa_sigaction, action.sa_flags).0, AcqRel));
             action.sa_sigaction = wrapper_address();
@@ -262,8 +271,9 @@ pub fn install(signal: c_int, new: Option<sigaction>, wraps: bool) -> Result<sig
     Ok(old)
 }
 
-/// Catches up with a libc function that changed the action behind the `sigaction` hook, and
-/// unwraps the earlier handler that it returned.
+/// Wraps the handler that a libc function such as `signal` has just installed without passing through our
+/// `sigaction` hook. `returned` is the previous handler as that function returned it. The result is what the
+/// program should get instead.
 pub fn rewrap(signal: c_int, returned: sighandler_t, wraps: bool) -> sighandler_t {
     let Some(slot) = slot(signal) else { return returned };
     let (previous, saved_errno) = (Handler(slot.load(Acquire)), errno::get());
@@ -279,12 +289,13 @@ pub fn rewrap(signal: c_int, returned: sighandler_t, wraps: bool) -> sighandler_
     if returned == wrapper_address() { previous.address() } else { returned }
 }
 
-/// While it lives, the thread's next handler makes a descriptor number invalid.
+/// While this lives, the next signal handler that runs on the thread overwrites `*number`, the descriptor of a
+/// `pollfd`, with an invalid one. A `poll` that starts after the handler then returns at once.
 pub(super) struct PollBreaker(());
 
 impl PollBreaker {
     /// # Safety
-    /// Until the wire is dropped, `number` must stay valid and no reference to it may be used.
+    /// Until the breaker is dropped, `number` must stay valid and no reference to it may be used.
     pub(super) unsafe fn new(number: *mut c_int) -> Self {
         local().poll_entry_to_break.store(number, Relaxed);
         compiler_fence(SeqCst);
@@ -299,7 +310,7 @@ impl Drop for PollBreaker {
     }
 }
 
-/// Changes with each handler that has run on the thread.
+/// How many signal handlers have run on this thread, modulo 2^32.
 pub fn handlers_run() -> u32 {
     local().handlers_run.load(Relaxed)
 }
@@ -317,19 +328,20 @@ pub fn all_restart() -> bool {
 }
 
 impl Interruptions {
-    /// A `restartable` call goes on after a handler with `SA_RESTART`. Signals in `mask` are
-    /// blocked for the call, so they do not end it.
+    /// Starts to record the handlers that run on this thread. If `restartable`, handlers with `SA_RESTART` do not
+    /// end the call. Nor do signals in `mask`, which the program has blocked for the call.
     pub fn watch(restartable: bool, mask: Option<&libc::sigset_t>) -> Self {
         local().handled.store(0, Relaxed);
         local().unrestartable.store(0, Relaxed);
         Self { restartable, ignored: mask.map_or(0, first_word) }
     }
 
-    /// Once bytes have moved, any handler ends a call.
+    /// Makes any handler end the call. The kernel does not restart a call that has already transferred bytes.
     pub fn forbid_restart(&mut self) {
         self.restartable = false;
     }
 
+    /// Whether a handler has run that ends the call.
     pub fn occurred(self) -> bool {
         let signals = if self.restartable { &local().unrestartable } else { &local().handled };
         signals.load(Relaxed) & !self.ignored != 0
@@ -339,7 +351,7 @@ impl Interruptions {
         local().handled.load(Relaxed) != 0
     }
 
-    /// Whether a call that the kernel ended with `EINTR` goes on.
+    /// Whether to repeat a system call that has returned `EINTR`, because every handler that ran has `SA_RESTART`.
     pub fn allow_restart(self) -> bool {
         self.restartable && !self.occurred()
     }

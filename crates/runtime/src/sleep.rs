@@ -9,7 +9,8 @@ use std::time::Duration;
 use sys::kernel::{Mask, checked, to_timespec};
 use sys::{Errno, Result, real};
 
-/// Makes a call that may block. Every wait of the program's goes through here, with no lock held.
+/// Runs `call`, which may block, with signal handlers and cancellation enabled. Every blocking call that we make
+/// for the program goes through here. The caller must hold no lock.
 ///
 /// `registration` is whatever announces the sleeper to other threads. It is dropped however the
 /// call ends: by returning, by `pthread_cancel`, or by `siglongjmp` from a signal handler.
@@ -19,8 +20,12 @@ pub fn sleep<T, R>(registration: T, call: impl FnOnce(&mut T) -> R) -> R {
     critical::guarded(registration, |registration| critical::interruptible(|| call(registration)))
 }
 
-/// A `poll` that cannot sleep through a handler which runs just after `is_interrupted` has said no. The last
-/// entry, which must be our own, then reports `POLLNVAL`. Masking signals would cost two system calls.
+/// `ppoll`, unless `is_interrupted` returns true, which gives `EINTR`.
+///
+/// A signal handler could run between that check and the system call, and the thread would then sleep although its
+/// call should end. Blocking signals would prevent that, for two more system calls. Instead the handler's wrapper
+/// makes the last entry of `fds` invalid, so that `ppoll` returns at once with `POLLNVAL` there. That entry must be
+/// one of our own.
 pub fn poll_unless(
     is_interrupted: impl FnOnce() -> bool,
     fds: &mut [pollfd],
@@ -31,9 +36,9 @@ pub fn poll_unless(
     let (timeout, mask) =
         (timeout.as_ref().map_or(ptr::null(), ptr::from_ref), mask.map_or(ptr::null(), ptr::from_ref));
     let (count, first) = (fds.len(), fds.as_mut_ptr());
-    // SAFETY: the entry is in the slice, which outlives the wire and is used only through `first`.
-    let wire = unsafe { PollBreaker::new(&raw mut (*first.add(last)).fd) };
-    critical::guarded(wire, |_| match is_interrupted() {
+    // SAFETY: the entry is in the slice, which outlives the breaker and is used only through `first`.
+    let breaker = unsafe { PollBreaker::new(&raw mut (*first.add(last)).fd) };
+    critical::guarded(breaker, |_| match is_interrupted() {
         true => Err(Errno::INTR),
         // SAFETY: the pointers are to the slice, to live values, or null.
         false => checked(|| unsafe { real::ppoll(first, count as _, timeout, mask) }),

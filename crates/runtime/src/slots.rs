@@ -14,7 +14,8 @@ const LEAVES: usize = 1 << 12;
 
 type Leaf<T> = [AtomicPtr<T>; LEAF];
 
-/// Memory follows the numbers in use, not `RLIMIT_NOFILE`. Leaves are never freed.
+/// A two-level array. A leaf is mapped when a number in it is first used, so a large `RLIMIT_NOFILE` costs no
+/// memory. Leaves are never freed, which lets readers do without a lock.
 pub struct Slots<T> {
     leaves: [AtomicPtr<Leaf<T>>; LEAVES],
     /// One more than the highest number that was ever given a slot.

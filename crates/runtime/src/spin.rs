@@ -8,109 +8,119 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 use sys::clock::{self, MICROSECOND, Ticks};
 
-/// Outlasts a peer's wake-up from sleep, so that two ends that fell asleep find each other again.
+/// The basic length of a spin. It is longer than a sleeping peer needs to wake up and answer. With a shorter one,
+/// two ends that have both fallen asleep would go on sleeping for every message.
 const USUAL_BUDGET: Duration = Duration::from_micros(60);
-/// A spin may also use up the microseconds that the fast path has saved, so that a busy flow sits out a
-/// pause of its peer's. Otherwise the next message on each of its lanes would take the kernel.
-const SAVED_PER_EVENT: usize = 2;
-const MOST_SAVINGS: usize = 1000;
-/// How long a spin goes without a full look, which sees what other threads and the kernel did.
+/// Each event that the fast path serves earns this many microseconds of extra spinning. A busy connection can so
+/// spin through a pause of its peer. If it slept, the next message on each of its lanes would go through the
+/// kernel.
+const CREDIT_US_PER_EVENT: usize = 2;
+const MOST_CREDIT_US: usize = 1000;
+/// How long `Spin::until` runs before it returns to its caller, who then checks what the spin does not watch: the
+/// kernel's descriptors, and changes by other threads.
 const SLICE: Duration = Duration::from_micros(200);
-/// A wait that took longer than this, sleep included, shows a connection too idle to spin for. It is
-/// generous, because two sleeping ends on a slow machine take many budgets for one round trip.
+/// A sleep that lasts longer than this shows that the connection is too idle to spin for. The limit is generous,
+/// because on a slow machine one round trip between two sleeping ends takes many times the budget.
 const SHORT_WAIT: u64 = 1000 * MICROSECOND;
-/// Failed spins that are forgiven before any wait goes without one.
-const FORGIVEN: u8 = 2;
-const MOST_MISSES: u8 = FORGIVEN + 8;
+/// How many spins may run out before waits start to skip theirs.
+const FREE_FAILURES: u8 = 2;
+const MOST_FAILURES: u8 = FREE_FAILURES + 8;
+/// This many waits that needed no spin cancel one failed spin.
 const SERVED_PER_SUCCESS: u8 = 16;
 
-/// A spin on a queue pair may last as long as this many armings of one, up to a limit.
+/// A spin on an RDMA completion queue may last as long as arming the queue this many times. A device that is slow
+/// to arm is also slow to wake a sleeper, so a longer spin pays there.
 const ARMINGS_PER_SPIN: u32 = 32;
 const LONGEST_ARMING: Duration = Duration::from_micros(32);
-/// From here on a spin on a queue pair yields: a software device needs the processor to deliver.
+/// After this long, a spin on a completion queue calls `sched_yield`, because a software device needs the processor
+/// to deliver the completion.
 const YIELD_AFTER: Duration = Duration::from_micros(10);
 
-/// The recent cost of arming a queue pair, in nanoseconds. It shows how slow the device and its wake-ups are.
-static ARMING: AtomicU32 = AtomicU32::new(0);
+/// A moving average of the time that it takes to arm a completion queue.
+static ARMING_NS: AtomicU32 = AtomicU32::new(0);
 
-/// Runs `arm` and learns from its duration.
+/// Runs `arm`, which arms a completion queue, and adds its duration to the average.
 pub fn time_arming(arm: impl FnOnce()) {
     let start = clock::now();
     arm();
     let cost = (clock::now() - start).min(LONGEST_ARMING).as_nanos() as u32;
-    ARMING.store((7 * ARMING.load(Relaxed) + cost) / 8, Relaxed);
+    ARMING_NS.store((7 * ARMING_NS.load(Relaxed) + cost) / 8, Relaxed);
 }
 
-/// What one waiter has learned from its recent waits.
+/// Decides how long one waiter spins, from how its recent spins have ended.
 #[derive(Clone, Copy, Default)]
 pub struct SpinPolicy {
-    misses: u8,
-    /// Short waits to see before spinning again.
-    abstain: u16,
+    failures: u8,
+    /// How many short waits must pass without a spin before the next spin. It doubles with each further failure.
+    waits_to_skip: u16,
+    /// Waits that needed no spin, modulo `SERVED_PER_SUCCESS`.
     served: u8,
-    savings: u16,
+    /// Earned time that the next spin may use beyond `USUAL_BUDGET`.
+    credit_us: u16,
 }
 
 impl SpinPolicy {
-    pub const NEW: Self = Self { misses: 0, abstain: 0, served: 0, savings: 0 };
+    pub const NEW: Self = Self { failures: 0, waits_to_skip: 0, served: 0, credit_us: 0 };
 
-    /// `peer_can_run` is false when the peer needs this very processor to make progress.
+    /// How long the next wait may spin. `peer_can_run` is false if the peer was last seen on this processor, where
+    /// spinning would only keep it from answering.
     #[inline]
     pub fn budget(self, peer_can_run: bool) -> Duration {
         self.budget_with(Duration::ZERO, peer_can_run)
     }
 
-    /// For a wait that watches a queue pair.
+    /// Like `budget`, for a wait that polls an RDMA completion queue.
     pub fn budget_on_queue(self) -> Duration {
-        self.budget_with(Duration::from_nanos((ARMINGS_PER_SPIN * ARMING.load(Relaxed)).into()), true)
+        self.budget_with(Duration::from_nanos((ARMINGS_PER_SPIN * ARMING_NS.load(Relaxed)).into()), true)
     }
 
     #[inline]
     fn budget_with(self, at_least: Duration, peer_can_run: bool) -> Duration {
-        let full = (USUAL_BUDGET + Duration::from_micros(self.savings.into())).max(at_least);
-        given_spin().unwrap_or(if peer_can_run && self.abstain == 0 { full } else { Duration::ZERO })
+        let full = (USUAL_BUDGET + Duration::from_micros(self.credit_us.into())).max(at_least);
+        given_spin().unwrap_or(if peer_can_run && self.waits_to_skip == 0 { full } else { Duration::ZERO })
     }
 
-    /// Records that `spin` has ended with so many `events`.
+    /// Records that `spin` has found this many `events`.
     #[inline]
     pub fn spin_succeeded(&mut self, spin: &Spin, events: usize) {
-        self.misses = self.misses.saturating_sub(1);
-        self.save(events);
+        self.failures = self.failures.saturating_sub(1);
+        self.earn(events);
         self.pay_for(spin);
     }
 
-    /// Also for a spin that a signal or the kernel has ended: those could keep it from ever failing.
+    /// Takes the time that `spin` has used from the credit. Call it also when a signal or a kernel descriptor has
+    /// ended the spin. Otherwise frequent signals would let every wait spin at full length, without ever failing.
     #[inline]
     pub fn pay_for(&mut self, spin: &Spin) {
-        self.savings = self.savings.saturating_sub(spin.spent.as_micros().try_into().unwrap_or(u16::MAX));
+        self.credit_us = self.credit_us.saturating_sub(spin.spent.as_micros().try_into().unwrap_or(u16::MAX));
     }
 
-    /// Records a wait that the fast path served without a spin. The slower end of a connection spins only
-    /// when its peer is held up, and must not take those failures for the rule.
+    /// Records a wait whose events were there already. This slowly cancels failures: the slower end of a connection
+    /// spins only when its peer is held up, so most of its spins fail although the connection is busy.
     #[inline(always)]
     pub fn served_at_once(&mut self, events: usize) {
         self.served = (self.served + 1) % SERVED_PER_SUCCESS;
-        self.misses = self.misses.saturating_sub(u8::from(self.served == 0));
-        self.save(events);
+        self.failures = self.failures.saturating_sub(u8::from(self.served == 0));
+        self.earn(events);
     }
 
     #[inline(always)]
-    fn save(&mut self, events: usize) {
-        self.savings = (usize::from(self.savings) + events * SAVED_PER_EVENT).min(MOST_SAVINGS) as u16;
+    fn earn(&mut self, events: usize) {
+        self.credit_us = (usize::from(self.credit_us) + events * CREDIT_US_PER_EVENT).min(MOST_CREDIT_US) as u16;
     }
 
     pub fn spin_failed(&mut self) {
-        self.savings = 0;
-        self.misses = (self.misses + 1).min(MOST_MISSES);
-        self.abstain = (1 << self.misses.saturating_sub(FORGIVEN)) - 1;
+        self.credit_us = 0;
+        self.failures = (self.failures + 1).min(MOST_FAILURES);
+        self.waits_to_skip = (1 << self.failures.saturating_sub(FREE_FAILURES)) - 1;
     }
 
     /// Records a wait that was not spun for.
     pub fn abstained(&mut self) {
-        self.abstain = self.abstain.saturating_sub(1);
+        self.waits_to_skip = self.waits_to_skip.saturating_sub(1);
     }
 
-    /// Records a sleep that began at `start`. Only short ones bring the next spin nearer.
+    /// Records a sleep that began at `start`. Only a short one counts towards `waits_to_skip`.
     pub fn slept(&mut self, start: Ticks) {
         if Ticks::now().since(start) < SHORT_WAIT {
             self.abstained();
@@ -118,9 +128,9 @@ impl SpinPolicy {
     }
 }
 
-/// Lets the other end of a stream get ahead. Following on its heels takes each cache line away from
-/// it just before it is written, which costs it more than the whole call.
-/// Returns the time, once a little has passed since `start`.
+/// Spins until about 4 µs have passed since `start`, and returns the time. This lets the other end of a one-way
+/// stream get ahead. An end that follows closely takes each cache line from the other just before that one writes
+/// it, which costs more than the pause.
 pub fn fall_behind(start: Ticks) -> Ticks {
     loop {
         let now = Ticks::now();
@@ -134,15 +144,15 @@ pub fn fall_behind(start: Ticks) -> Ticks {
 /// One wait's spin.
 pub struct Spin {
     budget: Duration,
-    /// Taken late: most spins end before a clock reading would have paid off.
+    /// Set after the first round, because most spins end sooner than a reading of the clock would pay off.
     start: Option<Instant>,
     spent: Duration,
     rounds: u32,
 }
 
 impl Spin {
-    /// Looks between two readings of the clock.
-    const LOOKS: u32 = 32;
+    /// How often `round` calls `changed` between two readings of the clock.
+    const CHECKS_PER_ROUND: u32 = 32;
 
     #[inline]
     pub fn new(budget: Duration) -> Self {
@@ -163,7 +173,8 @@ impl Spin {
         self.spent >= SLICE
     }
 
-    /// Comes between two looks at a queue pair.
+    /// Call it between two polls of a completion queue. It yields the processor once the spin has lasted
+    /// `YIELD_AFTER`.
     pub fn make_way(&self) {
         if self.spent >= YIELD_AFTER {
             rustix::thread::sched_yield();
@@ -184,14 +195,14 @@ impl Spin {
         }
     }
 
-    /// Spins for about a microsecond at most, and tells whether `changed` came true. Signal
-    /// handlers run in between, so the rules of `sleep` apply to the caller.
+    /// Spins for about a microsecond at most, and returns whether `changed` came true. Signal handlers and
+    /// cancellation can act first, so as for `sleep` the caller must hold no lock.
     #[inline(always)]
     pub fn round(&mut self, mut changed: impl FnMut() -> bool) -> bool {
         critical::interruption_point();
         self.rounds = self.rounds.saturating_add(1);
         let mut found = false;
-        for _ in 0..Self::LOOKS {
+        for _ in 0..Self::CHECKS_PER_ROUND {
             found = changed();
             if found {
                 break;
@@ -212,33 +223,33 @@ mod tests {
 
     #[test]
     fn repeated_failures_stop_the_spin_until_waits_are_short_again() {
-        let mut habit = SpinPolicy::NEW;
-        (0..FORGIVEN).for_each(|_| habit.spin_failed());
-        assert_eq!(habit.budget(true), USUAL_BUDGET);
-        habit.spin_failed();
-        habit.slept(Ticks::default());
-        assert_eq!(habit.budget(true), Duration::ZERO);
-        habit.abstained();
-        assert_eq!(habit.budget(true), USUAL_BUDGET);
+        let mut policy = SpinPolicy::NEW;
+        (0..FREE_FAILURES).for_each(|_| policy.spin_failed());
+        assert_eq!(policy.budget(true), USUAL_BUDGET);
+        policy.spin_failed();
+        policy.slept(Ticks::default());
+        assert_eq!(policy.budget(true), Duration::ZERO);
+        policy.abstained();
+        assert_eq!(policy.budget(true), USUAL_BUDGET);
     }
 
     #[test]
     fn rare_failures_between_waits_that_need_no_spin_are_forgiven() {
-        let mut habit = SpinPolicy::NEW;
+        let mut policy = SpinPolicy::NEW;
         for _ in 0..100 {
-            habit.spin_failed();
-            assert_eq!(habit.budget(true), USUAL_BUDGET);
-            (0..SERVED_PER_SUCCESS).for_each(|_| habit.served_at_once(1));
+            policy.spin_failed();
+            assert_eq!(policy.budget(true), USUAL_BUDGET);
+            (0..SERVED_PER_SUCCESS).for_each(|_| policy.served_at_once(1));
         }
     }
 
     #[test]
     fn only_a_flow_that_saves_more_than_it_spins_earns_a_longer_spin() {
         let budget_after = |spent| {
-            let (mut habit, spin) =
+            let (mut policy, spin) =
                 (SpinPolicy::NEW, Spin { spent: Duration::from_micros(spent), ..Spin::new(USUAL_BUDGET) });
-            (0..10_000).for_each(|_| habit.spin_succeeded(&spin, 1));
-            habit.budget(true)
+            (0..10_000).for_each(|_| policy.spin_succeeded(&spin, 1));
+            policy.budget(true)
         };
         assert_eq!(budget_after(0), USUAL_BUDGET + Duration::from_millis(1));
         assert_eq!(budget_after(20), USUAL_BUDGET);

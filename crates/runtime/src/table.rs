@@ -1,9 +1,9 @@
 //! Maps descriptor numbers to counted objects, with look-ups that take no lock.
 //!
-//! A look-up may race with the last close. The memory of an object is therefore never freed, only
-//! reused for another of the same type: the reader raises the count unless it is zero, and then
-//! checks that the slot still points there. Handles are made and dropped only in critical sections,
-//! so a process with one thread needs no atomic counting.
+//! A look-up may race with the last close. The memory of an object is therefore never freed, only reused for
+//! another of the same type: the reader raises the count unless it is zero, and then checks that the slot still
+//! points there. Handles are made and dropped only in critical sections, where no signal handler runs, so a process
+//! with one thread counts without atomic instructions.
 #![allow(unsafe_code)]
 
 use crate::heap;
@@ -28,7 +28,7 @@ struct Cell<T: 'static> {
 
 pub struct Table<T: 'static> {
     slots: Slots<Cell<T>>,
-    /// Changed under the heap's lock.
+    /// The list of cells that are free for reuse. The heap's lock guards it.
     unused: AtomicPtr<Cell<T>>,
     insertions: Lock<()>,
 }
@@ -97,7 +97,8 @@ impl<T: Send + Sync> Table<T> {
         }
     }
 
-    /// Call with no lock held. Fails if there is no memory for the number.
+    /// Makes `fd` refer to `handle`. Returns false if there is no memory for the slot. The caller must hold no
+    /// lock, because this may drop the object that had the number before.
     pub fn insert(&self, fd: RawFd, handle: Handle<T>) -> bool {
         let replaced = {
             let _insertions = self.insertions.lock();
@@ -120,7 +121,7 @@ impl<T: Send + Sync> Table<T> {
         self.numbers(0..=RawFd::MAX).next().is_none()
     }
 
-    /// Each object once, however many numbers it has.
+    /// A handle to each object, once, even if several descriptors refer to it.
     pub fn objects(&self) -> Vec<Handle<T>> {
         let mut handles: Vec<_> = self.numbers(0..=RawFd::MAX).filter_map(|fd| self.get(fd)).collect();
         handles.sort_unstable_by_key(|handle| handle.0);
@@ -128,7 +129,7 @@ impl<T: Send + Sync> Table<T> {
         handles
     }
 
-    /// Keeps new objects out. The outermost lock of the library.
+    /// Blocks `insert` until the result is dropped. Take this lock before any other of the library.
     pub fn freeze(&self) -> Guard<'_, ()> {
         self.insertions.lock()
     }

@@ -1,4 +1,4 @@
-//! The little state that each thread carries, reachable from signal handlers.
+//! The library's per-thread state, which signal handlers can reach too.
 //!
 //! `thread_local!` goes through `__tls_get_addr` in a shared library, which may allocate. This
 //! block uses the initial-exec model instead: it exists, zeroed, before the thread runs.
@@ -16,19 +16,20 @@ use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64, AtomicUsize};
 pub struct ThreadState {
     /// How many critical sections are open. Signal handlers wait until it is zero.
     pub(super) depth: AtomicU32,
-    /// One more than the gate generation that the thread is counted in, or zero.
+    /// While the thread arms and re-checks before a sleep: one more than the index of its gate generation.
+    /// Otherwise zero.
     pub gate_ticket: AtomicU32,
-    /// The address of the audience whose socket the thread is arming or re-checking, or zero.
+    /// The address of the `gate::Audience` whose socket the thread is arming or re-checking, or zero.
     pub own_audience: AtomicUsize,
     /// Signals that arrived inside a critical section.
     pub(super) deferred: AtomicU64,
-    /// Signals that were blocked to keep further ones from arriving.
+    /// Signals that `signal::defer` has blocked, and that must be unblocked when the critical section ends.
     pub(super) held_back: AtomicU64,
     /// Signals whose handler has run, and those among them without `SA_RESTART`.
     pub(super) handled: AtomicU64,
     pub(super) unrestartable: AtomicU64,
     pub(super) handlers_run: AtomicU32,
-    /// The descriptor in a poll's array that the next handler spoils, or null.
+    /// The `fd` field of a `pollfd` that the next signal handler must make invalid, or null. See `poll_unless`.
     pub(super) poll_entry_to_break: AtomicPtr<c_int>,
     kernel_calls: AtomicU32,
     /// The details of the first deferred signal.
@@ -75,7 +76,8 @@ pub fn local() -> &'static ThreadState {
     }
 }
 
-/// Records a call that may have made a kernel descriptor ready, which the thread's next wait must see.
+/// Records that the thread has made a system call, such as a write to a pipe, that may have made a kernel
+/// descriptor ready. Its next `poll` or `epoll_wait` then asks the kernel, even if a fast socket is ready.
 #[inline(always)]
 pub fn note_kernel_call() {
     local().kernel_calls.store(kernel_calls().wrapping_add(1), Relaxed);
@@ -86,7 +88,8 @@ pub fn kernel_calls() -> u32 {
     local().kernel_calls.load(Relaxed)
 }
 
-/// Never zero. A vfork child has the identity of the thread that it has suspended.
+/// A number that tells the running threads apart, and is never zero. A `vfork` child has that of the thread which
+/// called `vfork`.
 #[inline(always)]
 pub fn identity() -> usize {
     std::ptr::from_ref(local()).addr()

@@ -8,10 +8,11 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-/// In microseconds, or beyond 32 bits while none is known.
+/// The value of the file `polling_time`, in microseconds, or `u64::MAX` if none has been read.
 static POLLING_TIME: AtomicU64 = AtomicU64::new(u64::MAX);
 
-/// Threads may read at the same time. Only the one whose value is kept complains.
+/// Fills `cell` on first use. Several threads may read the files at once, and only the one whose result is stored
+/// logs the complaints.
 fn load<T>(cell: &'static OnceBox<T>, read: impl Fn(&mut Config) -> T) -> &'static T {
     loop {
         if let Some(value) = cell.get() {
@@ -24,7 +25,7 @@ fn load<T>(cell: &'static OnceBox<T>, read: impl Fn(&mut Config) -> T) -> &'stat
     }
 }
 
-/// For `rsocket`.
+/// The defaults of a socket that `rsocket` makes.
 pub fn defaults() -> &'static Defaults {
     static DEFAULTS: OnceBox<Defaults> = OnceBox::new();
     load(&DEFAULTS, |config| {
@@ -34,13 +35,13 @@ pub fn defaults() -> &'static Defaults {
     })
 }
 
-/// For a preloaded `socket`, to which the `RS_*` variables apply as well.
+/// The defaults of a socket that the preloaded `socket` makes. The `RS_*` variables override the files.
 pub fn preload_defaults() -> &'static Defaults {
     static DEFAULTS: OnceBox<Defaults> = OnceBox::new();
     load(&DEFAULTS, |config| defaults().with_environment(config))
 }
 
-/// Known only once a socket has needed the files.
+/// The spin time that the files ask for. It is `None` until the first socket has called `defaults`.
 #[inline]
 pub fn polling_time() -> Option<Duration> {
     u32::try_from(POLLING_TIME.load(Relaxed)).ok().map(|time| Duration::from_micros(time.into()))

@@ -1,7 +1,7 @@
 //! What a process publishes for `rsrs stat`. Any change needs a new `VERSION`.
 //!
-//! A segment is an array of blocks, and a header takes the place of its first summary. All-zero bytes
-//! are an unused record. The library's work never depends on what is here, and the tool trusts none of it.
+//! A segment is an array of `Block`s, with a `Header` in the place of its first `Summary`. All-zero bytes are an
+//! unused record. The library never bases a decision on these values, and the tool must cope with any.
 
 use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64};
 
@@ -11,7 +11,7 @@ pub const MAGIC: u64 = u64::from_le_bytes(*b"rsrsstat");
 /// Values of `path` and `link`. Any other is the `Reason::number` of a connection on TCP.
 pub const SHM: u16 = 1;
 pub const RDMA: u16 = 2;
-/// In `path`: the search for an RDMA link has the answer.
+/// In `path`: the connection is trying to get an RDMA link, and `Detail::link` says how that stands.
 pub const SEE_LINK: u16 = 3;
 
 #[repr(C)]
@@ -22,10 +22,10 @@ pub struct Header {
     pub general_reason: AtomicU16,
 }
 
-/// All that a cold connection touches. Pairs of counts are of bytes sent and received.
+/// The part of a record that every socket uses. Each pair of counts holds bytes sent and bytes received.
 #[repr(C)]
 pub struct Summary {
-    /// One more than a descriptor of the socket.
+    /// One of the socket's descriptor numbers plus one, so that zero marks an unused record.
     pub descriptor: AtomicU32,
     pub path: AtomicU16,
     pub has_detail: AtomicU16,
@@ -33,6 +33,7 @@ pub struct Summary {
     pub sleeps: AtomicU64,
 }
 
+/// The part of a record that a socket writes only when it has more to report, which sets `Summary::has_detail`.
 #[repr(C)]
 pub struct Detail {
     pub shm: [AtomicU64; 2],
@@ -62,7 +63,7 @@ const _: () = assert!(size_of::<Summary>() == 32 && size_of::<Block>() == 16 * 1
 /// The sizes of a process's segments, in the order in which it needs them.
 pub const SEGMENT_BYTES: [usize; 7] = [1 << 16, 1 << 18, 1 << 20, 1 << 22, 1 << 24, 1 << 26, 1 << 28];
 
-/// The record of a segment that has this number. The header has number zero.
+/// Record `number` of a segment. Numbers start at 1, because the header takes the place of record 0.
 pub fn record(blocks: &[Block], number: usize) -> Option<(&Summary, &Detail)> {
     let (block, index) = (blocks.get(number / RECORDS_IN_BLOCK)?, number % RECORDS_IN_BLOCK);
     Some((&block.summaries[index], &block.details[index]))

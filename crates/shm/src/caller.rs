@@ -1,8 +1,9 @@
-//! Takes descriptors from a rendezvous caller without ever waiting for one to close.
+//! Receives the memfd from a process that has connected to our rendezvous socket, without letting it block us.
 //!
-//! Whoever drops the last reference to a socket with `SO_LINGER` waits for as long as its maker
-//! likes, and closing a Unix socket drops those in its queue. So a message leaves the queue only if
-//! it is known to be harmless, and a queue with others is closed under a `detach::Undertaker`.
+//! A caller could send us a socket with a long `SO_LINGER`. Whoever drops the last reference to that socket blocks
+//! for that time, and receiving the message or closing our Unix socket would drop it. So we peek first, and take a
+//! message from the queue only if it holds a single memfd. A queue with anything else is closed while a
+//! `DescriptorHolder` keeps it open.
 
 use super::layout::VERSION;
 use rustix::fd::{AsFd, OwnedFd};
@@ -15,7 +16,8 @@ use sys::{Errno, Result};
 
 pub const HELLO: [u8; 5] = [b'r', b's', b'r', b's', VERSION];
 
-/// The memory file that the caller offers. `PIPE` if it has hung up, `PROTO` for any other message.
+/// Receives the memfd that the caller offers. Fails with `EPIPE` if it has hung up, and with `EPROTO` for any other
+/// message.
 pub fn take_offer(caller: impl AsFd) -> Result<OwnedFd> {
     let (mut hello, mut space) = ([0; HELLO.len()], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
     let (mut control, flags) = (RecvAncillaryBuffer::new(&mut space), RecvFlags::PEEK | RecvFlags::CMSG_CLOEXEC);
@@ -27,7 +29,7 @@ pub fn take_offer(caller: impl AsFd) -> Result<OwnedFd> {
         }
     }
     match (files.pop(), peeked.flags.contains(ReturnFlags::CTRUNC)) {
-        // Only memory files have seals.
+        // Only memory files have seals, so this is no socket, and closing it cannot block.
         (Some(file), false) if files.is_empty() && fs::fcntl_get_seals(&file).is_ok() => {
             net::recv(&caller, &mut [0], RecvFlags::empty())?;
             if hello == HELLO { Ok(file) } else { Err(Errno::PROTO) }
@@ -38,12 +40,13 @@ pub fn take_offer(caller: impl AsFd) -> Result<OwnedFd> {
     }
 }
 
-/// Lets no further message in, and tells whether the queue is empty.
-pub fn silence(caller: impl AsFd) -> bool {
-    // With credentials even a message without bytes differs from the end of the stream.
-    let is_silent = net::shutdown(&caller, Shutdown::Read).and(sockopt::set_socket_passcred(&caller, true)).is_ok();
+/// Shuts the socket down for reading, and returns whether its queue is empty, so that it is safe to close.
+pub fn stop_input(caller: impl AsFd) -> bool {
+    // An empty message and the end of the stream both read as zero bytes. With `SO_PASSCRED` every message has
+    // control data, so a message shows as `MSG_CTRUNC`.
+    let is_stopped = net::shutdown(&caller, Shutdown::Read).and(sockopt::set_socket_passcred(&caller, true)).is_ok();
     match net::recvmsg(&caller, &mut [], &mut RecvAncillaryBuffer::default(), RecvFlags::PEEK) {
-        Ok(peeked) => is_silent && !peeked.flags.contains(ReturnFlags::CTRUNC),
+        Ok(peeked) => is_stopped && !peeked.flags.contains(ReturnFlags::CTRUNC),
         Err(_) => false,
     }
 }

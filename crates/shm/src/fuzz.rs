@@ -21,8 +21,8 @@ fn stream_at(offset: usize, len: usize) -> &'static [u8] {
 
 #[expect(clippy::unwrap_used)]
 fn connect() -> ([Lane; 2], Mapping) {
-    let (maker, file) = Segment::create().unwrap();
-    let lanes = [maker, Segment::attach(&file).unwrap()].map(|segment| {
+    let (creator, file) = Segment::create().unwrap();
+    let lanes = [creator, Segment::attach(&file).unwrap()].map(|segment| {
         let mut lane = Lane::new(segment.into());
         lane.attach(0, false);
         lane.open();
@@ -31,7 +31,8 @@ fn connect() -> ([Lane; 2], Mapping) {
     (lanes, Mapping::of_file(file, HEADER_BYTES).unwrap())
 }
 
-/// Until the first scribble the bytes must be right. After it, calls must merely end.
+/// Until the header is first corrupted, every byte must arrive as sent. After that, calls only have to return
+/// without a panic.
 pub fn ring(input: &mut Unstructured) -> Result<()> {
     let (mut lanes, header) = connect();
     let (mut written, mut read, mut is_sound) = ([0; 2], [0; 2], true);

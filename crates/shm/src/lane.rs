@@ -13,26 +13,29 @@ use sys::buffer::{Sink, Source};
 use sys::clock::{MILLISECOND, Ticks};
 use sys::memory::prefetch;
 
-/// The writer follows the protocol. Without it, as after a fork, any kernel write may happen.
+/// The writer reports each of its kernel writes in this word. Without the flag, as after a fork, bytes may appear
+/// in the kernel socket unannounced.
 const ATTACHED: u64 = 1;
 /// A kernel write has begun whose bytes are not in the count yet.
 const WRITING: u64 = 2;
-/// No record will ever follow, and a FIN may.
+/// The writer is shutting down or closing: it will add no more records, and its FIN may arrive.
 const FINISHED: u64 = 4;
-/// The writer is back on TCP for good.
+/// The writer has returned to TCP, and will never use the lane again.
 const DETACHED: u64 = 8;
 const COUNT_SHIFT: u32 = 4;
 
-/// After this many calls in one direction, nobody is waiting for a reply: rate counts, not latency.
+/// After this many reads without a write, or the reverse, the flow counts as a one-way stream. Nobody is waiting
+/// for a reply then, so the lane favours throughput over latency.
 const STREAM: u8 = if cfg!(loom) { 1 } else { 16 };
 
-/// What the peer has announced about the kernel socket.
+/// What the peer's status word says about unread input in our kernel socket.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum KernelStatus {
     Nothing,
-    /// A write is under way. The ring may still grow until the kernel is seen to be readable.
+    /// The peer is inside a kernel write, which may yet send nothing. Until the kernel socket is seen to be
+    /// readable, more records may arrive in the ring.
     Perhaps,
-    /// Bytes are there or on their way, and the ring will not grow before they are read.
+    /// Bytes are in the kernel socket or on their way. The peer adds no record until we have read them.
     Bytes,
     Finished,
 }
@@ -40,29 +43,31 @@ pub enum KernelStatus {
 /// Why a write did not go through the ring.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum WriteError {
-    /// The reader is not looking, or seems dead.
+    /// The reader has closed the ring or seems to be dead, or this end is not attached.
     NoReader,
-    /// The reader has to catch up first, with the ring or with the kernel.
+    /// The ring is full, or the reader has not yet read all that we wrote to the kernel.
     Behind,
 }
 
-/// What the inbound side looked like. Spinning on it takes no lock.
+/// The inbound state at one moment. A waiting thread can spin on `is_outdated` without holding the lane's lock.
 #[derive(Clone, Copy, Default)]
 pub struct Snapshot {
     stamp: u64,
-    news: u64,
+    peer_status: u64,
 }
 
 impl Snapshot {
+    /// Whether a record has arrived, or the peer's status has changed, since the snapshot was taken.
     #[inline(always)]
     pub fn is_outdated(self, segment: &Segment) -> bool {
         let ring = segment.inbound();
         let slot = ring.slot(self.stamp as u32);
         slot.prefetch(false);
-        // The program may have read on by itself, until a later lap has overwritten the awaited record.
+        // Another thread may have read on meanwhile, and a later record may have reused the slot. So any later
+        // number of the same epoch counts too.
         let stamp = slot.stamp.load(Relaxed);
         let has_come = stamp >> 32 == self.stamp >> 32 && (stamp as u32).wrapping_sub(self.stamp as u32) as i32 >= 0;
-        has_come || ring.shared.bulletin.news.load(Relaxed) != self.news
+        has_come || ring.shared.writer.status.load(Relaxed) != self.peer_status
     }
 }
 
@@ -78,15 +83,15 @@ pub struct Lane {
     segment: Arc<Segment>,
     reader: Reader,
     writer: Writer,
-    /// Our flags as announced.
+    /// The flags that we have published in our status word.
     flags: u64,
-    /// Our count as announced, and whether the reader was seen to have reached it.
+    /// The count of kernel bytes that we have published, and whether the reader was seen to have read them all.
     kernel_sent: u64,
     kernel_drained: bool,
-    /// The peer's news at the start of the current look.
-    news: u64,
+    /// The peer's status word, as of the last `refresh`.
+    peer_status: u64,
     /// When the reader's progress was last checked, with its head and our tail at that time.
-    checked: (Ticks, u32, u32),
+    last_check: (Ticks, u32, u32),
     cpu: u32,
     ran_apart: bool,
     /// Writes since the last read that found something, and the other way round.
@@ -96,7 +101,7 @@ pub struct Lane {
 
 impl Lane {
     pub fn new(segment: Arc<Segment>) -> Self {
-        let (reader, writer, checked) = (Reader::NEW, Writer::NEW, Default::default());
+        let (reader, writer, last_check) = (Reader::NEW, Writer::NEW, Default::default());
         Self {
             segment,
             reader,
@@ -104,8 +109,8 @@ impl Lane {
             flags: 0,
             kernel_sent: 0,
             kernel_drained: false,
-            news: 0,
-            checked,
+            peer_status: 0,
+            last_check,
             cpu: u32::MAX,
             ran_apart: false,
             writes_in_a_row: 0,
@@ -113,82 +118,86 @@ impl Lane {
         }
     }
 
-    fn announce(&mut self, set: u64, clear: u64) {
+    fn publish_status(&mut self, set: u64, clear: u64) {
         self.flags = self.flags & !clear | set;
-        self.segment.outbound().shared.bulletin.news.store(self.kernel_sent << COUNT_SHIFT | self.flags, Release);
+        self.segment.outbound().shared.writer.status.store(self.kernel_sent << COUNT_SHIFT | self.flags, Release);
     }
 
     pub fn is_attached(&self) -> bool {
         self.flags & ATTACHED != 0
     }
 
-    /// Starts to follow the protocol.
+    /// Starts to use the lane. `kernel_sent` is how many bytes this end has written to the kernel socket, and
+    /// `writing` says that such a write is in progress.
     pub fn attach(&mut self, kernel_sent: u64, writing: bool) {
         self.flags |= ATTACHED;
         self.announce_kernel(kernel_sent, writing);
     }
 
-    /// Stops until the next `attach`.
+    /// Stops using the lane until the next `attach`. Unread records stay readable.
     pub fn pause(&mut self) {
         self.close();
         if self.is_attached() {
-            self.announce(0, ATTACHED);
+            self.publish_status(0, ATTACHED);
         }
     }
 
-    /// Stops for good.
+    /// Stops using the lane, and tells the peer that this is final.
     pub fn detach(&mut self) {
         self.close();
-        self.announce(DETACHED, ATTACHED);
+        self.publish_status(DETACHED, ATTACHED);
     }
 
-    /// Promises that no record follows. Comes before the FIN.
+    /// Tells the peer that no more records follow. Call it before `shutdown` or `close` sends the FIN, or the peer
+    /// would take that for our death.
     pub fn finish(&mut self) {
         if self.is_attached() {
-            self.announce(FINISHED, 0);
+            self.publish_status(FINISHED, 0);
         }
     }
 
-    /// Comes before each kernel write, with `writing`, and after it, with the new count.
+    /// Call it before each write to the kernel socket, with `writing` set, and again afterwards, with the new
+    /// count. That is how a reader that spins on the ring learns of bytes in the kernel.
     pub fn announce_kernel(&mut self, kernel_sent: u64, writing: bool) {
         if self.is_attached() {
             (self.kernel_sent, self.kernel_drained) = (kernel_sent, false);
-            self.announce(if writing { WRITING } else { 0 }, WRITING);
+            self.publish_status(if writing { WRITING } else { 0 }, WRITING);
         }
     }
 
-    /// Reads the peer's news, which must come before a look at the ring. Returns `is_active`.
+    /// Loads the peer's status word, and returns `is_active`. Call it before reading the ring: every record that
+    /// precedes the announced kernel bytes is then visible, so those bytes cannot overtake it.
     #[inline(always)]
     pub fn refresh(&mut self) -> bool {
-        self.news = self.segment.inbound().shared.bulletin.news.load(Acquire);
+        self.peer_status = self.segment.inbound().shared.writer.status.load(Acquire);
         self.is_active()
     }
 
-    /// Whether both ends follow the protocol.
+    /// Whether both ends were attached at the last `refresh`.
     #[inline(always)]
     pub fn is_active(&self) -> bool {
-        self.flags & self.news & ATTACHED != 0
+        self.flags & self.peer_status & ATTACHED != 0
     }
 
     pub fn has_peer_detached(&self) -> bool {
-        self.news & DETACHED != 0
+        self.peer_status & DETACHED != 0
     }
 
     #[inline(always)]
     pub fn kernel_status(&self, kernel_received: u64) -> KernelStatus {
-        match self.news {
-            news if news >> COUNT_SHIFT > kernel_received => KernelStatus::Bytes,
-            news if news & FINISHED != 0 => KernelStatus::Finished,
-            news if news & WRITING != 0 => KernelStatus::Perhaps,
+        match self.peer_status {
+            peer_status if peer_status >> COUNT_SHIFT > kernel_received => KernelStatus::Bytes,
+            peer_status if peer_status & FINISHED != 0 => KernelStatus::Finished,
+            peer_status if peer_status & WRITING != 0 => KernelStatus::Perhaps,
             _ => KernelStatus::Nothing,
         }
     }
 
-    /// Tells the writer how much was read from the kernel. Fails if that is more than it wrote,
-    /// which proves that it writes unseen.
+    /// Tells the writer how many bytes we have read from the kernel socket. Returns false if that is more than it
+    /// has announced, which proves that something writes to its socket without passing through its hooks.
     pub fn acknowledge_kernel(&mut self, kernel_received: u64) -> bool {
         self.refresh();
-        if self.news & (ATTACHED | WRITING) == ATTACHED && kernel_received > self.news >> COUNT_SHIFT {
+        if self.peer_status & (ATTACHED | WRITING) == ATTACHED && kernel_received > self.peer_status >> COUNT_SHIFT {
             return false;
         }
         self.segment.inbound().shared.progress.kernel_bytes.store(kernel_received, Release);
@@ -219,12 +228,13 @@ impl Lane {
         !self.reader.has_caught_up()
     }
 
-    /// Fetches what the next write will touch, without taking it from a reader that watches it.
+    /// Prefetches the slot and the control word that our next write will use. It fetches them for reading only,
+    /// because the peer may be spinning on them.
     #[inline(always)]
     pub fn prefetch_for_reply(&self) {
         let ring = self.segment.outbound();
         ring.slot(self.writer.tail()).prefetch(false);
-        prefetch(&ring.shared.door, false);
+        prefetch(&ring.shared.control, false);
     }
 
     /// Changes whenever `has_unread` has noticed a record.
@@ -234,13 +244,14 @@ impl Lane {
 
     #[inline]
     pub fn snapshot(&self) -> Snapshot {
-        Snapshot { stamp: self.reader.awaited_stamp(), news: self.news }
+        Snapshot { stamp: self.reader.awaited_stamp(), peer_status: self.peer_status }
     }
 
     #[inline(always)]
     pub fn read(&mut self, sink: &mut Sink) -> Result<(), Corrupt> {
         let (ring, before) = (self.segment.inbound(), sink.done());
-        // While we are away, several processes may each have a reader of their own.
+        // While the lane is paused, as after a fork, several processes may each read with a cursor of their own.
+        // None of them may then publish its head.
         let release = self.flags & ATTACHED != 0;
         let result = match self.is_reading_a_stream() {
             true => self.reader.read_stream(ring, sink, release),
@@ -257,7 +268,8 @@ impl Lane {
         self.reads_in_a_row >= STREAM
     }
 
-    /// Whether the next read would look at slots that the writer is busy with.
+    /// Whether we are reading a one-way stream and have read every known record. The next read would then touch the
+    /// slots that the writer is filling, so the caller does better to pause first.
     #[inline(always)]
     pub fn has_caught_up_with_stream(&self) -> bool {
         self.is_reading_a_stream() && self.reader.has_caught_up()
@@ -275,7 +287,8 @@ impl Lane {
         self.reader.discard();
     }
 
-    /// Whether the reader has consumed all that we wrote to the kernel, which is then writable.
+    /// Whether the peer has read all that we wrote to the kernel socket. Only then may a record enter the ring. It
+    /// also shows that the kernel socket is writable.
     #[inline(always)]
     pub fn is_kernel_drained(&mut self) -> bool {
         if !self.kernel_drained {
@@ -291,42 +304,46 @@ impl Lane {
         self.kernel_drained && self.flags == ATTACHED
     }
 
-    /// Whether the peer has gone without a word, and left records of ours unread.
+    /// Whether the peer has left records of ours unread without calling `finish`. After its FIN, that means that it
+    /// was killed, and TCP would have sent a reset.
     pub fn was_abandoned(&mut self) -> bool {
         self.refresh()
-            && self.news & FINISHED == 0
+            && self.peer_status & FINISHED == 0
             && self.writer.refresh_head(self.segment.outbound()) != self.writer.tail()
     }
 
     pub fn has_peer_finished(&self) -> bool {
-        self.news & FINISHED != 0
+        self.peer_status & FINISHED != 0
     }
 
+    /// Whether it is time to check that the reader is still alive and advancing, which is about once a millisecond.
     #[inline(always)]
     pub fn must_check_reader(&mut self, now: Ticks) -> bool {
-        let is_due = now.since(self.checked.0) >= MILLISECOND;
-        // An answer to the peer's last record saves the look. That happens only once after its death.
+        let is_due = now.since(self.last_check.0) >= MILLISECOND;
+        // If this write answers a record that we have just read, the peer was alive a moment ago, and the check is
+        // skipped. A dead peer sends no more records, so that delays noticing its death by one check at most.
         let is_answer = is_due && self.reads_in_a_row != 0 && !self.has_unread();
         if is_answer {
-            self.checked = (now, self.writer.tail(), self.writer.tail());
+            self.last_check = (now, self.writer.tail(), self.writer.tail());
         }
         is_due && !is_answer
     }
 
-    /// A reader can die with its door open. Only a kernel write finds out.
+    /// Whether records have stayed unread for a millisecond or more. A reader that is killed leaves its ring open,
+    /// and only a write to the kernel socket finds out that it is gone.
     #[inline(always)]
     fn is_reader_stalled(&mut self, now: Ticks) -> bool {
         if !self.must_check_reader(now) {
             return false;
         }
-        let (then, old_head, old_tail) = self.checked;
+        let (then, old_head, old_tail) = self.last_check;
         let elapsed = now.since(then);
         let (head, tail) = (self.writer.refresh_head(self.segment.outbound()), self.writer.tail());
-        self.checked = (now, head, tail);
+        self.last_check = (now, head, tail);
         head == old_head && head != tail && (old_head != old_tail || elapsed >= 2 * MILLISECOND)
     }
 
-    /// Whether we may write to the ring and the reader has its door open.
+    /// Whether this end may write to the ring, and the reader has it open.
     pub fn has_reader(&self) -> bool {
         self.flags == ATTACHED && self.segment.outbound().is_open()
     }
@@ -354,14 +371,14 @@ impl Lane {
         })
     }
 
-    /// Publishes our processor, and tells whether the peer was last seen on another.
+    /// Publishes that we run on processor `cpu`, and returns whether the peer was last seen on a different one.
     #[inline]
     pub fn runs_apart(&mut self, cpu: u32) -> bool {
         if self.cpu != cpu {
             self.cpu = cpu;
-            self.segment.outbound().shared.bulletin.cpu.store(cpu, Relaxed);
+            self.segment.outbound().shared.writer.cpu.store(cpu, Relaxed);
         }
-        self.ran_apart = self.segment.inbound().shared.bulletin.cpu.load(Relaxed) != cpu;
+        self.ran_apart = self.segment.inbound().shared.writer.cpu.load(Relaxed) != cpu;
         self.ran_apart
     }
 
@@ -373,7 +390,7 @@ impl Lane {
 }
 
 impl Segment {
-    /// Fetches what a look at the lane will touch, when `arrivals` records have come so far.
+    /// Prefetches the next two inbound slots. `arrivals` is the value of `Lane::arrivals`.
     #[inline(always)]
     pub fn prefetch(&self, arrivals: u32) {
         let ring = self.inbound();
@@ -381,7 +398,7 @@ impl Segment {
         prefetch(ring.slot(arrivals.wrapping_add(1)), false);
     }
 
-    /// A value that changes whenever a waiting writer should try again.
+    /// How far the peer has read. It needs no lock, so a writer can spin on it.
     pub fn reader_progress(&self) -> ReaderProgress {
         let ring = self.outbound();
         ReaderProgress {

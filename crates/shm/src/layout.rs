@@ -21,7 +21,8 @@ pub const BULK_BYTES: u32 = 512 * 1024;
 #[repr(C, align(128))]
 #[cfg_attr(loom, derive(Default))]
 pub struct Slot {
-    /// The record's number and the door's epoch, stored last.
+    /// The ring's epoch in the high half and the record's number in the low half. The writer stores it after the
+    /// other fields, and the reader takes the record when it sees the stamp that it expects.
     pub stamp: AtomicU64,
     pub len: AtomicU32,
     /// Where the bytes are in the bulk area, if they do not fit here.
@@ -33,7 +34,7 @@ pub struct Slot {
 unsafe impl Sync for Slot {}
 
 impl Slot {
-    /// Fetches both cache lines at once, rather than the second after the first has been looked at.
+    /// Prefetches both cache lines of the slot, so that the two misses overlap.
     #[inline(always)]
     pub fn prefetch(&self, for_writing: bool) {
         prefetch(self, for_writing);
@@ -47,38 +48,44 @@ impl Slot {
     }
 }
 
-/// Written by the writer, rarely, so that the reader can poll it for free.
+/// What the writer tells the reader. It changes rarely, so the reader can poll it from its own cache.
 #[repr(C)]
 #[cfg_attr(loom, derive(Default))]
-pub struct Bulletin {
-    /// The count of bytes written to the kernel socket, and the flags in `lane`.
-    pub news: AtomicU64,
+pub struct WriterStatus {
+    /// How many bytes the writer has sent through the kernel socket, shifted left past the flags that `lane.rs`
+    /// defines.
+    pub status: AtomicU64,
+    /// The processor on which the writer last ran.
     pub cpu: AtomicU32,
 }
 
-/// Written by the reader, and read by the writer only when it runs out of room.
+/// How far the reader has got. The writer reads it only when it needs to, as when it runs out of room.
 #[repr(C)]
 #[cfg_attr(loom, derive(Default))]
 pub struct ReaderCounters {
+    /// How many bytes the reader has read from the kernel socket.
     pub kernel_bytes: AtomicU64,
+    /// The number of the first record that it has not finished reading.
     pub head: AtomicU32,
 }
 
 /// One direction of a connection.
 #[repr(C)]
 pub struct Direction {
-    /// The tail, an epoch and the open flag. The one word that both ends write.
-    pub door: CachePadded<AtomicU64>,
-    pub bulletin: CachePadded<Bulletin>,
+    /// The open flag in bit 63, the epoch below it, and the tail in the low half. It is the only word that both
+    /// ends write.
+    pub control: CachePadded<AtomicU64>,
+    pub writer: CachePadded<WriterStatus>,
     pub progress: CachePadded<ReaderCounters>,
     pub slots: [Slot; SLOTS as usize],
 }
 
 #[repr(C)]
 pub struct SegmentHeader {
-    /// Decides the race between the invited end's attaching and the maker's withdrawing.
+    /// Whether the segment is offered, attached by the peer, or withdrawn by its creator. Both change it by
+    /// compare-and-swap, so only one of the last two happens.
     pub attachment: CachePadded<AtomicU32>,
-    /// From the maker, and to the maker.
+    /// The direction from the segment's creator, and the one towards it.
     pub directions: [Direction; 2],
 }
 

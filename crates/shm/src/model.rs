@@ -104,8 +104,8 @@ impl Receiver {
         self.received.extend(queue.bytes.drain(..));
     }
 
-    /// Takes what can be had with the door open.
-    fn look(&mut self) {
+    /// Receives what is available, as a non-blocking call does, and leaves the ring open.
+    fn receive_while_open(&mut self) {
         self.lane.refresh();
         self.take_from_ring();
         let asks_kernel = match self.lane.kernel_status(self.kernel_received) {
@@ -120,7 +120,7 @@ impl Receiver {
         }
     }
 
-    /// Closes the door, and blocks in the kernel unless a record came first.
+    /// Closes the ring, and blocks in the kernel unless a record came first.
     fn block(&mut self) {
         let before = self.received.len();
         self.lane.close();
@@ -133,7 +133,7 @@ impl Receiver {
         self.open();
     }
 
-    /// What a peek has shown must be there to read, even if the door closes next.
+    /// What a peek has shown must be there to read, even if the ring closes next.
     fn peek_then_close(&mut self) {
         let mut bytes = [0; STREAM.len() + 1];
         let mut sink = Sink::from_slice(&mut bytes);
@@ -175,7 +175,7 @@ fn race(early: usize, shuts_down: bool, receive: fn(&mut Receiver)) -> Vec<bool>
     receiver.block_for_the_rest();
     assert_eq!(receiver.received, STREAM);
     let routes = sender.join().unwrap();
-    receiver.look();
+    receiver.receive_while_open();
     assert_eq!(receiver.received, STREAM, "bytes arrived twice");
     routes
 }
@@ -203,15 +203,15 @@ fn a_record_that_races_with_the_close_arrives_once() {
 
 #[test]
 fn an_open_reader_keeps_ring_and_kernel_in_order() {
-    explore(false, |receiver| (0..2).for_each(|_| receiver.look()));
+    explore(false, |receiver| (0..2).for_each(|_| receiver.receive_while_open()));
 }
 
 #[test]
-fn a_refused_record_stays_out_when_the_door_opens_again() {
+fn a_refused_record_stays_out_when_the_ring_opens_again() {
     explore(false, |receiver| {
         receiver.lane.close();
         receiver.open();
-        receiver.look();
+        receiver.receive_while_open();
     });
 }
 
@@ -222,5 +222,5 @@ fn peeked_bytes_survive_the_close() {
 
 #[test]
 fn the_end_of_the_stream_comes_after_every_record() {
-    explore(true, Receiver::look);
+    explore(true, Receiver::receive_while_open);
 }

@@ -1,13 +1,14 @@
 //! How the two ends of a connection find each other, without a byte in its stream.
 //!
-//! The first to get busy listens on an abstract Unix socket named after the connection. The second
-//! dials it and sends a segment. Each requires the other to be the user who owns the far TCP
-//! socket. No step blocks: the connection's own calls drive them.
+//! The first end to get busy listens on an abstract Unix socket that is named after the connection's addresses. The
+//! second connects to it and sends a segment's memfd. Each checks that the other runs as the user who owns the far
+//! TCP socket. No step blocks, and no thread is needed: the program's own calls on the connection advance the
+//! rendezvous.
 
-use super::caller::{HELLO, silence, take_offer};
+use super::caller::{HELLO, stop_input, take_offer};
 use super::layout::VERSION;
 use super::segment::Segment;
-use runtime::detach::Undertaker;
+use runtime::detach::DescriptorHolder;
 use runtime::private::PrivateFd;
 use rustix::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use rustix::net::{
@@ -33,9 +34,10 @@ pub enum Failure {
     NotLocal,
     /// Another user holds the name, or the peer broke the protocol.
     Untrusted,
-    /// The peer called, and could not make its offer.
+    /// The peer connected, and hung up without sending a segment.
     HungUp,
-    /// Both ends moved at once, or there are too many listeners. Worth another try soon.
+    /// Both ends tried to listen at once, the peer withdrew its offer, or this process has too many listeners.
+    /// Another try soon may succeed.
     Contended,
     System(Errno),
 }
@@ -51,10 +53,11 @@ pub struct RendezvousListener {
     owner: u32,
     /// A verified peer whose segment has not come yet.
     caller: Option<PrivateFd>,
-    /// A caller whose queue is not safe to close.
-    suspect: Option<OwnedFd>,
-    /// Dropped last.
-    undertaker: Option<Undertaker>,
+    /// A caller that has sent descriptors which could block our close. See `caller.rs`.
+    unsafe_caller: Option<OwnedFd>,
+    /// Keeps the sockets above open while we close them. It must be the last field, so that it is dropped after
+    /// them.
+    holder: Option<DescriptorHolder>,
 }
 
 pub enum Rendezvous {
@@ -87,7 +90,8 @@ fn is_run_by(socket: impl AsFd, owner: u32) -> bool {
         && credentials[std::mem::offset_of!(libc::ucred, uid)..].starts_with(&owner.to_ne_bytes())
 }
 
-/// Users that our user namespace does not map all look like this one, and prove nothing.
+/// Whether `uid` may be the overflow uid, which the kernel reports for every user that our user namespace does not
+/// map. Two sockets with that owner need not belong to one user.
 fn is_ambiguous(uid: u32) -> bool {
     const OVERFLOW_UID: u32 = 65534;
     let maps_everyone = |map: Vec<u8>| map.trim_ascii_end().ends_with(b" 4294967295");
@@ -101,7 +105,8 @@ impl Rendezvous {
             return Err(Failure::Untrusted);
         }
         let (name, socket) = (name(addresses)?, unix_socket()?);
-        // Whoever holds the name must not be able to send us descriptors.
+        // Any process may be listening under this name. It must not be able to send us descriptors, whose close
+        // could block.
         net::shutdown(&socket, Shutdown::Read)?;
         match net::connect(&socket, &name) {
             Ok(()) if is_run_by(&socket, owner) => offer(&socket).map(Self::Offered),
@@ -124,7 +129,8 @@ impl Rendezvous {
         }
     }
 
-    /// Gives up. If the peer has attached meanwhile, the meeting has happened after all.
+    /// Gives up. If the peer has already attached our segment, it is too late for that, and the segment is returned
+    /// for use.
     pub fn abandon(self) -> Option<Segment> {
         match self {
             Self::Offered(segment) if !segment.withdraw() => Some(segment),
@@ -152,21 +158,21 @@ impl RendezvousListener {
             .map_err(|error| if error == Errno::ADDRINUSE { Failure::Contended } else { error.into() })?;
         net::listen(&socket, 4)?;
         LISTENERS.fetch_add(1, Relaxed);
-        Ok(Self { socket, owner, caller: None, suspect: None, undertaker: None })
+        Ok(Self { socket, owner, caller: None, unsafe_caller: None, holder: None })
     }
 
-    /// A failing accept costs several times as much.
-    fn is_called(&self) -> bool {
+    /// Asks with `poll`, which costs a fraction of an `accept` that finds nobody.
+    fn has_pending_caller(&self) -> bool {
         kernel::events_now(Fd(self.socket.raw()), libc::POLLIN as u32) != 0
     }
 
     fn receive(&mut self) -> Result<Option<Segment>, Failure> {
-        if self.caller.is_none() && self.is_called() {
+        if self.caller.is_none() && self.has_pending_caller() {
             let caller = net::accept_with(&self.socket, FLAGS)?;
             if is_run_by(&caller, self.owner) {
                 self.caller = Some(PrivateFd::new(caller)?);
-            } else if !silence(&caller) {
-                self.suspect = Some(caller);
+            } else if !stop_input(&caller) {
+                self.unsafe_caller = Some(caller);
                 return Err(Failure::Untrusted);
             }
         }
@@ -181,28 +187,29 @@ impl RendezvousListener {
         }
     }
 
-    /// Whether no caller has left anything behind that could make a close wait.
-    fn turn_callers_away(&mut self) -> bool {
+    /// Stops accepting, and closes each pending caller. Returns false if one may have sent a descriptor whose close
+    /// could block.
+    fn reject_callers(&mut self) -> bool {
         let is_harmless = |caller: BorrowedFd| {
             if is_run_by(caller, self.owner) {
                 let _ = take_offer(caller);
             }
-            silence(caller)
+            stop_input(caller)
         };
-        if self.suspect.is_some() || !self.caller.iter().all(|caller| is_harmless(caller.as_fd())) {
+        if self.unsafe_caller.is_some() || !self.caller.iter().all(|caller| is_harmless(caller.as_fd())) {
             return false;
         }
-        let was_called = self.is_called();
+        let had_pending_caller = self.has_pending_caller();
         let _ = net::shutdown(&self.socket, Shutdown::Read);
         loop {
             match net::accept_with(&self.socket, FLAGS) {
                 Ok(caller) if is_harmless(caller.as_fd()) => {}
                 Ok(caller) => {
-                    self.suspect = Some(caller);
+                    self.unsafe_caller = Some(caller);
                     return false;
                 }
                 Err(Errno::AGAIN | Errno::INVAL) => return true,
-                Err(_) => return !was_called,
+                Err(_) => return !had_pending_caller,
             }
         }
     }
@@ -211,8 +218,8 @@ impl RendezvousListener {
 impl Drop for RendezvousListener {
     fn drop(&mut self) {
         LISTENERS.fetch_sub(1, Relaxed);
-        if !self.turn_callers_away() {
-            self.undertaker = Undertaker::start().ok();
+        if !self.reject_callers() {
+            self.holder = DescriptorHolder::start().ok();
         }
     }
 }

@@ -1,9 +1,11 @@
-//! One direction's records, and the door through which they enter.
+//! The ring of records of one direction, and the control word that opens and closes it.
 //!
-//! The writer fills a slot, stamps it, and moves the door's tail with a compare-and-swap. The
-//! reader watches only the stamp, so a small message costs it one cache miss. To close the door it
-//! swaps in a new epoch and a tail that covers every stamp it can see. Whichever swap comes first
-//! decides: a record is either in the ring, or refused and stamped with an epoch that is over.
+//! The writer fills a slot, stamps it, and commits it by moving the tail in the control word with a
+//! compare-and-swap. The reader watches only the stamp, so a small message costs it one cache miss.
+//!
+//! A reader closes the ring before it sleeps in the kernel. It swaps in a control word with a new epoch, and with a
+//! tail that covers every stamp that it has seen. The first of the two swaps wins. So a record is either in the
+//! ring, where the reader will find it, or refused, and then its stamp has an old epoch and is ignored.
 
 use super::layout::{BULK_BYTES, Direction, INLINE_BYTES, SLOTS, Slot};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
@@ -13,11 +15,14 @@ use sys::memory::Span;
 const OPEN: u64 = 1 << 63;
 const EPOCHS: u32 = 1 << 31;
 
-/// Larger writes are cut, so that the reader copies out while the writer still copies in.
+/// The largest record. A longer write is split, so that the reader can copy one record out while the writer copies
+/// the next in.
 pub const RECORD_BYTES: usize = 32 * 1024;
-/// Past this point a drained bulk area starts over, which keeps few pages in use, and warm.
+/// When the ring is empty and the next offset in the bulk area is beyond this, the writer starts again at zero. A
+/// connection then touches few pages, which stay in the cache.
 const REWIND_AT: u32 = 8 * 1024;
 const CACHE_LINE: u32 = 64;
+/// How many slots ahead of the tail a streaming writer prefetches.
 const LOOK_AHEAD: u32 = 16;
 
 #[derive(Clone, Copy)]
@@ -42,7 +47,7 @@ impl<'a> Ring<'a> {
     }
 
     pub fn is_open(self) -> bool {
-        self.shared.door.load(Acquire) & OPEN != 0
+        self.shared.control.load(Acquire) & OPEN != 0
     }
 }
 
@@ -51,7 +56,7 @@ fn stamp(epoch: u32, number: u32) -> u64 {
     u64::from(epoch) << 32 | u64::from(number)
 }
 
-/// The peer wrote something that no writer would.
+/// The ring holds a length or a position that no correct writer produces.
 #[derive(Debug, PartialEq)]
 pub struct Corrupt;
 
@@ -60,9 +65,10 @@ pub struct Reader {
     head: u32,
     /// Bytes already read of the record at the head.
     offset: u32,
-    /// Records known to be there, from the head on.
+    /// How many unread records the reader has seen, from the head on.
     known: u32,
-    /// Never zero, so that an unused slot is never valid.
+    /// Changes each time that the ring is closed. It is never zero, so the zeroed stamp of an unused slot never
+    /// matches.
     epoch: u32,
     open: bool,
 }
@@ -100,38 +106,41 @@ impl Reader {
         arrived
     }
 
-    /// Takes note of all that has arrived, and tells whether anything is unread.
+    /// Adds all newly stamped records to the known ones, and returns whether any record is unread.
     #[inline]
     pub fn notice(&mut self, ring: Ring) -> bool {
         while self.notice_one(ring) {}
         self.known != 0
     }
 
-    /// Like `read`, for a stream. It fetches the committed records together, and leaves alone the slot
-    /// that the writer is busy with: following its stamps would cost it a cache miss for each.
+    /// Like `read`, for a one-way stream. It learns of new records from the committed tail, and prefetches them
+    /// together. Watching the next stamp instead would take that slot's cache line from the writer, and cost it a
+    /// miss for each record.
     #[inline(never)]
     pub fn read_stream(&mut self, ring: Ring, sink: &mut Sink, release: bool) -> Result<(), Corrupt> {
         let before = sink.done();
         self.read_some(ring, sink, release, false)?;
         if self.open && sink.remaining() != 0 {
-            self.notice_committed(ring.shared.door.load(Acquire));
+            self.notice_committed(ring.shared.control.load(Acquire));
             (0..self.known).for_each(|index| ring.slot(self.head.wrapping_add(index)).prefetch(false));
         }
-        // A stamp comes before its commit, and a wait may have seen it.
+        // The writer stamps a record before it commits it. `poll` may have seen the stamp and reported the socket
+        // readable, so this read must not come back empty.
         if self.known == 0 && sink.done() == before {
             self.notice_one(ring);
         }
         self.read_some(ring, sink, release, false)
     }
 
-    fn notice_committed(&mut self, door: u64) {
-        let committed = (door as u32).wrapping_sub(self.head);
+    fn notice_committed(&mut self, control: u64) {
+        let committed = (control as u32).wrapping_sub(self.head);
         if committed <= SLOTS {
             self.known = self.known.max(committed);
         }
     }
 
-    /// Moves bytes into `sink`. With `release`, the writer gets each record's room back at once.
+    /// Copies unread bytes into `sink`. With `release`, it publishes its head after each record, so that the writer
+    /// can reuse the slot.
     #[inline(always)]
     pub fn read(&mut self, ring: Ring, sink: &mut Sink, release: bool) -> Result<(), Corrupt> {
         self.read_some(ring, sink, release, true)
@@ -167,21 +176,22 @@ impl Reader {
     pub fn open(&mut self, ring: Ring) {
         self.open = true;
         self.release(ring);
-        // A writer never changes a closed door.
-        ring.shared.door.store(OPEN | self.awaited_stamp(), Release);
+        // A plain store suffices, because the writer never changes the control word of a closed ring.
+        ring.shared.control.store(OPEN | self.awaited_stamp(), Release);
     }
 
-    /// Refuses further records. Those already in stay readable.
+    /// Makes the writer's next commit fail. Records that are in the ring stay readable.
     pub fn close(&mut self, ring: Ring) {
         if !self.open {
             return;
         }
         let next_epoch = self.epoch % (EPOCHS - 1) + 1;
-        // A retry means that one more record came in, so only a hostile peer uses them all up.
+        // The swap fails only if the writer has committed another record, and the ring has `SLOTS` of them. Only a
+        // hostile peer can exhaust this loop.
         for _ in 0..=2 * SLOTS {
-            let door = ring.shared.door.load(Acquire);
-            self.notice_committed(door);
-            if ring.shared.door.compare_exchange(door, stamp(next_epoch, self.tail()), AcqRel, Relaxed).is_ok() {
+            let control = ring.shared.control.load(Acquire);
+            self.notice_committed(control);
+            if ring.shared.control.compare_exchange(control, stamp(next_epoch, self.tail()), AcqRel, Relaxed).is_ok() {
                 break;
             }
         }
@@ -206,11 +216,13 @@ pub enum Refusal {
 
 pub struct Writer {
     tail: u32,
-    /// The reader's head when it was last looked at.
+    /// The reader's head, as of the last `refresh_head`.
     head: u32,
-    /// Bulk positions count up through the laps, modulo 2^32.
+    /// Where the last record in the bulk area ends. Positions keep growing, modulo 2^32, and the offset in the area
+    /// is the position modulo `BULK_BYTES`.
     bulk_end: u32,
-    /// For each record in the ring, where the bulk area in use began.
+    /// For each slot, the bulk position at which its record starts. That of the oldest unread record limits the
+    /// free space.
     bulk_starts: [u32; SLOTS as usize],
 }
 
@@ -221,7 +233,7 @@ impl Writer {
         self.tail
     }
 
-    /// Looks at how far the reader has come.
+    /// Reads the reader's head from shared memory. A value that lies outside the unread records is ignored.
     pub fn refresh_head(&mut self, ring: Ring) -> u32 {
         let head = ring.shared.progress.head.load(Acquire);
         if head.wrapping_sub(self.head) <= self.tail.wrapping_sub(self.head) {
@@ -230,7 +242,8 @@ impl Writer {
         self.head
     }
 
-    /// Where a record of `len` bytes can go, as far as the last look at the reader shows.
+    /// The bulk position for a record of `len` bytes, or `None` if the ring was too full at the last
+    /// `refresh_head`.
     #[inline(always)]
     fn place(&self, len: u32) -> Option<u32> {
         let waiting = self.tail.wrapping_sub(self.head);
@@ -247,7 +260,8 @@ impl Writer {
         (waiting == 0 || start.wrapping_add(len).wrapping_sub(oldest) <= BULK_BYTES).then_some(start)
     }
 
-    /// Publishing waits until the slot's cache lines are ours, so a stream takes them early.
+    /// Prefetches a later slot for writing. The commit's compare-and-swap stalls until this processor owns the
+    /// slot's cache lines, so a streaming writer asks for them early.
     #[inline(always)]
     pub fn look_ahead(&mut self, ring: Ring) {
         if self.tail.wrapping_sub(self.head) + LOOK_AHEAD >= SLOTS && self.tail.is_multiple_of(8) {
@@ -268,8 +282,8 @@ impl Writer {
     #[inline(always)]
     pub fn write(&mut self, ring: Ring, source: &mut Source) -> Result<(), Refusal> {
         while source.remaining() != 0 {
-            let door = ring.shared.door.load(Acquire);
-            if door & OPEN == 0 || door as u32 != self.tail {
+            let control = ring.shared.control.load(Acquire);
+            if control & OPEN == 0 || control as u32 != self.tail {
                 return Err(Refusal::Closed);
             }
             let len = source.remaining().min(RECORD_BYTES);
@@ -283,12 +297,18 @@ impl Writer {
             rest.copy_to(ring.payload(self.tail, len, position).ok_or(Refusal::Full)?);
             slot.len.store(len as u32, Relaxed);
             slot.position.store(position, Relaxed);
-            slot.stamp.store(door & !OPEN, Release);
+            slot.stamp.store(control & !OPEN, Release);
 
             let next = self.tail.wrapping_add(1);
-            let moved = door & !u64::from(u32::MAX) | u64::from(next);
-            // A reader that saw the stamp before it closed has moved the tail for us.
-            if ring.shared.door.compare_exchange(door, moved, AcqRel, Acquire).is_err_and(|door| door as u32 != next) {
+            let moved = control & !u64::from(u32::MAX) | u64::from(next);
+            // If the reader saw our stamp and then closed the ring, its own swap has moved the tail past this
+            // record. Our swap then fails, but the record is delivered.
+            if ring
+                .shared
+                .control
+                .compare_exchange(control, moved, AcqRel, Acquire)
+                .is_err_and(|control| control as u32 != next)
+            {
                 return Err(Refusal::Closed);
             }
             self.bulk_starts[(self.tail % SLOTS) as usize] = start;

@@ -16,7 +16,7 @@ use sys::{Errno, Result, kernel};
 const MOST_SEGMENTS: usize = 4096;
 static SEGMENTS: AtomicUsize = AtomicUsize::new(0);
 
-/// With these, no access to the mapping can fault.
+/// These seals fix the file's size. The peer could otherwise truncate it, and our next access would raise `SIGBUS`.
 const SEALS: SealFlags = SealFlags::SHRINK.union(SealFlags::GROW).union(SealFlags::SEAL);
 
 const OFFERED: u32 = 0;
@@ -25,14 +25,15 @@ const WITHDRAWN: u32 = 2;
 
 pub struct Segment {
     mapping: Mapping,
-    /// The direction that this end writes: 0 for the maker.
+    /// The index of the direction that this end writes: 0 for the segment's creator, 1 for its peer.
     side: usize,
     /// Loom's atomics cannot live in mapped memory.
     #[cfg(loom)]
     header: std::sync::Arc<SegmentHeader>,
 }
 
-/// Without overcommit, the first touch of a page that the kernel cannot account for raises SIGBUS.
+/// Whether `vm.overcommit_memory` is 2. The first touch of a page then raises `SIGBUS` if the kernel has no memory
+/// to commit, so `create` allocates all pages up front.
 fn is_memory_accounted() -> bool {
     static ACCOUNTED: OnceBool = OnceBool::new();
     ACCOUNTED
@@ -73,7 +74,7 @@ impl Segment {
     pub fn attach(file: impl AsFd) -> Result<Self> {
         let is_sound = fs::fcntl_get_seals(&file)?.contains(SEALS)
             && fs::fstat(&file)?.st_size == SEGMENT_BYTES as i64
-            // Huge pages can run out, and then an access faults.
+            // Refuse hugetlbfs: when huge pages run out, an access raises `SIGBUS`.
             && fs::fstatfs(&file)?.f_type == libc::TMPFS_MAGIC;
         if !is_sound {
             return Err(Errno::PROTO);
@@ -91,7 +92,7 @@ impl Segment {
         self.header().attachment.load(Acquire) == ATTACHED
     }
 
-    /// Takes the offer back, unless the peer has attached.
+    /// Takes the offer back, and returns true, unless the peer has already attached.
     pub fn withdraw(&self) -> bool {
         self.header().attachment.compare_exchange(OFFERED, WITHDRAWN, AcqRel, Acquire) != Err(ATTACHED)
     }
@@ -129,20 +130,20 @@ impl Segment {
     /// Both ends of one segment.
     #[cfg(any(test, feature = "sim"))]
     pub fn pair() -> Result<(Self, Self)> {
-        let (maker, file) = Self::create()?;
+        let (creator, file) = Self::create()?;
         #[cfg_attr(not(loom), expect(unused_mut))]
-        let mut invited = Self::attach(file)?;
+        let mut peer = Self::attach(file)?;
         #[cfg(loom)]
-        invited.header.clone_from(&maker.header);
-        Ok((maker, invited))
+        peer.header.clone_from(&creator.header);
+        Ok((creator, peer))
     }
 }
 
 #[cfg(loom)]
 fn modelled_header() -> std::sync::Arc<SegmentHeader> {
     let direction = |_| super::layout::Direction {
-        door: Default::default(),
-        bulletin: Default::default(),
+        control: Default::default(),
+        writer: Default::default(),
         progress: Default::default(),
         slots: Default::default(),
     };

@@ -150,7 +150,7 @@ fn record_numbers_wrap_at_32_bits() {
 }
 
 #[test]
-fn a_closed_door_refuses_records_and_keeps_those_inside() {
+fn a_closed_ring_refuses_records_and_keeps_those_inside() {
     let mut pipe = Pipe::open();
     pipe.write(5).unwrap();
     pipe.reader.close(pipe.segment.outbound());
@@ -195,7 +195,7 @@ fn records_that_a_dead_peer_has_left_do_not_keep_it_alive() {
     assert!(server.acknowledge_kernel(0) && dead.acknowledge_kernel(0));
     (0..100).for_each(|_| dead.write(&mut Source::from_slice(b"?"), Ticks::ZERO).unwrap());
     let answer = |_: &u32| {
-        // Ticks may run slow.
+        // A tick may be longer than a nanosecond, so the pause is longer than the lane's millisecond.
         std::thread::sleep(std::time::Duration::from_millis(10));
         server.read(&mut Sink::discarding(1)).unwrap();
         server.write(&mut Source::from_slice(b"!"), Ticks::now()).is_ok()
@@ -221,8 +221,9 @@ fn step() -> impl Strategy<Value = Step> {
     ]
 }
 
-/// Words for the header. Small ones pass for stamps, lengths and doors far more often than random ones.
-fn scribbles() -> impl Strategy<Value = Vec<(usize, u32)>> {
+/// Values to write into the header. Small ones pass for valid stamps, lengths and control words far more often than
+/// random ones.
+fn corruptions() -> impl Strategy<Value = Vec<(usize, u32)>> {
     // In each direction's cache lines, the fields that steer the ring come first.
     let place = (0..2usize, 0..8usize, 0..4usize).prop_map(|(side, line, word)| (1 + side * 131 + line) * 32 + word);
     let word = prop_oneof![0..4u32, 0..300u32, (0..4u32).prop_map(|epoch| 1 << 31 | epoch), any::<u32>()];
@@ -253,17 +254,17 @@ proptest! {
     }
 
     #[test]
-    fn a_scribbling_peer_causes_no_panic_and_no_endless_loop(
+    fn a_corrupting_peer_causes_no_panic_and_no_endless_loop(
         noise in proptest::option::of(0..PERIOD),
-        steps in vec((scribbles(), step()), 0..200),
+        steps in vec((corruptions(), step()), 0..200),
     ) {
         let (segment, file) = Segment::create().unwrap();
         let (mut lane, peer) = (active_lane(segment), Mapping::of_file(file, SEGMENT_BYTES).unwrap());
         if let Some(offset) = noise {
             peer.span().write(&stream_at(offset, BULK).repeat(3));
         }
-        for (scribbles, step) in steps {
-            scribbles.into_iter().for_each(|(place, word)| peer.words()[place].store(word, Relaxed));
+        for (corruptions, step) in steps {
+            corruptions.into_iter().for_each(|(place, word)| peer.words()[place].store(word, Relaxed));
             lane.refresh();
             match step {
                 Step::Write(len) => {
@@ -313,11 +314,11 @@ fn only_a_sealed_file_of_the_right_size_is_attached() {
 
 #[test]
 fn an_offer_is_either_taken_once_or_withdrawn() {
-    let (maker, file) = Segment::create().unwrap();
-    assert!(maker.withdraw());
+    let (creator, file) = Segment::create().unwrap();
+    assert!(creator.withdraw());
     assert_eq!(Segment::attach(&file).err(), Some(Errno::CANCELED));
 
-    let (maker, file) = Segment::create().unwrap();
-    assert!(Segment::attach(&file).is_ok() && maker.is_attached() && !maker.withdraw());
+    let (creator, file) = Segment::create().unwrap();
+    assert!(Segment::attach(&file).is_ok() && creator.is_attached() && !creator.withdraw());
     assert_eq!(Segment::attach(&file).err(), Some(Errno::CANCELED));
 }

@@ -10,7 +10,8 @@ use std::ptr;
 const MOST_BYTES: usize = 0x7fff_f000;
 const MOST_PARTS: usize = 1024;
 
-/// Whether an address can belong to the program. Other bad addresses cannot be told cheaply.
+/// Whether `address` lies in user space and outside the first page. The hooks answer `EFAULT` for any other. They
+/// cannot detect an unmapped address within that range without a system call.
 pub fn is_plausible<T>(address: *const T) -> bool {
     (4096..1 << 56).contains(&address.addr())
 }
@@ -55,7 +56,8 @@ impl<'a> Cursor<'a> {
         Ok(Self { next: ptr::null_mut(), room: 0, rest, remaining: total, done: 0 })
     }
 
-    /// Moves past at most `len` bytes, showing `visit` each piece, its offset and its length.
+    /// Moves past at most `len` bytes, and returns how many. For each contiguous piece it calls `visit` with the
+    /// piece's address, the bytes moved before it, and its length.
     #[inline(always)]
     fn advance(&mut self, len: usize, mut visit: impl FnMut(*mut u8, usize, usize)) -> usize {
         let (len, mut moved) = (len.min(self.remaining), 0);
@@ -86,7 +88,7 @@ impl<'a> Cursor<'a> {
     }
 }
 
-/// Buffers as a C caller names them.
+/// The buffer argument of a C call: a pointer with a length, or an `iovec` array with its count.
 #[derive(Clone, Copy)]
 pub enum Buffers {
     One(*mut u8, usize),
@@ -94,13 +96,14 @@ pub enum Buffers {
 }
 
 impl Buffers {
-    /// `send` and `recv` cut a length that `read` and `write` refuse.
+    /// The buffer of a `send` or `recv`. The kernel shortens an oversized length for those calls, whereas `read`
+    /// and `write` fail.
     pub fn cut(start: *const libc::c_void, len: usize) -> Self {
         Self::One(start.cast_mut().cast(), len.min(MOST_BYTES))
     }
 }
 
-/// What is left of a cursor, in the kernel's form.
+/// The unused part of a cursor, as an `iovec` array for `sendmsg` or `recvmsg`.
 pub(super) enum Parts {
     One([iovec; 1]),
     Many(Vec<iovec>),
@@ -115,7 +118,8 @@ impl Parts {
     }
 }
 
-/// Bytes to send. A clone is a bookmark.
+/// Bytes to send, and how many of them are done. A clone keeps its own position, so a caller can copy from one and
+/// discard it if the send is refused.
 #[derive(Clone)]
 pub struct Source<'a>(Cursor<'a>);
 
@@ -167,7 +171,7 @@ impl<'a> Source<'a> {
     }
 }
 
-/// Room for received bytes.
+/// The buffers of a receive, and how much of them is filled.
 pub struct Sink<'a> {
     cursor: Cursor<'a>,
     discards: bool,
@@ -195,7 +199,8 @@ impl<'a> Sink<'a> {
         self.discards
     }
 
-    /// Runs `fill` on the remaining room without using any of it up.
+    /// Runs `fill`, and then moves back to the earlier position, so that the next copy overwrites what `fill`
+    /// stored.
     pub fn tentatively<R>(&mut self, fill: impl FnOnce(&mut Self) -> R) -> R {
         let bookmark = self.cursor;
         let result = fill(self);

@@ -7,7 +7,7 @@ pub fn now() -> Instant {
     Instant::now()
 }
 
-/// When a wait gives up, if ever.
+/// The time at which a wait times out, if it has a timeout.
 #[derive(Clone, Copy)]
 pub struct Deadline(Option<Instant>);
 
@@ -25,8 +25,8 @@ impl Deadline {
     }
 }
 
-/// A reading of the processor's counter, in units of very roughly a nanosecond (within a factor
-/// of three). It paces work and never decides an outcome.
+/// A reading of the processor's cycle counter, which is cheaper than `clock_gettime`. A tick is a nanosecond only
+/// within a factor of three, so use it to decide when to do work, and never for a timeout of the program's.
 #[derive(Clone, Copy, Default)]
 pub struct Ticks(u64);
 
@@ -48,7 +48,8 @@ impl Ticks {
         }
     }
 
-    /// A counter that ran backwards gives a huge value, which errs on the side of doing the work.
+    /// The ticks from `earlier` to `self`. If the counter ran backwards, as it can between processors, the result
+    /// is huge, so a caller's periodic work comes early rather than never.
     #[inline(always)]
     pub fn since(self, earlier: Self) -> u64 {
         self.0.wrapping_sub(earlier.0)

@@ -1,4 +1,4 @@
-//! Looks up the far end of a connection among this network namespace's sockets.
+//! Asks the kernel, through `sock_diag`, who owns the other end of a TCP connection within this network namespace.
 
 use crate::tcp::Addresses;
 use crate::{Errno, Fd, Result};
@@ -11,7 +11,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
 const LISTENING: u8 = 10;
 
-/// Of any netlink message.
+/// `struct nlmsghdr`, which starts every netlink message.
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct NetlinkHeader {
@@ -22,6 +22,7 @@ pub struct NetlinkHeader {
     pub port: u32,
 }
 
+/// `struct inet_diag_sockid`.
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct SocketId {
@@ -33,6 +34,7 @@ struct SocketId {
     cookie: [u32; 2],
 }
 
+/// A netlink header and `struct inet_diag_req_v2`.
 #[derive(IntoBytes, Immutable)]
 #[repr(C)]
 struct DiagRequest {
@@ -44,6 +46,7 @@ struct DiagRequest {
     id: SocketId,
 }
 
+/// `struct inet_diag_msg`.
 #[derive(FromBytes)]
 #[repr(C)]
 struct DiagReply {
@@ -71,7 +74,7 @@ fn decode(family: u8, bytes: [u8; 16], port: U16) -> SocketAddr {
     SocketAddr::new(address, port.get())
 }
 
-/// A connection to the kernel, in the calling thread's network namespace.
+/// Opens a `sock_diag` socket. It sees the calling thread's network namespace.
 fn open() -> Result<OwnedFd> {
     let socket =
         net::socket_with(AddressFamily::NETLINK, SocketType::DGRAM, SocketFlags::CLOEXEC, Some(netlink::SOCK_DIAG))?;
@@ -80,7 +83,8 @@ fn open() -> Result<OwnedFd> {
     Ok(socket)
 }
 
-/// The user who owns the socket with the reverse addresses, or `None` if no process here has it open.
+/// The uid of the socket whose local and peer addresses are the reverse of `addresses`. `None` if no process in
+/// this network namespace has such a socket open.
 pub fn far_owner(addresses: Addresses) -> Result<Option<u32>> {
     let Addresses { local, peer } = addresses.canonical();
     Ok(look_up(&open()?, peer, local)?.map(|far| far.uid))
@@ -90,14 +94,16 @@ pub fn far_owner(addresses: Addresses) -> Result<Option<u32>> {
 pub fn peer_owner(fd: Fd, addresses: Addresses) -> Result<Option<u32>> {
     let (kernel, Addresses { local, peer }) = (open()?, addresses.canonical());
     let Some(far) = look_up(&kernel, peer, local)? else { return Ok(None) };
-    // The thread may be in another namespace than the socket, where the addresses mean another connection.
+    // The thread may have moved to another network namespace than the socket's, where the same addresses name a
+    // different connection. Finding our own socket by its cookie rules that out.
     let cookie = sockopt::socket_cookie(fd)?;
     let is_here =
         look_up(&kernel, local, peer)?.is_some_and(|near| near.id.cookie == [cookie as u32, (cookie >> 32) as u32]);
     Ok((is_here && !is_redirected(fd, local, peer)).then_some(far.uid))
 }
 
-/// The addresses of a redirected connection can mirror those of another.
+/// Whether netfilter has rewritten the destination of the connection. The socket with the reverse addresses may
+/// then belong to a different connection.
 fn is_redirected(fd: Fd, local: SocketAddr, peer: SocketAddr) -> bool {
     let dialled = match local {
         SocketAddr::V4(_) => sockopt::ip_original_dst(fd).map(SocketAddr::from),

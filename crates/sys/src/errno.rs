@@ -15,7 +15,7 @@ pub fn set(value: c_int) {
 }
 
 pub fn from_code(code: c_int) -> Errno {
-    // `Errno` panics outside the kernel's range.
+    // `Errno::from_raw_os_error` panics for a number outside the kernel's range.
     if (1..4096).contains(&code) { Errno::from_raw_os_error(code) } else { Errno::IO }
 }
 

@@ -1,7 +1,7 @@
 //! System calls on the program's descriptors and buffers.
 //!
-//! The `_now` calls never block and are no cancellation points. The others go through libc, so
-//! that they are, and may be made only from `runtime::sleep`. None changes `errno`.
+//! The `_now` functions never block and are not cancellation points. Those that can block call libc, so that
+//! `pthread_cancel` works in them, and may be called only inside `runtime::sleep`. No function changes `errno`.
 #![allow(unsafe_code)]
 
 use crate::buffer::{Parts, Sink, Source};
@@ -11,7 +11,7 @@ use std::cell::Cell;
 use std::ptr;
 use std::time::Duration;
 
-/// The signal mask for the length of a wait, if the program gave one.
+/// The signal mask that applies during a wait, if the program passed one to `ppoll`, `pselect` or `epoll_pwait`.
 pub type Mask<'a> = Option<&'a sigset_t>;
 
 /// Makes a libc call that returns -1 on failure, and leaves `errno` as it was.
@@ -23,7 +23,7 @@ pub fn checked<T: TryInto<usize>>(call: impl FnOnce() -> T) -> Result<usize> {
 }
 
 /// # Safety
-/// The arguments must be valid for the system call.
+/// The arguments must be valid for system call `number`.
 pub unsafe fn raw(number: c_long, [a, b, c, d, e]: [usize; 5]) -> Result<usize> {
     // SAFETY: the same contract as this function's.
     checked(|| unsafe { real::syscall(number, a, b, c, d, e, 0) })
@@ -45,7 +45,7 @@ fn message(parts: &Parts) -> msghdr {
     message
 }
 
-/// Receives into the rest of `sink`, and moves it on.
+/// A non-blocking `recvmsg` into the unfilled part of `sink`, which it advances.
 pub fn receive_now(fd: Fd, sink: &mut Sink, flags: c_int) -> Result<usize> {
     let parts = sink.remainder();
     let mut message = message(&parts);
@@ -56,7 +56,7 @@ pub fn receive_now(fd: Fd, sink: &mut Sink, flags: c_int) -> Result<usize> {
     Ok(count)
 }
 
-/// Sends from the rest of `source`, and moves it on. It raises no signal.
+/// A non-blocking `sendmsg` of the unsent part of `source`, which it advances. It never raises `SIGPIPE`.
 pub fn send_now(fd: Fd, source: &mut Source, flags: c_int) -> Result<usize> {
     let parts = source.remainder();
     let message = message(&parts);
@@ -99,7 +99,8 @@ pub fn poll_now(fds: &mut [pollfd]) -> Result<usize> {
     rustix::io::retry_on_intr(poll)
 }
 
-/// Waits for ever, in a process of our own.
+/// `ppoll` without a timeout, as a raw system call. For helper processes, in which libc's thread state is not
+/// valid.
 pub fn poll_without_libc(fds: &mut [pollfd]) -> Result<usize> {
     // SAFETY: the pointer is to the slice.
     unsafe { raw(libc::SYS_ppoll, [fds.as_mut_ptr() as usize, fds.len(), 0, 0, 0]) }
@@ -111,7 +112,7 @@ pub fn connect(fd: Fd, destination: std::net::SocketAddr) -> Result<usize> {
     checked(|| unsafe { real::connect(fd.0, address.as_ptr().cast(), address.addr_len()) })
 }
 
-/// The kernel's events for one descriptor.
+/// The `revents` that a non-blocking `poll` reports for `fd`.
 pub fn events_now(fd: Fd, interest: u32) -> u32 {
     let mut fds = [pollfd { fd: fd.0, events: interest as i16, revents: 0 }];
     poll_now(&mut fds).map_or(0, |_| u32::from(fds[0].revents as u16))
@@ -135,7 +136,8 @@ pub fn epoll_now(set: Fd, events: &[Cell<epoll_event>]) -> Result<usize> {
     unsafe { raw(libc::SYS_epoll_pwait, [set.0 as usize, events.as_ptr() as usize, events.len(), 0, 0]) }
 }
 
-/// Waits in whole milliseconds, rounded up, unless the program's own call was `precise`.
+/// `epoll_pwait`, with the timeout rounded up to milliseconds. If `precise`, because the program itself called
+/// `epoll_pwait2`, it makes that call instead.
 pub fn epoll(
     set: Fd,
     events: &[Cell<epoll_event>],
@@ -155,7 +157,7 @@ pub fn epoll(
     checked(|| unsafe { real::epoll_pwait(set.0, slots, room, milliseconds, mask) })
 }
 
-/// Makes `target` another number for `fd`'s file.
+/// `dup3`.
 pub fn duplicate_onto(fd: Fd, target: Fd, close_on_exec: bool) -> Result<()> {
     let flags = if close_on_exec { libc::O_CLOEXEC } else { 0 };
     // SAFETY: takes no pointers, and the caller acts for the owner of `target`.
@@ -167,7 +169,8 @@ pub fn is_inheritable(fd: Fd) -> bool {
     rustix::io::fcntl_getfd(fd).is_ok_and(|flags| !flags.contains(rustix::io::FdFlags::CLOEXEC))
 }
 
-/// Whether the kernel's descriptor table reaches this number. `select` ignores those beyond it.
+/// Whether the kernel's descriptor table is large enough to hold `number`. `select` fails with `EBADF` for a closed
+/// number inside the table and ignores one beyond it, and our `select` must do the same.
 pub fn is_within_table(number: usize) -> bool {
     let (mut set, mut zero) = (vec![0u64; number / 64 + 1], to_timespec(Duration::ZERO));
     set[number / 64] = 1 << (number % 64);
@@ -177,12 +180,12 @@ pub fn is_within_table(number: usize) -> bool {
     rustix::io::retry_on_intr(select) == Err(Errno::BADF) || rustix::io::fcntl_getfd(Fd(number as c_int)).is_ok()
 }
 
-/// What tells one open file from another.
+/// The device and inode of the file, by which a caller can tell that `fd` still refers to the same one.
 pub fn identity(fd: Fd) -> Result<(u64, u64)> {
     rustix::fs::fstat(fd).map(|status| (status.st_dev, status.st_ino))
 }
 
-/// Reads a small file of the system.
+/// Reads the first 4 KiB of a file, such as one in `/proc`, without passing through our hooks.
 pub fn read_file(path: &str) -> Result<Vec<u8>> {
     use rustix::fs::{Mode, OFlags};
     let file = rustix::fs::open(path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?;

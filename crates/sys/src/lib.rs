@@ -17,7 +17,8 @@ pub use rustix::io::{Errno, Result};
 /// The address family of InfiniBand, which the `libc` crate lacks.
 pub const AF_IB: libc::c_int = 27;
 
-/// A descriptor number of the program's. It may be closed at any time, and then calls fail.
+/// A descriptor number that the program owns. Another of its threads may close it at any time, and our calls on it
+/// then fail with `EBADF` or reach whatever took the number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Fd(pub RawFd);
 

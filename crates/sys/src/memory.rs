@@ -22,7 +22,7 @@ unsafe impl Send for Mapping {}
 unsafe impl Sync for Mapping {}
 
 impl Mapping {
-    /// Zeroed pages, of which a forked child gets a copy.
+    /// Zeroed pages. A forked child gets its own copy of them.
     pub fn private(len: usize) -> Result<Self> {
         Self::anonymous(len, MapFlags::PRIVATE)
     }
@@ -38,7 +38,8 @@ impl Mapping {
         Ok(Self { start: start.cast(), len })
     }
 
-    /// The start of a file, which the caller has checked cannot shrink below `len`.
+    /// Maps the first `len` bytes of `file`, shared. The caller must have checked that the file cannot shrink, or
+    /// an access could raise `SIGBUS`.
     pub fn of_file(file: impl AsFd, len: usize) -> Result<Self> {
         // SAFETY: the kernel chooses the address, so nothing is replaced.
         let start = unsafe { mm::mmap(ptr::null_mut(), len, READ_WRITE, MapFlags::SHARED, file, 0) }?;
@@ -63,7 +64,8 @@ impl Drop for Mapping {
     }
 }
 
-/// A range of bytes that can only be copied in or out: copy, then check, then use the copy.
+/// A range of memory that another process or a device may write at any time. It can only be copied in or out:
+/// validate the copy and not the original, which could change after the check.
 #[derive(Clone, Copy)]
 pub struct Span<'a> {
     start: *mut u8,

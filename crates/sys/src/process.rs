@@ -8,14 +8,14 @@ use std::os::unix::ffi::OsStringExt;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicI32};
 
-/// The process that this copy of the library's memory belongs to.
+/// The pid of the process that owns this address space, or zero before start-up.
 static OWNER: AtomicI32 = AtomicI32::new(0);
 
 fn pid() -> i32 {
     rustix::process::getpid().as_raw_pid()
 }
 
-/// Called at start-up and in a forked child.
+/// Records the calling process as the owner of this address space. Called at start-up and in a forked child.
 pub fn claim_memory() {
     OWNER.store(pid(), Relaxed);
 }
@@ -24,7 +24,8 @@ pub fn owner() -> i32 {
     OWNER.load(Relaxed)
 }
 
-/// False in a vfork child, whose descriptors are its own but whose memory is its parent's.
+/// False in a `vfork` child. It has its own descriptor table but shares its parent's memory, so it must not change
+/// the library's records.
 pub fn owns_memory() -> bool {
     [0, pid()].contains(&owner())
 }
@@ -39,7 +40,7 @@ pub fn is_single_threaded() -> bool {
     unsafe { __libc_single_threaded.load(Relaxed) }
 }
 
-/// An environment variable, unless the program runs with more privilege than its caller.
+/// An environment variable, as `secure_getenv` gives it: `None` in a set-uid or otherwise privileged program.
 pub fn trusted_variable(name: &str) -> Option<OsString> {
     // SAFETY: has no preconditions.
     let privileged = unsafe { libc::getauxval(libc::AT_SECURE) } != 0;
@@ -50,7 +51,8 @@ fn file_name(path: &[u8]) -> &[u8] {
     path.rsplit(|&byte| byte == b'/').next().unwrap_or(path)
 }
 
-/// The file that was executed, which may be a script, and the first argument, without their folders.
+/// The names that this program goes by, without folders: the file that was executed, which may be a script, and
+/// `argv[0]`.
 pub fn own_names() -> Vec<String> {
     unsafe extern "C" {
         static program_invocation_name: *const libc::c_char;

@@ -1,4 +1,5 @@
-//! The definitions that our hooks hide: libc's, or those of the next preloaded library.
+//! The functions that our hooks replace: libc's, or those of the next preloaded library. Calling these does not
+//! re-enter a hook.
 //!
 //! They are `C-unwind` because `pthread_cancel` unwinds out of the blocking ones.
 #![allow(unsafe_code)]
@@ -17,7 +18,8 @@ use std::sync::atomic::Ordering::Relaxed;
 pub type Strings = *const *const c_char;
 pub type ForkHandler = Option<unsafe extern "C" fn()>;
 
-/// The next definition of a name, looked up on first use: hooks can run before our constructor.
+/// The address that `dlsym(RTLD_NEXT)` gives for a name. It is looked up on first use, because another library's
+/// constructor can call a hook before our start-up has run.
 pub struct Symbol {
     name: &'static str,
     address: AtomicPtr<c_void>,
@@ -54,7 +56,8 @@ macro_rules! next_definitions {
             next_definitions!(@symbols $($bare)* $($name)*);
         }
 
-        /// `dlsym` is safe in neither a signal handler nor a vfork child, so start-up does it all.
+        /// Looks up every symbol, at start-up. A first use might come in a signal handler or a `vfork` child, where
+        /// `dlsym` is not safe.
         pub fn resolve_all() {
             for symbol in [$(&symbols::$bare,)* $(&symbols::$name),*] {
                 symbol.address();

@@ -1,5 +1,5 @@
-//! System V shared memory: the one kind that another process can find although we keep no descriptor
-//! for it, that needs no right to trace us, and that ends with us.
+//! System V shared memory, for the statistics. Unlike a memfd or a file, a segment needs no descriptor, `rsrs stat`
+//! can attach it without the right to trace the process, and it disappears when the process ends.
 #![allow(unsafe_code)]
 
 use crate::memory::Mapping;
@@ -9,7 +9,8 @@ use rustix::mm::{self, MapFlags, ProtFlags};
 use rustix::process::{Pid, test_kill_process};
 use std::ops::RangeInclusive;
 
-/// A segment has one of these keys for a moment, and keeps it as its name in `/proc/PID/maps`.
+/// The keys under which we create segments. Each segment is removed at once, which frees its key, but
+/// `/proc/PID/maps` goes on showing the key, and `rsrs stat` recognises our segments by it.
 pub const KEYS: RangeInclusive<c_int> = 0x7273_7200..=0x7273_721f;
 
 const IPC_INFO: c_int = 3;
@@ -31,7 +32,7 @@ pub fn status(id: usize) -> Result<libc::shmid_ds> {
     }
 }
 
-/// Frees the key at once, and the memory when its last user has gone.
+/// `IPC_RMID`: frees the key at once, and the memory when the last process has detached.
 fn remove(id: usize) {
     // SAFETY: the command writes nothing.
     let _ = unsafe { control(id, libc::IPC_RMID, std::ptr::null_mut::<u8>()) };
@@ -42,7 +43,8 @@ fn get(key: c_int, len: usize, flags: c_int) -> Result<usize> {
     unsafe { kernel::raw(libc::SYS_shmget, [key as usize, len, flags as usize, 0, 0]) }
 }
 
-/// Segments are limited for the whole system, and programs such as PostgreSQL cannot start without one.
+/// Whether more than half of `kernel.shmmni` is unused. We leave that half to other programs, because some, such as
+/// PostgreSQL, cannot start without a segment.
 fn is_half_free() -> Result<bool> {
     let (mut limits, mut usage) = ([0 as c_ulong; 16], [0 as c_int; 16]);
     // SAFETY: the arrays are larger than `shminfo` and `shm_info`.
@@ -51,12 +53,12 @@ fn is_half_free() -> Result<bool> {
     Ok((used as c_ulong) < most / 2)
 }
 
-/// Removes what a process has left that was killed between making a segment and removing it.
+/// Removes the segment with this key, if its creator was killed between creating and removing it.
 fn reap(key: c_int) {
     let is_abandoned = |status: libc::shmid_ds| {
         let is_like_ours =
             i64::from(status.shm_perm.mode) == i64::from(OWNER_ONLY) && status.shm_segsz.is_power_of_two();
-        let has_ended = |maker| test_kill_process(maker) == Err(Errno::SRCH);
+        let has_ended = |creator| test_kill_process(creator) == Err(Errno::SRCH);
         is_like_ours && status.shm_nattch == 0 && Pid::from_raw(status.shm_cpid.max(0)).is_some_and(has_ended)
     };
     if let Ok(id) = get(key, 0, 0)
@@ -76,8 +78,8 @@ fn create(len: usize) -> Result<usize> {
     Err(Errno::EXIST)
 }
 
-/// Puts zeroed pages that this user's processes can read in the place of `memory`'s. The length must
-/// be a power of two.
+/// Replaces the pages of `memory`, at the same address, by a new zeroed segment that other processes of this user
+/// can attach. The length must be a power of two.
 pub fn replace_by_segment(memory: &Mapping) -> Result<()> {
     let span = memory.span();
     let id = if is_half_free()? { create(span.len())? } else { return Err(Errno::NOSPC) };
@@ -85,7 +87,7 @@ pub fn replace_by_segment(memory: &Mapping) -> Result<()> {
     // SAFETY: it replaces exactly the mapping, whose bytes may change at any time.
     let attached = unsafe { kernel::raw(libc::SYS_shmat, arguments) };
     remove(id);
-    // A failure may have unmapped the old pages.
+    // A failed `shmat` may already have unmapped the old pages, which the caller goes on using.
     attached.map(drop).inspect_err(|_| replace_by_private_memory(memory))
 }
 

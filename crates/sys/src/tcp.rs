@@ -66,7 +66,8 @@ pub fn set_option(fd: Fd, level: c_int, name: c_int, value: &[u8]) -> Result<()>
     unsafe { kernel::raw(libc::SYS_setsockopt, arguments) }.map(drop)
 }
 
-/// Makes the last close send a reset, as it does when bytes are unread.
+/// Sets `SO_LINGER` to zero, so that the last close sends a reset, as the kernel's does when received bytes are
+/// unread.
 pub fn reset_on_close(fd: impl rustix::fd::AsFd) {
     let _ = sockopt::set_socket_linger(fd, Some(Duration::ZERO));
 }
@@ -75,7 +76,7 @@ pub fn unread(fd: Fd) -> usize {
     rustix::io::ioctl_fionread(fd).map_or(0, |count| count as usize)
 }
 
-/// Whether the next byte is the urgent one, before which a read stops.
+/// `sockatmark`: whether the socket has been read up to the urgent byte.
 pub fn is_at_mark(fd: Fd) -> bool {
     // SAFETY: takes no pointers.
     unsafe { crate::real::sockatmark(fd.0) == 1 }
@@ -94,7 +95,7 @@ pub fn unacknowledged(fd: Fd) -> usize {
     queue_length(fd, libc::TIOCOUTQ)
 }
 
-/// Those among them that have not left yet.
+/// Bytes in the send queue that the kernel has not transmitted yet.
 pub fn unsent(fd: Fd) -> usize {
     queue_length(fd, libc::SIOCOUTQNSD as _)
 }
@@ -129,7 +130,7 @@ pub fn has_sent_fin(fd: Fd) -> bool {
     info(fd).is_ok_and(|info| [FIN_WAIT1, FIN_WAIT2, CLOSED, LAST_ACK, CLOSING].contains(&info.tcpi_state))
 }
 
-/// Copies the options that a program would miss on a socket that stands in for `from`.
+/// Copies the options that a program is likely to rely on from `from` to the socket that will replace it.
 pub fn copy_options(from: Fd, to: &impl rustix::fd::AsRawFd) {
     const OPTIONS: [(c_int, c_int); 9] = [
         (libc::SOL_SOCKET, libc::SO_RCVTIMEO),
@@ -149,8 +150,11 @@ pub fn copy_options(from: Fd, to: &impl rustix::fd::AsRawFd) {
     }
 }
 
-/// How many bytes the socket has accepted. `ENOTCONN` once a FIN of ours would be among them.
-/// `EAGAIN` means that an acknowledgement came in between.
+/// How many bytes have been written to the socket, by the kernel's count. `is_connector` says that this end called
+/// `connect`, so that the count of acknowledged bytes includes its SYN.
+///
+/// Fails with `ENOTCONN` after a shutdown, because the FIN would count as a byte, and with `EAGAIN` if an
+/// acknowledgement arrived between the system calls that this takes.
 pub fn bytes_written(fd: Fd, is_connector: bool) -> Result<u64> {
     let (before, queued, info) = (info(fd)?, unacknowledged(fd), info(fd)?);
     if ![ESTABLISHED, CLOSE_WAIT].contains(&info.tcpi_state) {
@@ -160,12 +164,15 @@ pub fn bytes_written(fd: Fd, is_connector: bool) -> Result<u64> {
         return Err(Errno::AGAIN);
     }
     let sequence = info.tcpi_bytes_acked + queued as u64;
-    // A send with `MSG_FASTOPEN` connects too, and then only the other count leaves the SYN out.
+    // A send with `MSG_FASTOPEN` connects without `connect`, so `sequence` may include a SYN although
+    // `is_connector` is false. `bytes_offered` never includes one.
     Ok(if is_connector { sequence.saturating_sub(1) } else { sequence.min(bytes_offered(&info)) })
 }
 
-/// How many bytes have been read from the socket. `ENOTCONN` once the peer's FIN would be among
-/// them, and `EAGAIN` if bytes arrived between the calls that it takes to tell.
+/// How many bytes have been read from the socket, by the kernel's count.
+///
+/// Fails with `ENOTCONN` once the peer's FIN has arrived, because it would count as a byte, and with `EAGAIN` if
+/// bytes arrived between the system calls that this takes.
 pub fn bytes_read(fd: Fd) -> Result<u64> {
     let before = info(fd)?.tcpi_bytes_received;
     let unread = rustix::io::ioctl_fionread(fd)?;

@@ -28,7 +28,8 @@ fn name(path: &Path) -> String {
 }
 
 fn check_port(report: &mut Report, device: &Path, port: &Path) -> BTreeSet<String> {
-    // RoCE names an interface for each address, software devices their parent, and the others have them on their card.
+    // A RoCE port names an interface for each of its addresses, and a software device names its parent interface.
+    // For other devices, take the interfaces of the same card.
     let mut interfaces: BTreeSet<_> = entries(port.join("gid_attrs/ndevs")).into_iter().filter_map(text).collect();
     interfaces.extend(text(device.join("parent")));
     if interfaces.is_empty() {

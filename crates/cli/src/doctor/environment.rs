@@ -74,7 +74,7 @@ pub fn check_files(report: &mut Report) {
     let upstream::Inspection { folder, complaints, restricts } = upstream::inspect();
     let folder = folder.to_string_lossy();
     for complaint in &complaints {
-        // Each begins by naming a variable, or a file of the folder.
+        // A complaint begins with the name of a variable or the path of a file, from which we derive the fix.
         let subject = complaint.trim_start_matches("ignoring ");
         let name = |text: &str| text.split([':', '=']).next().unwrap_or_default().to_owned();
         let fix = match subject.strip_prefix(&*folder) {

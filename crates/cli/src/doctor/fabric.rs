@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use sys::Errno;
 
-/// Looking a route up needs some port, but sends nothing to it.
+/// Any port will do: looking up a route needs one, but sends nothing to it.
 pub const ANY_PORT: u16 = 9;
 const RESOLUTION_LIMIT: Duration = Duration::from_secs(4);
 const INSTALL: &str = "sudo apt install librdmacm1 libibverbs1 ibverbs-providers";

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 const MESSAGE: usize = 4096;
 const ENOUGH: u64 = 256 * 1024;
 const PATIENCE: Duration = Duration::from_secs(15);
-/// A blocked call cannot look at the clock.
+/// An `alarm` ends the probe after this long, in case it blocks in a call and never gets to check `PATIENCE`.
 const HANG_LIMIT_SECONDS: u32 = 60;
 
 #[derive(clap::Args)]

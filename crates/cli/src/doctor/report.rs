@@ -8,7 +8,7 @@ pub struct Report {
     problems: usize,
 }
 
-/// A failure to write shows at the conclusion.
+/// Prints one finding. It ignores a failed write, because `conclude` writes to the same place and reports that.
 fn print(style: Style, verdict: &str, topic: &str, finding: &str, fix: Option<&str>) {
     let fix = fix.map(|fix| format!("{:20}fix: {}\n", "", escaped(fix))).unwrap_or_default();
     let _ = output::print(&format!("{style}{verdict:7}{style:#}  {topic:10} {}\n{fix}", escaped(finding)));
@@ -19,7 +19,7 @@ impl Report {
         print(GOOD, "ok", topic, finding, None);
     }
 
-    /// For what may well be intended.
+    /// Reports something that limits the library but may be intended. It does not count as a problem.
     pub fn note(&mut self, topic: &str, finding: &str, fix: Option<&str>) {
         print(DOUBTFUL, "note", topic, finding, fix);
     }

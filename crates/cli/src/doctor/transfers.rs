@@ -17,7 +17,8 @@ struct Trial {
 }
 
 impl Trial {
-    /// The user's settings are checked apart, so that here only the path can fail.
+    /// Runs the probe without the user's `RSRS_*` variables. Other checks cover those, so a failure here means that
+    /// the path itself is broken.
     fn run(&self, library: &Path) -> Result<String, String> {
         let mut probe = Command::new(std::env::current_exe().context("cannot find the tool's own file")?);
         let settings = std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"RSRS_"));

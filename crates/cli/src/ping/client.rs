@@ -23,7 +23,7 @@ struct Client<'a> {
     latencies: Latencies,
 }
 
-/// A number, and letters that move on with each round.
+/// The text of a round: its number, and then letters that shift with each round.
 fn text(round: u64, size: usize) -> Vec<u8> {
     let letters = (b'A'..=b'z').cycle().skip((round % 58) as usize);
     format!("rdma-ping-{round}: ").bytes().chain(letters).take(size - 1).chain([0]).collect()
@@ -62,7 +62,8 @@ impl Client<'_> {
         self.await_event(|kind| matches!(kind, EventKind::Established)).map(|()| link)
     }
 
-    /// Describes a buffer, and waits until the server has used it.
+    /// Sends the server the address and key of `buffer`, and waits for its answer, which says that it has read or
+    /// written the buffer.
     fn offer(&mut self, link: &mut Link, buffer: Buffer) -> Result<(), String> {
         link.send(link.describe(buffer))?;
         let mut deadline = Instant::now() + if self.is_interrupted { GRACE } else { self.options.timeout };
@@ -106,7 +107,8 @@ impl Client<'_> {
     fn rounds(&mut self, link: &mut Link) -> Result<(), String> {
         let count = self.options.count;
         while count == 0 || self.latencies.rounds() < count {
-            // A fast peer's answers can arrive without any wait that would have seen the signal.
+            // If the server answers fast enough, no round ever sleeps in `wait`, which is where a signal is
+            // noticed. So check for one here too.
             if self.is_interrupted || self.interrupt.take() {
                 return if count == 0 && self.latencies.rounds() != 0 { Ok(()) } else { Err("interrupted".into()) };
             }

@@ -14,7 +14,8 @@ use sys::memory::{Mapping, Span};
 use zerocopy::network_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-/// The client describes a buffer with it. The server's only mean "go on".
+/// rping's only message. From the client it gives the address, key and length of a buffer. From the server it only
+/// says that the client may continue.
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Message {
@@ -33,7 +34,8 @@ const MESSAGE: usize = size_of::<Message>();
 /// The peer answers each message before the next, so few requests are ever under way.
 const CAPACITY: Capacity = Capacity { sends: 16, receives: 2, inline: 0 };
 
-// The queue pair's own memory, which must begin with a part that the peer could write.
+// Offsets in the queue pair's registered block. A block must begin with a part that the peer may write, which ping
+// does not use.
 const UNUSED: Range<usize> = 0..MESSAGE;
 const OUTBOX: Range<usize> = MESSAGE..2 * MESSAGE;
 const INBOX: Range<usize> = 2 * MESSAGE..3 * MESSAGE;
@@ -43,7 +45,8 @@ const RECEIVE: u64 = 0;
 const READ: u64 = 1;
 const OTHER: u64 = 2;
 
-/// The peer can reach the first two, which lie apart from the third and from the messages.
+/// The three data buffers. `Source` and `Sink` are in a mapping that the peer may read and write. `Reply` and the
+/// messages are in another, which it cannot reach.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Buffer {
     Source,
@@ -62,7 +65,7 @@ pub struct Link {
     queue_pair: QueuePair,
     readable: Readable,
     own: Arc<Mapping>,
-    open: Arc<Mapping>,
+    exposed_memory: Arc<Mapping>,
     size: usize,
     arrivals: VecDeque<Arrival>,
 }
@@ -80,10 +83,10 @@ impl Link {
     pub fn new(id: &Arc<Id>, size: usize) -> Result<Self, String> {
         let register = || {
             let block = Arc::new(RegisteredBlock::new(id, Extent { length: REPLY + size, exposed: UNUSED.end })?);
-            let (own, open) = (block.memory.clone(), Arc::new(Mapping::private(2 * size)?));
+            let (own, exposed_memory) = (block.memory.clone(), Arc::new(Mapping::private(2 * size)?));
             let queue_pair = QueuePair::new(id, &block, CAPACITY, None)?;
-            let readable = Readable::new(&queue_pair, &open)?;
-            Ok(Self { queue_pair, readable, own, open, size, arrivals: VecDeque::new() })
+            let readable = Readable::new(&queue_pair, &exposed_memory)?;
+            Ok(Self { queue_pair, readable, own, exposed_memory, size, arrivals: VecDeque::new() })
         };
         let mut link = register().map_err(|error| {
             let hint = if [Errno::NOMEM, Errno::PERM].contains(&error) { "; see `ulimit -l`" } else { "" };
@@ -98,7 +101,7 @@ impl Link {
     }
 
     fn buffer(&self, buffer: Buffer) -> Option<Span<'_>> {
-        let memory = if buffer == Buffer::Reply { &self.own } else { &self.open };
+        let memory = if buffer == Buffer::Reply { &self.own } else { &self.exposed_memory };
         memory.span().part(self.range(buffer, 0).start, self.size)
     }
 
@@ -129,7 +132,7 @@ impl Link {
         self.queue_pair.post_send(&request).context("cannot post a request")
     }
 
-    /// The peer must have answered the last message, since this one takes its place.
+    /// Posts `message`. The peer must have answered the previous one, because both are sent from the same memory.
     pub fn send(&mut self, message: Message) -> Result<(), String> {
         self.mailbox(OUTBOX).inspect(|span| span.write(message.as_bytes()));
         self.post(Operation::Send, OUTBOX)
@@ -160,7 +163,8 @@ impl Link {
                         let mut message = Message::default();
                         self.mailbox(INBOX).inspect(|span| span.read(message.as_mut_bytes()));
                         self.arrivals.push_back(Arrival::Message(message));
-                        // It fails only if the connection has ended, which shows elsewhere.
+                        // Posting fails only if the connection has ended, which the caller learns from a failed
+                        // completion or an event.
                         let _ = self.post_receive();
                     }
                     (None, RECEIVE, other) => {
@@ -173,7 +177,8 @@ impl Link {
         }
     }
 
-    /// After `None`, the next arrival makes `channel` readable.
+    /// The next arrival, if any. After `None` the completion queue is armed, so the next one makes `channel`
+    /// readable.
     pub fn next(&mut self) -> Result<Option<Arrival>, String> {
         self.collect()?;
         if self.arrivals.is_empty() {

@@ -9,10 +9,12 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-/// On iWARP a disconnect fails the requests first, and is announced a little later.
+/// How long to wait for a disconnect event after a request has failed. On iWARP a disconnect first fails the
+/// outstanding requests, and its event follows a little later.
 const ANNOUNCEMENT_LIMIT: Duration = Duration::from_secs(10);
 
-/// Eventfds, which stay readable once they are.
+/// Eventfds by which the server's first thread tells a session that its client has disconnected, or that it must
+/// stop. Nobody clears them.
 #[derive(Clone, Copy)]
 pub struct Signals<'a> {
     pub disconnected: BorrowedFd<'a>,
@@ -90,7 +92,8 @@ impl Session<'_> {
     }
 
     fn rounds(&mut self, latencies: &mut Latencies) -> Result<(), String> {
-        // A client that is never slow would keep every wait from looking at the signal.
+        // If the client answers fast enough, no round ever sleeps, which is where `stop` is noticed. So check it
+        // before each round.
         while wait([self.signals.stop], Some(Instant::now()))?.is_none() {
             let source = match self.next_description() {
                 Err(End::Disconnected) if latencies.rounds() != 0 => break,

@@ -4,7 +4,8 @@ use crate::output::{self, BAD, Context, GOOD, escaped};
 use hdrhistogram::Histogram;
 use std::time::Duration;
 
-/// In nanoseconds, to within one percent, however long the test runs.
+/// A histogram of the rounds' times in nanoseconds. It is accurate to one percent, and does not grow with the
+/// number of rounds.
 pub struct Latencies(Histogram<u64>);
 
 impl Latencies {

@@ -7,7 +7,7 @@ use std::ffi::{CString, OsString};
 use std::io;
 use std::os::unix::ffi::OsStringExt;
 
-// As `env` has them.
+// The same exit statuses as those of `env`.
 const OWN_FAILURE: i32 = 125;
 const NOT_EXECUTABLE: i32 = 126;
 const NOT_FOUND: i32 = 127;
@@ -40,7 +40,8 @@ pub struct Options {
     settings: flags::Flags,
 }
 
-/// Unlike the standard library's, it leaves the dispositions of signals as they are.
+/// Calls `execvp`. The standard library's `Command::exec` would reset the disposition of SIGPIPE, which the program
+/// must inherit unchanged.
 #[allow(unsafe_code)]
 fn exec(command: &[OsString], variables: &[(&str, OsString)]) -> io::Error {
     let words: Vec<_> = command.iter().filter_map(|word| CString::new(word.clone().into_vec()).ok()).collect();

@@ -12,7 +12,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 const OWN_MACHINE: u16 = if cfg!(target_arch = "aarch64") { EM_AARCH64 } else { EM_X86_64 };
-/// As many as the kernel follows.
+/// How many `#!` interpreters in a chain the kernel follows.
 const MOST_INTERPRETERS: usize = 5;
 
 /// The file that `execvp` will run.
@@ -73,7 +73,7 @@ fn linkage(path: &Path) -> Option<&'static str> {
     }
 }
 
-/// What stands in the library's way. For a script, its interpreter decides.
+/// Why the library cannot help this program, if there is a reason. For a script, its interpreter is examined.
 pub fn obstacle(name: &OsStr) -> Option<String> {
     let path = std::iter::successors(locate(name), |path| interpreter(path)).take(1 + MOST_INTERPRETERS).last()?;
     Some(format!("{} {}", path.display(), linkage(&path).or_else(|| privilege(&path))?))

@@ -7,7 +7,7 @@ use sys::tcp::Addresses;
 pub enum Path {
     Shm,
     Rdma,
-    /// Without a reason if the library is newer than the tool.
+    /// The reason is `None` if the library is newer than the tool and gives one that the tool does not know.
     Tcp(Option<Reason>),
     /// The process has a fast path, but does not say for which sockets.
     Unknown,
@@ -23,7 +23,7 @@ impl Path {
         }
     }
 
-    /// The code and the words.
+    /// The reason's code and its explanation, for a connection that is not known to be on a fast path.
     pub fn reason(self) -> Option<(&'static str, &'static str)> {
         match self {
             Self::Shm | Self::Rdma => None,
@@ -46,7 +46,7 @@ pub struct Counts {
 
 pub struct Connection {
     pub pid: i32,
-    /// As the process has set it, so it needs escaping.
+    /// The process's name. The process can set it to anything, so escape it before printing.
     pub process: String,
     pub fd: u32,
     pub inode: u64,

@@ -5,9 +5,9 @@ mod json;
 mod process;
 mod prometheus;
 mod record;
+mod scan;
 mod segment;
 mod sockets;
-mod survey;
 mod table;
 
 use crate::arguments::seconds;
@@ -54,16 +54,16 @@ pub struct Options {
 pub fn run(options: &Options) -> Outcome {
     let redraws = options.watch && !options.json && std::io::stdout().is_terminal();
     loop {
-        let survey = survey::take(options.pid)?;
+        let scan = scan::run(options.pid)?;
         if redraws {
             std::io::stdout().write_all(CLEAR_SCREEN).context("cannot write the output")?;
         }
         output::print(&match options {
-            Options { json: true, .. } => json::render(&survey.connections)?,
-            Options { prometheus: true, .. } => prometheus::render(&survey.connections),
-            _ => table::render(&survey.connections),
+            Options { json: true, .. } => json::render(&scan.connections)?,
+            Options { prometheus: true, .. } => prometheus::render(&scan.connections),
+            _ => table::render(&scan.connections),
         })?;
-        survey.warnings.iter().for_each(|warning| output::warning(warning));
+        scan.warnings.iter().for_each(|warning| output::warning(warning));
         if !options.watch {
             return Ok(0);
         }

@@ -9,7 +9,7 @@ use sys::sysv;
 pub struct Process {
     pub pid: i32,
     pub name: String,
-    /// In `/proc`.
+    /// Its folder in `/proc`, or that of one of its threads if the first has ended.
     pub folder: PathBuf,
     /// The ids of the System V segments that look like the library's.
     pub segments: Vec<usize>,
@@ -45,7 +45,8 @@ impl Process {
         let mut folder = PathBuf::from(format!("/proc/{pid}"));
         let mut maps = fs::read(folder.join("maps"))?;
         if maps.is_empty() {
-            // The first thread has ended, and only the others show the process.
+            // The first thread has ended, which empties the process's own `maps`. Any other thread still shows
+            // them.
             if let Some((_, thread)) = numbered_entries::<i32>(&folder.join("task"))?.find(|(id, _)| *id != pid) {
                 (maps, folder) = (fs::read(thread.join("maps"))?, thread);
             }
@@ -71,7 +72,7 @@ impl Process {
         Ok(numbered_entries(&self.folder.join("fd"))?.filter_map(|(fd, link)| Some((fd, inode(link)?))).collect())
     }
 
-    /// What tells its namespace of this kind from others.
+    /// The inode that identifies the process's namespace of this `kind`, such as "net".
     pub fn namespace(&self, kind: &str) -> Option<u64> {
         namespace(&self.folder, kind)
     }

@@ -1,4 +1,4 @@
-//! Decodes the records of a segment. Every value is possible.
+//! Decodes the records of a segment. Another process writes them, so any field may hold any value.
 
 use super::connection::{Counts, Path};
 use super::segment::Segment;
@@ -13,7 +13,7 @@ pub struct Record {
     pub fd: u32,
     pub path: Path,
     pub counts: Counts,
-    /// Only where the library has needed them.
+    /// `None` unless the library has had to look the addresses up for its own use.
     pub addresses: Option<Addresses>,
 }
 
@@ -35,7 +35,7 @@ fn addresses(detail: &Detail) -> Addresses {
 
 fn decode((summary, detail): (&Summary, &Detail)) -> Option<Record> {
     let fd = summary.descriptor.load(Relaxed).checked_sub(1)?;
-    // A look at an unused page would make the kernel allocate it.
+    // Read the details only if they are in use. Reading an untouched page would make the kernel allocate it.
     let detail = (summary.has_detail.load(Relaxed) != 0).then_some(detail);
     let path = match (summary.path.load(Relaxed), detail.map_or(0, |detail| detail.link.load(Relaxed))) {
         (_, RDMA) => Path::Rdma,
@@ -62,7 +62,8 @@ pub fn general_reason(segment: &Segment) -> Option<Reason> {
     reason(segment.header().general_reason.load(Relaxed))
 }
 
-/// Records are handed out in order, so only after a full segment can some be missing.
+/// Whether the segment's last record has never been used. The library hands records out in order, so it has then
+/// had a record for every socket that it tracks.
 pub fn has_room(segment: &Segment) -> bool {
     let last = segment.blocks().last().and_then(|block| block.summaries.last());
     last.is_some_and(|summary| summary.path.load(Relaxed) == 0)

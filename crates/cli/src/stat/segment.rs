@@ -14,7 +14,8 @@ use sys::sysv;
 pub struct Segment {
     start: *mut c_void,
     len: usize,
-    /// A child that was made behind the library's back still maps its parent's.
+    /// Whether this process created the segment. A child of a raw `clone`, which the library did not see, still
+    /// maps its parent's.
     pub is_own: bool,
 }
 
@@ -22,7 +23,8 @@ pub struct Segment {
 unsafe impl Send for Segment {}
 
 impl Segment {
-    /// `None` if it is not, or not yet, a segment of statistics. Unlike a file, it cannot shrink under us.
+    /// Attaches segment `id` for reading. `None` if it has gone or holds no statistics yet. Unlike a file, a
+    /// segment cannot shrink while we read it.
     fn attach(id: usize, pid: i32) -> Result<Option<Self>, String> {
         // SAFETY: the kernel chooses the address, so nothing is replaced.
         let start = unsafe { libc::shmat(id as i32, std::ptr::null(), libc::SHM_RDONLY) };
@@ -32,10 +34,12 @@ impl Segment {
             return if has_ended { Ok(None) } else { Err(error.to_string()) };
         }
         let mut segment = Self { start, len: 0, is_own: false };
-        // While we have it attached, the id cannot come to mean another.
+        // The kernel cannot reuse the id while we have the segment attached, so this status is that of the same
+        // segment.
         let status = sysv::status(id).map_err(|error| error.to_string())?;
         (segment.len, segment.is_own) = (status.shm_segsz, status.shm_cpid == pid);
-        // Huge pages can be missing, which a read would pay for with SIGBUS. Only they refuse this advice.
+        // Refuse a segment of huge pages: reading one raises SIGBUS if the kernel has none left. `madvise` fails
+        // for one byte of a huge page, and not of a normal one.
         // SAFETY: the advice changes no byte.
         let has_small_pages = unsafe { madvise(start, 1, Advice::Random) }.is_ok();
         if !has_small_pages || !SEGMENT_BYTES.contains(&segment.len) || segment.header().magic.load(Relaxed) != MAGIC {
@@ -71,15 +75,16 @@ pub fn attach_all(process: &Process) -> Result<Vec<Segment>, String> {
     if process.segments.is_empty() || process.namespace("ipc") == process::namespace("/proc/self".as_ref(), "ipc") {
         return attach();
     }
-    // A container's segments are in its own namespace, which a thread of ours visits.
-    let visit = || {
+    // A container's segments exist only in its own IPC namespace. A separate thread enters it, so that this one
+    // stays in ours.
+    let attach_inside = || {
         let namespace = std::fs::File::open(process.folder.join("ns/ipc")).context("cannot open its IPC namespace")?;
         move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::InterProcessCommunication))
             .context("cannot enter its IPC namespace")?;
         attach()
     };
     std::thread::scope(|scope| {
-        let visitor = std::thread::Builder::new().spawn_scoped(scope, visit).context("cannot start a thread")?;
-        visitor.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        let thread = std::thread::Builder::new().spawn_scoped(scope, attach_inside).context("cannot start a thread")?;
+        thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     })
 }

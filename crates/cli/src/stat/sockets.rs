@@ -14,7 +14,7 @@ pub enum Kind {
     Datagram,
 }
 
-/// By inode.
+/// The sockets of one network namespace, by inode.
 pub type Sockets = HashMap<u64, (Kind, Addresses)>;
 
 /// The address is in hexadecimal words of the machine's own byte order.

@@ -1,4 +1,5 @@
-//! The process's wake-up gate: no thread sleeps through a completion that another has taken.
+//! The process's wake-up gate. When one thread takes an RDMA completion that another is sleeping for, it raises the
+//! gate, and the sleeper wakes and checks its sockets again. `docs/gate.md` has the details.
 
 #[cfg(all(test, loom))]
 mod model;
@@ -20,7 +21,8 @@ use sys::{Errno, Result};
 
 static GATE: OnceBox<Gate<SocketPair>> = OnceBox::new();
 
-/// Called before a socket goes on RDMA, so that a process without one has no gate.
+/// Creates the gate unless it exists. Called before a socket starts to use RDMA, so that other processes spend no
+/// descriptors on a gate.
 pub fn prepare() -> Result<()> {
     GATE.get_or_try_init(|| Gate::new().map(Box::new))?.replenish()
 }
@@ -33,27 +35,29 @@ fn own_index() -> Option<GenerationIndex> {
     (local().gate_ticket.load(Relaxed) as usize).checked_sub(1).map(GenerationIndex)
 }
 
+/// Wakes every other thread that sleeps at the gate.
 pub fn raise() {
     if let Some(gate) = GATE.get() {
         gate.raise(own_index());
     }
 }
 
-/// Raises the gate, and returns once those who were asleep have left it.
+/// Raises the gate, and waits until the threads that were asleep have returned from their `poll`.
 pub fn clear() {
-    /// One that takes longer is in a signal handler, and so has left its poll already.
+    /// A thread that takes longer to leave is stopped in a signal handler, so its `poll` has returned already.
     const LONGEST_EXIT: Duration = Duration::from_secs(1);
     let Some(gate) = GATE.get() else { return };
     gate.raise(None);
     let deadline = Deadline::after(Some(LONGEST_EXIT));
-    for place in (0..).map(GenerationIndex).take_while(|&place| gate.is_suspended(place).is_some()) {
-        while gate.is_suspended(place) == Some(true) && !deadline.has_passed() {
+    for index in (0..).map(GenerationIndex).take_while(|&index| gate.is_suspended(index).is_some()) {
+        while gate.is_suspended(index) == Some(true) && !deadline.has_passed() {
             rustix::thread::sched_yield();
         }
     }
 }
 
-/// Called after completions have changed the socket that `audience` sleeps on.
+/// Called after completions have changed the socket that `audience` sleeps on. Raises the gate, unless
+/// `RSRS_GATE=shared` and no other thread sleeps on that socket.
 pub fn announce(audience: &Audience) {
     let is_own = local().own_audience.load(Relaxed) == ptr::from_ref(audience).addr();
     if let Some(gate) = GATE.get() {
@@ -61,7 +65,8 @@ pub fn announce(audience: &Audience) {
     }
 }
 
-/// Runs a member's own arming and re-check, whose completions need not wake the member.
+/// Runs `body`, in which a thread that has joined `audience` arms and re-checks that socket. `announce` then does
+/// not count this thread among those that need waking.
 pub fn as_member_of<R>(audience: &Audience, body: impl FnOnce() -> R) -> R {
     local().own_audience.store(ptr::from_ref(audience).addr(), Relaxed);
     let result = body();
@@ -69,7 +74,7 @@ pub fn as_member_of<R>(audience: &Audience, body: impl FnOnce() -> R) -> R {
     result
 }
 
-/// Held across a fork.
+/// Locks the gate until the result is dropped. The fork handlers hold it, so that the child gets a consistent gate.
 #[cfg(not(loom))]
 pub fn freeze() -> impl Sized {
     GATE.get().map(Gate::freeze)
@@ -81,10 +86,11 @@ pub fn reset_after_fork() {
     }
 }
 
-/// A thread's place in the poll count. The order is: take a ticket, arm, re-check, sleep.
+/// Counts a thread among the gate's sleepers until it is dropped. To miss no completion, a sleeper must take a
+/// ticket, arm its completion queues, re-check its sockets, and only then sleep.
 pub struct Ticket {
     gate: &'static Gate<SocketPair>,
-    place: GenerationIndex,
+    index: GenerationIndex,
     owner: i32,
 }
 
@@ -92,25 +98,26 @@ impl Ticket {
     /// Fails with `ENOMEM`, as `poll` may, if every generation is suspended and no socketpair can be made.
     pub fn take() -> Result<Self> {
         let gate = GATE.get().ok_or(Errno::NOMEM)?;
-        let place = gate.enter().map_err(|_| Errno::NOMEM)?;
-        local().gate_ticket.store(place.0 as u32 + 1, Relaxed);
-        Ok(Self { gate, place, owner: sys::process::owner() })
+        let index = gate.enter().map_err(|_| Errno::NOMEM)?;
+        local().gate_ticket.store(index.0 as u32 + 1, Relaxed);
+        Ok(Self { gate, index, owner: sys::process::owner() })
     }
 
-    /// Ends the re-check, and gives the entry to sleep on. From here on a change that this thread
-    /// makes, in a signal handler, wakes it like any other.
+    /// The `pollfd` that the sleeper must add to its `poll`. Call it after the re-check: from here on `raise` wakes
+    /// this thread too, in case one of its own signal handlers takes a completion.
     pub fn poll_entry(&self) -> pollfd {
         local().gate_ticket.store(0, Relaxed);
-        pollfd { fd: self.gate.with_waker(self.place, |waker| waker.watched.raw()), events: libc::POLLIN, revents: 0 }
+        pollfd { fd: self.gate.with_waker(self.index, |waker| waker.watched.raw()), events: libc::POLLIN, revents: 0 }
     }
 }
 
 impl Drop for Ticket {
     fn drop(&mut self) {
         local().gate_ticket.store(0, Relaxed);
-        // A signal handler may have forked, and the child's gate starts empty.
+        // A signal handler may have forked during the sleep. The child's gate was reset, and does not count this
+        // ticket.
         if self.owner == sys::process::owner() {
-            self.gate.leave(self.place);
+            self.gate.leave(self.index);
         }
     }
 }

@@ -69,7 +69,7 @@ impl Waker for Descriptor {
 struct Queue {
     completions: u8,
     armed: bool,
-    /// What the completions that were taken have made of the socket.
+    /// The socket's readiness, from the completions that have been taken so far.
     events: u8,
 }
 
@@ -89,7 +89,7 @@ impl Process {
         Rc::new(Self { mode, gate, audience: Audience::new(), queue: Lock::new(Queue::default()), channel })
     }
 
-    /// What the device does.
+    /// Queues a completion as the device would, with an event if the queue is armed.
     fn complete(&self, events: u8) {
         let mut queue = self.queue.lock();
         queue.completions |= events;
@@ -115,26 +115,26 @@ impl Process {
     }
 
     fn count_in(&self) -> GenerationIndex {
-        let place = self.gate.enter().unwrap();
+        let index = self.gate.enter().unwrap();
         self.audience.join();
-        place
+        index
     }
 
-    fn count_out(&self, place: GenerationIndex) {
+    fn count_out(&self, index: GenerationIndex) {
         self.audience.part();
-        self.gate.leave(place);
+        self.gate.leave(index);
     }
 
     /// Count in, arm, re-check, sleep.
     fn wait_for(&self, interest: u8) {
         // A wake-up needs a completion, so a thread that goes round more often than this is spinning.
         for _ in 0..8 {
-            let place = self.count_in();
-            let is_ready = self.pump(Some(place)) & interest != 0;
+            let index = self.count_in();
+            let is_ready = self.pump(Some(index)) & interest != 0;
             if !is_ready {
-                self.channel.poll_with(self.gate.with_waker(place, |waker| waker.bit));
+                self.channel.poll_with(self.gate.with_waker(index, |waker| waker.bit));
             }
-            self.count_out(place);
+            self.count_out(index);
             if is_ready {
                 return;
             }
@@ -161,9 +161,9 @@ impl Process {
 
     fn assert_at_rest(&self) {
         assert_eq!(*self.channel.kernel.readable.lock().unwrap() & !self.channel.bit, 0, "a waker is still readable");
-        let place = self.gate.enter().unwrap();
-        self.gate.announce(self.mode, &self.audience, Some(place), false);
-        assert!(!self.gate.with_waker(place, Descriptor::is_readable), "somebody is still counted");
+        let index = self.gate.enter().unwrap();
+        self.gate.announce(self.mode, &self.audience, Some(index), false);
+        assert!(!self.gate.with_waker(index, Descriptor::is_readable), "somebody is still counted");
     }
 }
 

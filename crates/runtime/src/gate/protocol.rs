@@ -5,27 +5,30 @@ use shared::settings::GateMode;
 use std::sync::atomic::Ordering::Relaxed;
 use sys::Result;
 
-/// What sleepers watch: readable from `wake` until `clear`.
+/// The descriptor that sleepers poll. It is readable from `wake` until `clear`.
 pub trait Waker: Sized {
     fn create() -> Result<Self>;
     fn wake(&self);
     fn clear(&self);
 }
 
-/// Two are enough unless a woken thread is slow to leave.
+/// How many generations stay allocated while nobody sleeps. More are needed only if a woken thread is slow to
+/// leave.
 const KEPT_GENERATIONS: usize = 2;
 
+/// One waker, and the threads that sleep on it.
 struct Generation<B> {
     waker: B,
     poll_count: u32,
-    /// The bell is ringing. Nobody may join until the last sleeper has left.
+    /// The waker is readable. No thread may join until the last sleeper has left and cleared it, or the newcomer's
+    /// `poll` would return at once.
     suspended: bool,
 }
 
 pub struct Gate<B> {
     generations: Lock<Vec<Generation<B>>>,
-    /// The sum of the poll counts. The lock of the socket that a sleeper re-checks and a waker
-    /// changes orders the accesses to it.
+    /// The sum of the poll counts. Relaxed accesses suffice: a sleeper adds itself before it locks its socket to
+    /// re-check, and a waking thread reads this after changing the socket under the same lock.
     sleepers: AtomicU32,
 }
 
@@ -43,8 +46,8 @@ impl<B: Waker> Gate<B> {
         Ok(Generation { waker: B::create()?, poll_count: 0, suspended: false })
     }
 
-    /// Counts the caller in. Rather than wait for a suspended generation, whose last thread may be
-    /// stuck in a signal handler, it joins or makes another. Fails only if none can be made.
+    /// Counts the caller as a sleeper, in a generation that is not suspended, and makes one if there is none. It
+    /// must not wait for a suspended one, whose last thread may stay in a signal handler indefinitely.
     pub fn enter(&self) -> Result<GenerationIndex> {
         let mut generations = self.generations.lock();
         let open = generations.iter().enumerate().filter(|(_, generation)| !generation.suspended);
@@ -60,18 +63,18 @@ impl<B: Waker> Gate<B> {
         Ok(GenerationIndex(index))
     }
 
-    pub fn with_waker<R>(&self, place: GenerationIndex, look: impl FnOnce(&B) -> R) -> R {
-        look(&self.generations.lock()[place.0].waker)
+    pub fn with_waker<R>(&self, index: GenerationIndex, visit: impl FnOnce(&B) -> R) -> R {
+        visit(&self.generations.lock()[index.0].waker)
     }
 
     /// `None` if there is no such generation.
-    pub fn is_suspended(&self, place: GenerationIndex) -> Option<bool> {
-        self.generations.lock().get(place.0).map(|generation| generation.suspended)
+    pub fn is_suspended(&self, index: GenerationIndex) -> Option<bool> {
+        self.generations.lock().get(index.0).map(|generation| generation.suspended)
     }
 
-    pub fn leave(&self, place: GenerationIndex) {
+    pub fn leave(&self, index: GenerationIndex) {
         let mut generations = self.generations.lock();
-        let generation = &mut generations[place.0];
+        let generation = &mut generations[index.0];
         generation.poll_count -= 1;
         if generation.poll_count == 0 && generation.suspended {
             generation.waker.clear();
@@ -82,15 +85,16 @@ impl<B: Waker> Gate<B> {
         }
     }
 
-    /// Follows a change of the socket that `audience` sleeps on. A caller that is itself counted, at
-    /// `own` or as a member, must look at that socket again before it sleeps.
+    /// Raises the gate as `mode` demands, after a change of the socket that `audience` sleeps on. `own` is the
+    /// caller's generation and `is_member` says that it has joined `audience`. The caller is not woken, so it must
+    /// check that socket again before it sleeps.
     pub fn announce(&self, mode: GateMode, audience: &Audience, own: Option<GenerationIndex>, is_member: bool) {
         if mode == GateMode::Always || audience.has_others(is_member) {
             self.raise(own);
         }
     }
 
-    /// Sends every other counted thread back to re-check its sockets.
+    /// Wakes every counted thread but the caller, so that each checks its sockets again.
     pub fn raise(&self, own: Option<GenerationIndex>) {
         if cfg!(feature = "mute-gate") || self.sleepers.load(Relaxed) <= u32::from(own.is_some()) {
             return;
@@ -108,13 +112,14 @@ impl<B: Waker> Gate<B> {
         self.generations.lock()
     }
 
-    /// In a forked child, whose bells are its parent's and whose sleepers are gone.
+    /// Empties the gate in a forked child. The wakers are shared with the parent, and the sleeping threads do not
+    /// exist here.
     pub fn reset(&self) {
         self.generations.lock().clear();
         self.sleepers.store(0, Relaxed);
     }
 
-    /// Makes sure that the usual generations exist.
+    /// Creates generations until there are `KEPT_GENERATIONS`, as is needed after `reset`.
     pub fn replenish(&self) -> Result<()> {
         let mut generations = self.generations.lock();
         while generations.len() < KEPT_GENERATIONS {
@@ -124,7 +129,8 @@ impl<B: Waker> Gate<B> {
     }
 }
 
-/// The threads that sleep on one socket, which decides whether a change there raises the gate.
+/// Counts the threads that sleep on one socket. With `RSRS_GATE=shared`, a change of the socket raises the gate
+/// only if there are any.
 pub struct Audience {
     sleepers: AtomicU32,
 }
@@ -134,7 +140,7 @@ impl Audience {
         Self { sleepers: AtomicU32::new(0) }
     }
 
-    /// Like the gate's own count, this comes before arming and re-checking.
+    /// Counts the caller. Like `Gate::enter`, this must come before it arms and re-checks the socket.
     pub fn join(&self) {
         self.sleepers.fetch_add(1, Relaxed);
     }
@@ -143,7 +149,7 @@ impl Audience {
         self.sleepers.fetch_sub(1, Relaxed);
     }
 
-    /// Whether anybody but the caller is there.
+    /// Whether a thread other than the caller is counted.
     fn has_others(&self, caller_joined: bool) -> bool {
         self.sleepers.load(Relaxed) > u32::from(caller_joined)
     }

@@ -30,7 +30,7 @@ pub struct Defaults {
 
 impl Defaults {
     pub fn read(config: &mut Config) -> Self {
-        // Checked like the others, although no sleep here needs a timer.
+        // The value is not used, because our waits need no timer. A bad one is still reported.
         config.number("wake_up_interval");
         Self {
             receive_buffer: config.number("mem_default"),
@@ -65,7 +65,7 @@ pub struct Inspection {
     pub restricts: bool,
 }
 
-/// Reads every file and variable, and applies none.
+/// Reads every file and variable for `rsrs doctor`, and changes nothing.
 pub fn inspect() -> Inspection {
     let mut config = Config::new(folder());
     Defaults::read(&mut config).with_environment(&mut config);

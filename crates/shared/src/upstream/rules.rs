@@ -63,7 +63,8 @@ impl Rules {
         rules
     }
 
-    /// Datagrams must be asked for by name: a datagram rsocket cannot talk to a DNS server.
+    /// Whether a socket of this kind and domain may leave the kernel. A datagram socket needs a rule that names its
+    /// kind, because a datagram rsocket cannot talk to a plain UDP peer such as a DNS server.
     pub fn allow(&self, kind: Kind, domain: impl Fn() -> c_int) -> bool {
         let matches = |rule: &PreloadRule| {
             rule.kind.unwrap_or(Kind::Stream) == kind && rule.domain.is_none_or(|wanted| wanted == domain())

@@ -1,4 +1,5 @@
-//! Reads the configuration files as people save them, and words the complaints.
+//! Reads configuration files, with any kind of line end and an optional byte order mark, and collects a complaint
+//! for each line that it cannot use.
 
 use rustix::fs::{self, Mode, OFlags};
 use std::path::{Path, PathBuf};
@@ -6,7 +7,7 @@ use sys::Errno;
 
 const LONGEST_FILE: usize = 1 << 20;
 const LONGEST_LINE: usize = 4096;
-/// For each file.
+/// The most bad lines that are reported one by one for a file.
 const MOST_COMPLAINTS: usize = 20;
 const BYTE_ORDER_MARK: char = '\u{feff}';
 
@@ -27,7 +28,8 @@ impl Config {
         }
     }
 
-    /// Shows `apply` each line that is more than a comment, and reports those that it refuses.
+    /// Calls `apply` with each line of the file that is not empty or a comment, and records a complaint for each
+    /// error that it returns.
     pub fn each_line(&mut self, name: &str, mut apply: impl FnMut(&str) -> Result<(), String>) {
         let path = self.folder.join(name);
         let bytes = match read(&path) {
@@ -69,7 +71,7 @@ impl Config {
         value
     }
 
-    /// 0 means that the variable is not set.
+    /// Parses the `value` of the environment variable `name`. Zero counts as unset.
     pub fn variable(&mut self, name: &str, value: &str) -> Option<u32> {
         let number = parse_number(Some(value.trim()).filter(|value| !value.is_empty())?);
         number.map_err(|cause| self.complaints.push(format!("ignoring {name}: {cause}"))).ok().filter(|&n| n != 0)
@@ -80,11 +82,11 @@ fn parse_number(text: &str) -> Result<u32, String> {
     text.parse().map_err(|_| format!("expected a decimal number below 2^32, found {text:?}"))
 }
 
-/// By raw system calls, which no hook sees and which are no cancellation points.
+/// Reads a whole file with raw system calls, which do not enter our hooks and are not cancellation points.
 fn read(path: &Path) -> Result<Vec<u8>, Errno> {
     let file = fs::open(path, OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK, Mode::empty())?;
     let (mut bytes, mut piece, size) = (Vec::new(), [0; 1024], fs::fstat(&file)?.st_size);
-    // A device or a pipe has no size, and may have no end.
+    // A device or a pipe reports no size and may never end, so the limit applies to the bytes read as well.
     while bytes.len().max(size as usize) <= LONGEST_FILE {
         match rustix::io::read(&file, &mut piece)? {
             0 => return Ok(bytes),

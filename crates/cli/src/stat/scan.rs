@@ -10,14 +10,14 @@ use std::collections::{HashMap, HashSet};
 use std::io::{self, ErrorKind};
 
 #[derive(Default)]
-pub struct Survey {
+pub struct Scan {
     pub connections: Vec<Connection>,
     pub warnings: Vec<String>,
-    /// By network namespace.
+    /// The kernel's socket tables, read once for each network namespace.
     tables: HashMap<Option<u64>, Sockets>,
 }
 
-impl Survey {
+impl Scan {
     fn add(&mut self, process: &Process) -> io::Result<()> {
         let inodes = process.sockets()?;
         if inodes.is_empty() {
@@ -62,7 +62,8 @@ impl Survey {
         Ok(())
     }
 
-    /// A process that has not used a socket since it got it has no record, but another holder may know the reason.
+    /// Fills in the reason for a socket that a process has inherited or received, and not used since. That process
+    /// has no record of it, but another process that holds the same socket may have one.
     fn ask_other_holders(&mut self) {
         let knows = |row: &&Connection| row.counts.is_some() && matches!(row.path, Path::Tcp(_));
         let known: HashMap<_, _> = self.connections.iter().filter(knows).map(|row| (row.inode, row.path)).collect();
@@ -72,10 +73,10 @@ impl Survey {
     }
 }
 
-pub fn take(only: Option<i32>) -> Result<Survey, String> {
-    let mut survey = Survey::default();
+pub fn run(only: Option<i32>) -> Result<Scan, String> {
+    let mut scan = Scan::default();
     if let Some(pid) = only {
-        let outcome = Process::open(pid).and_then(|process| process.map(|process| survey.add(&process)).transpose());
+        let outcome = Process::open(pid).and_then(|process| process.map(|process| scan.add(&process)).transpose());
         match outcome.map_err(|error| (error.kind(), error)) {
             Ok(Some(())) => {}
             Ok(None) => return Err(format!("process {pid} has not loaded the library")),
@@ -89,10 +90,10 @@ pub fn take(only: Option<i32>) -> Result<Survey, String> {
     } else {
         // Those that have ended meanwhile, or are not ours to see, are left out.
         for pid in process::all_pids().context("cannot read /proc")? {
-            let _ = Process::open(pid).ok().flatten().map(|process| survey.add(&process));
+            let _ = Process::open(pid).ok().flatten().map(|process| scan.add(&process));
         }
     }
-    survey.ask_other_holders();
-    survey.connections.sort_by_key(|row| (row.pid, row.fd));
-    Ok(survey)
+    scan.ask_other_holders();
+    scan.connections.sort_by_key(|row| (row.pid, row.fd));
+    Ok(scan)
 }
