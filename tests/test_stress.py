@@ -52,7 +52,15 @@ def test_no_stall_on_rdma(rdma_host, library, full, api, gate):
 @pytest.fixture(scope="module")
 def mute_library():
     """A build in which raising the gate wakes nobody. It must not stay in the usual one's place."""
-    command = ["cargo", "build", "--quiet", "-plibrsrs", "--features=mute-gate", "--target-dir", TARGET]
+    command = [
+        "cargo",
+        "build",
+        "--quiet",
+        "-plibrsrs",
+        "--features=mute-gate",
+        "--target-dir",
+        TARGET,
+    ]
     subprocess.run(command, cwd=ROOT, check=True)
     folder = TARGET / "mute-gate"
     folder.mkdir(exist_ok=True)
