@@ -323,7 +323,7 @@ impl Writer {
 }
 
 /// Both ends of a ring that has already carried `records`.
-#[cfg(test)]
+#[cfg(all(test, not(loom)))]
 pub fn ends_after(records: u32) -> (Writer, Reader) {
     (Writer { tail: records, head: records, ..Writer::NEW }, Reader { head: records, ..Reader::NEW })
 }
