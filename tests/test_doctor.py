@@ -83,12 +83,17 @@ def test_ipsec_policies_and_a_missing_route(host):
         {policy.format("::/0", "2001:db8::/32", "out")} tmpl proto esp mode transport
         {policy.format("192.0.2.1", "203.0.113.0/24", "in")} tmpl proto esp mode transport
         {policy.format("192.0.2.1", "203.0.113.0/25", "out")}
+        {policy.format("192.0.2.1", "192.0.2.128/25", "out")} mark 7 tmpl proto esp mode transport
+        $RSRS doctor; echo ====; export RSRS_CONNECT=rdma-first
         $RSRS doctor; echo ====; $RSRS doctor 203.0.113.1; echo ====
         eval "$($RSRS doctor | grep -o 'export RSRS_EXCEPT.*')"; $RSRS doctor"""
     _, output = in_shell(host, script, "unshare", "-n")
-    everyone, other_peer, cured = output.split("====\n")
+    promoting, everyone, other_peer, cured = output.split("====\n")
+    assert "fix: export RSRS_EXCEPT=192.0.2.128/25\n" in promoting
+    kept = re.search(r"the policy for (.*) stay on TCP", promoting)[1]
+    assert set(kept.split(",")) == {"198.51.100.0/24", "2001:db8::/32"}
     advice = re.search(r"fix: export RSRS_EXCEPT=(.*)", everyone)[1]
-    assert set(advice.split(",")) == {"198.51.100.0/24", "2001:db8::/32"}
+    assert set(advice.split(",")) == {"198.51.100.0/24", "2001:db8::/32", "192.0.2.128/25"}
     assert "no policy that RDMA would bypass" in other_peer and "no route to" in other_peer
     assert "no policy that RDMA would bypass" in cured
 

@@ -19,8 +19,10 @@ def role(name: str, *arguments: object) -> list[object]:
 class Echo:
     """Ends by itself after so many connections."""
 
-    def __init__(self, end: End, connections: int = 1, address: str | None = None) -> None:
-        self.target = [address or end.host.address, end.host.free_port()]
+    def __init__(
+        self, end: End, connections: int = 1, address: str | None = None, port: int | None = None
+    ) -> None:
+        self.target = [address or end.host.address, port or end.host.free_port()]
         self.process = end.start(role("echo", *self.target, connections))
         self.process.wait_for_output("listening")
 
@@ -38,6 +40,11 @@ class Steady:
     def wait_for_progress(self, line: str = "path") -> None:
         seen = len(self.process.output)
         self.process.wait_until(lambda: line in self.process.output[seen:], line)
+
+    def fork(self) -> None:
+        """Has it fork a child that exits at once, which ends its RDMA link."""
+        self.process.signal(signal.SIGUSR2)
+        self.process.wait_for_output("forked")
 
     def finish(self) -> None:
         self.process.signal(signal.SIGUSR1)

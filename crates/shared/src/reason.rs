@@ -101,4 +101,6 @@ reasons! {
     UnseenWait = "unseen-wait",
     /// No InfiniBand or RoCE device has the connection's address, or the peer's host does not answer on it.
     RdmaUnreachable = "rdma-unreachable",
+    /// The kernel sends it through IPsec or a tunnel, which RDMA would bypass, or that cannot be ruled out.
+    IpsecOrTunnel = "ipsec-or-tunnel",
 }

@@ -8,8 +8,10 @@ pub mod kernel;
 pub mod memory;
 pub mod process;
 pub mod real;
+pub mod routing;
 pub mod sysv;
 pub mod tcp;
+pub mod tunnel;
 
 use rustix::fd::{AsFd, BorrowedFd, RawFd};
 pub use rustix::io::{Errno, Result};

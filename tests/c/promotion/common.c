@@ -1,13 +1,14 @@
-#include <arpa/inet.h>
+#include <netdb.h>
 
 #include "promotion.h"
 
 struct address address_from(const char *host, const char *port)
 {
-    struct sockaddr_in inet = {.sin_family = AF_INET, .sin_port = htons(atoi(port))};
-    CHECK_EQ(inet_pton(AF_INET, host, &inet.sin_addr), 1);
-    struct address address = {.length = sizeof inet};
-    memcpy(&address.storage, &inet, sizeof inet);
+    struct addrinfo *found, hints = {.ai_flags = AI_NUMERICHOST | AI_NUMERICSERV};
+    CHECK_EQ(getaddrinfo(host, port, &hints, &found), 0);
+    struct address address = {.length = found->ai_addrlen};
+    memcpy(&address.storage, found->ai_addr, found->ai_addrlen);
+    freeaddrinfo(found);
     return address;
 }
 
@@ -19,7 +20,7 @@ void set_class(int fd)
 
 int listen_at(const struct address *address)
 {
-    int listener = CHECK_OK(socket(AF_INET, SOCK_STREAM, 0));
+    int listener = CHECK_OK(socket(address->storage.ss_family, SOCK_STREAM, 0));
     set_class(listener);
     CHECK_OK(bind(listener, SOCKADDR(address), address->length));
     CHECK_OK(listen(listener, SOMAXCONN));

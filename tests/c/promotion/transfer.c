@@ -78,13 +78,14 @@ ROLE(flap)
     finish(&end);
 }
 
-/* steady HOST PORT: transfers until SIGUSR1, and prints the path now and then. */
+/* steady HOST PORT: transfers until SIGUSR1, forks at SIGUSR2, and prints the path now and then. */
 ROLE(steady)
 {
     /* A handler would cut a blocked write short. */
     sigset_t cue;
     sigemptyset(&cue);
     sigaddset(&cue, SIGUSR1);
+    sigaddset(&cue, SIGUSR2);
     CHECK_OK(sigprocmask(SIG_BLOCK, &cue, NULL));
     struct end end = connect_to_echo(arguments);
     unsigned patience = setting_number("TEST_USER_TIMEOUT_MS", 0);
@@ -93,7 +94,14 @@ ROLE(steady)
     CHECK_OK(setsockopt(end.fd, IPPROTO_TCP, TCP_KEEPIDLE, &(int){1}, sizeof(int)));
     CHECK_OK(setsockopt(end.fd, IPPROTO_TCP, TCP_KEEPINTVL, &(int){1}, sizeof(int)));
     CHECK_OK(setsockopt(end.fd, SOL_SOCKET, SO_KEEPALIVE, &(int){patience != 0}, sizeof(int)));
-    for (int piece = 0; sigtimedwait(&cue, NULL, &(struct timespec){0}) != SIGUSR1; piece++) {
+    for (int piece = 0;; piece++) {
+        int number = sigtimedwait(&cue, NULL, &(struct timespec){0});
+        if (number == SIGUSR1)
+            break;
+        if (number == SIGUSR2) {
+            fork_briefly();
+            puts("forked");
+        }
         push(&end, PIECE);
         struct path_info info = path_info(end.fd);
         if (piece % 8 == 0)

@@ -1,10 +1,13 @@
 //! Finds the IPsec policies that RDMA traffic would bypass.
+//!
+//! The library keeps a connection under a policy on TCP by itself. That leaves direct rsockets, which have no TCP
+//! connection to examine, and policies that select by a mark, which a firewall may set after the socket's routing.
 
 use super::report::Report;
 use crate::output::quoted;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netlink};
 use shared::scope::{Facts, Subnet};
-use shared::settings::Settings;
+use shared::settings::{Connect, Settings};
 use std::net::IpAddr;
 use sys::{Errno, Result, errno};
 use zerocopy::{FromBytes, IntoBytes};
@@ -12,6 +15,7 @@ use zerocopy::{FromBytes, IntoBytes};
 const XFRM_MSG_GETPOLICY: u16 = 0x15;
 const XFRM_POLICY_OUT: u8 = 1;
 const XFRMA_TMPL: u16 = 5;
+const XFRMA_MARK: u16 = 21;
 
 /// `struct xfrm_userpolicy_info`.
 #[derive(FromBytes)]
@@ -39,7 +43,13 @@ fn has_attribute(mut attributes: &[u8], wanted: u16) -> bool {
 }
 
 /// Where a policy has outgoing TCP transformed.
-fn protected_subnet(message: &[u8]) -> Option<Subnet> {
+#[derive(Clone, Copy, PartialEq)]
+struct Protected {
+    subnet: Subnet,
+    needs_mark: bool,
+}
+
+fn protected_subnet(message: &[u8]) -> Option<Protected> {
     let (policy, attributes) = Policy::read_from_prefix(message).ok()?;
     let address = match i32::from(policy.family) {
         libc::AF_INET => IpAddr::from(*policy.destination.first_chunk::<4>()?),
@@ -48,9 +58,10 @@ fn protected_subnet(message: &[u8]) -> Option<Subnet> {
     let covers_tcp = policy.direction == XFRM_POLICY_OUT && [0, libc::IPPROTO_TCP].contains(&policy.protocol.into());
     Subnet::new(address, policy.destination_prefix.into())
         .filter(|_| covers_tcp && has_attribute(attributes, XFRMA_TMPL))
+        .map(|subnet| Protected { subnet, needs_mark: has_attribute(attributes, XFRMA_MARK) })
 }
 
-fn protected_subnets() -> Result<Vec<Subnet>> {
+fn protected_subnets() -> Result<Vec<Protected>> {
     use sys::diag::NetlinkHeader;
     let socket =
         net::socket_with(AddressFamily::NETLINK, SocketType::DGRAM, SocketFlags::CLOEXEC, Some(netlink::XFRM))?;
@@ -83,21 +94,30 @@ pub fn check(report: &mut Report, peer: Option<IpAddr>, settings: &Settings, has
         Err(Errno::PROTONOSUPPORT) => Vec::new(),
         Err(_) if !has_devices => return,
         Err(error) => {
-            let finding = format!("cannot read the policies, which RDMA would bypass: {error}");
+            let finding = format!("cannot read the policies, to find those that RDMA would bypass: {error}");
             return report.note("ipsec", &finding, Some("sudo rsrs doctor"));
         }
     };
     let is_excluded = |peer| settings.scope.allows(Facts { server_port: None, peer: Some(peer) }) == Some(false);
-    subnets.retain(|subnet| match peer {
+    subnets.retain(|Protected { subnet, .. }| match peer {
         _ if !settings.transports.rdma => false,
         Some(peer) => subnet.contains(peer) && !is_excluded(peer),
         None => !settings.scope.excludes_all_of(*subnet),
     });
-    if subnets.is_empty() {
+    let is_direct = matches!(settings.connect, Some(Connect::RdmaFirst | Connect::UpstreamFork));
+    let (bypassed, kept): (Vec<_>, _) = subnets.into_iter().partition(|policy| is_direct || policy.needs_mark);
+    let list = |policies: &[Protected]| policies.iter().map(|it| it.subnet.to_string()).collect::<Vec<_>>().join(",");
+    if !kept.is_empty() {
+        let finding =
+            format!("connections under the policy for {} stay on TCP, unless rsocket() made them", list(&kept));
+        report.note("ipsec", &finding, None);
+    }
+    if bypassed.is_empty() {
         return report.ok("ipsec", "no policy that RDMA would bypass");
     }
-    let list = subnets.iter().map(Subnet::to_string).collect::<Vec<_>>().join(",");
-    let finding = format!("RDMA would bypass the policy for {list}, and send in the clear");
+    let list = list(&bypassed);
+    let cause = if is_direct { "RSRS_CONNECT asks for direct rsockets" } else { "it selects by a mark" };
+    let finding = format!("RDMA would bypass the policy for {list}, and send in the clear: {cause}");
     let present = std::env::var("RSRS_EXCEPT").map(|rules| rules + ",").unwrap_or_default();
     let fix = format!("export RSRS_EXCEPT={}", quoted(&(present + &list)));
     if has_devices { report.problem("ipsec", &finding, &fix) } else { report.note("ipsec", &finding, Some(&fix)) }

@@ -14,7 +14,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Release;
 use std::time::{Duration, Instant};
 use sys::tcp::{self, Addresses};
-use sys::{Errno, Fd, Result, clock};
+use sys::{Errno, Fd, Result, clock, tunnel};
 
 /// The pause doubles after each failure, so the attempts are spread over about a minute.
 const FIRST_PAUSE: Duration = Duration::from_millis(25);
@@ -41,6 +41,8 @@ pub struct Search {
     /// background, so it is never given up.
     lost_at: Option<Instant>,
     is_proven: bool,
+    /// `check_path` has passed since the last attempt, so a wait for memory or quota need not repeat it.
+    is_path_checked: bool,
     /// The traffic class that the peer has asked for.
     peer_class: Option<u8>,
     /// That of the meeting's link.
@@ -58,6 +60,7 @@ impl Search {
             attempts: 0,
             lost_at: None,
             is_proven: false,
+            is_path_checked: false,
             peer_class: None,
             class: None,
             not_before: now,
@@ -97,6 +100,26 @@ impl Search {
         let pause = self.lost_at.map_or(FIRST_PAUSE * (1 << self.attempts), |lost_at| lost_at.elapsed() / 4);
         self.not_before = clock::now() + pause.clamp(FIRST_PAUSE, LONGEST_PAUSE);
         self.attempts += u32::from(self.lost_at.is_none());
+        self.is_path_checked = false;
+    }
+
+    /// Whether a link would bypass neither IPsec nor a tunnel. If it might, this attempt has failed.
+    fn check_path(&mut self, fd: Fd, addresses: Addresses) -> bool {
+        let reason = match tunnel::is_plain(fd, addresses) {
+            Ok(true) => {
+                self.is_path_checked = true;
+                return true;
+            }
+            Ok(false) => Reason::IpsecOrTunnel,
+            Err(error) => {
+                debug!("connection {addresses}: cannot check for IPsec and tunnels: {error}");
+                Reason::NoResources
+            }
+        };
+        self.meeting = None;
+        self.explain(addresses, reason);
+        self.count_attempt();
+        false
     }
 
     fn failed(&mut self, addresses: Addresses, error: Errno) {
@@ -184,6 +207,7 @@ impl State {
             Some(Err(error)) => inner.search.failed(addresses, error),
             None if inner.search.attempts >= MOST_ATTEMPTS => return Progress::Never,
             None if inner.search.last_step < inner.search.not_before => {}
+            None if !inner.search.is_path_checked && !inner.search.check_path(fd, addresses) => {}
             // Its port space is TCP's, and its completions do not tell that bytes have arrived.
             None if rdma::is_iwarp(addresses.local.ip()) => {
                 inner.search.failed(addresses, Errno::NODEV);
@@ -226,6 +250,10 @@ impl State {
             (Err(Errno::AGAIN), _) | (_, Err(Errno::AGAIN)) => return Ok(()),
             (sent, received) => [sent?, received?],
         };
+        // A policy or a route may have been added while the link was being made.
+        if !inner.search.check_path(fd, promoted.addresses) {
+            return Ok(());
+        }
         let notifier = socket.notifier_for(self).ok_or(Errno::MFILE)?;
         let mut random = [0; _];
         getrandom(&mut random, GetRandomFlags::NONBLOCK)?;
