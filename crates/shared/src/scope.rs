@@ -1,5 +1,6 @@
 //! `RSRS_ONLY` and `RSRS_EXCEPT`: which connections may leave TCP.
 
+use ipnet::IpNet;
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
 
@@ -11,32 +12,11 @@ pub fn unquoted(text: &str) -> &str {
     text.trim_matches(|letter: char| letter.is_whitespace() || "\"'".contains(letter))
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Subnet {
-    address: IpAddr,
-    prefix: u32,
-}
-
-impl Subnet {
-    pub fn new(address: IpAddr, prefix: u32) -> Option<Self> {
-        match address.to_canonical() {
-            plain if plain != address && prefix >= 96 => Self::new(plain, prefix - 96),
-            _ => (prefix <= if address.is_ipv4() { 32 } else { 128 }).then_some(Self { address, prefix }),
-        }
-    }
-
-    pub fn contains(self, other: IpAddr) -> bool {
-        match (self.address, other.to_canonical()) {
-            (IpAddr::V4(own), IpAddr::V4(other)) => (own.to_bits() ^ other.to_bits()).leading_zeros() >= self.prefix,
-            (IpAddr::V6(own), IpAddr::V6(other)) => (own.to_bits() ^ other.to_bits()).leading_zeros() >= self.prefix,
-            _ => false,
-        }
-    }
-}
-
-impl std::fmt::Display for Subnet {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
-        write!(formatter, "{}/{}", self.address, self.prefix)
+/// An IPv4-mapped subnet becomes the IPv4 subnet that it stands for, as a peer's address does before it is compared.
+pub fn subnet(address: IpAddr, prefix: u8) -> Option<IpNet> {
+    match address.to_canonical() {
+        plain if plain != address && prefix >= 96 => IpNet::new(plain, prefix - 96).ok(),
+        _ => IpNet::new(address, prefix).ok(),
     }
 }
 
@@ -45,7 +25,7 @@ pub enum Rule {
     /// Of the server, so that a client's random port never decides.
     Ports(RangeInclusive<u16>),
     /// Of the peer.
-    Subnet(Subnet),
+    Subnet(IpNet),
     Program(String),
 }
 
@@ -84,7 +64,7 @@ impl std::str::FromStr for Rule {
         } else if is_made_of(".-*") || text.contains(['/', ':']) {
             let (address, prefix) = text.split_once('/').map_or((text, None), |(left, right)| (left, Some(right)));
             let subnet = address.trim_matches(['[', ']']).parse().ok().and_then(|address: IpAddr| {
-                Subnet::new(address, prefix.map_or(Ok(if address.is_ipv4() { 32 } else { 128 }), str::parse).ok()?)
+                subnet(address, prefix.map_or(Ok(if address.is_ipv4() { 32 } else { 128 }), str::parse).ok()?)
             });
             subnet.map(Self::Subnet).ok_or("an address, a subnet such as 10.0.0.0/8, or a name without its folder")
         } else {
@@ -143,7 +123,7 @@ impl Scope {
         for rule in rules {
             let matches = match rule {
                 Rule::Ports(ports) => facts.server_port.map(|port| ports.contains(&port)),
-                Rule::Subnet(subnet) => facts.peer.map(|peer| subnet.contains(peer)),
+                Rule::Subnet(subnet) => facts.peer.map(|peer| subnet.contains(&peer.to_canonical())),
                 Rule::Program(name) => Some(self.names.iter().any(|own| own.eq_ignore_ascii_case(name))),
             };
             match matches {
@@ -156,9 +136,8 @@ impl Scope {
     }
 
     #[allow(dead_code, reason = "only the tool asks")]
-    pub fn excludes_all_of(&self, subnet: Subnet) -> bool {
-        let covers = |wider: &Subnet| wider.prefix <= subnet.prefix && wider.contains(subnet.address);
-        self.except.iter().any(|rule| matches!(rule, Rule::Subnet(wider) if covers(wider)))
+    pub fn excludes_all_of(&self, subnet: IpNet) -> bool {
+        self.except.iter().any(|rule| matches!(rule, Rule::Subnet(wider) if wider.contains(&subnet)))
     }
 
     /// `None` if the answer depends on a fact that is missing.

@@ -5,8 +5,9 @@
 
 use super::report::Report;
 use crate::output::quoted;
+use ipnet::IpNet;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netlink};
-use shared::scope::{Facts, Subnet};
+use shared::scope::{self, Facts};
 use shared::settings::{Connect, Settings};
 use std::net::IpAddr;
 use sys::{Errno, Result, errno};
@@ -45,7 +46,7 @@ fn has_attribute(mut attributes: &[u8], wanted: u16) -> bool {
 /// Where a policy has outgoing TCP transformed.
 #[derive(Clone, Copy, PartialEq)]
 struct Protected {
-    subnet: Subnet,
+    subnet: IpNet,
     needs_mark: bool,
 }
 
@@ -56,7 +57,7 @@ fn protected_subnet(message: &[u8]) -> Option<Protected> {
         _ => IpAddr::from(policy.destination),
     };
     let covers_tcp = policy.direction == XFRM_POLICY_OUT && [0, libc::IPPROTO_TCP].contains(&policy.protocol.into());
-    Subnet::new(address, policy.destination_prefix.into())
+    scope::subnet(address, policy.destination_prefix)
         .filter(|_| covers_tcp && has_attribute(attributes, XFRMA_TMPL))
         .map(|subnet| Protected { subnet, needs_mark: has_attribute(attributes, XFRMA_MARK) })
 }
@@ -101,7 +102,7 @@ pub fn check(report: &mut Report, peer: Option<IpAddr>, settings: &Settings, has
     let is_excluded = |peer| settings.scope.allows(Facts { server_port: None, peer: Some(peer) }) == Some(false);
     subnets.retain(|Protected { subnet, .. }| match peer {
         _ if !settings.transports.rdma => false,
-        Some(peer) => subnet.contains(peer) && !is_excluded(peer),
+        Some(peer) => subnet.contains(&peer.to_canonical()) && !is_excluded(peer),
         None => !settings.scope.excludes_all_of(*subnet),
     });
     let is_direct = matches!(settings.connect, Some(Connect::RdmaFirst | Connect::UpstreamFork));
