@@ -11,7 +11,7 @@ use runtime::lock::Lock;
 /// Each waiting connection pins its buffers, so the bound is lower than the kernel's.
 const MAX_BACKLOG: u32 = 1024;
 
-/// A place in the backlog, held from the connect request until the accept.
+/// One slot of the listener's backlog, held from the connect request until the application accepts the connection.
 pub struct BacklogSlot {
     _counted: Arc<()>,
 }
@@ -62,7 +62,8 @@ impl AcceptQueue {
         self.arrivals.load(Ordering::Acquire)
     }
 
-    /// Like Linux, admits one more than the backlog.
+    /// Takes a slot for a connect request. `None` if the backlog is full, or the observer wants no connections. Like
+    /// Linux, it admits one more than the backlog.
     pub fn reserve(&self) -> Option<BacklogSlot> {
         let taken = Arc::strong_count(&self.places) - 1;
         (taken <= self.backlog && self.observer.is_welcoming()).then(|| BacklogSlot { _counted: self.places.clone() })

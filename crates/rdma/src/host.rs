@@ -14,9 +14,11 @@ use runtime::lock::Lock;
 use runtime::log::info;
 use sys::{Errno, Result};
 
-/// The first of a chain: the hosts of forebears that used RDMA, and then this process's. The last is current.
+/// The head of a list of `Host`s, linked by `successor`: first those inherited from ancestors that used RDMA, then this
+/// process's own. The last is the current one.
 static FIRST: OnceBox<Host> = OnceBox::new();
-/// Each costs a copy of librdmacm, and threads that differ in their credentials would make them for ever.
+/// Limits the `Host`s that changes of user create. Each loads a copy of librdmacm, and two threads with different
+/// credentials would otherwise replace each other's for ever.
 const MOST_OWN_HOSTS: usize = 4;
 
 #[derive(Default)]
@@ -27,7 +29,7 @@ pub struct Host {
     library: Lock<Option<std::result::Result<&'static Library, String>>>,
     service_thread: Lock<ServiceThread>,
     inherited: AtomicBool,
-    /// It serves only the connections that it has.
+    /// The user has changed. This host keeps its existing connections, and new ones go to its successor.
     retired: AtomicBool,
     successor: OnceBox<Host>,
 }
@@ -65,7 +67,8 @@ impl Host {
         std::iter::successors(FIRST.get(), |host| host.successor.get()).filter(|host| !host.is_inherited())
     }
 
-    /// The host for a new connection or listener.
+    /// The host for a new connection or listener. If the user has changed, the kernel refuses the current host's device
+    /// files, so this starts a new host.
     pub fn usable() -> &'static Self {
         let host = Self::current();
         let library = host.library.lock().as_ref().and_then(|library| library.as_ref().ok().copied());
@@ -91,7 +94,7 @@ impl Host {
         })
     }
 
-    /// Starts the service thread unless it is running, and keeps it running.
+    /// Starts the service thread unless it is running. It keeps running at least until the handle is dropped.
     pub fn lease(&'static self) -> Result<Lease> {
         let mut service_thread = self.service_thread.lock();
         if service_thread.finished {
@@ -100,7 +103,7 @@ impl Host {
         if let Some(lease) = service_thread.service.upgrade().and_then(Service::lease) {
             return Ok(lease);
         }
-        // The last thread has nothing left but to return.
+        // The previous service thread, if any, has decided to stop, so this join does not wait for long.
         service_thread.join();
         let (lease, thread) = service::start(&self.destinations)?;
         (service_thread.service, service_thread.thread) = (Arc::downgrade(&lease.service), Some(thread));
@@ -148,7 +151,8 @@ pub fn is_iwarp(local: IpAddr) -> bool {
     local.is_unspecified() || ask_the_manager().unwrap_or(false)
 }
 
-/// In a forked child, once the locks that were held across the fork are free again.
+/// Call it in a forked child, after the fork handlers have released their locks. It marks the parent's RDMA state as
+/// inherited, and closes the child's copies of its descriptors.
 pub fn forget_after_fork() {
     Host::own().for_each(Host::abandon);
     verbs::close_inherited();

@@ -36,7 +36,8 @@ impl Listener {
         }
     }
 
-    /// The listener of a promotion answers a request only after this. Call it on one of the program's threads.
+    /// Makes the completion channel for a waiting connect request. A promotion's listener answers only after this. Call
+    /// it on one of the program's threads; `SpareChannel` explains why.
     pub fn equip_caller(&self) -> Result<()> {
         match self.own().is_some_and(AcceptQueue::take_channel_request) {
             true => self.lease.service.equip_caller(self.token),
@@ -57,7 +58,7 @@ impl Listener {
         self.queue.expects_connection()
     }
 
-    /// Whether the connection manager has let go of it, as when its device is removed.
+    /// Whether the connection manager has dropped this listener, as it does when the device is removed.
     pub fn is_deaf(&self) -> bool {
         Arc::strong_count(&self.queue) == 1
     }
@@ -81,7 +82,7 @@ impl Drop for Listener {
         if self.inherited() {
             return std::mem::forget((self.queue.clone(), self.lease.clone()));
         }
-        // Here and not in the background, so that the port can be bound again at once.
+        // Destroy the id now and not on the service thread, so that the program can bind the port again at once.
         self.lease.service.forget_id(self.token);
         self.queue.close();
     }

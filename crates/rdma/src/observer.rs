@@ -5,10 +5,10 @@ pub trait Observer: Send + Sync {
     /// the thread that did the work, after the state was recorded and with no lock of this module held.
     fn changed(&self);
 
-    /// The connection manager has ended the connection. It is called like `changed`.
+    /// The peer has disconnected, or the connection was released. It is called under the same rules as `changed`.
     fn lost(&self) {}
 
-    /// Whether a listener's connect requests will be accepted by anybody.
+    /// Asked for each connect request to a listener. If it returns false, the request is rejected.
     fn is_welcoming(&self) -> bool {
         true
     }

@@ -1,4 +1,4 @@
-//! What a socket asks for, and what it gets.
+//! The options that a socket asks for, and the queue and buffer sizes that result from them.
 
 use std::net::SocketAddr;
 use std::ops::RangeInclusive;
@@ -17,18 +17,18 @@ const DEFAULT_INLINE: u32 = 64;
 const SEND_BUFFER: RangeInclusive<u32> = 4096..=1 << 28;
 const RECEIVE_BUFFER: RangeInclusive<u32> = 2..=1 << 28;
 const QUEUE: RangeInclusive<u32> = 16..=65_534;
-/// From the size of an advertisement.
+/// The lower bound is the size of a buffer advertisement, so that one can always be sent inline.
 const INLINE: RangeInclusive<u32> = 16..=65_534;
 
 /// When to send keepalives.
 #[derive(Clone, Copy, Debug)]
 pub struct Probing {
     pub period: Duration,
-    /// How long an answer may take. An adapter gives up by itself, but Soft-RoCE retries for ever.
+    /// How long a keepalive may stay unanswered. An adapter times out by itself, but Soft-RoCE retries for ever.
     pub patience: Duration,
 }
 
-/// Sizes are in bytes or entries, as they are to be used. `None` is the default.
+/// Sizes are in bytes or entries, with no further scaling. `None` selects the default.
 #[derive(Clone, Debug, Default)]
 pub struct Options {
     pub send_buffer: Option<u32>,
@@ -67,7 +67,7 @@ pub struct Sizes {
 }
 
 impl Options {
-    /// The values that a connection would ask a device for.
+    /// A copy in which each size is set: to its default if it was `None`, and within the valid range.
     pub fn or_defaults(&self) -> Self {
         self.with_sizes(self.sizes(u32::MAX))
     }

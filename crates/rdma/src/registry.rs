@@ -1,4 +1,4 @@
-//! What keeps a service thread running: its connections, and leases.
+//! What keeps a service thread running: its connections, and the `ServiceHandle`s that other threads hold.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -28,7 +28,7 @@ impl Contents {
 }
 
 impl Registry {
-    /// It starts with one lease.
+    /// The count of handles starts at one, for the handle that `service::start` returns.
     pub fn new(scheduler: Scheduler) -> Self {
         Self { scheduler: Arc::new(scheduler), contents: Lock::new(Contents { leases: 1, ..Contents::default() }) }
     }
@@ -38,7 +38,7 @@ impl Registry {
         self.contents.lock().takes_work()
     }
 
-    /// Returns false, and counts nothing, unless the thread still takes work.
+    /// Counts one more handle. Returns false, and counts nothing, if the thread has stopped or is about to.
     pub fn add_lease(&self) -> bool {
         let mut contents = self.contents.lock();
         contents.leases += usize::from(contents.takes_work());
@@ -54,7 +54,7 @@ impl Registry {
         }
     }
 
-    /// Keeps the connection until a visit releases it.
+    /// Hands the connection to the service thread, which keeps it until it has ended.
     pub fn adopt(&self, connection: &Arc<RdmaConnection>) -> Result<()> {
         let mut contents = self.contents.lock();
         if !contents.takes_work() {
@@ -84,7 +84,7 @@ impl Registry {
         contents.has_stopped
     }
 
-    /// Closes every connection. The thread stops when they are finished, whatever leases remain.
+    /// Closes every connection, for `exit`. The thread stops when they are finished, even if handles remain.
     pub fn begin_exit(&self) {
         self.scheduler.note_exiting_thread();
         let mut contents = self.contents.lock();
@@ -93,7 +93,7 @@ impl Registry {
         drop(contents);
         for connection in connections {
             connection.close(false);
-            // One that was closed before has a shorter deadline now.
+            // Also for a connection that was already closed: the service thread must shorten its linger time.
             self.scheduler.request_visit(connection.token);
         }
         self.scheduler.wake();

@@ -10,7 +10,8 @@ use crate::verbs::Uninherited;
 use runtime::lock::Lock;
 use sys::Result;
 
-/// Names a connection or a listener in events. None is reused, so a late event finds nothing.
+/// Identifies a connection or a listener in events. Tokens are never reused, so a late event cannot reach the wrong
+/// one.
 pub type Token = usize;
 
 /// The token of the scheduler's eventfd.
@@ -43,14 +44,14 @@ impl Scheduler {
     pub fn request_visit(&self, token: Token) {
         let mut requests = self.requests.lock();
         requests.push(token);
-        // A longer list means that a wake-up is on its way already.
+        // Only the first request writes the eventfd. The service thread takes the whole list when it wakes.
         if requests.len() == 1 {
             drop(requests);
             self.wake();
         }
     }
 
-    /// Moves the tokens of the requested visits to `due`.
+    /// Moves the tokens that were passed to `request_service` into `due`.
     pub fn take_requests(&self, due: &mut Vec<Token>) {
         due.append(&mut self.requests.lock());
     }

@@ -33,7 +33,7 @@ impl Stream {
         let (host, remote) = (Host::usable(), cm::unmapped(peer));
         let source = cm::source_for(remote, local);
         let limit = host.destinations.lock().time_limit(remote, clock::now())?;
-        // Nobody waits for the link of a promotion, so it can be patient with any host.
+        // The program keeps using TCP while a promotion dials, so even an unknown host gets the long timeout.
         let limit = if options.tie.is_some() { cm::KNOWN_HOST_LIMIT } else { limit };
         let library = host.library()?;
         let lease = host.lease()?;
@@ -46,7 +46,8 @@ impl Stream {
         Ok(Self::new(connection, host, &lease))
     }
 
-    /// In a forked child the connection is the parent's, and its lock may be held by a thread that is gone.
+    /// The connection, or `None` in a forked child. There it belongs to the parent, and a thread that does not exist in
+    /// the child may hold its lock.
     fn own(&self) -> Option<&RdmaConnection> {
         (!self.inherited()).then_some(&self.connection)
     }
@@ -69,7 +70,8 @@ impl Stream {
         self.own().map_or(Status::Connected, RdmaConnection::status)
     }
 
-    /// The bytes that it takes leave without any further call. A small write is taken whole or not at all.
+    /// Accepted bytes are sent even if the application makes no further call. A small write is accepted whole or not at
+    /// all.
     pub fn send(&self, source: &mut Source) -> Result<usize> {
         self.own().ok_or(Errno::OPNOTSUPP)?.send(source)
     }
@@ -79,7 +81,7 @@ impl Stream {
         self.own().ok_or(Errno::OPNOTSUPP)?.receive(sink, peek)
     }
 
-    /// With an `offset`, the peer may write the buffer there until `unmap` or the close.
+    /// `riomap`. With an `offset`, the peer may write to the buffer at that offset, until `unmap` or the close.
     pub fn map(&self, loan: Loan, offset: Option<u64>) -> Result<()> {
         let connection = self.own().ok_or(Errno::OPNOTSUPP)?;
         match connection.map(loan, offset) {
@@ -92,7 +94,7 @@ impl Stream {
         self.own().ok_or(Errno::OPNOTSUPP)?.unmap(address, length)
     }
 
-    /// Writes into the peer's mappings. `Ok(0)` means that none contains `offset`.
+    /// `riowrite`: writes into the buffers that the peer has mapped. `Ok(0)` means that none contains `offset`.
     pub fn place(&self, source: &mut Source, offset: u64) -> Result<usize> {
         self.own().ok_or(Errno::OPNOTSUPP)?.place(source, offset)
     }
@@ -145,7 +147,7 @@ impl Stream {
         Options { route: self.connection.route.get().copied().or(options.route), ..*options }
     }
 
-    /// A peer whose device leaves a keepalive unanswered ends the stream with ETIMEDOUT.
+    /// Turns keepalives on or off. If the peer's device leaves one unanswered, the stream ends with ETIMEDOUT.
     pub fn set_keepalive(&self, probing: Option<Probing>) -> Result<()> {
         self.own().ok_or(Errno::OPNOTSUPP).map(|connection| connection.set_keepalive(probing))
     }
@@ -166,7 +168,8 @@ impl Stream {
         self.own().map(RdmaConnection::copy_undelivered).unwrap_or_default()
     }
 
-    /// Makes the count of undelivered bytes reach zero once they have arrived.
+    /// Requests a completion for unsignalled sends. Without one they would count as undelivered although they have
+    /// arrived.
     pub fn confirm_delivery(&self) {
         self.own().inspect(|connection| connection.confirm_delivery());
     }

@@ -115,7 +115,7 @@ impl SpinPolicy {
         self.waits_to_skip = (1 << self.failures.saturating_sub(FREE_FAILURES)) - 1;
     }
 
-    /// Records a wait that was not spun for.
+    /// Records a wait that went without a spin, which brings the next spin one wait closer.
     pub fn abstained(&mut self) {
         self.waits_to_skip = self.waits_to_skip.saturating_sub(1);
     }
@@ -144,7 +144,7 @@ pub fn fall_behind(start: Ticks) -> Ticks {
 /// One wait's spin.
 pub struct Spin {
     budget: Duration,
-    /// Set after the first round, because most spins end sooner than a reading of the clock would pay off.
+    /// Set only after the first round. Most spins end within it, and so never pay for reading the clock.
     start: Option<Instant>,
     spent: Duration,
     rounds: u32,

@@ -146,7 +146,7 @@ impl<T> Handle<T> {
         self.cell().handles.load(Acquire)
     }
 
-    /// Takes a lock inside the object, and keeps both until the result is dropped.
+    /// Takes a lock inside the object. The result holds the lock, and keeps the object alive, until it is dropped.
     pub fn hold<U: 'static>(&self, lock: fn(&T) -> Option<&Lock<U>>) -> Box<dyn Any> {
         // SAFETY: the handle beside the guard keeps the value alive, and is dropped after it.
         let value: &'static T = unsafe { &*ptr::from_ref::<T>(self) };

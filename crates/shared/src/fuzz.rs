@@ -24,8 +24,8 @@ const WORDS: &[&str] = &[
     "\n",
 ];
 
-/// A value is taken whatever its case and spaces, or else reported once and replaced: by the strictest value
-/// if the setting restricts, and otherwise by the default.
+/// A valid value is accepted in any letter case and with surrounding spaces. A bad one is reported once, and replaced
+/// by the strictest value if the setting restricts, and otherwise by the default.
 pub fn settings(input: &mut Unstructured) -> Result<()> {
     let name = format!("RSRS_{}", input.choose(NAMES)?);
     let value = String::from_utf8_lossy(&text(input, WORDS)?).into_owned();
@@ -48,8 +48,8 @@ const RULE_WORDS: &[&str] = &[
     "80", "65535", "65536", "-", ",", " ", "10.0.0.0", "::", "::ffff:", "[", "]", "/", "8", "96", "128", "redis", "*",
 ];
 
-/// A sound list excludes exactly what it would include, and one with a bad rule excludes everything. An answer
-/// holds once more facts are known.
+/// A valid list excludes as `RSRS_EXCEPT` exactly what it includes as `RSRS_ONLY`, and one with a bad rule excludes
+/// everything. An answer given on partial facts does not change when more become known.
 pub fn rules(input: &mut Unstructured) -> Result<()> {
     let list = String::from_utf8_lossy(&text(input, RULE_WORDS)?).into_owned();
     let facts = Facts { server_port: Some(input.arbitrary()?), peer: Some(input.arbitrary()?) };
@@ -70,7 +70,7 @@ pub fn rules(input: &mut Unstructured) -> Result<()> {
     Ok(())
 }
 
-/// Known words, and any bytes between them.
+/// Generates text that mixes the parser's keywords with arbitrary bytes.
 pub(crate) fn text(input: &mut Unstructured, words: &[&str]) -> Result<Vec<u8>> {
     let mut text = Vec::new();
     for _ in 0..input.int_in_range(0..=24)? {

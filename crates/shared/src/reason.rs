@@ -19,7 +19,7 @@ macro_rules! reasons {
                 }
             }
 
-            /// Stands for the code in shared memory, and is the same in every release.
+            /// The number that represents this reason in the statistics segment. It is the same in every release.
             pub const fn number(self) -> u16 {
                 match self {
                     $(Self::$name => const { (fnv1a($code.as_bytes()) >> 16) as u16 },)*

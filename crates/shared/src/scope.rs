@@ -4,7 +4,7 @@ use ipnet::IpNet;
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
 
-/// Ends the complaint about a slip in a setting that restricts.
+/// Appended to the warning about a bad value in a setting that restricts.
 pub const STAYS_ON_TCP: &str = "every connection stays on TCP";
 
 /// Drops surrounding spaces, and the quotes that some environment files, such as Docker's, leave in a value.
@@ -22,15 +22,15 @@ pub fn subnet(address: IpAddr, prefix: u8) -> Option<IpNet> {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Rule {
-    /// Of the server, so that a client's random port never decides.
+    /// A range of the server's port. The client's port is random, so rules never match on it.
     Ports(RangeInclusive<u16>),
-    /// Of the peer.
+    /// A subnet that contains the peer's address.
     Subnet(IpNet),
     Program(String),
 }
 
-/// Any word could be a program's name, so a mistyped port or address would pass for one and silently match
-/// nothing. This refuses the words that are far more likely to be such a slip.
+/// Any word could be a program's name, so a mistyped port or address would pass for one and silently match nothing.
+/// This refuses the words that are far more likely to be such a typing error.
 fn program_name(text: &str) -> Result<String, &'static str> {
     const DOMAINS: [&str; 9] = ["com", "net", "org", "io", "local", "localdomain", "internal", "lan", "example"];
     let lower = text.to_ascii_lowercase();
@@ -89,8 +89,8 @@ pub struct Scope {
 }
 
 impl Scope {
-    /// A slip never accelerates more than was meant. A bad rule of `RSRS_ONLY` matches nothing. One of
-    /// `RSRS_EXCEPT` could have been meant for any connection, so it leaves all of them out.
+    /// A bad rule never accelerates more than the user meant. In `RSRS_ONLY` it matches nothing. In `RSRS_EXCEPT` it
+    /// could have been meant for any connection, so it leaves all of them on TCP.
     pub fn parse(
         variable: impl Fn(&str) -> Option<String>,
         own_names: impl FnOnce() -> Vec<String>,

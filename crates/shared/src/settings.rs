@@ -41,7 +41,7 @@ pub struct Transports {
 #[derive(Debug, PartialEq)]
 pub struct Settings {
     pub transports: Transports,
-    /// Without a value, the call that made the socket decides.
+    /// If it is `None`, the mode depends on which call created the socket.
     pub connect: Option<Connect>,
     pub promote_after: Option<u64>,
     pub spin: Option<Duration>,
@@ -59,7 +59,7 @@ fn one_of<T: Copy>(text: &str, choices: &[(&str, T)]) -> Option<T> {
 const OFF: [&str; 5] = ["off", "none", "no", "0", "false"];
 const ON: [&str; 4] = ["on", "yes", "1", "true"];
 const DEFAULT_APPLIES: &str = "the default applies";
-/// Names that people type for a setting that restricts, each with the right one.
+/// Likely misspellings of the variables that restrict, each with the correct name.
 const MISSPELT: [(&str, &str); 2] = [("RSRS_TRANSPORT", "RSRS_TRANSPORTS"), ("RSRS_EXCLUDE", "RSRS_EXCEPT")];
 
 impl Transports {

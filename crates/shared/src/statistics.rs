@@ -42,7 +42,7 @@ pub struct Detail {
     /// Written by the RDMA paths, which do not hold the socket's lock. `RDMA` here overrules `path`.
     pub link: AtomicU16,
     pub has_addresses: AtomicU16,
-    /// Local and peer.
+    /// The local port and the peer's port.
     pub ports: [AtomicU16; 2],
     /// Local and peer, as the high and low halves of IPv6 or IPv4-mapped addresses.
     pub addresses: [[AtomicU64; 2]; 2],

@@ -237,7 +237,7 @@ impl Lane {
         prefetch(&ring.shared.control, false);
     }
 
-    /// Changes whenever `has_unread` has noticed a record.
+    /// A count that changes whenever `has_unread` notices a new record.
     pub fn arrivals(&self) -> u32 {
         self.reader.tail()
     }

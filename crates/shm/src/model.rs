@@ -133,7 +133,7 @@ impl Receiver {
         self.open();
     }
 
-    /// What a peek has shown must be there to read, even if the ring closes next.
+    /// Bytes that a peek has shown must still be readable, even if the ring is closed right afterwards.
     fn peek_then_close(&mut self) {
         let mut bytes = [0; STREAM.len() + 1];
         let mut sink = Sink::from_slice(&mut bytes);

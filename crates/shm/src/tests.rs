@@ -122,7 +122,7 @@ fn a_drained_bulk_area_rewinds() {
 #[test]
 fn bulk_positions_wrap_at_32_bits() {
     let mut pipe = Pipe::open();
-    // Each rewind counts as a whole lap.
+    // When the writer restarts at offset zero, its position advances to the start of the next lap.
     for _ in 0..(1 << 32) / BULK - 2 {
         pipe.write(8192).unwrap();
         pipe.read(8192);

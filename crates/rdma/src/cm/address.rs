@@ -9,7 +9,7 @@ pub fn unmapped(address: SocketAddr) -> SocketAddr {
     }
 }
 
-/// `address` as a socket of the family of `model` reports it.
+/// Maps an IPv4 `address` to IPv6 if `model` is an IPv6 address, as `getpeername` on such a socket would.
 pub fn in_family_of(model: SocketAddr, address: SocketAddr) -> SocketAddr {
     match address {
         SocketAddr::V4(v4) if model.is_ipv6() => (v4.ip().to_ipv6_mapped(), v4.port()).into(),
@@ -21,7 +21,8 @@ pub fn wildcard_in_family_of(model: SocketAddr, port: u16) -> SocketAddr {
     if model.is_ipv4() { (Ipv4Addr::UNSPECIFIED, port).into() } else { (Ipv6Addr::UNSPECIFIED, port).into() }
 }
 
-/// What to bind before connecting to the unmapped `remote`, if anything.
+/// The local address to bind before connecting to `remote`, which must not be IPv4-mapped. `None` if the socket has
+/// asked for neither an address nor a port.
 pub fn source_for(remote: SocketAddr, local: Option<SocketAddr>) -> Option<SocketAddr> {
     match unmapped(local?) {
         local if !local.ip().is_unspecified() => Some(local),

@@ -6,12 +6,13 @@ use std::time::{Duration, Instant};
 
 use sys::{Errno, Result};
 
-/// A host without RDMA never answers, and the fallback to TCP waits this long.
+/// The connect timeout for a new host. One without RDMA never answers, so the fallback to TCP waits this long.
 const UNKNOWN_HOST_LIMIT: Duration = Duration::from_secs(2);
-/// A host that has answered before is more likely busy than deaf.
+/// The connect timeout for a host that has answered before. It has RDMA, so a late answer probably means that it is
+/// busy.
 pub const KNOWN_HOST_LIMIT: Duration = Duration::from_secs(20);
 const REMEMBER_UNREACHABLE: Duration = Duration::from_secs(30);
-/// A refusal is cheap to get again, and the listener may be about to start.
+/// Short, because a refused connect costs little to repeat, and the peer may be about to call `listen`.
 const REMEMBER_REFUSAL: Duration = Duration::from_millis(20);
 const MAX_HOSTS: usize = 256;
 
@@ -22,12 +23,12 @@ enum Verdict {
     Unreachable { error: Errno, until: Instant },
 }
 
-/// The latest verdict on each host, oldest first.
+/// The result of the latest connect to each host, oldest first.
 #[derive(Default)]
 pub struct Destinations(VecDeque<(IpAddr, Verdict)>);
 
 impl Destinations {
-    /// How long a connect may take, or the error that the last one just had.
+    /// The timeout for a connect to `remote`. If a recent connect to it has failed, returns that error instead.
     pub fn time_limit(&self, remote: SocketAddr, now: Instant) -> Result<Duration> {
         match self.0.iter().find(|(host, _)| *host == remote.ip()).map(|&(_, verdict)| verdict) {
             Some(Verdict::Unreachable { error, until }) if now < until => Err(error),
@@ -54,7 +55,8 @@ impl Destinations {
         }
     }
 
-    /// For a process that has begun to listen, and may be its own destination.
+    /// Called when this process starts to listen. It may connect to itself next, and an earlier refusal must not make
+    /// that connect fail.
     pub fn forget_refusals(&mut self) {
         for (_, verdict) in &mut self.0 {
             if matches!(verdict, Verdict::Refused { .. }) {

@@ -24,7 +24,7 @@ pub enum Outcome {
         transport: Box<Transport>,
         addresses: (SocketAddr, SocketAddr),
         listener: Option<(Arc<AcceptQueue>, BacklogSlot)>,
-        /// The peer's disconnect overtook the end of the handshake.
+        /// The peer's disconnect event arrived before the "established" event, so the connection has already ended.
         lost: bool,
     },
     Failed(Arc<RdmaConnection>, Errno),

@@ -8,10 +8,10 @@ use crate::scheduler::Token;
 use crate::verbs::{EventChannel, Id};
 use sys::{Result, kernel};
 
-/// The kernel draws ports at random, and every second one suits.
+/// How many binds `new_dialler` tries. The kernel picks each port at random, so half have the right parity.
 const MOST_PORT_DRAWS: usize = 32;
 
-/// It has the parity of the ports that `connect` gets on this host.
+/// The start of `ip_local_port_range`. Linux gives TCP's `connect` ports of the same parity as this one.
 fn first_ephemeral_port() -> Option<u16> {
     let range = kernel::read_file("/proc/sys/net/ipv4/ip_local_port_range").ok()?;
     str::from_utf8(&range).ok()?.split_whitespace().next()?.parse().ok()
@@ -27,8 +27,9 @@ pub fn new_id(channel: &Arc<EventChannel>, token: Token, options: &Options) -> R
     Ok(id)
 }
 
-/// The end that made a TCP connection listens for its link on the same port number, which a dialler on that
-/// host must not hold. Linux gives `connect` ports of one parity, so diallers take the other.
+/// Makes the id with which a promotion dials its link, bound to a port whose parity TCP's `connect` avoids. A TCP
+/// client on this host listens for its own link on the RDMA port with the number of its TCP port, and could not if we
+/// held that port.
 pub fn new_dialler(
     channel: &Arc<EventChannel>,
     token: Token,

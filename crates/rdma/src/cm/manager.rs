@@ -24,17 +24,18 @@ use runtime::lock::Lock;
 use runtime::log::{debug, info};
 use sys::{Errno, Result, clock};
 
-/// Requests that the kernel holds until we look. The listener's own backlog is applied after that.
+/// How many connect requests the kernel queues until the service thread reads them. `AcceptQueue` then applies the
+/// application's backlog.
 const KERNEL_BACKLOG: u16 = 1024;
 struct ManagedListener {
     _id: Id,
     address: SocketAddr,
     queue: Arc<AcceptQueue>,
-    /// Waits for its channel. The kernel rejects it if it is dropped.
+    /// A promotion's request that waits for `create_request_channel`. Dropping it makes the kernel reject it.
     caller: Option<Caller>,
 }
 
-/// A connect request that has been checked and has its place in the backlog.
+/// A connect request that has been checked and holds a backlog slot, but has not been answered yet.
 struct Caller {
     id: Arc<Id>,
     token: Token,
@@ -52,7 +53,7 @@ pub struct Manager {
     channel: Arc<EventChannel>,
     pub pool: Pool,
     listeners: BTreeMap<Token, ManagedListener>,
-    /// Callers that have got their channel.
+    /// Requests that now have their completion channel. `handle_event` answers them.
     equipped: VecDeque<Caller>,
     connections: BTreeMap<Token, ManagedConnection>,
 }
@@ -63,9 +64,10 @@ impl Manager {
         registry: &Arc<Registry>,
         destinations: &'static Lock<Destinations>,
     ) -> Result<Self> {
-        // Opening the devices here keeps the service thread from taking low descriptor numbers for them.
+        // Open the devices here, on the program's thread. If the service thread opened them later, it could take the
+        // lowest free descriptor number just when the program counts on getting it.
         if library.refresh_devices().unwrap_or(0) == 0 {
-            // No event tells of a removal that began while there was no manager.
+            // A device that was removed while no manager existed sent us no event, so check for that here.
             library.let_go_of_vanished_devices();
             info!("rdma: not available: no device can be opened");
             return Err(Errno::NODEV);
@@ -107,7 +109,8 @@ impl Manager {
             Some(source) => new_dialler(&self.channel, connection.token, &options, source, remote)?,
             None => new_id(&self.channel, connection.token, &options)?,
         });
-        // Only a dialler is on its device by now.
+        // Only the id of a promotion's dialler is bound to a device by now. Its completion channel can therefore be
+        // made here, on the program's thread. See `SpareChannel` for why that matters.
         let channel = id.has_device().then(|| new_channel(&id)).transpose()?;
         id.resolve_address(source, remote, limit)?;
         self.registry.adopt(connection)?;
@@ -135,7 +138,8 @@ impl Manager {
         }
     }
 
-    /// Call it when an id on a removed device has been forgotten.
+    /// Closes the files of removed devices. Call it after destroying an id on such a device: the removal waits for
+    /// those files.
     pub fn release_removed_devices(&self) {
         if self.library.refresh_devices() == Err(Errno::NODEV) && self.pool.holds_no_device() {
             self.library.let_go_of_all_devices();
@@ -179,12 +183,13 @@ impl Manager {
         let (local, peer) = addresses(id, *address)?;
         let options = queue.options();
         let hello = decode(private_data, &options, peer)?;
-        // The kernel does not tell when a caller that we have not answered gives up.
+        // A new request replaces the unanswered one. Its sender may have given up, which the kernel does not report.
         *waiting = None;
         let place = queue.reserve().ok_or(Errno::NOBUFS)?;
         let info = ConnectionInfo { local, peer, options };
         let caller = Caller { id: id.clone(), token, info, hello, queue: queue.clone(), place, channel: None };
-        // A direct listener completes connections whatever its program does. A promotion needs calls anyway.
+        // A direct listener must complete connections even while its program makes no calls, so it answers at once. A
+        // promotion advances only in the program's calls anyway, so it lets one of those make the channel.
         if caller.info.options.tie.is_none() {
             return self.answer(caller);
         }
@@ -193,7 +198,8 @@ impl Manager {
         Ok(())
     }
 
-    /// Makes the channel that the listener's caller waits for. The service thread must then look for events.
+    /// Makes the completion channel for the listener's pending request, on the calling thread. The caller must then
+    /// wake the service thread, whose `handle_event` answers the request.
     pub fn equip_caller(&mut self, listener: Token) -> Result<()> {
         if let Some(caller) = self.listeners.get_mut(&listener).and_then(|listening| listening.caller.take()) {
             self.equipped.push_back(Caller { channel: Some(new_channel(&caller.id)?), ..caller });

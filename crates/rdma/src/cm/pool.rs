@@ -16,7 +16,7 @@ const MAX_IDLE_BYTES: usize = 16 << 20;
 
 struct Device {
     token: Token,
-    /// Gets the removal event when no connection is there to get it.
+    /// An id that exists only to receive the device's removal event, since there may be no connection to receive it.
     sentinel: Arc<Id>,
     max_queue: u32,
 }
@@ -34,7 +34,7 @@ pub struct Taken {
 }
 
 pub struct Pool {
-    /// Gives the tokens of the sentinels.
+    /// Supplies a token for each device's `removal_watch`.
     scheduler: Arc<Scheduler>,
     devices: Vec<Device>,
     /// Oldest first.
@@ -47,7 +47,8 @@ impl Pool {
         Self { scheduler, devices: Vec::new(), idle: VecDeque::new(), taken_bytes: 0 }
     }
 
-    /// `None` if the device's removal cannot be watched, so that nothing may be kept on it.
+    /// The entry for the device that `id` is bound to, made on first use. `None` if we cannot watch for the device's
+    /// removal. Its memory is then not pooled, because idle memory would hold up the removal.
     fn device(&mut self, id: &Id) -> Option<&Device> {
         if !self.devices.iter().any(|device| device.sentinel.shares_device(id)) {
             let token = self.scheduler.new_token();
@@ -58,12 +59,12 @@ impl Pool {
         self.devices.iter().find(|device| device.sentinel.shares_device(id))
     }
 
-    /// Of the device that `id` is bound to, which the pool serves from now on.
+    /// The deepest queue that the device of `id` allows. This also enters the device into the pool.
     pub fn max_queue(&mut self, id: &Id) -> Result<u32> {
         self.device(id).map_or_else(|| id.max_queue(), |device| Ok(device.max_queue))
     }
 
-    /// Zeroed memory that no other queue pair reaches.
+    /// Returns zeroed registered memory that no other queue pair can reach: an idle block of this size, or a new one.
     pub fn take(&mut self, id: &Arc<Id>, extent: Extent) -> Result<Taken> {
         let known = self.devices.iter().find(|device| device.sentinel.shares_device(id));
         let (device, owner) = (known.map(|device| device.token), known.map_or(id, |device| &device.sentinel).clone());
@@ -88,7 +89,8 @@ impl Pool {
         }
     }
 
-    /// Idle memory never takes the process beyond half of `RLIMIT_MEMLOCK`. The program may use verbs itself.
+    /// Frees the oldest idle blocks, until the rest fit into half of `RLIMIT_MEMLOCK` beside the memory in use and
+    /// `wanted` more bytes. The other half is left to the program, which may use verbs itself.
     fn make_room(&mut self, wanted: usize) {
         let half = getrlimit(Resource::Memlock).current.map_or(usize::MAX, |limit| (limit / 2) as usize);
         let allowed = half.saturating_sub(self.taken_bytes + wanted).min(MAX_IDLE_BYTES);
@@ -103,13 +105,13 @@ impl Pool {
         !std::mem::take(&mut self.idle).is_empty()
     }
 
-    /// Frees what nobody has asked for. Returns when to call again.
+    /// Frees the blocks that have been idle for `KEEP`. Returns when the next one expires.
     pub fn expire(&mut self, now: Instant) -> Option<Instant> {
         self.idle.retain(|idle| idle.until > now);
         self.idle.front().map(|idle| idle.until)
     }
 
-    /// Lets go of the device whose sentinel has this token, if there is one.
+    /// Drops the device whose `removal_watch` has this token, if there is one, and frees its idle blocks.
     pub fn remove_device(&mut self, token: Token) {
         self.idle.retain(|idle| idle.device != token);
         self.devices.retain(|device| device.token != token);

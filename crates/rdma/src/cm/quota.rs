@@ -1,27 +1,27 @@
-//! Bounds the dials to a host that has never accepted one, however many connections it makes.
+//! Limits how often promotion dials a host that has never accepted a link, however many TCP connections it has.
 
 use std::collections::VecDeque;
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 const BURST: u32 = 16;
-/// A program with the library may start there later, so a spent dial comes back.
+/// One more dial is allowed after each such period, because a program with the library may start there later.
 const RENEWAL: Duration = Duration::from_secs(2);
 const MOST_HOSTS: usize = 1024;
 
 #[derive(Clone, Copy)]
 enum Quota {
-    /// It is whole again at this time.
+    /// The time at which the host has all `BURST` dials available again.
     Renewed(Instant),
     Unlimited,
 }
 
-/// The host that was dialled last comes last.
+/// The quota of each host, with the most recently dialled one last.
 #[derive(Default)]
 pub struct Quotas(VecDeque<(IpAddr, Quota)>);
 
 impl Quotas {
-    /// Whether `host` may be dialled now.
+    /// Uses up one dial to `host`. Returns false if none is left.
     pub fn take(&mut self, host: IpAddr, now: Instant) -> bool {
         let renewed = match self.0.iter().rfind(|(known, _)| *known == host) {
             Some((_, Quota::Unlimited)) => return true,
@@ -35,7 +35,8 @@ impl Quotas {
         is_allowed
     }
 
-    /// The host has accepted a dial. Its programs without the library must not use up the others' turns.
+    /// Removes the limit for a host that has accepted a dial. Otherwise failed dials to its programs without the
+    /// library would use up the quota that those with the library need.
     pub fn lift(&mut self, host: IpAddr) {
         self.record(host, Quota::Unlimited);
     }

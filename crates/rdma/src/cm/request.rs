@@ -14,7 +14,8 @@ const STACK: usize = 128 * 1024;
 pub struct ConnectRequest(Arc<Lock<Option<Endpoint>>>);
 
 impl ConnectRequest {
-    /// Call it on the service thread, whose mask keeps signals from a thread that it starts.
+    /// Sends the request. Call it on the service thread: on iWARP this starts another thread, which must inherit a mask
+    /// that blocks all signals.
     pub fn send(
         id: &Arc<Id>,
         endpoint: Endpoint,
@@ -25,8 +26,9 @@ impl ConnectRequest {
         if !id.is_iwarp() {
             return id.connect(&private_data).map(|()| Self(endpoint));
         }
-        // Soft-iWARP makes its TCP connection inside the call, which a silent host draws out for minutes. Destroying
-        // the queue pair would wait for the call too, so after a deadline that is left to this thread.
+        // Soft-iWARP makes its TCP connection inside `rdma_connect`, which blocks for minutes if the host is silent, so
+        // the call gets a thread. Destroying the queue pair would block as long. The thread therefore keeps a reference
+        // to the endpoint, and is the one to destroy it if the connect has timed out meanwhile.
         let (id, kept, connection) = (id.clone(), endpoint.clone(), Arc::downgrade(connection));
         let connect = move || {
             if let (Err(error), Some(connection)) = (id.connect(&private_data), connection.upgrade()) {

@@ -14,7 +14,8 @@ pub fn new_channel(id: &Arc<Id>) -> Result<SpareChannel> {
     SpareChannel::new(id).inspect_err(|error| info!("rdma: cannot make a completion channel: {error}"))
 }
 
-/// Whatever the device's error, it means a lack of resources here and says nothing about the peer.
+/// Makes the queue pair and its memory. Any error of the device becomes ENOMEM: it is a local shortage, and
+/// `Destinations` must not record it against the peer.
 pub fn new_endpoint(
     id: &Arc<Id>,
     channel: Option<SpareChannel>,

@@ -1,4 +1,5 @@
-//! What the service thread does for a connection: it finishes what the application leaves behind.
+//! What the service thread does for a connection: it times out the connect, sends keepalives, posts bytes that the
+//! application has left unsent, and finishes the close.
 
 use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
@@ -10,11 +11,12 @@ use crate::transport::{Batching, Transport};
 use runtime::log::warn;
 use sys::{Errno, Result, clock};
 
-/// How long a closed connection waits for a peer that takes nothing, as TCP's orphans do.
+/// How long a closed connection waits for a peer that reads nothing before it gives up, like an orphaned TCP socket.
 const LINGER: Duration = Duration::from_secs(60);
-/// The same while the process waits to exit.
+/// Replaces `LINGER` while the process is waiting to exit.
 const LINGER_AT_EXIT: Duration = Duration::from_secs(10);
-/// TCP has all the bytes of a promoted connection by then, so only a courtesy is at stake.
+/// Replaces `LINGER` for a promotion's link. TCP already has all the bytes, so giving up loses only the disconnect
+/// message.
 const LINGER_OF_A_LINK: Duration = Duration::from_millis(500);
 /// How long a closed connection waits for an iWARP client's first message.
 const SILENCE_LIMIT: Duration = Duration::from_secs(1);
@@ -22,7 +24,7 @@ const SILENCE_LIMIT: Duration = Duration::from_secs(1);
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Care {
     None,
-    /// There was a backlog. The service thread checks that the application is still working on it.
+    /// A call of the application's left a backlog. The service thread checks on a timer that such calls keep coming.
     Standby,
     /// The application stopped calling, so the service thread waits on the completion channel.
     Watching,
@@ -34,13 +36,13 @@ pub(super) struct Closing {
     last_progress: Instant,
 }
 
-/// When a connection needs its next visit, apart from those that it requests.
+/// When the service thread must call `serve` again, unless the connection requests that sooner.
 pub enum Next {
     Never,
-    /// Shortly: its application is pumping it, and may stop without notice.
+    /// After a few milliseconds. The application is posting its own backlog, but may stop calling without notice.
     Standby,
     At(Instant),
-    /// It is over, with this error if it was still connecting.
+    /// Never: the service thread must release the connection. A connect that is still under way fails with this error.
     Release(Errno),
 }
 
@@ -72,7 +74,8 @@ impl LockedState {
         self.keepalive.take_if(|keepalive| !keepalive.send_if_due(&mut self.state));
     }
 
-    /// `watch` asks for a visit when a descriptor turns readable.
+    /// Does the background work that is due. `watch` makes the service thread call this again when the given descriptor
+    /// turns readable.
     pub fn visit(
         &mut self,
         info: &ConnectionInfo,
@@ -125,7 +128,8 @@ impl LockedState {
         if transport.is_finished() {
             return Next::Release(Errno::CONNABORTED);
         }
-        // Only our own bytes count: a peer must not keep the connection alive by sending.
+        // Only delivery of our own bytes counts as progress. Otherwise a peer could keep a closed connection alive for
+        // ever by sending.
         let (now, undelivered) = (clock::now(), transport.undelivered());
         if std::mem::replace(&mut closing.undelivered, undelivered) > undelivered {
             closing.last_progress = now;
@@ -154,7 +158,7 @@ impl LockedState {
             self.care = Care::None;
             return Next::Never;
         }
-        // If the kernel has no memory for the watch, looking again is all that is left.
+        // If `epoll_ctl` fails for lack of memory, poll the connection on a timer instead.
         if self.watch(watch).is_ok() { Next::Never } else { Next::Standby }
     }
 }

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use crate::Options;
 
-/// What a connection can tell about itself, even in a forked child.
+/// These need no lock and no device, so a forked child can still answer `getsockname` and `getsockopt`.
 #[derive(Clone)]
 pub struct ConnectionInfo {
     pub local: SocketAddr,

@@ -1,4 +1,4 @@
-//! Direct placement on a connection.
+//! Direct placement on a connection: `riomap`, `riounmap` and `riowrite`.
 
 use super::RdmaConnection;
 use crate::transport::{Batching, Transport};

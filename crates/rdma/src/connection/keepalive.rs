@@ -1,4 +1,4 @@
-//! Keepalives: empty writes that only the peer's device answers.
+//! Keepalives: empty RDMA Writes, which the peer's device acknowledges without involving the peer's program.
 
 use std::time::Instant;
 
@@ -19,8 +19,8 @@ impl Keepalive {
         Self { probing, due: clock::now() + probing.period, asked: None }
     }
 
-    /// Sends a keepalive if one is due. If it fails, that wakes a sleeper like any other completion.
-    /// Returns false once the stream has ended and needs no more.
+    /// Sends a keepalive if one is due, and times the stream out if the last one is overdue. A keepalive that fails
+    /// causes a completion, which wakes a sleeping thread. Returns false once the stream has ended and needs no more.
     pub fn send_if_due(&mut self, state: &mut StreamState) -> bool {
         let now = clock::now();
         if now < self.due {

@@ -12,7 +12,8 @@ pub struct Health {
     pub is_peer_closed: bool,
     pub is_writable: bool,
     pub unread: usize,
-    /// How many marks have arrived. None that precedes an unread byte is missing.
+    /// How many marks have arrived; the sender posts one with each `Fast` header. The count includes every mark that
+    /// was sent before any of the `unread` bytes.
     pub marks: u64,
     /// Accepted bytes that the peer's device is not known to have.
     pub undelivered: usize,
@@ -36,7 +37,7 @@ impl RdmaConnection {
         })
     }
 
-    /// Takes what the ring has room for, and nothing once the link is down.
+    /// Sends as many bytes as the ring has room for, and returns the count. That is zero once the link is down.
     pub fn offer(&self, source: &mut Source) -> usize {
         self.polled(|state| state.transport.as_mut().filter(|it| is_up(it)).map_or(0, |it| it.write(source)))
     }
@@ -49,7 +50,7 @@ impl RdmaConnection {
         self.inner.lock().state.transport.as_ref().map(Transport::copy_undelivered).unwrap_or_default()
     }
 
-    /// Asks the device to confirm requests that were posted without a signal.
+    /// If the last requests were posted unsignalled, posts a signalled one, whose completion confirms them all.
     pub fn confirm_delivery(&self) {
         self.polled(|state| {
             state.pump(Batching::Flush);

@@ -38,7 +38,7 @@ pub struct RdmaConnection {
     established: OnceBox<ConnectionInfo>,
     pub route: OnceBox<Path>,
     observer: OnceBox<Arc<dyn Observer>>,
-    /// Since the service thread last looked, the application made a call and left a backlog.
+    /// Set by each call of the application's that leaves a backlog, and cleared by the service thread in `serve`.
     pumped: AtomicBool,
     inner: Lock<LockedState>,
 }
@@ -83,7 +83,7 @@ impl RdmaConnection {
         result
     }
 
-    /// Runs a call of the application's, and leaves any backlog in the service thread's care.
+    /// Runs a call of the application's. If that leaves a backlog, it asks the service thread to watch over it.
     ///
     /// `None` means that the process is exiting and has closed the connection under the caller.
     fn call<R>(&self, call: impl FnOnce(&mut StreamState) -> R) -> Option<R> {
@@ -93,7 +93,7 @@ impl RdmaConnection {
             }
             let result = call(&mut inner.state);
             if inner.state.has_backlog() {
-                // The service thread stays away while the application keeps calling.
+                // The service thread skips a connection whose application keeps calling, so send due keepalives here.
                 inner.keep_alive();
                 self.pumped.store(true, Ordering::Relaxed);
                 if std::mem::replace(&mut inner.care, Care::Standby) != Care::Standby {
@@ -104,7 +104,8 @@ impl RdmaConnection {
         })
     }
 
-    /// Other threads see the connection stand still, as they would if the exit had already ended them.
+    /// The error of a call on a connection that `exit` has closed. Only the exiting thread gets a real error. Other
+    /// threads get EAGAIN and so keep waiting: a real error could make them raise SIGPIPE and change the exit status.
     fn error_at_exit(&self) -> Errno {
         if self.scheduler.is_exiting_thread() { Errno::CONNABORTED } else { Errno::AGAIN }
     }
@@ -212,18 +213,19 @@ impl RdmaConnection {
         }
     }
 
-    /// Called by the service thread. `watch` asks for another visit when a descriptor turns readable.
+    /// Does the background work that is due, on the service thread. `watch` makes that thread call this again when the
+    /// given descriptor turns readable.
     pub fn visit(&self, exiting: bool, watch: impl FnOnce(BorrowedFd) -> Result<()>) -> Next {
-        // Neither the lock nor the queue is touched while the application pumps.
+        // The application is posting its backlog itself, so do not compete with it for the lock or the completions.
         if self.pumped.swap(false, Ordering::Relaxed) {
             return Next::Standby;
         }
         self.update(|inner| inner.visit(self.info(), exiting, watch))
     }
 
-    /// Gives up the device. A connect that is still under way fails with `error`.
+    /// Destroys the queue pair. A connect that is still under way fails with `error`.
     pub fn release(&self, error: Errno) {
-        // Destroyed after the observer has woken the threads that sleep on its channel.
+        // The queue pair is dropped only after `update` has woken the threads that sleep on its completion channel.
         let _queue_pair = self.update(|inner| {
             inner.state.fail_to_connect(error);
             inner.state.lose_peer("released");

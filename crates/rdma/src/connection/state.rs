@@ -19,8 +19,8 @@ pub enum Status {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Readiness {
-    /// IN, OUT, RDHUP, HUP and ERR as Linux TCP reports them. Empty while connecting.
-    /// Once bytes have been placed, WRBAND tells that more can be.
+    /// IN, OUT, RDHUP, HUP and ERR as Linux TCP reports them. Empty while connecting. After the first `riowrite`,
+    /// WRBAND says that another one would not block.
     pub events: PollFlags,
     /// Grows with each arrival of data, end of file or an error.
     pub input_edge: u64,
@@ -31,14 +31,14 @@ pub struct Readiness {
 pub struct StreamState {
     pub status: Status,
     pub transport: Option<Transport>,
-    /// The observer has yet to be told.
+    /// The state has changed, and `Observer::changed` has not been called for that yet.
     pub changed: bool,
     pub error: Option<Errno>,
     read_shut: bool,
     write_shut: bool,
     /// Both directions were cut short, as by TCP's RST.
     reset: bool,
-    /// A send was short, so becoming writable is an edge.
+    /// A send was short, or the connect is under way. `output_edge` grows when the stream next turns writable.
     awaits_room: bool,
     /// The application uses direct placement.
     places: bool,
@@ -95,7 +95,8 @@ impl StreamState {
         self.pump(Batching::Flush)
     }
 
-    /// The peer's end is gone. What it sent before is still in the completion queue.
+    /// Fails the transport because the peer's end is gone. It polls first, since what the peer sent earlier may still
+    /// be in the completion queue.
     pub fn lose_peer(&mut self, reason: &str) {
         self.pump(Batching::Coalesce);
         if let Some(transport) = &mut self.transport {
@@ -104,7 +105,8 @@ impl StreamState {
         self.settle();
     }
 
-    /// Draws the consequences of what the transport has just done.
+    /// Call it after each use of the transport. It sets the error that TCP would report if the stream was cut short,
+    /// and counts an output edge if the stream has turned writable.
     pub(super) fn settle(&mut self) {
         let Some(transport) = &self.transport else { return };
         let peer_done = self.peer_ending() != Ending::Open;
@@ -169,7 +171,8 @@ impl StreamState {
         }
         let wanted = source.remaining();
         if wanted > 0 && self.peer_ending() == Ending::Disconnected {
-            // TCP learns of a close only from the reset that answers this write.
+            // On TCP the first write after the peer's close succeeds, and only the reset that answers it fails the
+            // socket. Do the same: discard these bytes, and fail the next call.
             source.skip(wanted);
             self.cut(Errno::PIPE);
             return Ok(wanted);

@@ -30,14 +30,15 @@ pub struct Arrival {
     /// `None` after a shutdown, when there is no datagram.
     pub source: Option<SocketAddr>,
     pub way: Way,
-    /// Of the whole datagram, however much of it was taken.
+    /// The length of the whole datagram, even if the receive buffer was shorter.
     pub length: usize,
 }
 
-/// While RDMA keeps a socket busy, one call in this many looks at UDP.
+/// While datagrams keep arriving over RDMA, only one call in this many spends a system call on the UDP socket.
 const UDP_INTERVAL: u8 = 16;
 
-/// Each call empties the receive slots into the queue, so that must hold several rounds of them.
+/// The queue's capacity for each receive slot. A call moves every filled slot into the queue although the application
+/// takes one datagram, so a smaller queue would drop datagrams in a burst.
 const QUEUED_PER_SLOT: usize = 8;
 
 struct Queued {
@@ -48,7 +49,7 @@ struct Queued {
 
 pub struct Exchange {
     udp: Uninherited,
-    /// An epoll set of everything that can bring news.
+    /// An epoll set of the UDP socket, the completion channels and the connection manager's channel. Waiters poll it.
     set: Uninherited,
     options: Options,
     fabric: Fabric,
@@ -63,7 +64,7 @@ pub struct Exchange {
     edges: [u64; 2],
     pub read_shut: bool,
     pub error: Option<Errno>,
-    /// The observer has yet to be told.
+    /// The state has changed, and `Observer::changed` has not been called for that yet.
     pub changed: bool,
 }
 
@@ -135,7 +136,8 @@ impl Exchange {
             return Err(Errno::MSGSIZE);
         }
         if self.local.port() == 0 {
-            // It fails if the program has bound the socket meanwhile.
+            // Bind to any port, as `sendto` would. If the program has bound the socket meanwhile, this fails
+            // harmlessly.
             let _ = net::bind(&self.udp, &wildcard_in_family_of(self.local, 0));
             self.read_addresses()?;
         }
@@ -187,7 +189,7 @@ impl Exchange {
         self.queue.front().map_or(0, |queued| queued.payload.len())
     }
 
-    /// Makes the next change turn the set readable.
+    /// Drains the epoll set and arms the completion queues, so that `wake_fd` turns readable at the next change.
     pub fn arm(&mut self) {
         let _ = epoll::wait(&self.set, &mut [MaybeUninit::uninit(); 16], Some(&Timespec::default()));
         self.fabric.arm();
@@ -212,7 +214,7 @@ impl Exchange {
     pub fn pump(&mut self, must_read_udp: bool) {
         let queued = self.queue.len();
         self.calls_until_udp = self.calls_until_udp.saturating_sub(1);
-        // UDP goes first, since a peer's earliest datagrams are there.
+        // Read UDP first. A peer sends over UDP until it knows our queue pair, so its oldest datagrams are there.
         if must_read_udp || self.calls_until_udp == 0 {
             self.read_udp();
         }
@@ -247,7 +249,7 @@ impl Exchange {
     }
 
     fn read_udp(&mut self) {
-        // One byte more, so that an oversized packet shows.
+        // The buffer is one byte too long, so that an oversized packet is recognised and not just truncated.
         let mut packet = [0; PACKET_SIZE + 1];
         self.calls_until_udp = UDP_INTERVAL;
         for _ in self.queue.len()..self.capacity {
@@ -263,7 +265,8 @@ impl Exchange {
                 }
             }
         }
-        // Packets may be left, and they bring no new edge.
+        // The loop stopped before the socket was empty. The set is edge-triggered and would not report the remaining
+        // packets, so rearm its entry.
         if self.queue.is_empty() {
             let events = EventFlags::IN | EventFlags::OUT | EventFlags::ET;
             let _ = epoll::modify(&self.set, &self.udp, EventData::new_u64(0), events);
@@ -278,7 +281,7 @@ impl Exchange {
         self.begin_udp(unmapped(source), true);
         self.fabric.learn(unmapped(source), header.queue_pair, self.options.traffic_class);
         if !header.is_reply {
-            // A sender without a queue pair has no use for ours.
+            // The reply tells the sender our queue pair's number. A sender without a queue pair could not use it.
             if header.queue_pair.is_some() {
                 let _ = net::sendto(&self.udp, &self.packet, SendFlags::DONTWAIT | SendFlags::NOSIGNAL, &source);
             }

@@ -21,7 +21,8 @@ use sys::{Errno, Result, clock};
 const MAX_PEERS: usize = 4096;
 const MAX_RESOLUTIONS: usize = 64;
 const RESOLVE_LIMIT: Duration = Duration::from_secs(2);
-/// A peer that has restarted has a new queue pair, and names it only in answer to UDP.
+/// After this long without hearing from a peer's queue pair, one packet goes over UDP. A peer that has restarted has a
+/// new queue pair, and we learn its number only from the reply to a UDP packet.
 const CONFIRM_AFTER: Duration = Duration::from_secs(1);
 
 enum Route {
@@ -35,7 +36,7 @@ enum Route {
 }
 
 struct Peer {
-    /// Our address towards it.
+    /// The local address from which we send to this peer.
     source: IpAddr,
     queue_pair: Option<u32>,
     route: Route,
@@ -47,13 +48,14 @@ pub struct Fabric {
     peers: BTreeMap<SocketAddr, Peer>,
     resolutions: BTreeMap<usize, (Id, SocketAddr)>,
     last_token: usize,
-    /// `None` where an address has no device that can serve.
+    /// The port of each local address. `None` if none could be opened, so that the address uses UDP alone.
     ports: BTreeMap<IpAddr, Option<Port>>,
     channel: Option<Arc<EventChannel>>,
 }
 
 impl Fabric {
-    /// Our address towards `peer`, and the queue pair there. `set` is told of each new descriptor.
+    /// Records `peer`, and returns the local address from which we send to it, with the number of our queue pair on
+    /// that address. Any descriptor that this opens is added to the epoll set `set`.
     pub fn meet(
         &mut self,
         local: SocketAddr,
@@ -75,7 +77,8 @@ impl Fabric {
         (source, self.port(source).map(|port| port.queue_pair.number()))
     }
 
-    /// Does the slow part of the set-up now, so that the first datagram is not kept waiting for it.
+    /// Opens the port of a bound socket now, or for a wildcard address the event channel, so that the first datagram
+    /// does not wait for that.
     pub fn prepare(&mut self, local: SocketAddr, options: &Options, set: BorrowedFd) {
         match local.ip().is_unspecified() {
             _ if local.port() == 0 => {}
@@ -115,7 +118,8 @@ impl Fabric {
         self.ports.get_mut(&source)?.as_mut()
     }
 
-    /// Takes what a UDP packet says about a peer that has been met.
+    /// Records the queue pair that a peer has named in a UDP header, and starts to resolve the route to it.
+    /// `source_for_peer` must have recorded the peer first.
     pub fn learn(&mut self, address: SocketAddr, queue_pair: Option<u32>, traffic_class: Option<u8>) {
         let Some(peer) = self.peers.get_mut(&address) else { return };
         if std::mem::replace(&mut peer.queue_pair, queue_pair) != queue_pair {
@@ -144,7 +148,8 @@ impl Fabric {
     pub fn handle_events(&mut self) {
         while let Some(event) = self.channel.as_ref().and_then(EventChannel::next_event) {
             if matches!(event.kind, EventKind::DeviceRemoved) {
-                // A removed adapter takes work and completes none. Ports on other devices open again.
+                // A queue pair on a removed adapter accepts sends and never completes them, so drop all ports. Those on
+                // other devices are opened again on their next use.
                 self.peers.clear();
                 self.ports.clear();
             }
@@ -183,7 +188,7 @@ impl Fabric {
         if port.has_room() { Ok(port.send(packet, handle, queue_pair).is_ok()) } else { Err(Errno::AGAIN) }
     }
 
-    /// A peer that sends through its queue pair has evidently not restarted.
+    /// Postpones the `CONFIRM_AFTER` check, because a packet has arrived from the peer over RDMA.
     pub fn confirm(&mut self, address: SocketAddr) {
         if let Some(peer) = self.peers.get_mut(&address) {
             peer.confirmed = clock::now();
@@ -202,7 +207,8 @@ impl Fabric {
         self.tend_ports(|port| port.poll(&mut deliver));
     }
 
-    /// A port that fails is given up, which its peers learn from the next UDP packet.
+    /// Runs `action` on each port, and closes those for which it fails. Our next UDP header then names no queue pair,
+    /// so the peers return to UDP.
     fn tend_ports(&mut self, mut action: impl FnMut(&mut Port) -> Result<()>) {
         for port in self.ports.values_mut() {
             port.take_if(|port| action(port).is_err());

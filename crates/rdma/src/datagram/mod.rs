@@ -21,7 +21,7 @@ use sys::{Errno, Fd, Result};
 /// Every method is thread-safe. In a forked child each fails with EOPNOTSUPP.
 pub struct Datagrams {
     host: &'static Host,
-    /// Always present, but leaked in a forked child.
+    /// An `Option` only so that `drop` can leak it in a forked child, where the verbs objects are the parent's.
     exchange: Option<Lock<Exchange>>,
     observer: Arc<dyn Observer>,
 }
@@ -69,7 +69,7 @@ impl Datagrams {
         self.call(|exchange| exchange.wake_fd())
     }
 
-    /// For after a `connect` on the UDP socket.
+    /// Call it after a `connect` on the UDP socket, to read the socket's new addresses.
     pub fn follow_connect(&self) -> Result<()> {
         self.call(Exchange::read_addresses)?
     }

@@ -14,7 +14,8 @@ use sys::{Errno, Result};
 /// Each receive starts with room for the routing header.
 const ROUTING_HEADER: usize = 40;
 const SLOT: usize = ROUTING_HEADER + PACKET_SIZE;
-/// A packet that overflows its receive fails an adapter's queue pair, so all share room for the largest MTU.
+/// An adapter fails the whole queue pair if a packet is longer than its receive buffer. So every receive ends in one
+/// shared spill area, which extends it to the largest MTU.
 const SPILL: usize = 4096 - PACKET_SIZE;
 
 /// How many packets can be sent, and received, at once.
@@ -47,7 +48,7 @@ impl Port {
         let (sends, receives) = depths(options, id.max_queue()?);
         let memory = uninherited_mapping((sends + receives) * SLOT + SPILL)?;
         let mut queue_pair = DatagramQueuePair::new(id, &memory, sends as u32, receives as u32)?;
-        // A thread may be asleep on the socket already.
+        // Arm at once: a thread may already sleep on the socket, and it could not arm a port that did not exist.
         queue_pair.arm()?;
         let spill = spill(&memory);
         (sends..sends + receives).try_for_each(|index| queue_pair.post_receive(&slot(index * SLOT), &spill))?;
@@ -58,7 +59,7 @@ impl Port {
         self.queue_pair.sends_in_flight() < self.sends
     }
 
-    /// There must be room.
+    /// The caller must have checked `has_room`.
     pub fn send(&mut self, packet: &[u8], to: &Arc<AddressHandle>, queue_pair: u32) -> Result<()> {
         let start = self.next_send * SLOT;
         self.memory.span().part(start, packet.len()).ok_or(Errno::MSGSIZE)?.write(packet);
@@ -67,7 +68,7 @@ impl Port {
         Ok(())
     }
 
-    /// Shows `deliver` a copy of each packet that was there at the call. An error means that the port is dead.
+    /// Calls `deliver` with a copy of each packet that has arrived. After an error the port cannot be used again.
     pub fn poll(&mut self, mut deliver: impl FnMut(&[u8])) -> Result<()> {
         for _ in 0..=(self.sends + self.receives) / BATCH {
             let count = self.queue_pair.poll(&mut self.batch)?;

@@ -12,7 +12,8 @@ use sys::buffer::{Sink, Source};
 use sys::tcp::Addresses;
 use sys::{Errno, Result, clock};
 
-/// Takes the permit when a request comes, so that a listener which nobody dials costs none.
+/// Observes the listener, and takes the `Permit` only when a connect request arrives. A listener that nobody dials then
+/// uses none of the memlock budget.
 #[derive(Default)]
 struct Door(Lock<Option<Permit>>);
 
@@ -31,7 +32,7 @@ enum Stage {
     Dialling(QueueLink),
 }
 
-/// Why no meeting may begin now.
+/// Why no attempt at a link may begin now.
 pub enum Denial {
     Memlock,
     Quota,
@@ -40,7 +41,8 @@ pub enum Denial {
 pub struct LinkAttempt(Stage);
 
 impl LinkAttempt {
-    /// Comes before `begin`. It loads no library and starts no thread.
+    /// Checks the memlock budget and the dial quota, and must come before `begin`. It loads no library and starts no
+    /// thread, so a refusal is cheap.
     pub fn permit(role: Role, addresses: Addresses) -> std::result::Result<Permit, Denial> {
         let (permit, host) = (Permit::take().ok_or(Denial::Memlock)?, addresses.peer.ip().to_canonical());
         let is_allowed = role == Role::Listener || Host::current().quotas.lock().take(host, clock::now());
@@ -68,7 +70,8 @@ impl LinkAttempt {
         Ok(Self(Stage::Dialling(QueueLink { stream, _permit: permit, is_closing: false })))
     }
 
-    /// Takes a step, on one of the program's threads. Returns whether `link` will succeed. An error ends the meeting.
+    /// Advances the attempt, and must run on one of the program's threads. Returns whether `link` will now succeed.
+    /// After an error the attempt is over.
     pub fn advance(&self) -> Result<bool> {
         match &self.0 {
             Stage::Listening(listener, _) if listener.is_deaf() => Err(Errno::NODEV),
@@ -80,7 +83,7 @@ impl LinkAttempt {
         }
     }
 
-    /// Whether a dialler is waiting for our next steps.
+    /// Whether a dialler's request has been admitted, so that the peer is waiting for us to call `advance` and `link`.
     pub fn is_awaited(&self) -> bool {
         matches!(&self.0, Stage::Listening(listener, _) if listener.expects_connection())
     }
@@ -116,7 +119,8 @@ impl QueueLink {
         self.stream.release();
     }
 
-    /// Tells the peer that the application has closed, unless that would have to wait for it.
+    /// Drops the link with a disconnect message, which tells the peer that the application has closed. If unsent bytes
+    /// would delay that message, the link is severed instead.
     pub fn close(mut self) {
         self.is_closing = self.stream.unsent() == 0;
     }

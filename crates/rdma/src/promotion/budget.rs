@@ -9,7 +9,7 @@ const PINNED: u64 = 256 * 1024;
 /// The size of each of its two rings. The rest is for tables, and for rounding to pages.
 pub const RING: u32 = 120 * 1024;
 
-/// The right to pin one link's memory.
+/// Reserves one link's share of the memlock budget until it is dropped.
 pub struct Permit(&'static Host);
 
 impl Permit {

@@ -1,4 +1,5 @@
-//! Both channels, with every delivery and acknowledgement as a step of its own.
+//! A simulated TCP socket and RDMA link, for the model and the fuzzer. Each delivery and each acknowledgement is a
+//! separate step.
 
 use crate::promotion::wire::{KEY_SIZE, SIZE};
 use crate::promotion::{Glimpse, Health, Link, Tcp, TcpInput};
@@ -14,15 +15,15 @@ fn take_all(source: &mut Source) -> Vec<u8> {
 
 #[derive(Clone, Debug, Default, Hash)]
 pub struct Socket {
-    /// Segments on their way out.
+    /// Segments that were written and have not reached the peer yet.
     pub flight: Vec<Vec<u8>>,
     pub received: Vec<u8>,
     pub has_fin: bool,
     pub is_reset: bool,
     pub is_full: bool,
-    /// Headers travel in two segments.
+    /// Split each header into two segments, so that the reader can see half of one.
     pub splits: bool,
-    /// Whatever has arrived, the reader may not have heard of it.
+    /// Makes `was_empty` always true, as for a reader that has not been told of bytes that have arrived.
     pub is_unwatched: bool,
     pub written: u64,
     pub read: u64,
@@ -84,7 +85,8 @@ impl Tcp for Socket {
 
 #[derive(Clone, Debug, Default, Hash)]
 pub struct Queue {
-    /// Messages that are not acknowledged, of which the first `arrived` are with the peer. A mark is empty.
+    /// Messages that are not acknowledged yet. The first `arrived` of them have reached the peer. An empty message
+    /// stands for a mark.
     pub undelivered: Vec<Vec<u8>>,
     pub arrived: usize,
     pub ring: Vec<u8>,
@@ -93,7 +95,7 @@ pub struct Queue {
     pub is_peer_closed: bool,
     /// The peer's ring is full.
     pub is_shut: bool,
-    /// The application's bytes have been sent since the last copy for TCP.
+    /// Application bytes were sent since the last `copy_undelivered`, so TCP has no copy of them.
     pub has_sole_copy: bool,
 }
 

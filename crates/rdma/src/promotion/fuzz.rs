@@ -12,7 +12,7 @@ use sys::buffer::{Sink, Source};
 const KEY: Key = [0xa5; KEY_SIZE];
 const TOKEN: ProofToken = [0xa5; _];
 
-/// A promotion's request and an ordinary rsocket's are never taken for each other.
+/// A promotion's listener never accepts an ordinary rsocket's private data, nor the reverse.
 pub fn private_data(input: &mut Unstructured) -> Result<()> {
     let tie = Tie { peer: Ipv4Addr::LOCALHOST.into(), server_port: 80 };
     let hello = any_end(input)?.hello().encode();
@@ -31,7 +31,7 @@ pub fn private_data(input: &mut Unstructured) -> Result<()> {
     Ok(())
 }
 
-/// Near `expected` mostly, and otherwise anywhere, or at the very top.
+/// A number that is mostly at or near `expected`, and otherwise arbitrary or close to `u64::MAX`.
 fn number(input: &mut Unstructured, expected: u64) -> Result<u64> {
     Ok(match input.int_in_range(0..=7)? {
         0 => input.arbitrary()?,
@@ -123,7 +123,7 @@ impl Rig {
     fn act_as_application(&mut self, input: &mut Unstructured) -> Result<()> {
         let (session, tcp, mut bytes) = (&mut self.session, &mut self.tcp, vec![0; input.int_in_range(1..=64)?]);
         if session.inbound.has_peer_closed() || tcp.received.ends_with(&FrameHeader::Closed.encode(&KEY)) {
-            // Nobody is left to withhold bytes from.
+            // The peer has closed, so `Queue::sever` need not insist that TCP has a copy of the undelivered bytes.
             session.link().into_iter().for_each(|link| link.has_sole_copy = false);
         }
         session.refresh(tcp);

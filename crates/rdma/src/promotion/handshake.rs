@@ -6,14 +6,16 @@ use super::wire::{Control, Key, ProofToken, SIZE};
 use super::{Link, Tcp};
 use sys::buffer::{Sink, Source};
 
-/// An honest peer waits for answers, so only a flood brings so many messages at once.
+/// The most control messages that one call handles. An honest peer waits for our answers and never queues this many, so
+/// reaching the limit fails the handshake.
 const MOST_WAITING: usize = 16;
 
 #[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
 pub enum Role {
     /// It accepted the TCP connection, and writes its proof first.
     Dialler,
-    /// Anybody can dial it, so it writes nothing to TCP before it has found a proof there.
+    /// It made the TCP connection. Anybody can dial it, so it writes nothing to TCP until it has found the dialler's
+    /// proof there.
     Listener,
 }
 
@@ -24,7 +26,7 @@ pub struct Secrets {
 }
 
 impl Secrets {
-    /// `port` is the dialler's on the link.
+    /// `port` is the dialler's RDMA port. It becomes part of the token, which ties the proof to this link.
     pub fn new(random: [u8; 29], port: u16) -> Self {
         let mut token: ProofToken = [0; _];
         token[..13].copy_from_slice(&random[16..]);
@@ -35,7 +37,7 @@ impl Secrets {
 
 #[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
 enum Offer {
-    /// To be made so many bytes ahead.
+    /// An offer is to be sent, for the offset this many bytes past what we have written to TCP.
     Due(u64),
     Made {
         offset: u64,
@@ -90,7 +92,8 @@ impl Handshake {
         }
     }
 
-    /// Handles the peer's messages. Without `inbound` the link is ending, and offers get no answer.
+    /// Handles the control messages that have arrived. `sent` counts our bytes on TCP. `inbound` is `None` when the
+    /// link is being ended, and offers then get no answer.
     pub fn listen(&mut self, link: &mut impl Link, mut inbound: Option<&mut Inbound>, sent: u64) -> Result<(), Failed> {
         for _ in 0..MOST_WAITING {
             if self.is_proven || link.health().unread < SIZE {
@@ -124,7 +127,7 @@ impl Handshake {
         Err(Failed)
     }
 
-    /// Sends what is due on either channel.
+    /// Sends what is due: our offer on the link, our proof on TCP, and the echo of the peer's token.
     pub fn speak(
         &mut self,
         tcp: &mut impl Tcp,
@@ -138,7 +141,8 @@ impl Handshake {
         }
         match self.offer {
             Offer::Due(ahead) if self.role == Role::Dialler || heard.is_some() => {
-                // A header must start a segment, and only a write of ours can end the one before.
+                // A header must start a TCP segment. Unacknowledged bytes may sit in a segment that the kernel would
+                // append to, and only a write of ours ends it. So offer at least one byte ahead.
                 let (from, least) = (outbound.position, u64::from(tcp.unacknowledged() != 0));
                 let offset = from + ahead.max(least);
                 self.offer = Offer::Made { offset, from };

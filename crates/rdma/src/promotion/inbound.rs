@@ -1,6 +1,7 @@
-//! The receiving direction. The TCP stream leads: its headers say when to read RDMA, and how far.
+//! The receiving direction. The headers in the TCP stream say when to read from RDMA, and how many bytes.
 //!
-//! Nothing here allocates or keeps bytes, so a copy can look ahead, and a relay can carry on.
+//! `Inbound` allocates nothing and holds no payload. A peek can therefore run on a copy of it, and a relay process can
+//! continue from a copy.
 
 use super::wire::{FrameHeader, KEY_SIZE, Key, ProofToken, SIZE};
 use super::{Glimpse, TcpInput};
@@ -9,19 +10,21 @@ use sys::memory::Span;
 use sys::{Errno, Result};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-/// So many bytes that equal the start of the key are no accident.
+/// A partial header that matches this many bytes of the key is taken for a header. A shorter match may be the
+/// application's bytes.
 const TELLING_PREFIX: usize = 4;
 
-/// No honest sender needs so many between two of its application's bytes. A flood of headers must not
-/// hold a call up.
+/// The most steps, such as taking a header, in one `advance`. No honest sender needs so many between two bytes of its
+/// application's. Beyond that the connection is reset, so that a flood of headers cannot block a call.
 const MOST_STEPS: usize = 256;
 
-/// TCP holds only the application's bytes.
+/// The phase in which TCP holds only the application's bytes.
 const PLAIN: u64 = 0;
-/// After `run` bytes comes a header, or else the stream is plain from there on.
+/// The phase in which TCP holds `run` bytes of the application's, and then perhaps a header. If none is there, the
+/// phase becomes `PLAIN`.
 const FRAMED: u64 = 1;
 const FAST: u64 = 2;
-/// The peer has ended without saying how much it sent on RDMA.
+/// TCP has ended during `FAST`, without the `Back` that says how many bytes the peer sent on RDMA.
 const CUT: u64 = 3;
 /// Bytes are missing, or the peer has broken the protocol.
 const BROKEN: u64 = 4;
@@ -29,7 +32,7 @@ const BROKEN: u64 = 4;
 #[derive(Clone, Copy, Default)]
 pub struct Available {
     pub len: u64,
-    /// The sender marks the link with each `Fast`.
+    /// How many marks have arrived on the link. The sender posts one with each `Fast` header.
     pub marks: u64,
 }
 
@@ -73,9 +76,9 @@ impl FastInput for Leftover {
 /// Where the application's next bytes are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum NextInput {
-    /// Whatever TCP has to say, up to so many bytes.
+    /// On TCP: the caller may read up to this many bytes there, and gets TCP's own result.
     Tcp(u64),
-    /// So many are there.
+    /// On RDMA, where this many have arrived.
     Fast(u64),
     Wait,
     Reset,
@@ -88,17 +91,17 @@ pub struct Inbound {
     token: ProofToken,
     has_token: u8,
     phase: u64,
-    /// Bytes taken from TCP, ours included.
+    /// Bytes read from TCP, including headers.
     pub position: u64,
     run: u64,
-    /// The start of the run that RDMA has delivered already.
+    /// How many bytes at the start of the `run` RDMA has already delivered. They are dropped from TCP.
     skip: u64,
     pub(super) fast_read: u64,
-    /// RDMA's bytes before this have come over TCP as well.
+    /// The RDMA offset below which bytes are dropped, because TCP has delivered them too.
     fast_from: u64,
-    /// RDMA's bytes before this precede the run.
+    /// The RDMA offset up to which the application must read before it gets the `run` from TCP.
     fast_until: u64,
-    /// Where RDMA goes on after the run.
+    /// The RDMA offset at which reading resumes after the `run`.
     fast_resume: u64,
     /// How many `Fast` headers have been taken.
     fast_phases: u64,
@@ -110,24 +113,25 @@ pub(super) fn at_most(len: u64) -> usize {
 }
 
 impl Inbound {
-    /// For a reader that was killed halfway through a step.
+    /// Makes the next read report a reset, unless the stream is plain. Call it when a process that shares this state
+    /// was killed in the middle of a read, and may have left the counts wrong.
     pub fn break_off(&mut self) {
         if !self.is_plain() {
             self.phase = BROKEN;
         }
     }
 
-    /// Whether TCP alone has all the rest, and nothing else.
+    /// Whether all remaining bytes are on TCP, with no headers or duplicates among them.
     pub fn is_plain(&self) -> bool {
         self.phase == PLAIN && !self.owes_fast() && self.skip == 0
     }
 
-    /// Whether a `Back` must yet come.
+    /// Whether the stream is on RDMA, so that the next bytes on TCP will be a `Back` header.
     pub fn is_fast(&self) -> bool {
         self.phase == FAST
     }
 
-    /// Whether `Closed` has been taken.
+    /// Whether the peer's `Closed` header has been read.
     pub(super) fn has_peer_closed(&self) -> bool {
         self.has_peer_closed != 0
     }
@@ -144,7 +148,8 @@ impl Inbound {
         (self.has_key(key) && self.has_token != 0).then_some(self.token)
     }
 
-    /// Agrees to look for a header at `offset`, unless an earlier link may have left one before it.
+    /// Answers the peer's offer: agrees to look for its proof at `offset` of the TCP stream. Returns false if that is
+    /// not safe, as when a header of an earlier link may still come before that offset.
     pub(super) fn expect(&mut self, offset: u64, key: &Key) -> bool {
         if self.token(key).is_some() {
             return false;
@@ -162,7 +167,7 @@ impl Inbound {
         agrees
     }
 
-    /// Takes headers and duplicates out of the way.
+    /// Consumes headers and duplicate bytes, and returns where the application's next bytes are.
     pub fn advance(&mut self, tcp: &mut impl TcpInput, fast: &mut impl FastInput) -> NextInput {
         for _ in 0..MOST_STEPS {
             if self.phase >= CUT {
@@ -177,7 +182,8 @@ impl Inbound {
                 }
                 continue;
             }
-            // After a further mark, some of those bytes come after what TCP has yet to tell.
+            // More marks than `Fast` headers mean that the sender went back to TCP and then to RDMA again. Some bytes
+            // on RDMA then belong after bytes that we have not read from TCP yet.
             let is_fast_next = self.phase == FAST && available != 0 && marks <= self.fast_phases;
             match self.phase {
                 PLAIN => return NextInput::Tcp(u64::MAX),
@@ -198,7 +204,8 @@ impl Inbound {
                     self.phase = if len == 0 && available == 0 { CUT } else { BROKEN };
                 }
                 _ if has_ended => self.phase = PLAIN,
-                // A sender that has left the link writes no header, and may wait for an answer.
+                // Do not wait for the rest of a header: without a link these are the application's bytes, and the peer
+                // may be waiting for a reply to them.
                 1..TELLING_PREFIX if !is_certain && !fast.is_linked() => self.phase = PLAIN,
                 _ => return NextInput::Wait,
             }
@@ -207,7 +214,7 @@ impl Inbound {
         NextInput::Reset
     }
 
-    /// Returns what is new.
+    /// Discards the bytes on RDMA that TCP has already delivered, and returns what is available after them.
     fn drop_fast_duplicates(&mut self, fast: &mut impl FastInput) -> Available {
         if !self.owes_fast() {
             self.fast_from = self.fast_resume;
@@ -245,7 +252,8 @@ impl Inbound {
             (FAST, Some(FrameHeader::Back { delivered, repeated })) => {
                 let (read, total) = (self.fast_read.max(self.fast_from), delivered.saturating_add(repeated.into()));
                 self.phase = if read <= total { FRAMED } else { BROKEN };
-                // What has arrived both ways is read from RDMA, which has all of it already.
+                // Repeated bytes that RDMA has delivered too are read from RDMA, where they are ready, and skipped on
+                // TCP.
                 let arrived = (self.fast_read + fast.available(self.fast_read).len).min(total);
                 (self.fast_until, self.fast_resume) = (delivered.max(read).max(arrived), total);
                 (self.run, self.skip) = (repeated.into(), self.fast_until - delivered);
@@ -269,12 +277,13 @@ impl Inbound {
                     let count = sink.at_most(at_most(len), |sink| fast.read(self.fast_read, sink));
                     self.fast_read += count as u64;
                     counts[1] += count;
-                    // More would be a new arrival, which wakes an edge-triggered reader again.
+                    // Do not look again. Bytes that arrive from now on wake an edge-triggered reader by themselves.
                     if self.phase == FAST || count == 0 {
                         break;
                     }
                 }
-                // With bytes in hand, an error or an urgent mark must stay for the next call.
+                // This call already has bytes to return, so it must not consume an error or pass the urgent mark. Leave
+                // those to the next call.
                 NextInput::Tcp(_) if has_some && !tcp.has_more() => break,
                 NextInput::Tcp(len) => match sink.at_most(at_most(len), |sink| tcp.read(sink)) {
                     Ok(count @ 1..) => {
@@ -293,7 +302,8 @@ impl Inbound {
         Ok(counts)
     }
 
-    /// Reports a reset once, as the kernel does.
+    /// Returns the error for `NextInput::Reset`, and makes the stream plain. The application so gets the error only
+    /// once, as from the kernel.
     pub fn take_reset(&mut self, tcp: &mut impl TcpInput) -> Errno {
         if self.phase == BROKEN {
             tcp.abort();

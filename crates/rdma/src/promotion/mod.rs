@@ -1,8 +1,8 @@
 //! Moves the bytes of a live TCP connection to an RDMA stream and back. `docs/promotion.md` is the
 //! specification.
 //!
-//! [`Session`] is one end. It reads no clock and reaches both channels only through [`Tcp`] and
-//! [`Link`], so `model` explores the very code that runs. `attempt` makes the real links.
+//! [`Session`] is one end. It reads no clock, and reaches TCP and RDMA only through the traits [`Tcp`] and [`Link`], so
+//! the tests in `model` run the same code as real connections. `attempt` makes the real links.
 
 mod attempt;
 mod budget;
@@ -28,7 +28,7 @@ use super::connection::Health;
 use sys::Result;
 use sys::buffer::{Sink, Source};
 
-/// The start of what TCP has received.
+/// The result of `TcpInput::peek`.
 pub struct Glimpse {
     pub len: usize,
     /// Nothing more will arrive.
@@ -37,14 +37,15 @@ pub struct Glimpse {
 
 /// The receiving side of the TCP socket. No call blocks.
 pub trait TcpInput {
-    /// Leaves the bytes, and any error, where they are.
+    /// Copies the first unread bytes. It consumes neither them nor a pending socket error.
     fn peek(&mut self, bytes: &mut [u8]) -> Glimpse;
     fn read(&mut self, sink: &mut Sink) -> Result<usize>;
-    /// Whether the last look found nothing, and nobody has been told of an arrival since.
+    /// Whether the socket was empty at the last read, and no wait has reported it readable since. The reader may then
+    /// skip a system call.
     fn was_empty(&self) -> bool {
         false
     }
-    /// Whether a read that has bytes already would go on.
+    /// Whether a `recv` that has already copied some bytes would continue with more.
     fn has_more(&mut self) -> bool {
         self.peek(&mut [0]).len != 0
     }
@@ -53,7 +54,7 @@ pub trait TcpInput {
 }
 
 pub trait Tcp: TcpInput {
-    /// The next write starts a new segment.
+    /// Writes as much as fits, and ends the TCP segment there, so that a header written next starts its own.
     fn write(&mut self, source: &mut Source) -> Result<usize>;
     /// Writes all of these bytes, or else the connection is lost.
     fn write_whole(&mut self, bytes: &[u8]);
@@ -66,10 +67,11 @@ pub trait Tcp: TcpInput {
 pub trait Link {
     fn health(&mut self) -> Health;
     fn send(&mut self, source: &mut Source) -> usize;
-    /// Sends a signal that is no part of the stream and arrives before any later byte, if it can now.
+    /// Sends a mark: a message that carries no bytes and that the peer counts. It arrives before any byte sent later.
+    /// Returns false if it cannot be posted now.
     fn mark(&mut self) -> bool;
     fn receive(&mut self, sink: &mut Sink, peek: bool) -> usize;
     fn copy_undelivered(&mut self) -> Vec<u8>;
-    /// Stops both directions. All that the peer takes for delivered is readable afterwards.
+    /// Stops both directions. Every byte that the peer's device has seen acknowledged stays readable here.
     fn sever(&mut self);
 }

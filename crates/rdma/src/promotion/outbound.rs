@@ -1,4 +1,4 @@
-//! The sending direction. It keeps no bytes: each is in the link's ring or in the kernel.
+//! The sending direction. It buffers nothing: an accepted byte is in the link's send ring or in the TCP socket.
 
 use super::inbound::at_most;
 use super::wire::{FrameHeader, Key, ProofToken};
@@ -7,17 +7,18 @@ use sys::buffer::Source;
 use sys::{Errno, Result};
 
 const LONGEST_RUN: usize = 64 * 1024;
-/// What may go over TCP each time that the link has stayed shut for a while. Without a bound, a
-/// bulk flow that once overflowed would never catch up.
+/// How many bytes a writer may send over TCP after it has waited a while for room on the link. Without a limit, a bulk
+/// flow would keep TCP's backlog too large ever to return to the link.
 const RATION: u64 = 128 * 1024;
-/// TCP must be able to take this and a whole send ring besides, whenever the link ends.
+/// The sender returns to the link only when TCP has at most this many unacknowledged bytes. If the link then ends, the
+/// socket must have room for a copy of the whole send ring on top of them.
 const LARGEST_BACKLOG: u64 = 128 * 1024;
 
 #[derive(Clone, Copy, Debug, Default, Hash, PartialEq, Eq)]
 enum SendPath {
     #[default]
     Plain,
-    /// So many bytes are to come before the next header.
+    /// On TCP, with this many bytes of the application's still to write before the next header.
     Framed(u64),
     Fast,
 }
@@ -26,7 +27,7 @@ enum SendPath {
 pub struct Outbound {
     mode: SendPath,
     key: Key,
-    /// Bytes given to TCP, ours included.
+    /// Bytes written to TCP, including headers.
     pub position: u64,
     fast_sent: u64,
     /// `fast_sent` at the last `Fast`.
@@ -34,7 +35,7 @@ pub struct Outbound {
     ration: u64,
     /// The link has stopped delivering, without having failed.
     pub is_stalled: bool,
-    /// TCP has had some traffic since the peer's `End`.
+    /// `Session::send` has already written to TCP since the peer's `End`, to find out whether the peer has closed.
     pub has_asked_if_closed: bool,
 }
 
@@ -52,7 +53,8 @@ impl Outbound {
         self.write_whole(tcp, &header.encode(&self.key));
     }
 
-    /// At the agreed offset. Without a token it only tells the peer to stop looking.
+    /// Writes the first header, at the agreed offset: `Proof`, or without a token `End`, which tells the peer to expect
+    /// no more headers.
     pub fn begin(&mut self, tcp: &mut impl Tcp, key: Key, token: Option<ProofToken>) {
         let mode = if token.is_some() { SendPath::Framed(0) } else { SendPath::Plain };
         *self = Self { mode, key, position: self.position, ..Self::default() };
@@ -85,7 +87,7 @@ impl Outbound {
         }
     }
 
-    /// Whether only `grant_overflow_quota` stands between a writer and TCP.
+    /// Whether a writer that finds the link full needs `grant_overflow_quota` before it may use TCP.
     pub fn needs_overflow_quota(&self) -> bool {
         matches!(self.mode, SendPath::Fast | SendPath::Framed(0)) && !self.may_overflow()
     }
@@ -94,7 +96,7 @@ impl Outbound {
         self.ration = RATION;
     }
 
-    /// Takes at least one byte, and tells whether RDMA took them.
+    /// Sends at least one byte, or fails. Returns true if the bytes went over RDMA.
     pub fn send(&mut self, tcp: &mut impl Tcp, mut link: Option<&mut impl Link>, source: &mut Source) -> Result<bool> {
         loop {
             match (self.mode, link.as_deref_mut()) {
@@ -142,7 +144,8 @@ impl Outbound {
         self.mode = SendPath::Framed(0);
     }
 
-    /// From here on anybody may write to the socket. The last header is a courtesy, which needs no room kept.
+    /// Returns to TCP and stops writing headers, so that any program may write to the socket afterwards. The header
+    /// `last` is optional in the protocol, and is left out if the socket is full.
     pub fn finish(&mut self, tcp: &mut impl Tcp, link: &mut impl Link, last: FrameHeader) {
         self.come_back(tcp, link);
         if self.mode == SendPath::Framed(0) && tcp.is_writable() {
@@ -151,7 +154,7 @@ impl Outbound {
         self.forget();
     }
 
-    /// For a peer that has closed, and would answer a header with a reset.
+    /// Stops writing headers, without a last one. The kernel of a peer that has closed would answer it with a reset.
     pub fn forget(&mut self) {
         self.mode = SendPath::Plain;
     }

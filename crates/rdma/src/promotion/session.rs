@@ -9,7 +9,8 @@ use sys::buffer::{Sink, Source};
 use sys::memory::Span;
 use sys::{Errno, Result};
 
-/// How much unread input is searched for the peer's last header: a send ring that was repeated, and as much again.
+/// How many unread TCP bytes are searched for the peer's `Closed` header. It covers a whole send ring that `Back` has
+/// repeated, and as much again.
 const LOOK_AHEAD: usize = 256 * 1024;
 
 #[derive(Clone, Debug, Hash)]
@@ -33,7 +34,7 @@ enum Fast<'a, L> {
     Unproven,
     Link(&'a mut L),
     Leftover(&'a mut Leftover),
-    /// A copy, for looking ahead. Nothing follows from where it ends.
+    /// A copy of the unread bytes, for a peek. Unlike with `Leftover`, running out does not mean that bytes are lost.
     Copied(Leftover),
 }
 
@@ -136,7 +137,7 @@ impl<L: Link> Session<L> {
         (&mut self.outbound, linked.map(|linked| &mut linked.link))
     }
 
-    /// Follows the link and the handshake. Comes before every other use.
+    /// Advances the handshake, and ends the link if it is down or the peer has closed. Call it before any other method.
     pub fn refresh(&mut self, tcp: &mut impl Tcp) {
         let Some(linked) = &mut self.linked else { return };
         let is_over = !linked.link.health().is_up || self.inbound.has_peer_closed();
@@ -167,7 +168,8 @@ impl<L: Link> Session<L> {
         let has_framing_ended = self.inbound.is_plain() && self.is_promoted();
         let (inbound, mut fast) = self.input();
         let counts = inbound.receive(tcp, &mut fast, sink)?;
-        // The peer writes on without the link, so it has left, and the word of that was lost.
+        // Bytes on TCP after the peer's last header mean that it has dropped the link, although we got no disconnect
+        // event. Drop our end too.
         if has_framing_ended && counts[0] != 0 {
             self.leave(tcp);
         }
@@ -183,7 +185,8 @@ impl<L: Link> Session<L> {
         }
     }
 
-    /// For a relay: the bytes that come first, and the state in which TCP is to be read after them.
+    /// For a relay: returns the RDMA bytes that the application must get before anything on TCP, and the state with
+    /// which the relay reads on after them.
     pub fn take_leftover(&mut self) -> (Vec<u8>, Inbound, Leftover) {
         let (mut inbound, mut leftover) = (self.inbound, self.leftover());
         let mut first = vec![0; leftover.bytes.len()];
@@ -192,22 +195,24 @@ impl<L: Link> Session<L> {
         (first, inbound, leftover)
     }
 
-    /// Fills `sink` without taking anything. `copy_tcp` gives the bytes that TCP has received.
+    /// `MSG_PEEK`: fills `sink` and consumes nothing. `copy_tcp` must return a copy of the unread bytes on TCP.
     pub fn peek(&mut self, sink: &mut Sink, copy_tcp: impl FnOnce() -> Vec<u8>) -> usize {
         let (mut inbound, mut leftover, before) = (self.inbound, Fast::<L>::Copied(self.leftover()), sink.done());
         let _ = inbound.receive(&mut Copied(&mut copy_tcp()), &mut leftover, sink);
         sink.done() - before
     }
 
-    /// Takes at least one byte of a source that has some, and tells whether RDMA took them.
+    /// Sends at least one byte of `source`, which must not be empty, or fails. Returns true if the bytes went over
+    /// RDMA.
     pub fn send(&mut self, tcp: &mut impl Tcp, source: &mut Source) -> Result<bool> {
         if let Some((offset, _)) = self.linked.as_ref().and_then(|linked| linked.handshake.agreement()) {
-            // At the offset itself, the proof is waiting for room.
+            // The application may write only up to the agreed offset. There it must wait until our proof is written.
             let room = Some(offset - self.outbound.position).filter(|&room| room != 0).ok_or(Errno::AGAIN)?;
             return self.outbound.write_plain(tcp, source, room).map(|_| false);
         }
-        // The peer may have closed since its shutdown, and only its kernel answers with a reset. The header
-        // goes first, or it could follow a reply that the peer has read and closed on.
+        // The peer has shut down, and may have closed since. Only a write to TCP finds that out, by the reset that
+        // answers it, so write one header. It must precede the data: sent later, it could reach a peer that has read
+        // the data and closed, and cause a reset that TCP would not.
         if self.is_promoted()
             && self.inbound.is_plain()
             && !std::mem::replace(&mut self.outbound.has_asked_if_closed, true)
@@ -227,30 +232,32 @@ impl<L: Link> Session<L> {
         self.is_promoted() && self.outbound.needs_overflow_quota()
     }
 
-    /// A writer has been held up for a while, so some of its bytes may go over TCP.
+    /// Lets some bytes go over TCP. Call it when a writer has waited a while for room on the link.
     pub fn grant_overflow_quota(&mut self) {
         self.outbound.grant_overflow_quota();
     }
 
-    /// The link has delivered nothing for a while, so TCP serves until it does.
+    /// Sends over TCP until the link has delivered its bytes. Call it when the link has made no progress for a while.
     pub fn bypass(&mut self, tcp: &mut impl Tcp) {
         self.exercise_tcp(tcp);
         self.outbound.is_stalled = self.is_promoted();
     }
 
-    /// Gives the TCP connection some traffic. The next send returns to the link.
+    /// Writes a `Back` header if we are sending on the link, so that TCP carries some traffic. The next send returns to
+    /// the link.
     pub fn exercise_tcp(&mut self, tcp: &mut impl Tcp) {
         if let (outbound, Some(link)) = self.output() {
             outbound.come_back(tcp, link);
         }
     }
 
-    /// For a TCP connection that can send no more. The kernel has the right error for each write.
+    /// Makes sends go straight to the socket. Call it when TCP can send no more, so that each write gets the kernel's
+    /// own error.
     pub fn send_plainly(&mut self) {
         self.outbound.forget();
     }
 
-    /// Comes before a shutdown for writing. The other direction keeps a proven link.
+    /// Call it before `shutdown(SHUT_WR)`. Sending returns to TCP, and a proven link stays up for receiving.
     pub fn finish_sending(&mut self, tcp: &mut impl Tcp) {
         self.spare_closed_peer(tcp);
         match self.output() {
@@ -259,12 +266,14 @@ impl<L: Link> Session<L> {
         }
     }
 
-    /// Ends the link. Afterwards all bytes sent are the kernel's, and all received are in the leftover.
+    /// Ends the link. Afterwards TCP has every byte that we sent and the link has not confirmed, and `leftover` has the
+    /// unread bytes that the link delivered.
     pub fn leave(&mut self, tcp: &mut impl Tcp) {
         self.surrender(tcp);
     }
 
-    /// Writes no more headers to a peer that has closed. TCP may tell of that sooner than the link does.
+    /// Returns whether the peer has closed, and if so stops our headers, which its kernel would answer with a reset. It
+    /// also searches the unread TCP bytes for `Closed`, which can arrive before the link's disconnect message.
     fn spare_closed_peer(&mut self, tcp: &mut impl Tcp) -> bool {
         let Some(Linked { link, handshake }) = &mut self.linked else { return false };
         let mut is_ahead = || {
@@ -282,8 +291,8 @@ impl<L: Link> Session<L> {
         has_closed
     }
 
-    /// Stops the link. TCP gets the bytes in flight first, or a process that is stopped in between
-    /// would withhold them.
+    /// Stops the link, after copying its undelivered bytes to TCP. In the other order, a process that is stopped
+    /// between the two steps would keep bytes from the peer that `send` has already accepted.
     fn sever(&mut self, tcp: &mut impl Tcp) {
         if self.link().is_some_and(|link| link.health().is_up) && !self.spare_closed_peer(tcp) {
             self.exercise_tcp(tcp);
@@ -291,12 +300,13 @@ impl<L: Link> Session<L> {
         self.link().into_iter().for_each(Link::sever);
     }
 
-    /// Like `leave`, but the caller ends the link, by telling the peer that the application has closed.
+    /// Like `leave`, for the application's `close`. It returns the link still up, so that the caller can send the
+    /// disconnect message.
     pub fn close(&mut self, tcp: &mut impl Tcp) -> Option<L> {
         self.unlink(tcp, FrameHeader::Closed)
     }
 
-    /// Like `leave`, but the caller frees the link.
+    /// Like `leave`, but returns the severed link, so that the caller decides when to free it.
     pub fn surrender(&mut self, tcp: &mut impl Tcp) -> Option<L> {
         self.sever(tcp);
         self.unlink(tcp, FrameHeader::End)

@@ -5,13 +5,14 @@ pub const KEY_SIZE: usize = 16;
 
 /// Starts every header of one direction. The receiver draws it.
 pub type Key = [u8; KEY_SIZE];
-/// Random bytes that travel on TCP first, followed by the port that tells one link from another.
+/// 13 random bytes and the dialler's RDMA port. An end writes its token to TCP, and the peer echoes it on the link,
+/// which proves that both lead to the same peer.
 pub type ProofToken = [u8; 15];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FrameHeader {
     Proof(ProofToken),
-    /// This many bytes of the application's follow.
+    /// This many bytes of the application's follow on TCP.
     Slow(u32),
     /// The stream goes on over RDMA, and the next bytes on TCP are `Back`.
     Fast,

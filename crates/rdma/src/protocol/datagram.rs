@@ -9,7 +9,7 @@ const TAG: [u8; 4] = [0x55; 4];
 const DATA: u8 = 0;
 const REPLY: u8 = 7;
 const NUMBER_MASK: u32 = 0xff_ffff;
-/// Queue pairs 0 and 1 are the fabric's own, so neither can be a socket's.
+/// InfiniBand reserves queue pairs 0 and 1 for management, so a lower number means "no queue pair".
 const FIRST_NUMBER: u32 = 2;
 
 /// What precedes the payload on the UDP socket.
@@ -17,11 +17,11 @@ const FIRST_NUMBER: u32 = 2;
 pub struct UdpHeader {
     /// A reply carries no payload and is not answered.
     pub is_reply: bool,
-    /// The sender's queue pair. Only we send without one.
+    /// The sender's queue pair. Upstream always names one; rsrs sends `None` when it has no device.
     pub queue_pair: Option<u32>,
 }
 
-/// The largest payload that fits a packet on either way.
+/// The largest payload that fits into one packet, over UDP and over RDMA.
 pub fn max_payload(peer: IpAddr) -> usize {
     PACKET_SIZE - usize::from(udp_form(peer).1)
 }

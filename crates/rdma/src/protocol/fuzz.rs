@@ -5,7 +5,7 @@ use super::*;
 use arbitrary::{Result, Unstructured};
 use std::net::{IpAddr, SocketAddr};
 
-/// The peer chooses what a slot holds at the moment that we look.
+/// A slot table that returns arbitrary bytes at each read, as a hostile peer could arrange.
 struct HostileSlots<'a, 'b> {
     input: &'a mut Unstructured<'b>,
     table: TableLayout,
@@ -83,7 +83,7 @@ pub fn messages(input: &mut Unstructured) -> Result<()> {
     Ok(())
 }
 
-/// Whatever is accepted means the same when we write it again.
+/// Any header that decodes must decode to the same value after we encode it again.
 pub fn datagrams(input: &mut Unstructured) -> Result<()> {
     let (source, mut packet) = (input.arbitrary::<IpAddr>()?, Vec::new());
     match input.int_in_range(0..=2)? {

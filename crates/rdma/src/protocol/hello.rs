@@ -44,7 +44,8 @@ impl IomapSize {
     }
 }
 
-/// Where an end wants its advertisements. Its iomap table follows, under the same key.
+/// The table of slots into which the peer writes its buffer advertisements. The iomap table follows it, under the same
+/// key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TableLayout {
     pub address: u64,
@@ -82,7 +83,8 @@ pub struct Hello {
     pub credits: u16,
     pub table: TableLayout,
     pub first_buffer: Buffer,
-    /// This end reports a teardown without a disconnect message as a reset. Upstream would hang.
+    /// The sender of this hello reports ECONNRESET if we disconnect without a disconnect message. Only rsrs sets it;
+    /// upstream would hang.
     pub notices_reset: bool,
 }
 

@@ -45,12 +45,12 @@ impl Iomap {
         Self { own_table, peer_table, known: BTreeMap::new(), owed: BTreeMap::new() }
     }
 
-    /// How many buffers this end may offer.
+    /// How many buffers this end may map, which is the size of the peer's table.
     pub fn capacity(&self) -> u32 {
         self.peer_table.iomap.entries()
     }
 
-    /// `index` must be below the capacity.
+    /// Queues `entry` to be written into the peer's table. `index` must be below `capacity`.
     pub fn offer(&mut self, index: u32, entry: IomapEntry) {
         self.owed.insert(index, entry);
     }
@@ -66,7 +66,7 @@ impl Iomap {
         Some((index, Payload::IomapEntry { bytes, target, is_announced }))
     }
 
-    /// Takes the bytes of an entry that the peer has announced.
+    /// Checks and records an entry that the peer has written into our table.
     pub fn learn(&mut self, index: u32, bytes: [u8; IOMAP_ENTRY_SIZE]) -> Result<(), Violation> {
         if index >= self.own_table.iomap.entries() {
             return Err(Violation::BadIomapIndex);

@@ -45,7 +45,8 @@ impl Mode {
 pub enum Message {
     /// This many bytes were written into the current buffer.
     Data(u32),
-    /// The absolute number of messages that may be sent. It may come with an advertisement.
+    /// Grants credits: the total number of messages, modulo 2^16, that the receiver of this one may have sent. It may
+    /// come with a buffer advertisement.
     Update(u16),
     /// This entry of the iomap table was written.
     Iomap(u32),
@@ -73,7 +74,7 @@ impl Message {
     fn from_word(word: u32) -> Result<Self, Violation> {
         Ok(match (word >> TYPE_SHIFT, word & VALUE_MASK) {
             (DATA, length) => Self::Data(length),
-            // Upstream lets the sum carry into bit 16.
+            // Upstream does not reduce the limit to 16 bits, so bit 16 may be set. Ignore it.
             (UPDATE, limit) => Self::Update(limit as u16),
             (IOMAP, index) => Self::Iomap(index),
             (CONTROL, DISCONNECT) => Self::Disconnect,

@@ -46,7 +46,8 @@ pub struct Protocol {
     receiver: Receiver,
     pub iomap: Iomap,
     iomap_entries: u32,
-    /// Upstream never returns the credit of an iomap message, and needs none: it reads its table at each write.
+    /// Whether a new iomap entry is followed by an `Iomap` message, which is so only if the peer runs rsrs. Upstream
+    /// would never return that message's credit, and does not need it, since it reads its table at each `riowrite`.
     announces_entries: bool,
     wanted: Ending,
     announced: Ending,
@@ -79,7 +80,7 @@ impl Protocol {
     ) -> Result<(), Violation> {
         match message {
             _ if self.peer == Ending::Disconnected => {}
-            // Upstream sends on after its shutdown if its application does.
+            // Upstream still sends data after its shutdown if its application writes. Drop it, but count the credit.
             Message::Data(_) if self.peer == Ending::Shutdown => self.receiver.spend_credit()?,
             Message::Data(length) => self.receiver.handle_data(length)?,
             Message::Update(limit) => {
@@ -89,7 +90,7 @@ impl Protocol {
                 }
             }
             Message::Iomap(index) if index >= self.iomap_entries => return Err(Violation::BadIomapIndex),
-            // Upstream spends a credit on it, so return one.
+            // The sender has spent a credit on this message, so count it, and a later update returns it.
             Message::Iomap(_) => self.receiver.spend_credit()?,
             Message::Shutdown => self.peer = Ending::Shutdown,
             Message::Disconnect => self.peer = Ending::Disconnected,
@@ -98,14 +99,15 @@ impl Protocol {
         Ok(())
     }
 
-    /// Asks for an ending. It is announced once no data is waiting.
+    /// Requests a shutdown or a disconnect. `poll_transmit` sends its message once no data is waiting.
     pub fn end(&mut self, ending: Ending) {
         self.wanted = self.wanted.max(ending);
     }
 
     /// The next message, given that `waiting` bytes are to be sent and `ready` of them may go now, in one piece.
     ///
-    /// The caller must have replaced the receives that earlier messages used up: an update grants them.
+    /// The caller must first have reposted the receives that earlier messages used up, because an `Update` lets the
+    /// peer send that many messages again.
     pub fn poll_transmit(&mut self, waiting: usize, ready: u32) -> Option<Transmit> {
         if self.is_disconnected() {
             return None;

@@ -11,13 +11,14 @@ pub trait SlotTable {
     fn take(&mut self, index: u32) -> Option<[u8; SLOT_SIZE]>;
 }
 
-/// Enough for the updates, shutdown and disconnect that can be under way at once.
+/// In `Mode::Send`, the credits kept back for the updates, shutdown and disconnect that can be under way at once.
 const SEND_MODE_RESERVE: u16 = 6;
 
 pub struct Sender {
     sent: u16,
     limit: u16,
-    /// Credits left unused. Upstream posts no spare receives, and iWARP has no retry for a message without one.
+    /// Credits that data may not use. Control messages need a receive at the peer too: upstream posts no spare ones,
+    /// and on iWARP a message that finds none fails the connection.
     reserve: u16,
     /// Advertised and not yet filled, in order of use.
     buffers: VecDeque<Buffer>,
@@ -58,7 +59,8 @@ impl Sender {
         Ok(())
     }
 
-    /// Moves the next advertisement, if there is one, out of the peer's reach.
+    /// Copies the next advertisement, if there is one, out of the slot table and checks the copy. The peer could change
+    /// the slot itself at any time.
     pub fn collect_advertisement(&mut self, slots: &mut impl SlotTable) -> Result<(), Violation> {
         let Some(bytes) = slots.take(self.next_slot) else { return Ok(()) };
         let buffer = Buffer::decode(bytes, self.table.order).validated()?;
@@ -71,14 +73,15 @@ impl Sender {
         Ok(())
     }
 
-    /// False if there is none.
+    /// Returns false if no credit is left.
     pub fn spend_credit(&mut self) -> bool {
         let has_credit = self.credits() > 0;
         self.sent = self.sent.wrapping_add(has_credit.into());
         has_credit
     }
 
-    /// Spends a credit on the place for at most `wanted` bytes.
+    /// Spends a credit, and returns the part of the peer's buffer that takes the next bytes, at most `wanted` of them.
+    /// `None` without a credit or room.
     pub fn place(&mut self, wanted: u32) -> Option<Buffer> {
         if wanted == 0 || self.credits() == 0 {
             return None;

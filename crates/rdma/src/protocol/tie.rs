@@ -1,4 +1,4 @@
-//! The private data of a link that is meant for one TCP connection.
+//! Marks a connect request and its reply as belonging to the promotion of one TCP connection.
 
 use std::net::IpAddr;
 

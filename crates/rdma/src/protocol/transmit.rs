@@ -22,7 +22,7 @@ pub enum Payload {
         bytes: [u8; SLOT_SIZE],
         target: Buffer,
     },
-    /// Unless `is_announced`, the bytes go without their message.
+    /// An entry for the peer's iomap table. If `is_announced` is false, it is written with no message after it.
     IomapEntry {
         bytes: [u8; IOMAP_ENTRY_SIZE],
         target: Buffer,

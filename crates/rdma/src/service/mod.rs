@@ -1,7 +1,7 @@
 //! The service thread, as other threads see it.
 //!
-//! It runs while a connection, a lease or pooled memory exists.
-//! Locks are taken in this order: manager, connection, registry, scheduler.
+//! It runs while a connection, a `ServiceHandle` or pooled memory exists. Locks are taken in this order: manager,
+//! connection, registry, scheduler.
 
 mod worker;
 
@@ -19,10 +19,11 @@ use crate::verbs::{Library, Uninherited};
 use runtime::lock::Lock;
 use sys::{Errno, Result};
 
-/// Held while the thread is not waiting.
+/// The service thread holds this at all times, except while it sleeps in `epoll_wait`.
 static AT_WORK: Lock<()> = Lock::new(());
 
-/// Held across a fork, or the child could inherit a lock of libibverbs that nobody will release.
+/// Pauses the service thread until the result is dropped. The fork handlers hold it. Otherwise the child could inherit
+/// a libibverbs lock that this thread held, and nobody would release it.
 pub fn freeze() -> impl Sized {
     AT_WORK.lock()
 }
@@ -32,7 +33,7 @@ pub struct Service {
     destinations: &'static Lock<Destinations>,
     epoll: Uninherited,
     manager: Lock<Option<Manager>>,
-    /// The manager has work of which its channel will not tell.
+    /// The service thread must call `Manager::handle_event`, although epoll will not report the manager's channel.
     is_manager_due: AtomicBool,
 }
 
@@ -79,7 +80,8 @@ impl Service {
             Some(manager) => manager,
             None => {
                 let manager = Manager::new(library, &self.registry, self.destinations)?;
-                // By edge, since a change of user leaves the channel readable and impossible to read.
+                // Edge-triggered, because after a change of user the channel stays readable while every read fails. A
+                // level-triggered entry would make the thread spin.
                 let flags = EventFlags::IN | EventFlags::ET;
                 epoll::add(&self.epoll, manager.channel(), EventData::new_u64(MANAGER as u64), flags)?;
                 slot.insert(manager)
@@ -101,7 +103,7 @@ impl Service {
         Ok(())
     }
 
-    /// Returns whether any was pinned.
+    /// Frees the pool's idle memory, and returns whether there was any.
     pub fn free_idle_memory(&self) -> bool {
         self.manager.lock().as_mut().is_some_and(|manager| manager.pool.drain())
     }
@@ -119,7 +121,8 @@ impl Service {
         self.scheduler().wake();
     }
 
-    /// Asks for one event. The registration ends when the descriptor is closed.
+    /// Makes the thread serve `token` once, when `channel` turns readable. Closing the descriptor ends the
+    /// registration.
     fn watch(&self, channel: BorrowedFd, token: Token) -> Result<()> {
         let (data, flags) = (EventData::new_u64(token as u64), EventFlags::IN | EventFlags::ONESHOT);
         epoll::modify(&self.epoll, channel, data, flags).or_else(|_| epoll::add(&self.epoll, channel, data, flags))

@@ -17,11 +17,11 @@ use runtime::lock::Lock;
 use runtime::signal;
 use sys::{Errno, Result, clock};
 
-/// How long an application may be silent before its backlog is taken over. The pause doubles, up to the
-/// longer one, while the application keeps pumping.
+/// How long the service thread waits for another call of the application's before it posts the backlog itself. The wait
+/// doubles, up to `LAST_STANDBY`, while the application keeps calling.
 const FIRST_STANDBY: Duration = Duration::from_millis(1);
 const LAST_STANDBY: Duration = Duration::from_millis(4);
-/// Bounds a pass, so that a flood of connect requests starves nothing else.
+/// The most events in one pass of the loop, so that a flood of connect requests cannot starve the connections.
 const EVENTS_PER_PASS: usize = 64;
 
 struct Timer {
@@ -36,7 +36,7 @@ struct Worker {
     expiry: Option<Instant>,
 }
 
-/// Starts a service thread. It runs at least until the lease is dropped.
+/// Starts a service thread. It runs at least until the handle is dropped.
 pub fn start(destinations: &'static Lock<Destinations>) -> Result<(Lease, JoinHandle<()>)> {
     let service = Arc::new(Service::new(destinations)?);
     let worker = Worker { service: service.clone(), timers: BTreeMap::new(), expiry: None };
@@ -49,7 +49,7 @@ impl Worker {
         while !self.service.registry.stop_if_idle(self.expiry.is_some()) {
             let mut due = self.wait();
             let _at_work = AT_WORK.lock();
-            // First, so that an answer that has arrived beats its deadline.
+            // Handle these before the timers, so that a connect whose answer has arrived does not time out.
             if self.service.is_manager_due.swap(false, Ordering::Acquire) || due.contains(&MANAGER) {
                 self.handle_connection_events();
                 self.expire_pool();
@@ -134,7 +134,7 @@ impl Worker {
                 Some(Outcome::Failed(connection, error)) => self.release(&connection, error),
                 Some(Outcome::Lost(connection)) => {
                     connection.lose_peer();
-                    // One that is closing may have waited for just this.
+                    // If the connection is closing, the peer's disconnect may be all that it was waiting for.
                     self.service.scheduler().request_visit(connection.token);
                 }
                 Some(Outcome::DeviceRemoved(connection)) => {

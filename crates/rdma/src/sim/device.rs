@@ -1,4 +1,4 @@
-//! Simulated verbs, as strict as an adapter. Misuse that hardware would punish is a panic.
+//! Simulated verbs. Misuse that would fail or corrupt data on a real adapter causes a panic.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -24,11 +24,12 @@ pub enum Verb {
     PostReceive,
     Poll,
     RequestEvent,
-    /// As on an adapter that has been removed: nothing is flushed either.
+    /// Fails as on an adapter that has been removed, which flushes no work requests either.
     Disconnect,
 }
 
-/// Only the id and the status of a failed completion are defined, so the rest looks like a message.
+/// A failed completion. Verbs define only its id and status, so the other fields imitate a valid message, to catch code
+/// that reads them.
 fn failed(id: u64, reason: &'static str) -> Completion {
     Completion { id, failure: Some(reason), length: 1, immediate: Some(1u32.to_be_bytes()) }
 }
@@ -45,7 +46,8 @@ pub type Hook = Box<dyn FnOnce() + Send>;
 
 struct Posted {
     request: SendRequest,
-    /// As they were when posted. Unless they are inline, the device may read them until it has delivered them.
+    /// A copy of the payload at the time of posting. A device may read a payload that is not inline until it has
+    /// delivered it, so `deliver` checks that the original has not changed.
     bytes: Vec<u8>,
     number: u64,
 }
@@ -58,20 +60,22 @@ pub struct Port {
     sends: VecDeque<Posted>,
     /// On iWARP: completed, but still with the local TCP, and lost if the queue pair stops.
     buffered: VecDeque<(Operation, Vec<u8>)>,
-    /// A queue entry is free only once a completion of it, or of a later one, has been polled.
+    /// `posted - retired` send queue entries are in use. An entry is free only once its completion, or a later one, has
+    /// been polled.
     posted: u64,
     retired: u64,
     receives: VecDeque<ReceiveRequest>,
     completions: VecDeque<(Completion, Option<u64>)>,
     armed: bool,
-    /// An event trails its completion. While this is set, the events that are under way wait in it.
+    /// While this is `Some`, channel events are counted here and not delivered, as on a device whose event comes later
+    /// than its completion.
     late_events: Option<u64>,
     pub broken: Option<Verb>,
-    /// A flood: this request uses up each receive as soon as it is posted.
+    /// Simulates a flood: the peer sends this request again as soon as a receive is posted.
     pub flood: Option<Operation>,
     channel: Arc<OwnedFd>,
     failed: bool,
-    /// On iWARP the accepting side has to hear from its peer first, unless a test waives that.
+    /// On iWARP the accepting side may send only after it has received a message. A test can set this to allow it.
     pub may_speak: bool,
     pub paused: bool,
     pub destroyed: bool,
@@ -228,7 +232,7 @@ impl Wire {
         self.ports[side].key += 100;
     }
 
-    /// Stops `side` without a word to its peer.
+    /// Fails the queue pair of `side`, without a disconnect event at its peer.
     pub fn fail(&mut self, side: usize) {
         self.ports[side].fail();
     }
@@ -356,7 +360,7 @@ impl QueuePair for Simulated {
         self.channel.as_fd()
     }
 
-    /// The program's own memory is registered only on real devices.
+    /// Not simulated: `riomap` is tested on real devices only.
     fn expose(&mut self, _: Loan) -> Result<u32, Errno> {
         Err(Errno::NOTSUP)
     }

@@ -28,14 +28,14 @@ pub(super) struct Setup {
     pub hosts: [&'static Host; 2],
     pub options: Options,
     pub mode: Mode,
-    /// False makes each end take the other for upstream.
+    /// If false, each end treats its peer as upstream's rsockets.
     pub notices_reset: bool,
     pub answers_reads: bool,
     /// The connecting side is paused from the start.
     pub starts_paused: bool,
 }
 
-/// A test's hold on what lies between two streams.
+/// Lets a test pause, break and inspect the simulated devices of two streams.
 #[derive(Clone)]
 pub(super) struct Fabric {
     pub wire: Arc<Mutex<Wire>>,
@@ -43,7 +43,7 @@ pub(super) struct Fabric {
 }
 
 impl Setup {
-    /// Each end is in a process of its own, as far as this module can tell.
+    /// Each end gets its own `Host`, and so its own service thread, as if it were in another process.
     pub fn new(options: &Options) -> Self {
         let hosts = [(); 2].map(|()| &*Box::leak(Box::default()));
         Self {
@@ -87,7 +87,7 @@ impl Setup {
             info,
             clock::now() + Duration::from_secs(60),
         );
-        // As with a real handshake, the visit that follows adoption finds it still connecting.
+        // Let the service thread see the connection while it is still connecting, as in a real handshake.
         lease.service.registry.adopt(&connection).unwrap();
         lease.service.await_visits();
         connection.establish(transport, local, peer);

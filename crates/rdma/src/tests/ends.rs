@@ -39,7 +39,7 @@ fn on_iwarp_the_queue_pair_outlives_bytes_that_have_completed_but_not_arrived() 
         fabric.pause(0, true);
         assert_eq!(send(&a, &[7; 5000]), Ok(5000));
         drop(a);
-        // One thread visits both in turn, so the first has been looked at when the second is gone.
+        // The service thread handles closes in order. Once this second connection is freed, it has seen the first.
         let (later, _peer, witness) = Setup { hosts: setup.hosts, ..Setup::new(&Options::default()) }.connect();
         drop(later);
         eventually(|| witness.is_freed(0));
@@ -122,7 +122,7 @@ fn the_service_ends_with_its_last_connection_and_starts_again() {
         let service = Arc::downgrade(&setup.hosts[0].lease().unwrap().service);
         drop(a);
         assert_eq!(Bell::on(&b).drain(&b, 1), (0, Ok(())));
-        // The other rounds start while the thread may be stopping.
+        // Only some rounds wait for the thread to stop. The others race a new connection against its stopping.
         if round % 10 == 0 {
             eventually(|| service.strong_count() == 0);
         }
@@ -134,7 +134,7 @@ fn an_inherited_stream_fails_and_touches_nothing() {
     let setup = Setup::new(&Options::default());
     let (a, b, fabric) = setup.connect();
     setup.hosts[0].abandon();
-    // Any use of the verbs would now deadlock.
+    // Hold the simulator's lock, so that any verbs call by the inherited stream deadlocks the test.
     let wire = fabric.wire.lock();
     assert_eq!((send(&a, b"x"), receive(&a, 9)), (Err(Errno::OPNOTSUPP), Err(Errno::OPNOTSUPP)));
     assert_eq!((a.inherited(), a.readiness().events, a.wake_fd()), (true, PollFlags::ERR, None));

@@ -43,7 +43,7 @@ fn overfill(stream: &Stream) -> usize {
     total
 }
 
-/// Waits for the service thread to bring something about.
+/// Waits until the service thread has made `condition` true.
 fn eventually(condition: impl Fn() -> bool) {
     let start = Instant::now();
     while !condition() {
@@ -56,7 +56,7 @@ fn is_readable(fd: impl rustix::fd::AsFd) -> bool {
     poll(&mut [PollFd::new(&fd, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
 }
 
-/// The least that can stand in for the wake-up gate: it serves one sleeper.
+/// An eventfd that replaces the wake-up gate in these tests. It supports one sleeping thread.
 struct Bell(OwnedFd);
 
 impl Observer for Bell {

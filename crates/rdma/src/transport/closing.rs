@@ -4,10 +4,11 @@ use super::{Batching, Phase, QueuePair, Receipt, Transport};
 use crate::protocol::Ending;
 
 impl Transport {
-    /// Winds the connection up for an application that has gone. Call it again after each poll.
+    /// Advances the close of the connection. Call it again after each poll, until `is_finished`.
     ///
-    /// As on TCP, unread bytes turn the close into a reset. Upstream would not notice one, so there they are
-    /// discarded, which also lets two ends finish that each closed with bytes to send.
+    /// As on TCP, unread bytes turn the close into a reset. An upstream peer would not notice a reset, so for it the
+    /// bytes are discarded instead. That also keeps two ends that have both closed with unsent bytes from waiting for
+    /// each other.
     pub fn close(&mut self, reset: bool) {
         self.withdraw_mappings();
         let reset = (reset || self.protocol.unread() > 0) && self.peer.notices_reset;
@@ -40,12 +41,12 @@ impl Transport {
         }
     }
 
-    /// Whether everything has left, and the peer has merely not closed yet.
+    /// Whether all our requests have completed, and we only wait for the peer to close. See `Receipt::Teardown`.
     pub fn awaits_only_teardown(&self) -> bool {
         self.receipt == Receipt::Teardown && self.has_posted_all() && self.end.sends.in_flight() == 0
     }
 
-    /// Gives up the device. Unread bytes stay readable.
+    /// Stops the queue pair and returns it, for the caller to destroy. Unread bytes stay readable.
     pub fn release(&mut self) -> Option<Box<dyn QueuePair>> {
         self.fail("closed");
         self.sever();

@@ -12,7 +12,7 @@ use crate::verbs::{Capacity, Completion, Extent, Operation, ReceiveRequest, Remo
 use sys::Errno;
 use sys::memory::Mapping;
 
-/// Marks the id of a receive, whose other bits are the index of its word.
+/// Set in the work request id of a receive. The other bits index the receive's message word in `StreamMemory`.
 const RECEIVE: u64 = 1 << 63;
 
 pub struct Endpoint {
@@ -51,7 +51,8 @@ impl Endpoint {
         })
     }
 
-    /// On iWARP the connecting end speaks first. A message that followed the reply too closely would fail its connect.
+    /// Marks this as the accepting end. On iWARP it then sends nothing until the peer's first message has arrived,
+    /// because a message right behind our reply would fail the peer's connect.
     pub fn accepting(self) -> Self {
         Self { awaits_first_message: self.mode == Mode::Send, ..self }
     }
@@ -127,7 +128,7 @@ impl Endpoint {
             }
         };
         let (remote, word) = (Remote { address: target.address, key: target.key }, self.mode.encode(message));
-        // Teardown waits for the disconnect message to complete.
+        // The close waits for the completion of the disconnect message, so that message must be signalled.
         let must_signal = message == Message::Disconnect;
         if self.mode == Mode::Immediate {
             return self.post(Operation::WriteWithImmediate(remote, word), bytes, data, must_signal);
@@ -140,7 +141,7 @@ impl Endpoint {
         self.post(Operation::Send, place, 0, must_signal)
     }
 
-    /// Writes `bytes`, the only ones that wait in the send ring, with no message.
+    /// Posts an RDMA Write of `bytes` to `target`, with no message. No other bytes may be waiting in the send ring.
     pub(super) fn place(&mut self, bytes: Range<usize>, target: Buffer) -> Result<(), Errno> {
         let remote = Remote { address: target.address, key: target.key };
         self.post(Operation::Write(remote), bytes, self.sends.waiting(), false)
@@ -153,7 +154,8 @@ impl Endpoint {
         bytes
     }
 
-    /// Posts an empty write that the peer's software never sees. Its completion stands for all before it.
+    /// Posts an empty, signalled RDMA Write, which the peer's program never sees. Its completion shows that all earlier
+    /// requests have completed.
     pub(super) fn probe(&mut self) -> Result<(), Errno> {
         self.post(Operation::Write(Remote::default()), 0..0, 0, true)
     }

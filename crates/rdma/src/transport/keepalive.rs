@@ -7,9 +7,9 @@ impl Transport {
         self.phase == Phase::Running && !self.protocol.is_disconnected()
     }
 
-    /// A full send queue asks the same question by itself.
+    /// Posts a probe. If the send queue is full, the requests in it serve as the probe: any completion is an answer.
     pub fn send_keepalive(&mut self) {
-        // A client that has been silent for so long may never speak.
+        // On iWARP, stop waiting for the client's first message. It may never come, and we could not probe at all.
         self.speak_first();
         if self.end.can_transmit()
             && let Err(error) = self.end.probe()

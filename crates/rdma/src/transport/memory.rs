@@ -27,13 +27,13 @@ pub struct StreamMemory {
     advertisements: usize,
     send_words: usize,
     receive_words: usize,
-    /// Only send mode keeps messages in memory.
+    /// Zero in `Mode::Immediate`, where messages travel as immediate data and need no memory.
     word_size: usize,
     pub send_ring: usize,
 }
 
 impl StreamMemory {
-    /// `obtain` supplies the pages, and whatever comes with them.
+    /// `obtain` must return a mapping of the given extent. Its second result, the queue pair, is passed through.
     pub fn new<T>(
         sizes: Sizes,
         mode: Mode,
@@ -96,7 +96,7 @@ impl SlotTable for StreamMemory {
         if length == [0; 4] {
             return None;
         }
-        // The length becomes visible last.
+        // The peer's write makes the length visible last, so the rest of the slot is complete once it is not zero.
         fence(Ordering::Acquire);
         let mut bytes = [0; SLOT_SIZE];
         self.span(&slot).read(&mut bytes);

@@ -26,12 +26,12 @@ use sys::buffer::{Sink, Source};
 
 /// A write of up to this size is taken whole or not at all.
 const SMALL_WRITE: usize = 4096;
-/// From this size on, waiting bytes are worth a message of their own.
+/// Once this many bytes are waiting, they are posted without waiting for more to coalesce.
 const FULL_MESSAGE: usize = 16 * 1024;
 /// A large write is posted in pieces, so that the device sends one while we copy the next.
 const COPY_PIECE: usize = 64 * 1024;
 
-/// Whether small writes may wait for company.
+/// Whether `transmit` may hold small writes back, to join them with later ones in one message.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Batching {
     Coalesce,
@@ -41,7 +41,8 @@ pub enum Batching {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Phase {
     Running,
-    /// To end without a disconnect message, once what was posted has completed.
+    /// Closing with a reset: no disconnect message is sent, and the queue pair ends once its requests have completed.
+    /// `probed` says that the last, signalled request has been posted.
     Aborting {
         probed: bool,
     },
@@ -51,7 +52,7 @@ enum Phase {
 /// The last keepalive that was sent.
 #[derive(Clone, Copy)]
 struct Question {
-    /// The id of the request that asks.
+    /// The id of the work request that serves as the probe.
     id: u64,
     /// The id of the last request that had completed by then.
     last_answer: u64,
@@ -72,10 +73,11 @@ pub struct Transport {
     phase: Phase,
     receipt: Receipt,
     peer: Hello,
-    /// Completions still count after a failure, until the receives are flushed.
+    /// After a failure, keep handling successful completions until the receives are flushed. A promotion's link needs
+    /// this, because the peer does not repeat on TCP what our device has acknowledged.
     salvages: bool,
     awaits_flush: bool,
-    /// An event was requested and has not been taken. There is never more than this one.
+    /// A completion event was requested and has not been taken from the channel. At most one is outstanding.
     awaits_event: bool,
     batch: Vec<Completion>,
     mappings: Mappings,
@@ -138,7 +140,8 @@ impl Transport {
         self.end.awaits_first_message
     }
 
-    /// Breaks iWARP's rule, as upstream's servers do. The last resort against a client that stays silent.
+    /// Lets the accepting end send before it has received, against iWARP's rule but as upstream's servers do. Use it
+    /// only when the client has stayed silent for long.
     pub fn speak_first(&mut self) {
         self.end.awaits_first_message = false;
     }
@@ -157,7 +160,7 @@ impl Transport {
     /// Handles at least the completions that were queued at the call. Returns whether there were any.
     pub fn poll(&mut self) -> bool {
         let (mut handled, mut failure) = (0, None);
-        // A peer can send messages that cost no credit for ever.
+        // The loop is bounded, because a peer can send an endless stream of messages that cost no credit.
         while handled < self.end.max_completions()
             && let Some(queue_pair) = &mut self.end.queue_pair
         {
@@ -174,7 +177,7 @@ impl Transport {
                 break;
             }
         }
-        // Only now: data and the disconnect message may be queued behind a failed send.
+        // Fail only after the loop: received data and the disconnect message may be queued behind a failed send.
         if let Some(reason) = failure {
             self.fail(reason);
         }
@@ -218,7 +221,7 @@ impl Transport {
         }
     }
 
-    /// Posts what may be posted.
+    /// Posts messages for as long as the credits, the peer's window and the send queue allow.
     pub fn transmit(&mut self, pace: Batching) {
         while self.phase == Phase::Running && self.end.can_transmit() && !self.entry_lacks_room() {
             let hold = pace == Batching::Coalesce && self.should_coalesce();
@@ -236,17 +239,20 @@ impl Transport {
         }
     }
 
-    /// An iomap entry travels through the send ring, after the bytes that were accepted before it.
+    /// Whether the next thing to send is an iomap entry, and the send ring has no room for it. Entries pass through
+    /// that ring, after the bytes that were accepted before them.
     fn entry_lacks_room(&self) -> bool {
         self.protocol.iomap.owes_entry() && self.unsent() == 0 && self.end.sends.free_bytes() < 2 * IOMAP_ENTRY_SIZE
     }
 
-    /// Later bytes must not overtake an iomap entry, so the window counts as shut until that has gone.
+    /// How many more bytes fit into the peer's window. Zero while an iomap entry is unsent, since later bytes must not
+    /// overtake it.
     fn room(&self) -> usize {
         if self.protocol.iomap.owes_entry() { 0 } else { self.protocol.window().saturating_sub(self.unsent()) }
     }
 
-    /// Waiting costs no latency while the device or the peer is far behind, and it saves the last credits.
+    /// Whether to hold a small write back. That adds no latency while the send queue is busy, and it saves credits when
+    /// few are left.
     fn should_coalesce(&self) -> bool {
         self.unsent() < FULL_MESSAGE && (self.end.sends.is_busy() || self.protocol.credits() < self.peer.credits / 8)
     }
@@ -268,7 +274,7 @@ impl Transport {
         if wanted > self.small_write() {
             return wanted.min(free).min(room);
         }
-        // TCP buffers this much however small the peer's buffer is.
+        // TCP accepts a few KiB even if the peer's receive buffer is tiny, and programs rely on that.
         let cushioned = (self.peer.first_buffer.length as usize) < SMALL_WRITE && self.unsent() + wanted <= SMALL_WRITE;
         if wanted <= free && (room > 0 || (cushioned && !self.protocol.iomap.owes_entry())) { wanted } else { 0 }
     }

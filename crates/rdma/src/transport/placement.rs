@@ -7,7 +7,8 @@ use sys::buffer::Source;
 use sys::{Errno, Result};
 
 impl Transport {
-    /// Lets the peer write the buffer at `offset`, or without one only remembers it.
+    /// Registers the buffer and lets the peer write it at `offset`. Without an offset it is only recorded, so that
+    /// `unmap` finds it.
     pub fn map(&mut self, loan: Loan, offset: Option<u64>) -> Result<()> {
         let (address, length) = (loan.address(), loan.length());
         let Some(offset) = offset else {
@@ -32,20 +33,22 @@ impl Transport {
             return Ok(());
         };
         self.end.queue_pair.iter_mut().for_each(|queue_pair| queue_pair.withdraw(buffer.key));
-        // A write through a stale entry would end the connection.
+        // Clear the entry in the peer's table. A write with the withdrawn key would fail the connection.
         self.protocol.iomap.offer(index, IomapEntry::default());
         self.transmit(Batching::Flush);
         Ok(())
     }
 
-    /// After a close the application may reuse its memory, however long the connection lingers.
+    /// Deregisters all mapped buffers. The application may reuse them as soon as `close` returns, even if the
+    /// connection lingers.
     pub(super) fn withdraw_mappings(&mut self) {
         for buffer in std::mem::take(&mut self.mappings).exposed.into_values() {
             self.end.queue_pair.iter_mut().for_each(|queue_pair| queue_pair.withdraw(buffer.key));
         }
     }
 
-    /// Placed bytes share the send ring with the stream, so all that came before must have been posted.
+    /// Whether `place` can post now. Its bytes go through the stream's send ring, so all earlier bytes must have been
+    /// posted.
     pub fn can_place(&self) -> bool {
         let has_room = self.end.can_transmit() && self.end.sends.free_bytes() >= self.small_write();
         has_room && self.unsent() == 0 && !self.protocol.iomap.owes_entry() && !self.has_failed()

@@ -1,4 +1,4 @@
-//! The seam between a connection and its device, real or simulated.
+//! The verbs that a connection uses, as a trait, so that tests can replace the device.
 
 use std::os::fd::BorrowedFd;
 
@@ -21,7 +21,8 @@ pub trait QueuePair: Send {
     /// Lets the peer write the buffer under the returned key, until `withdraw`.
     fn expose(&mut self, loan: Loan) -> Result<u32>;
     fn withdraw(&mut self, key: u32);
-    /// Fails all work and tells the peer's connection manager. False if the device has gone, and flushes nothing.
+    /// Moves the queue pair to the error state, which flushes its requests, and tells the peer's connection manager.
+    /// Returns false if the device was removed, so that no flushed completions will come.
     fn disconnect(&mut self) -> bool;
 }
 

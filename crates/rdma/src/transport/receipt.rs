@@ -1,17 +1,17 @@
 //! How a closing end learns that the peer's device has all its bytes.
 //!
-//! On iWARP a write completes as soon as the local TCP has it. If the queue pair is destroyed then, the peer's
-//! next message draws a reset, which discards whatever that TCP still holds.
+//! On iWARP a write completes as soon as the local TCP has it. If we destroyed the queue pair then, our TCP would
+//! answer the peer's next message with a reset, and discard the bytes that it had not delivered.
 
 use crate::protocol::Mode;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Receipt {
-    /// The completion of the last request is one.
+    /// The completion of the last request shows that the peer's device has everything.
     Completion,
-    /// The last request has to be an RDMA Read, which the peer's device answers after all that precedes it.
+    /// An empty RDMA Read must still be posted. The peer's device answers it only after all earlier requests.
     ReadDue,
-    /// The peer takes no reads, so only its own close tells.
+    /// The peer accepts no RDMA Reads, so we must keep the queue pair until the peer closes.
     Teardown,
 }
 

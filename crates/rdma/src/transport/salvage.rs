@@ -1,16 +1,17 @@
-//! For a stream that goes on over TCP when its queue pair stops: what has arrived, and what may not have.
+//! Lets a promoted connection continue on TCP when its queue pair stops: collects the bytes that have arrived, and
+//! copies those that the peer may not have.
 
 use super::{Phase, Transport};
 use crate::protocol::{Message, Payload, Transmit};
 use std::time::Duration;
 use sys::clock::Deadline;
 
-/// A device flushes at once. If one never does, bytes that it acknowledged meanwhile are found
-/// missing, and the connection is reset.
+/// How long `sever` waits for the device to flush its receives, which normally happens at once. If bytes that the
+/// device acknowledged are still missing then, the reader detects the gap and resets the connection.
 const FLUSH_LIMIT: Duration = Duration::from_secs(1);
 
 impl Transport {
-    /// From now on, bytes that the device has acknowledged count even if they complete after a failure.
+    /// From now on, a receive that succeeded is handled even if its completion is polled after a failure.
     pub fn salvage_arrivals(&mut self) {
         self.salvages = true;
     }
@@ -19,7 +20,8 @@ impl Transport {
     pub fn sever(&mut self) {
         self.fail("severed");
         let deadline = Deadline::after(Some(FLUSH_LIMIT));
-        // Receives are always posted, and they are flushed after the last one that succeeded.
+        // Some receives are always posted, and their flushed completions follow the last successful one. So poll until
+        // `handle_batch` sees a flushed receive and clears the flag.
         while self.salvages && self.end.queue_pair.is_some() && !deadline.has_passed() {
             match self.poll() {
                 true => {}

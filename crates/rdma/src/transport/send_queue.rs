@@ -21,7 +21,8 @@ pub struct SendQueue {
     next_entry: u16,
 }
 
-/// Wrapping totals up to some request. They travel in its id, because one completion stands for all before it.
+/// The requests and bytes posted up to some request, as wrapping counts. They form that request's id, so its completion
+/// tells how much has completed, including unsignalled requests before it.
 #[derive(Clone, Copy, Default)]
 struct Mark {
     requests: u16,
@@ -86,7 +87,8 @@ impl SendQueue {
         tail..tail + length
     }
 
-    /// Takes `length` bytes in one piece, after padding if the ring ends too soon. Twice as many must be free.
+    /// Reserves `length` contiguous bytes, and skips the end of the ring if it is too short. Twice `length` must be
+    /// free.
     pub fn append_whole(&mut self, length: usize) -> Range<usize> {
         let piece = self.append(length);
         if piece.len() == length { piece } else { self.append(length) }

@@ -1,4 +1,4 @@
-//! The registered memory of one queue pair at a time.
+//! A block of registered memory, which one queue pair uses at a time.
 
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
@@ -18,14 +18,15 @@ pub struct Extent {
 }
 
 impl Extent {
-    /// What it takes from `RLIMIT_MEMLOCK`, where the page that both parts share counts twice.
+    /// How many bytes it counts against `RLIMIT_MEMLOCK`. The two parts are registered separately, so the page that
+    /// they share counts twice.
     pub fn pinned(self) -> usize {
         self.length.next_multiple_of(page_size()) + page_size()
     }
 }
 
-/// A key works on every queue pair of its protection domain, and is easy to guess. So each block has a domain of
-/// its own, in which no peer but the present one has a queue pair.
+/// Each block has its own protection domain. A remote key works on every queue pair of its domain and is easy to guess,
+/// so in a shared domain one peer could write into the memory of another's connection.
 pub struct RegisteredBlock {
     pub(super) exposed: Region,
     pub(super) local: Region,
@@ -33,7 +34,7 @@ pub struct RegisteredBlock {
     pub extent: Extent,
 }
 
-/// The block and its two regions.
+/// The references to `memory` when nobody else holds it: one in the block, and one in each of its two regions.
 const OWN_REFERENCES: usize = 3;
 
 impl RegisteredBlock {

@@ -1,4 +1,4 @@
-//! Holds the declarations against rdma-sys, which is generated from the installed headers.
+//! Checks our declarations against rdma-sys, which is generated from the installed headers.
 
 use std::any::{type_name, type_name_of_val};
 use std::ffi::{c_char, c_int, c_uint, c_void};

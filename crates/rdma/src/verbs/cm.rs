@@ -20,14 +20,15 @@ use runtime::lock::Lock;
 use sys::AF_IB;
 use sys::{Fd, errno};
 
-/// The most retries, which for "receiver not ready" means no limit. The rsocket protocol depends on that.
+/// The largest retry count. For "receiver not ready" it means retrying for ever, which the rsocket protocol needs.
 const RETRIES: u8 = 7;
 
 pub struct EventChannel {
     library: &'static Library,
     raw: NonNull<rdma_event_channel>,
     field: Option<Adopted>,
-    /// Taking an event changes its id and that id's queue pair, so it excludes the other calls on an id.
+    /// Serialises librdmacm calls on this channel's ids. `rdma_get_cm_event` changes an id and its queue pair, so it
+    /// must not run during another call on that id.
     calls: Lock<()>,
 }
 
@@ -136,9 +137,10 @@ impl Drop for EventChannel {
 pub struct Id {
     raw: NonNull<rdma_cm_id>,
     channel: Arc<EventChannel>,
-    /// Its addresses stand for `AF_IB` ones.
+    /// The id uses `AF_IB`, and its `SocketAddr`s encode such addresses. See `native.rs`.
     pub is_native: bool,
-    /// A listener grants the RDMA Reads that a request asks for, but a request need not offer any.
+    /// Whether we may post RDMA Reads. Always true when we connect, since a listener grants the reads that we ask for.
+    /// For an incoming request, true only if the request has offered reads.
     pub peer_answers_reads: bool,
 }
 
@@ -178,7 +180,8 @@ impl Id {
         Ok(Self { raw: created(raw)?, channel: channel.clone(), is_native: false, peer_answers_reads: true })
     }
 
-    /// Another id on this one's device. It only receives the removal event, in a port space that rsockets leave alone.
+    /// Makes another id on the same device, only to receive the device's removal event. It is bound in `RDMA_PS_IB`, so
+    /// that it takes no port that an rsocket could want.
     pub fn sentinel(&self, token: usize) -> Result<Self, Errno> {
         let mut id = Self::in_space(&self.channel, token, RDMA_PS_IB)?;
         id.is_native = self.is_native;
@@ -312,11 +315,12 @@ impl Id {
         self.with(|call, id| check(unsafe { (call.rdma_resolve_addr)(id, local, remote, limit) }))
     }
 
-    /// Leaves it to the kernel, which asks `ibacm` if that runs.
+    /// Resolves the route through the kernel, which asks `ibacm` if that runs.
     ///
-    /// librdmacm would ask the daemon itself, blocking, over a socket whose number it keeps where we cannot change it.
-    /// Once the program had reused that number, the questions would go into its file. No option prevents this, but
-    /// iWARP is exempt, and the transport is all that the call reads of the device. So it is shown one of that kind.
+    /// librdmacm would ask `ibacm` itself, with a blocking call on a socket that we cannot move to a private number. If
+    /// the program reused that number, librdmacm would write its queries into the program's file. No option turns this
+    /// off, but librdmacm skips it for iWARP, and reads nothing of the device but its transport type. So for this one
+    /// call, the id points to a copy of the device that claims to be iWARP.
     pub fn resolve_route(&self, limit: Duration) -> Result<(), Errno> {
         let context = self.context().ok_or(Errno::NODEV)?;
         // SAFETY: the id is alive and keeps its context and device alive, and both are plain data. The lock keeps
@@ -334,7 +338,8 @@ impl Id {
     pub fn connect(&self, private_data: &[u8]) -> Result<(), Errno> {
         let request = [&[0; REQUEST_PREFIX][..if self.is_native { REQUEST_PREFIX } else { 0 }], private_data].concat();
         let mut parameters = self.parameters(&request)?;
-        // Without the lock, since it can block. librdmacm lets another thread take the answer meanwhile.
+        // `rdma_connect` can block, so we do not hold the channel's lock. librdmacm allows another thread to take the
+        // resulting event meanwhile.
         // SAFETY: the id is alive and has a device, and the private data outlives the call.
         check(unsafe { (self.library().call.rdma_connect)(self.raw.as_ptr(), &mut parameters) })
     }
@@ -350,7 +355,8 @@ impl Id {
         Ok(rdma_conn_param {
             private_data: private_data.as_ptr().cast(),
             private_data_len: private_data.len().try_into().map_err(|_| Errno::INVAL)?,
-            // iWARP may open a connection with an RDMA Read of its own, and we close it with one.
+            // On iWARP, allow one RDMA Read each way: the device may use one to open the connection, and our close ends
+            // with one.
             responder_resources: self.is_iwarp().into(),
             initiator_depth: (self.is_iwarp() && self.peer_answers_reads).into(),
             flow_control: 1,

@@ -1,4 +1,4 @@
-//! The descriptor that tells of a queue's completions.
+//! A completion channel: the descriptor that turns readable when an armed completion queue gets a completion.
 
 #![allow(unsafe_code)]
 
@@ -62,13 +62,14 @@ impl Drop for Channel {
     }
 }
 
-/// A channel that is made ahead of its queue, on one of the program's threads.
+/// A completion channel that is made before its completion queue, on one of the program's threads.
 ///
-/// A new descriptor has the lowest free number until we move it. A thread of ours would take that number from under
-/// a program that counts on it, and could move away a file that the program has put there meanwhile.
+/// A new descriptor has the lowest free number until we move it. If the service thread made it, a program that expects
+/// that number from its next `open` would get another. And if the program used `dup2` on that number meanwhile, we
+/// would move the program's file away.
 pub struct SpareChannel {
     channel: Channel,
-    /// Keeps the device open, and so comes last.
+    /// Keeps the device open. It must be the last field, so that it is dropped after the channel.
     id: Arc<Id>,
 }
 

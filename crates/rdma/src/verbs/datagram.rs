@@ -16,10 +16,11 @@ use super::domain::Region;
 use super::{Completion, Domain, Id, Path, check, created};
 use sys::memory::Mapping;
 
-/// The id of every send. That of a receive is the offset of its buffer.
+/// The work request id of every send. A receive's id is the offset of its buffer.
 const SEND: u64 = u64::MAX;
 
-/// The entries of one GID are added together, so they lie close.
+/// How far `index_of` searches past the first match. The kernel adds a GID's entries for both RoCE versions together,
+/// so they are close in the table.
 const VERSIONS_APART: usize = 16;
 
 pub struct AddressHandle {
@@ -41,7 +42,7 @@ impl Drop for AddressHandle {
 
 pub struct DatagramQueuePair {
     raw: NonNull<ibv_qp>,
-    /// Where each send goes that has not completed, oldest first.
+    /// The address handle of each send that has not completed, oldest first. The device needs it until then.
     in_flight: VecDeque<Arc<AddressHandle>>,
     /// The last source GID that was looked up, and its index.
     source: Option<([u8; 16], u8)>,
@@ -85,7 +86,8 @@ impl DatagramQueuePair {
         unsafe { self.raw.as_ref() }.qp_num
     }
 
-    /// RoCE lists a GID once for each version. The last is version 2, which the connection manager prefers.
+    /// The index of `gid` in the port's GID table. RoCE lists a GID once for each version, and this picks the last
+    /// entry: version 2, which the connection manager prefers too.
     fn index_of(&mut self, gid: [u8; 16]) -> Result<u8, Errno> {
         if let Some((_, index)) = self.source.filter(|(known, _)| *known == gid) {
             return Ok(index);
@@ -153,7 +155,8 @@ impl DatagramQueuePair {
         check(unsafe { post(self.raw.as_ptr(), &mut work, &mut ptr::null_mut()) })
     }
 
-    /// Fills `received` with a batch of completions, bar those of good sends. Returns the size of the whole batch.
+    /// Polls one batch, and stores its completions in `received`, except those of successful sends. Returns the size of
+    /// the whole batch.
     pub fn poll(&mut self, received: &mut Vec<Completion>) -> Result<usize, Errno> {
         received.clear();
         self.completions.poll(received)?;

@@ -61,7 +61,7 @@ pub struct ibv_context {
     pub async_fd: c_int,
 }
 
-/// The data path is not exported: the C header calls it through this table.
+/// libibverbs does not export the data path's functions. Its header calls them through this table, and so do we.
 #[repr(C)]
 pub struct ibv_context_ops {
     _before: [usize; 11],
@@ -179,7 +179,8 @@ pub struct ibv_sge {
     pub lkey: u32,
 }
 
-/// With the `rdma` arm of its unions. The `ud` arm has its handle in `remote_addr` and its queue pair in `rkey`.
+/// Declared with the `rdma` member of its unions. For a datagram, `remote_addr` holds the address handle and `rkey` the
+/// remote queue pair, as in the `ud` member.
 #[repr(C)]
 pub struct ibv_send_wr {
     pub wr_id: u64,
@@ -246,7 +247,7 @@ pub struct ibv_sa_path_rec {
     pub preference: u8,
 }
 
-/// With the fields of its `route` in place.
+/// The fields of the nested `struct rdma_route` are written out here.
 #[repr(C)]
 pub struct rdma_cm_id {
     pub verbs: *mut ibv_context,

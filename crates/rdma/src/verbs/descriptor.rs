@@ -1,7 +1,7 @@
 //! Private descriptors that a forked child must close.
 //!
-//! A child that kept them would keep its parent's connections, ports and devices alive. Their owners
-//! cannot be asked after a fork, so one table knows them all.
+//! A child that kept them would keep its parent's connections, ports and devices alive. The child cannot reach the
+//! objects that own them, whose locks may be held, so one table lists them all.
 
 #![allow(unsafe_code)]
 
@@ -17,10 +17,12 @@ use rustix::io::{DupFlags, Errno, dup3};
 use runtime::lock::Lock;
 use runtime::private::{self, PrivateField};
 
-/// By the address of the field. Taken only under `private::lock`, so no fork finds it held.
+/// The descriptors, keyed by the address of the field that holds the number. This lock is taken only under
+/// `private::lock`, which the fork handlers hold, so a child never inherits it locked.
 static ADOPTED: Lock<BTreeMap<usize, PrivateField>> = Lock::new(BTreeMap::new());
 
-/// A descriptor kept in a field of someone else's. Drop this just before they close it.
+/// A descriptor whose number is stored in its owner's structure, such as one of libibverbs'. While this exists, the
+/// descriptor has a private number and a forked child closes it. Drop this just before the owner closes it.
 pub struct Adopted(&'static AtomicI32);
 
 impl Adopted {
@@ -34,7 +36,8 @@ impl Adopted {
         Ok(Self(home))
     }
 
-    /// Closes the file but keeps the number in use, because its owner will still close that.
+    /// Closes the file by putting an eventfd at its number. The number must stay in use, because the owner will still
+    /// close it, and could otherwise close a file of the program's.
     pub(super) fn hollow_out(&self) {
         let Ok(filler) = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK) else { return };
         let _no_move = private::lock();
@@ -60,7 +63,7 @@ impl Drop for Adopted {
     }
 }
 
-/// A descriptor of our own.
+/// A descriptor that we own, at a private number, and that a forked child closes.
 pub struct Uninherited {
     adopted: Adopted,
     _number: Number,
@@ -89,7 +92,8 @@ impl AsFd for Uninherited {
     }
 }
 
-/// For a forked child. An owner that is still used there finds a number that is never open.
+/// Closes all adopted descriptors in a forked child. Each owner's field gets a number that is never open, so a later
+/// use fails with EBADF and cannot reach another file.
 pub fn close_inherited() {
     let inherited = std::mem::take(&mut *ADOPTED.lock());
     for private in inherited.into_values() {

@@ -20,7 +20,8 @@ pub(super) fn page_size() -> usize {
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
 }
 
-/// Zeroed pages to register. The device would go on using the old page if a fork made the parent copy it on write.
+/// Maps zeroed pages for registration, which a forked child does not inherit. Otherwise the parent's next write after a
+/// fork could copy a page, and the device would go on using the old one.
 pub fn uninherited_mapping(length: usize) -> Result<Arc<Mapping>, Errno> {
     let memory = Mapping::private(length)?;
     // SAFETY: the advice covers exactly the mapping, which a child never touches.
@@ -32,7 +33,7 @@ pub(super) struct Domain {
     pub library: &'static Library,
     pub context: NonNull<ibv_context>,
     pub raw: NonNull<ibv_pd>,
-    /// librdmacm closes a removed device with its last id.
+    /// librdmacm closes a removed device when its last id is destroyed, so the domain holds an id.
     _keeps_device_open: Arc<Id>,
 }
 

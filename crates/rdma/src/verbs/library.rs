@@ -21,8 +21,8 @@ static LOADS: AtomicUsize = AtomicUsize::new(0);
 
 static INNER_LOCKS: Lock<()> = Lock::new(());
 
-/// Held across a fork, and around the calls in which libibverbs takes a lock of the whole process.
-/// A child cannot load that library afresh.
+/// The fork handlers hold this, and so does each call in which libibverbs takes a process-wide lock. Otherwise a child
+/// could inherit that lock held, and it cannot load a fresh copy of libibverbs.
 pub fn freeze() -> Guard<'static, ()> {
     INNER_LOCKS.lock()
 }
@@ -36,7 +36,8 @@ pub struct Library {
     devices: Lock<Devices>,
 }
 
-/// librdmacm closes a removed device once no list names it, so the list is held while its fields are adopted.
+/// The open devices, with their adopted descriptors. librdmacm frees a removed device's context once no device list
+/// contains it, so we keep the list for as long as we point into its contexts.
 #[derive(Default)]
 struct Devices {
     list: Option<NonNull<*mut ibv_context>>,
@@ -72,8 +73,8 @@ impl Library {
         let fork_status: Option<extern "C" fn() -> c_uint> =
             unsafe { std::mem::transmute(find(c"ibv_is_fork_initialized".as_ptr())) };
         let copies_on_fork = fork_status.is_some_and(|status| status() == IBV_FORK_UNNEEDED);
-        // Otherwise a fork would make the providers' queues copy-on-write. Where it is not needed it does harm:
-        // it hides the program's own registered pages from children, and cannot cope with huge pages.
+        // Without `ibv_fork_init`, a fork would make the providers' queues copy-on-write. We call it only where the
+        // kernel needs it, because it hides the program's own registered pages from children, and fails on huge pages.
         if !copies_on_fork {
             // SAFETY: it has no preconditions. It fails only if the program has registered memory already.
             unsafe { (call.ibv_fork_init)() };
@@ -109,20 +110,22 @@ impl Library {
         Ok(open.len())
     }
 
-    /// For when the last device has been removed, and nothing of ours is left on it.
+    /// Closes the files of all devices. Call it when the last device has been removed, and we have no objects left on
+    /// it.
     ///
-    /// librdmacm does not close that one, and a software device's removal waits for its descriptors.
+    /// librdmacm never closes the last device, and the removal of a software device blocks until its files are closed.
     pub fn let_go_of_all_devices(&self) {
         self.devices.lock().hollow_out();
     }
 
-    /// The same without a removal event. The devices' files must be gone from `/dev`, since librdmacm also lists
-    /// none when it is short of descriptors or memory.
+    /// Like `close_all_devices`, when no removal event has arrived. It acts only if the devices' files are gone from
+    /// `/dev`, because librdmacm also lists no devices when it is merely short of descriptors or memory.
     pub fn let_go_of_vanished_devices(&self) {
         let devices = self.devices.lock();
         let is_unlinked = |commands: &Adopted| fstat(commands).is_ok_and(|file| file.st_nlink == 0);
         let are_gone = devices.adopted.iter().all(|(_, [commands, _])| commands.as_ref().is_some_and(is_unlinked));
-        // A datagram port needs them to destroy its queues, whose mappings hold the device too.
+        // While a domain is alive, a datagram port still needs these files to destroy its queues. If it could not, the
+        // queues' mappings would keep the device from being removed.
         if are_gone && self.domains.load(Ordering::Acquire) == 0 {
             devices.hollow_out();
         }
@@ -135,7 +138,8 @@ impl Library {
         commands.is_some_and(|commands| rustix::io::write(commands, &[]) == Err(Errno::ACCESS))
     }
 
-    /// librdmacm opens a new device by itself when an id comes to lie on it.
+    /// Makes sure that the descriptors of `context` are adopted. librdmacm opens a new device by itself when an id is
+    /// bound or resolved to it, and leaves them at low numbers.
     pub(super) fn adopt_device(&self, context: NonNull<ibv_context>) -> Result<(), Errno> {
         let is_known = self.devices.lock().adopted.iter().any(|(known, _)| *known == context.as_ptr());
         if is_known { Ok(()) } else { self.refresh_devices().map(drop) }

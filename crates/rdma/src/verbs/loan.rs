@@ -13,7 +13,7 @@ use super::declarations::{IBV_ACCESS_LOCAL_WRITE, IBV_ACCESS_REMOTE_WRITE, ibv_m
 use super::domain::page_size;
 use super::{Domain, created, freeze};
 
-/// A buffer that the program has given up to a peer.
+/// A buffer that the program has passed to `riomap`.
 #[derive(Clone, Copy)]
 pub struct Loan {
     start: *mut c_void,
@@ -45,10 +45,11 @@ impl Exposure {
     pub fn new(domain: &Arc<Domain>, Loan { start, length }: Loan) -> Result<Self, Errno> {
         let (register, access) = (domain.library.call.ibv_reg_mr, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE);
         let _no_fork = freeze();
-        // SAFETY: the kernel checks the range, and the loan permits the writes.
+        // SAFETY: the kernel checks the range, and the creator of the buffer has allowed the writes.
         let raw = created(unsafe { register(domain.raw.as_ptr(), start, length as usize, access) })?;
         if domain.library.copies_on_fork {
-            // After the program's own `ibv_fork_init` the pages are hidden from children, with whatever else is there.
+            // If the program has called `ibv_fork_init` itself, registering has hidden these whole pages from forked
+            // children, including unrelated data on them. Undo that.
             let before = start.addr() % page_size();
             // SAFETY: the advice restores the default.
             let _ = unsafe { madvise(start.wrapping_byte_sub(before), before + length as usize, Advice::LinuxDoFork) };

@@ -10,7 +10,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::declarations::RDMA_PS_TCP;
 
-/// An `AF_IB` connect request keeps the place of the IP header, which the kernel does not add.
+/// The private data of an `AF_IB` connect request starts with this many unused bytes, in place of the header that the
+/// kernel adds for IP addresses.
 pub(super) const REQUEST_PREFIX: usize = 36;
 
 const PORT_BITS: u64 = 0xffff;
@@ -31,7 +32,8 @@ pub struct NativeAddress {
 }
 
 impl NativeAddress {
-    /// `None` for another family, or a service outside the port space of rsockets.
+    /// The IPv6 socket address that encodes this one. `None` for another family, or a service id outside the port space
+    /// of rsockets.
     pub fn carried(&self) -> Option<SocketAddr> {
         let service = self.service.get() & self.service_mask.get();
         let is_ours = c_int::from(self.family) == AF_IB && [0, PORT_SPACE].contains(&(service & !PORT_BITS));

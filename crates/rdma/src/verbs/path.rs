@@ -5,7 +5,8 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::declarations::{ibv_ah_attr, ibv_gid, ibv_global_route, ibv_sa_path_rec};
 
-/// For the connection manager's own packets, as the primary path, and in both directions.
+/// The flags of a path that the kernel accepts: for the connection manager's own packets, primary, outbound and
+/// inbound.
 const USABLE: u32 = 0x01 | 0x02 | 0x08 | 0x20;
 const VALUE_BITS: u8 = 6;
 
@@ -32,14 +33,15 @@ pub struct Path {
 }
 
 impl Path {
-    /// The entry of an array that the kernel would use. `None` if the bytes are no such array.
+    /// Picks the entry that the kernel would use from an array of `ibv_path_data`. `None` if the array is empty or has
+    /// a partial entry.
     pub fn choose(array: &[u8]) -> Option<Self> {
         let paths = || array.chunks(size_of::<Self>()).filter_map(|bytes| Self::read_from_bytes(bytes).ok());
         let chosen = paths().find(|path| path.flags == USABLE).or_else(|| paths().next());
         chosen.filter(|_| array.len().is_multiple_of(size_of::<Self>()))
     }
 
-    /// All but the index of the source GID.
+    /// The attributes for an address handle. The caller must still set the index of the source GID.
     pub(super) fn address(&self, port_num: u8) -> ibv_ah_attr {
         let (flow_label, hop_limit) =
             (self.flow_label_and_hop_limit.get() >> 8, self.flow_label_and_hop_limit.get() as u8);

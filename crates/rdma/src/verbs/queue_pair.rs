@@ -22,7 +22,8 @@ pub struct QueuePair {
     inline: u32,
     completions: CompletionQueue,
     loans: Vec<Exposure>,
-    /// After the loans, which lie in its domain and must end before another peer gets that.
+    /// Declared after `user_regions`, so that those are dropped first. They are registered in this block's domain, and
+    /// the next connection that gets the block must not reach them.
     block: Arc<RegisteredBlock>,
     id: Arc<Id>,
 }
@@ -60,7 +61,7 @@ impl QueuePair {
             let raw = unsafe { id.create_queue_pair(domain.raw, &mut attributes) }?;
             Ok::<_, Errno>((raw, attributes.cap.max_inline_data))
         };
-        // No query tells how much a device can inline.
+        // Verbs cannot report a device's inline limit, so try the wanted size, and then none.
         let (raw, inline) = create(capacity.inline).or_else(|_| create(0))?;
         Ok(Self { raw, inline, completions, loans: Vec::new(), block: block.clone(), id: id.clone() })
     }
@@ -94,7 +95,7 @@ impl QueuePair {
         let mut work = ibv_send_wr {
             wr_id: request.id,
             next: ptr::null_mut(),
-            // An iWARP read names exactly one place for its answer, even for an empty one.
+            // On iWARP an RDMA Read needs exactly one scatter entry, even if it reads no bytes.
             num_sge: c_int::from(element.length > 0 || opcode == IBV_WR_RDMA_READ),
             sg_list: &mut element,
             opcode,

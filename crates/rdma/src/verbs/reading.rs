@@ -26,7 +26,7 @@ impl Readable {
         self.0.remote_key()
     }
 
-    /// Its completion has the number `id`.
+    /// Posts an RDMA Read from `from` into `bytes`. Its completion carries `id`.
     pub fn post_read(&self, on: &mut QueuePair, id: u64, from: Remote, bytes: Range<usize>) -> Result<(), Errno> {
         let element = self.0.element(&bytes)?;
         let request = SendRequest { id, operation: Operation::Send, bytes, inline: false, signalled: true };

@@ -11,7 +11,7 @@ fn devices() -> impl Iterator<Item = PathBuf> {
     fs::read_dir(DEVICES).into_iter().flatten().flatten().map(|entry| entry.path())
 }
 
-/// It stays out of the C library, since a send may ask from a signal handler.
+/// Whether any RDMA device exists. It makes only raw system calls, since a send in a signal handler may call it.
 pub fn has_device() -> bool {
     let folder = open(DEVICES, OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty());
     folder

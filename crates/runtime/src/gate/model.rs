@@ -98,7 +98,8 @@ impl Process {
         }
     }
 
-    /// Takes the completions, as every call does. A counted thread arms the queue first.
+    /// Takes the completions, as every socket call does, and returns the socket's readiness. A thread that is about to
+    /// sleep passes its generation as `own`, and arms the queue first.
     fn pump(&self, own: Option<GenerationIndex>) -> u8 {
         let mut queue = self.queue.lock();
         if own.is_some() && !std::mem::replace(&mut queue.armed, true) {
@@ -125,7 +126,7 @@ impl Process {
         self.gate.leave(index);
     }
 
-    /// Count in, arm, re-check, sleep.
+    /// Waits as a real sleeper does: it counts itself at the gate, arms the queue, re-checks the socket, and sleeps.
     fn wait_for(&self, interest: u8) {
         // A wake-up needs a completion, so a thread that goes round more often than this is spinning.
         for _ in 0..8 {

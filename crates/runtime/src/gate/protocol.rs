@@ -1,4 +1,5 @@
-//! The gate's protocol, apart from any descriptor. `docs/gate.md` explains why it is right.
+//! The gate's protocol, independent of real descriptors so that loom can check it. `docs/gate.md` explains why it loses
+//! no wake-up.
 
 use crate::sync::{AtomicU32, Lock};
 use shared::settings::GateMode;

@@ -24,7 +24,7 @@ struct PreloadRule {
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Rules {
-    /// The file has a line, for whichever program, or could not be read.
+    /// Whether the file restricts anything: it has a line, even for another program, or it could not be read.
     pub(super) restricts: bool,
     own: Vec<PreloadRule>,
 }

@@ -34,8 +34,8 @@ impl Config {
         let path = self.folder.join(name);
         let bytes = match read(&path) {
             Ok(bytes) => bytes,
-            // The error of `open` does not tell: a dangling link gives ENOENT, and a full descriptor table
-            // gives EMFILE even where there is no file.
+            // The error of `open` does not show whether the file exists: a dangling link gives ENOENT, and a full
+            // descriptor table gives EMFILE even where there is no file.
             Err(_) if matches!(fs::lstat(&path), Err(Errno::NOENT | Errno::NOTDIR)) => return,
             Err(error) => return self.complaints.push(format!("ignoring {}: {error}", path.display())),
         };

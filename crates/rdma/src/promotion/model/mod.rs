@@ -1,7 +1,7 @@
 //! Explores every order of events between two real sessions.
 //!
-//! In each state the applications have seen exactly each other's bytes, or an error that TCP would
-//! have given too. From each state the inevitable steps alone deliver all the rest.
+//! In each state the applications have seen exactly each other's bytes, or an error that TCP would have given too. From
+//! each state, the steps in `INEVITABLE` must suffice to deliver the remaining bytes.
 
 mod world;
 
@@ -18,7 +18,7 @@ fn digest(value: &impl Hash) -> u64 {
     hasher.finish()
 }
 
-/// Shows how a failed state was reached.
+/// The steps taken so far. They are printed if an assertion fails.
 struct Trail(Vec<(usize, Step)>);
 
 impl Drop for Trail {
@@ -44,7 +44,7 @@ impl Search<'_> {
         self.has_used_rdma |= world.has_used_rdma;
         let faults = if faults_left == 0 { &[] } else { self.faults };
         let mut can_go_on = false;
-        // An impossible step changes nothing, so its copy serves the next.
+        // A step that is not possible leaves the copy of the world unchanged, so the next step reuses it.
         let mut copy = None;
         for (side, &step) in (0..2).flat_map(|side| INEVITABLE.iter().chain(faults).map(move |step| (side, step))) {
             let (mut next, is_fault) = (copy.take().unwrap_or_else(|| world.clone()), !INEVITABLE.contains(&step));
@@ -62,7 +62,7 @@ impl Search<'_> {
     }
 }
 
-/// A handshake may need the timer that repeats its offer.
+/// Whether a state that looks stuck finishes once the timer has repeated the handshake's offer.
 fn is_freed_by_timer(world: &World) -> bool {
     let mut world = world.clone();
     for _ in 0..4 {
@@ -148,7 +148,8 @@ fn a_listener_with_a_traffic_class_has_the_dialler_call_again() {
     assert!(world.ends.iter().all(|end| end.session.is_plain() && end.tcp.written == 0));
 }
 
-/// Both have sent on the link. Side 1 then takes `steps`, of which side 0 hears only over TCP.
+/// A world in which both sides have sent on the link, and side 1 has then taken `steps`. Side 0 has received their
+/// effects on TCP, but none on the link.
 fn with_lagging_link(steps: &[Step]) -> World {
     let mut world = promoted();
     world.ends.iter_mut().for_each(|end| end.goal += 1);
@@ -195,7 +196,7 @@ fn headers_may_arrive_in_pieces() {
     explore(world, [2, 0], ENDS, 1);
 }
 
-/// A listener whose link ends at a third party, while the real peer sends `stream`.
+/// A listener that a third party has dialled and sent `messages`, while the real TCP peer sends `stream`.
 fn deceived_listener(messages: &[Control], stream: &[u8]) -> (Session<Queue>, Socket) {
     let (mut session, mut tcp) = (Session::new(), Socket { received: stream.to_vec(), ..Socket::default() });
     let link = Queue { ring: messages.iter().flat_map(|message| message.encode()).collect(), ..Queue::default() };

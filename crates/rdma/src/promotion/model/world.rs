@@ -21,11 +21,11 @@ pub enum Step {
     /// A new link, once both ends are without one.
     Relink,
     LinkFails,
-    /// The window stays shut until the writer gets a ration.
+    /// The peer's ring fills up. A blocked writer then gets an overflow quota.
     WindowShuts,
     WindowOpens,
     Stalls,
-    /// The time has come to give TCP some traffic.
+    /// The timer that keeps firewalls from forgetting the TCP connection fires.
     Exercise,
     TcpFills,
     TcpDrains,
@@ -38,7 +38,7 @@ pub enum Step {
 
 use Step::*;
 
-/// These need nobody's decision, and happen sooner or later.
+/// The steps that happen sooner or later in any run. All others count as faults.
 pub const INEVITABLE: &[Step] =
     &[Send, Receive, Tend, TcpArrives, RdmaArrives, RdmaAcknowledged, HearsOfLoss, WindowOpens, TcpDrains];
 
@@ -73,7 +73,8 @@ pub struct World {
     is_damaged: bool,
 }
 
-/// Each byte differs from the others, and the first of either stream is the first of a key.
+/// Byte number `index` that `side` sends. All differ, so a lost or repeated byte shows. The first equals the first byte
+/// of the receiver's key, so that it looks like the start of a header.
 fn byte(side: usize, index: u8) -> u8 {
     0x40 * (side as u8 + 1) + index
 }
@@ -110,7 +111,7 @@ impl World {
         }
     }
 
-    /// Whether both applications have all that they are owed.
+    /// Whether both applications have sent all their bytes, and received all of the peer's.
     pub fn is_settled(&self) -> bool {
         (0..2).all(|side| {
             let (end, peer) = (&self.ends[side], &self.ends[1 - side]);
@@ -138,7 +139,7 @@ impl World {
             _ => true,
         })?;
         if peer.life == Life::Closed {
-            // Nobody is left to withhold bytes from.
+            // The peer has closed, so `Queue::sever` need not insist that TCP has a copy of the undelivered bytes.
             end.session.link().into_iter().for_each(|link| link.has_sole_copy = false);
         }
         if [Send, Receive, Tend, Leave, Stalls, Exercise, Shutdown, Close].contains(&step) {
@@ -167,7 +168,7 @@ impl World {
                 }
                 let message = &from.undelivered[from.arrived];
                 to.ring.extend(message);
-                // The handshake's messages are never repeated, so their acknowledgements decide nothing.
+                // `Back` never repeats a handshake message, so count it as acknowledged at once, which saves states.
                 if message.len() == SIZE { drop(from.undelivered.remove(0)) } else { from.arrived += 1 }
             }
             RdmaAcknowledged => {
@@ -220,7 +221,7 @@ impl End {
         self.session.next(&mut self.tcp);
         let peek_count = self.session.peek(&mut Sink::from_slice(&mut peeked), || self.tcp.received.clone());
         let mut sink = Sink::from_slice(&mut bytes);
-        // Once the session is plain, the reader may be anybody.
+        // Once the session is plain, a program without the library must be able to read the socket directly.
         let outcome = match self.session.is_plain() {
             true => self.tcp.read(&mut sink),
             false => self.session.receive(&mut self.tcp, &mut sink).map(|[slow, fast]| slow + fast),

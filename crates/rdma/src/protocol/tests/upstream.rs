@@ -8,7 +8,7 @@ pub struct Upstream {
     local: LocalOffer,
     peer_table: TableLayout,
     mode: Mode,
-    /// The running position is kept in the slot itself.
+    /// Upstream keeps its write position in the slot, by advancing the advertised buffer there.
     slots: Slots,
     current_slot: usize,
     sent: u16,
@@ -64,7 +64,7 @@ impl Upstream {
             return None;
         }
         self.consumed_at_update = self.consumed;
-        // The sum is not reduced to 16 bits.
+        // Like upstream, let the limit overflow into bit 16.
         Some((0x8000_0000 + u32::from(self.consumed) + u32::from(self.local.credits), payload))
     }
 
