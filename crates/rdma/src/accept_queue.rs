@@ -21,7 +21,7 @@ type Unaccepted = (Arc<RdmaConnection>, BacklogSlot);
 pub struct AcceptQueue {
     /// `None` once the listener is closed.
     ready: Lock<Option<VecDeque<Unaccepted>>>,
-    places: Arc<()>,
+    slots: Arc<()>,
     backlog: usize,
     options: Lock<Options>,
     arrivals: AtomicU64,
@@ -33,15 +33,7 @@ impl AcceptQueue {
     pub fn new(backlog: u32, options: &Options, observer: Arc<dyn Observer>) -> Self {
         let (ready, backlog) = (Lock::new(Some(VecDeque::new())), backlog.min(MAX_BACKLOG) as usize);
         let options = Lock::new(options.clone());
-        Self {
-            ready,
-            places: Arc::new(()),
-            backlog,
-            options,
-            arrivals: 0.into(),
-            wants_channel: false.into(),
-            observer,
-        }
+        Self { ready, slots: Arc::new(()), backlog, options, arrivals: 0.into(), wants_channel: false.into(), observer }
     }
 
     pub fn options(&self) -> Options {
@@ -54,7 +46,7 @@ impl AcceptQueue {
 
     /// Whether a request has been admitted and its connection not accepted yet.
     pub fn expects_connection(&self) -> bool {
-        Arc::strong_count(&self.places) > 1
+        Arc::strong_count(&self.slots) > 1
     }
 
     /// How many connections have ever become ready to accept.
@@ -65,8 +57,8 @@ impl AcceptQueue {
     /// Takes a slot for a connect request. `None` if the backlog is full, or the observer wants no connections. Like
     /// Linux, it admits one more than the backlog.
     pub fn reserve(&self) -> Option<BacklogSlot> {
-        let taken = Arc::strong_count(&self.places) - 1;
-        (taken <= self.backlog && self.observer.is_welcoming()).then(|| BacklogSlot { _counted: self.places.clone() })
+        let taken = Arc::strong_count(&self.slots) - 1;
+        (taken <= self.backlog && self.observer.is_welcoming()).then(|| BacklogSlot { _counted: self.slots.clone() })
     }
 
     pub fn ask_for_channel(&self) {
@@ -78,13 +70,13 @@ impl AcceptQueue {
         self.wants_channel.swap(false, Ordering::Relaxed)
     }
 
-    pub fn push(&self, connection: Arc<RdmaConnection>, place: BacklogSlot) {
+    pub fn push(&self, connection: Arc<RdmaConnection>, slot: BacklogSlot) {
         let mut guard = self.ready.lock();
         let Some(ready) = guard.as_mut() else {
             drop(guard);
             return connection.close(true);
         };
-        ready.push_back((connection, place));
+        ready.push_back((connection, slot));
         self.arrivals.fetch_add(1, Ordering::Release);
         drop(guard);
         self.observer.changed();

@@ -8,7 +8,7 @@ use std::thread::JoinHandle;
 use once_cell::race::OnceBox;
 
 use super::cm::{Destinations, Quotas};
-use super::service::{self, Lease, Service};
+use super::service::{self, Service, ServiceHandle};
 use crate::verbs::{self, EventChannel, Id, Library, sysfs};
 use runtime::lock::Lock;
 use runtime::log::info;
@@ -95,19 +95,19 @@ impl Host {
     }
 
     /// Starts the service thread unless it is running. It keeps running at least until the handle is dropped.
-    pub fn lease(&'static self) -> Result<Lease> {
+    pub fn service_handle(&'static self) -> Result<ServiceHandle> {
         let mut service_thread = self.service_thread.lock();
         if service_thread.finished {
             return Err(Errno::NODEV);
         }
-        if let Some(lease) = service_thread.service.upgrade().and_then(Service::lease) {
-            return Ok(lease);
+        if let Some(service_handle) = service_thread.service.upgrade().and_then(Service::service_handle) {
+            return Ok(service_handle);
         }
         // The previous service thread, if any, has decided to stop, so this join does not wait for long.
         service_thread.join();
-        let (lease, thread) = service::start(&self.destinations)?;
-        (service_thread.service, service_thread.thread) = (Arc::downgrade(&lease.service), Some(thread));
-        Ok(lease)
+        let (service_handle, thread) = service::start(&self.destinations)?;
+        (service_thread.service, service_thread.thread) = (Arc::downgrade(&service_handle.service), Some(thread));
+        Ok(service_handle)
     }
 
     pub fn finish(&self) {
@@ -142,13 +142,13 @@ pub fn is_iwarp(local: IpAddr) -> bool {
     if local.is_loopback() || !devices.contains(&true) {
         return false;
     }
-    let ask_the_manager = || {
+    let bind_and_check = || {
         let library = Host::usable().library()?;
         library.refresh_devices()?;
         let id = Id::new(&Arc::new(EventChannel::new(library)?), 0)?;
         id.bind((local, 0).into()).map(|()| id.is_iwarp())
     };
-    local.is_unspecified() || ask_the_manager().unwrap_or(false)
+    local.is_unspecified() || bind_and_check().unwrap_or(false)
 }
 
 /// Call it in a forked child, after the fork handlers have released their locks. It marks the parent's RDMA state as

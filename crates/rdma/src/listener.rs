@@ -6,14 +6,14 @@ use std::sync::Arc;
 use super::accept_queue::AcceptQueue;
 use super::host::Host;
 use super::scheduler::Token;
-use super::service::Lease;
+use super::service::ServiceHandle;
 use super::{Observer, Options, Stream};
 use sys::Result;
 
 pub struct Listener {
     queue: Arc<AcceptQueue>,
     token: Token,
-    lease: Arc<Lease>,
+    service_handle: Arc<ServiceHandle>,
     host: &'static Host,
 }
 
@@ -21,12 +21,12 @@ impl Listener {
     pub fn bind(address: SocketAddr, backlog: u32, options: &Options, observer: Arc<dyn Observer>) -> Result<Self> {
         let host = Host::usable();
         let library = host.library()?;
-        let lease = Arc::new(host.lease()?);
+        let service_handle = Arc::new(host.service_handle()?);
         let (token, queue) =
-            (lease.service.scheduler().new_token(), Arc::new(AcceptQueue::new(backlog, options, observer)));
-        lease.service.with_manager(library, |manager| manager.listen(token, address, queue.clone()))?;
+            (service_handle.service.scheduler().new_token(), Arc::new(AcceptQueue::new(backlog, options, observer)));
+        service_handle.service.with_manager(library, |manager| manager.listen(token, address, queue.clone()))?;
         host.destinations.lock().forget_refusals();
-        Ok(Self { queue, token, lease, host })
+        Ok(Self { queue, token, service_handle, host })
     }
 
     /// Changes the sizes for connections that are still to come. Programs such as rstream set them after `listen`.
@@ -38,15 +38,15 @@ impl Listener {
 
     /// Makes the completion channel for a waiting connect request. A promotion's listener answers only after this. Call
     /// it on one of the program's threads; `SpareChannel` explains why.
-    pub fn equip_caller(&self) -> Result<()> {
+    pub fn create_request_channel(&self) -> Result<()> {
         match self.own().is_some_and(AcceptQueue::take_channel_request) {
-            true => self.lease.service.equip_caller(self.token),
+            true => self.service_handle.service.create_request_channel(self.token),
             false => Ok(()),
         }
     }
 
     pub fn accept(&self) -> Option<Stream> {
-        Some(Stream::new(self.own()?.pop()?, self.host, &self.lease))
+        Some(Stream::new(self.own()?.pop()?, self.host, &self.service_handle))
     }
 
     pub fn pending(&self) -> usize {
@@ -59,7 +59,7 @@ impl Listener {
     }
 
     /// Whether the connection manager has dropped this listener, as it does when the device is removed.
-    pub fn is_deaf(&self) -> bool {
+    pub fn has_stopped_listening(&self) -> bool {
         Arc::strong_count(&self.queue) == 1
     }
 
@@ -80,10 +80,10 @@ impl Listener {
 impl Drop for Listener {
     fn drop(&mut self) {
         if self.inherited() {
-            return std::mem::forget((self.queue.clone(), self.lease.clone()));
+            return std::mem::forget((self.queue.clone(), self.service_handle.clone()));
         }
         // Destroy the id now and not on the service thread, so that the program can bind the port again at once.
-        self.lease.service.forget_id(self.token);
+        self.service_handle.service.forget_id(self.token);
         self.queue.close();
     }
 }

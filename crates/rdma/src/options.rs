@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use super::protocol::{IomapSize, Tie};
+use super::protocol::{IomapSize, PromotionTag};
 use crate::verbs::Path;
 use shared::upstream::Defaults;
 
@@ -40,7 +40,7 @@ pub struct Options {
     pub traffic_class: Option<u8>,
     pub v6_only: bool,
     /// Set for the link of a promoted TCP connection.
-    pub tie: Option<Tie>,
+    pub promotion_tag: Option<PromotionTag>,
     pub reuse_address: bool,
     pub keepalive: Option<Probing>,
     /// Replaces route resolution. Once connected, it is the path in use.

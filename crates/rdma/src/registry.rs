@@ -16,7 +16,7 @@ pub struct Registry {
 #[derive(Default)]
 struct Contents {
     connections: BTreeMap<Token, Arc<RdmaConnection>>,
-    leases: usize,
+    handles: usize,
     is_exiting: bool,
     has_stopped: bool,
 }
@@ -30,7 +30,7 @@ impl Contents {
 impl Registry {
     /// The count of handles starts at one, for the handle that `service::start` returns.
     pub fn new(scheduler: Scheduler) -> Self {
-        Self { scheduler: Arc::new(scheduler), contents: Lock::new(Contents { leases: 1, ..Contents::default() }) }
+        Self { scheduler: Arc::new(scheduler), contents: Lock::new(Contents { handles: 1, ..Contents::default() }) }
     }
 
     /// False if the thread has stopped or is about to.
@@ -39,16 +39,16 @@ impl Registry {
     }
 
     /// Counts one more handle. Returns false, and counts nothing, if the thread has stopped or is about to.
-    pub fn add_lease(&self) -> bool {
+    pub fn add_handle(&self) -> bool {
         let mut contents = self.contents.lock();
-        contents.leases += usize::from(contents.takes_work());
+        contents.handles += usize::from(contents.takes_work());
         contents.takes_work()
     }
 
-    pub fn remove_lease(&self) {
+    pub fn remove_handle(&self) {
         let mut contents = self.contents.lock();
-        contents.leases -= 1;
-        if contents.leases == 0 && contents.connections.is_empty() {
+        contents.handles -= 1;
+        if contents.handles == 0 && contents.connections.is_empty() {
             drop(contents);
             self.scheduler.wake();
         }
@@ -62,7 +62,7 @@ impl Registry {
         }
         contents.connections.insert(connection.token, connection.clone());
         drop(contents);
-        self.scheduler.request_visit(connection.token);
+        self.scheduler.request_service(connection.token);
         Ok(())
     }
 
@@ -79,7 +79,7 @@ impl Registry {
     /// Returns whether the thread must stop. From then on the registry takes no work.
     pub fn stop_if_idle(&self, has_pooled_memory: bool) -> bool {
         let mut contents = self.contents.lock();
-        let is_wanted = (contents.leases != 0 || has_pooled_memory) && !contents.is_exiting;
+        let is_wanted = (contents.handles != 0 || has_pooled_memory) && !contents.is_exiting;
         contents.has_stopped = contents.connections.is_empty() && !is_wanted;
         contents.has_stopped
     }
@@ -94,7 +94,7 @@ impl Registry {
         for connection in connections {
             connection.close(false);
             // Also for a connection that was already closed: the service thread must shorten its linger time.
-            self.scheduler.request_visit(connection.token);
+            self.scheduler.request_service(connection.token);
         }
         self.scheduler.wake();
     }

@@ -41,7 +41,7 @@ impl Scheduler {
         self.next_token.fetch_add(1, Ordering::Relaxed)
     }
 
-    pub fn request_visit(&self, token: Token) {
+    pub fn request_service(&self, token: Token) {
         let mut requests = self.requests.lock();
         requests.push(token);
         // Only the first request writes the eventfd. The service thread takes the whole list when it wakes.

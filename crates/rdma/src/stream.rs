@@ -8,7 +8,7 @@ use rustix::event::PollFlags;
 
 use super::connection::{ConnectionInfo, Health, RdmaConnection};
 use super::host::Host;
-use super::service::{Lease, Service};
+use super::service::{Service, ServiceHandle};
 use super::{Observer, Options, Probing, Readiness, Status, cm};
 use crate::verbs::Loan;
 use sys::buffer::{Sink, Source};
@@ -24,8 +24,8 @@ pub struct Stream {
 }
 
 impl Stream {
-    pub(super) fn new(connection: Arc<RdmaConnection>, host: &'static Host, lease: &Lease) -> Self {
-        Self { connection, host, service: lease.service.clone() }
+    pub(super) fn new(connection: Arc<RdmaConnection>, host: &'static Host, service_handle: &ServiceHandle) -> Self {
+        Self { connection, host, service: service_handle.service.clone() }
     }
 
     /// Starts a connect, which ends within a deadline. ENODEV means that RDMA is not available.
@@ -34,16 +34,17 @@ impl Stream {
         let source = cm::source_for(remote, local);
         let limit = host.destinations.lock().time_limit(remote, clock::now())?;
         // The program keeps using TCP while a promotion dials, so even an unknown host gets the long timeout.
-        let limit = if options.tie.is_some() { cm::KNOWN_HOST_LIMIT } else { limit };
+        let limit = if options.promotion_tag.is_some() { cm::KNOWN_HOST_LIMIT } else { limit };
         let library = host.library()?;
-        let lease = host.lease()?;
-        let (local, scheduler) = (local.unwrap_or(cm::wildcard_in_family_of(peer, 0)), lease.service.scheduler());
-        let connection = lease.service.with_manager(library, |manager| {
+        let service_handle = host.service_handle()?;
+        let (local, scheduler) =
+            (local.unwrap_or(cm::wildcard_in_family_of(peer, 0)), service_handle.service.scheduler());
+        let connection = service_handle.service.with_manager(library, |manager| {
             let info = ConnectionInfo { local, peer, options: options.clone() };
             let connection = RdmaConnection::new(scheduler, scheduler.new_token(), info, clock::now() + limit);
             manager.dial(&connection, source, remote, limit).map(|()| connection)
         })?;
-        Ok(Self::new(connection, host, &lease))
+        Ok(Self::new(connection, host, &service_handle))
     }
 
     /// The connection, or `None` in a forked child. There it belongs to the parent, and a thread that does not exist in
@@ -82,10 +83,10 @@ impl Stream {
     }
 
     /// `riomap`. With an `offset`, the peer may write to the buffer at that offset, until `unmap` or the close.
-    pub fn map(&self, loan: Loan, offset: Option<u64>) -> Result<()> {
+    pub fn map(&self, user_buffer: Loan, offset: Option<u64>) -> Result<()> {
         let connection = self.own().ok_or(Errno::OPNOTSUPP)?;
-        match connection.map(loan, offset) {
-            Err(Errno::NOMEM) if self.service.free_idle_memory() => connection.map(loan, offset),
+        match connection.map(user_buffer, offset) {
+            Err(Errno::NOMEM) if self.service.free_idle_memory() => connection.map(user_buffer, offset),
             result => result,
         }
     }

@@ -17,7 +17,7 @@ const REMEMBER_REFUSAL: Duration = Duration::from_millis(20);
 const MAX_HOSTS: usize = 256;
 
 #[derive(Clone, Copy)]
-enum Verdict {
+enum LastResult {
     Answered,
     Refused { port: u16, until: Instant },
     Unreachable { error: Errno, until: Instant },
@@ -25,31 +25,33 @@ enum Verdict {
 
 /// The result of the latest connect to each host, oldest first.
 #[derive(Default)]
-pub struct Destinations(VecDeque<(IpAddr, Verdict)>);
+pub struct Destinations(VecDeque<(IpAddr, LastResult)>);
 
 impl Destinations {
     /// The timeout for a connect to `remote`. If a recent connect to it has failed, returns that error instead.
     pub fn time_limit(&self, remote: SocketAddr, now: Instant) -> Result<Duration> {
-        match self.0.iter().find(|(host, _)| *host == remote.ip()).map(|&(_, verdict)| verdict) {
-            Some(Verdict::Unreachable { error, until }) if now < until => Err(error),
-            Some(Verdict::Refused { port, until }) if port == remote.port() && now < until => Err(Errno::CONNREFUSED),
-            Some(Verdict::Answered | Verdict::Refused { .. }) => Ok(KNOWN_HOST_LIMIT),
-            Some(Verdict::Unreachable { .. }) | None => Ok(UNKNOWN_HOST_LIMIT),
+        match self.0.iter().find(|(host, _)| *host == remote.ip()).map(|&(_, result)| result) {
+            Some(LastResult::Unreachable { error, until }) if now < until => Err(error),
+            Some(LastResult::Refused { port, until }) if port == remote.port() && now < until => {
+                Err(Errno::CONNREFUSED)
+            }
+            Some(LastResult::Answered | LastResult::Refused { .. }) => Ok(KNOWN_HOST_LIMIT),
+            Some(LastResult::Unreachable { .. }) | None => Ok(UNKNOWN_HOST_LIMIT),
         }
     }
 
     pub fn record_success(&mut self, remote: SocketAddr) {
-        self.record(remote, Verdict::Answered);
+        self.record(remote, LastResult::Answered);
     }
 
     /// Errors that say nothing about the destination, such as a lack of memory, are not recorded.
     pub fn record_failure(&mut self, remote: SocketAddr, error: Errno, now: Instant) {
         match error {
             Errno::CONNREFUSED => {
-                self.record(remote, Verdict::Refused { port: remote.port(), until: now + REMEMBER_REFUSAL });
+                self.record(remote, LastResult::Refused { port: remote.port(), until: now + REMEMBER_REFUSAL });
             }
             Errno::TIMEDOUT | Errno::HOSTUNREACH | Errno::NETUNREACH | Errno::NODEV => {
-                self.record(remote, Verdict::Unreachable { error, until: now + REMEMBER_UNREACHABLE });
+                self.record(remote, LastResult::Unreachable { error, until: now + REMEMBER_UNREACHABLE });
             }
             _ => {}
         }
@@ -58,19 +60,19 @@ impl Destinations {
     /// Called when this process starts to listen. It may connect to itself next, and an earlier refusal must not make
     /// that connect fail.
     pub fn forget_refusals(&mut self) {
-        for (_, verdict) in &mut self.0 {
-            if matches!(verdict, Verdict::Refused { .. }) {
-                *verdict = Verdict::Answered;
+        for (_, result) in &mut self.0 {
+            if matches!(result, LastResult::Refused { .. }) {
+                *result = LastResult::Answered;
             }
         }
     }
 
-    fn record(&mut self, remote: SocketAddr, verdict: Verdict) {
+    fn record(&mut self, remote: SocketAddr, result: LastResult) {
         self.0.retain(|(host, _)| *host != remote.ip());
         if self.0.len() == MAX_HOSTS {
             self.0.pop_front();
         }
-        self.0.push_back((remote.ip(), verdict));
+        self.0.push_back((remote.ip(), result));
     }
 }
 
@@ -104,7 +106,7 @@ mod tests {
     }
 
     #[test]
-    fn the_oldest_host_makes_way() {
+    fn the_oldest_host_is_forgotten_first() {
         let (mut known, now) = (Destinations::default(), Instant::now());
         (0..=MAX_HOSTS as u32).for_each(|host| known.record_success(address(host, 80)));
         assert_eq!(known.time_limit(address(0, 80), now), Ok(UNKNOWN_HOST_LIMIT));

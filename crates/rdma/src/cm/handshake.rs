@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::address::{in_family_of, unmapped};
 use super::destinations::{Destinations, KNOWN_HOST_LIMIT};
-use super::pool::{Pool, Taken};
+use super::pool::{BlockInUse, Pool};
 use super::private_data::{decode, encode};
 use super::request::ConnectRequest;
 use super::resources::new_endpoint;
@@ -35,7 +35,7 @@ pub enum Outcome {
 /// One connection as the manager knows it, from the start of its handshake until it is released.
 pub struct ManagedConnection {
     pub step: HandshakeStep,
-    pub memory: Option<Taken>,
+    pub memory: Option<BlockInUse>,
     pub id: Arc<Id>,
     pub connection: Arc<RdmaConnection>,
 }
@@ -98,7 +98,7 @@ impl ManagedConnection {
                 let hello = decode(private_data, &connection.info().options, addresses.1)?;
                 (Box::new(Transport::new(request.answered()?, hello, self.id.peer_answers_reads)), None)
             }
-            HandshakeStep::Accepted(transport, queue, place) => (transport, Some((queue, place))),
+            HandshakeStep::Accepted(transport, queue, slot) => (transport, Some((queue, slot))),
             HandshakeStep::Resolving(_) => return Err(Errno::PROTO),
             HandshakeStep::Done => return Ok(Outcome::Nothing),
         };

@@ -32,17 +32,17 @@ struct ManagedListener {
     address: SocketAddr,
     queue: Arc<AcceptQueue>,
     /// A promotion's request that waits for `create_request_channel`. Dropping it makes the kernel reject it.
-    caller: Option<Caller>,
+    request: Option<PendingRequest>,
 }
 
 /// A connect request that has been checked and holds a backlog slot, but has not been answered yet.
-struct Caller {
+struct PendingRequest {
     id: Arc<Id>,
     token: Token,
     info: ConnectionInfo,
     hello: Hello,
     queue: Arc<AcceptQueue>,
-    place: BacklogSlot,
+    slot: BacklogSlot,
     channel: Option<SpareChannel>,
 }
 
@@ -54,7 +54,7 @@ pub struct Manager {
     pub pool: Pool,
     listeners: BTreeMap<Token, ManagedListener>,
     /// Requests that now have their completion channel. `handle_event` answers them.
-    equipped: VecDeque<Caller>,
+    ready_requests: VecDeque<PendingRequest>,
     connections: BTreeMap<Token, ManagedConnection>,
 }
 
@@ -68,7 +68,7 @@ impl Manager {
         // lowest free descriptor number just when the program counts on getting it.
         if library.refresh_devices().unwrap_or(0) == 0 {
             // A device that was removed while no manager existed sent us no event, so check for that here.
-            library.let_go_of_vanished_devices();
+            library.close_vanished_devices();
             info!("rdma: not available: no device can be opened");
             return Err(Errno::NODEV);
         }
@@ -76,9 +76,18 @@ impl Manager {
             info!("rdma: not available: cannot open the connection manager: {error}");
             Errno::NODEV
         })?;
-        let (listeners, equipped, connections) = Default::default();
+        let (listeners, ready_requests, connections) = Default::default();
         let (channel, pool) = (Arc::new(channel), Pool::new(registry.scheduler.clone()));
-        Ok(Self { library, registry: registry.clone(), destinations, channel, pool, listeners, equipped, connections })
+        Ok(Self {
+            library,
+            registry: registry.clone(),
+            destinations,
+            channel,
+            pool,
+            listeners,
+            ready_requests,
+            connections,
+        })
     }
 
     pub fn channel(&self) -> BorrowedFd<'_> {
@@ -93,7 +102,7 @@ impl Manager {
         }
         id.bind(unmapped(address))?;
         id.listen(KERNEL_BACKLOG)?;
-        self.listeners.insert(token, ManagedListener { _id: id, address, queue, caller: None });
+        self.listeners.insert(token, ManagedListener { _id: id, address, queue, request: None });
         Ok(())
     }
 
@@ -105,7 +114,7 @@ impl Manager {
         limit: Duration,
     ) -> Result<()> {
         let options = connection.info().options.clone();
-        let id = Arc::new(match source.filter(|_| options.tie.is_some()) {
+        let id = Arc::new(match source.filter(|_| options.promotion_tag.is_some()) {
             Some(source) => new_dialler(&self.channel, connection.token, &options, source, remote)?,
             None => new_id(&self.channel, connection.token, &options)?,
         });
@@ -142,15 +151,15 @@ impl Manager {
     /// those files.
     pub fn release_removed_devices(&self) {
         if self.library.refresh_devices() == Err(Errno::NODEV) && self.pool.holds_no_device() {
-            self.library.let_go_of_all_devices();
+            self.library.close_all_devices();
         }
     }
 
     /// `None` if no event is waiting.
     pub fn handle_event(&mut self) -> Option<Outcome> {
-        if let Some(caller) = self.equipped.pop_front() {
-            let id = caller.id.clone();
-            self.answer(caller).unwrap_or_else(|error| reject(&id, error));
+        if let Some(request) = self.ready_requests.pop_front() {
+            let id = request.id.clone();
+            self.answer(request).unwrap_or_else(|error| reject(&id, error));
             return Some(Outcome::Nothing);
         }
         let Event { token, kind, private_data } = self.channel.next_event()?;
@@ -178,42 +187,42 @@ impl Manager {
     fn admit(&mut self, listener: Token, id: &Arc<Id>, private_data: &[u8]) -> Result<()> {
         let token = self.registry.scheduler.new_token();
         id.set_token(token);
-        let ManagedListener { address, queue, caller: waiting, .. } =
+        let ManagedListener { address, queue, request: waiting, .. } =
             self.listeners.get_mut(&listener).ok_or(Errno::CONNREFUSED)?;
         let (local, peer) = addresses(id, *address)?;
         let options = queue.options();
         let hello = decode(private_data, &options, peer)?;
         // A new request replaces the unanswered one. Its sender may have given up, which the kernel does not report.
         *waiting = None;
-        let place = queue.reserve().ok_or(Errno::NOBUFS)?;
+        let slot = queue.reserve().ok_or(Errno::NOBUFS)?;
         let info = ConnectionInfo { local, peer, options };
-        let caller = Caller { id: id.clone(), token, info, hello, queue: queue.clone(), place, channel: None };
+        let request = PendingRequest { id: id.clone(), token, info, hello, queue: queue.clone(), slot, channel: None };
         // A direct listener must complete connections even while its program makes no calls, so it answers at once. A
         // promotion advances only in the program's calls anyway, so it lets one of those make the channel.
-        if caller.info.options.tie.is_none() {
-            return self.answer(caller);
+        if request.info.options.promotion_tag.is_none() {
+            return self.answer(request);
         }
-        *waiting = Some(caller);
+        *waiting = Some(request);
         queue.ask_for_channel();
         Ok(())
     }
 
     /// Makes the completion channel for the listener's pending request, on the calling thread. The caller must then
     /// wake the service thread, whose `handle_event` answers the request.
-    pub fn equip_caller(&mut self, listener: Token) -> Result<()> {
-        if let Some(caller) = self.listeners.get_mut(&listener).and_then(|listening| listening.caller.take()) {
-            self.equipped.push_back(Caller { channel: Some(new_channel(&caller.id)?), ..caller });
+    pub fn create_request_channel(&mut self, listener: Token) -> Result<()> {
+        if let Some(request) = self.listeners.get_mut(&listener).and_then(|listening| listening.request.take()) {
+            self.ready_requests.push_back(PendingRequest { channel: Some(new_channel(&request.id)?), ..request });
         }
         Ok(())
     }
 
-    fn answer(&mut self, caller: Caller) -> Result<()> {
-        let Caller { id, token, info, hello, queue, place, channel } = caller;
+    fn answer(&mut self, request: PendingRequest) -> Result<()> {
+        let PendingRequest { id, token, info, hello, queue, slot, channel } = request;
         let (endpoint, memory) = new_endpoint(&id, channel, &info.options, &mut self.pool)?;
         let reply = encode(&endpoint, &info.options);
         let connection = RdmaConnection::new(&self.registry.scheduler, token, info, clock::now() + KNOWN_HOST_LIMIT);
         let transport = Transport::new(endpoint.accepting(), hello, id.peer_answers_reads);
-        let step = HandshakeStep::Accepted(Box::new(transport), queue, place);
+        let step = HandshakeStep::Accepted(Box::new(transport), queue, slot);
         self.connections.insert(
             token,
             ManagedConnection { step, memory: Some(memory), id: id.clone(), connection: connection.clone() },

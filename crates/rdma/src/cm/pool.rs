@@ -17,7 +17,7 @@ const MAX_IDLE_BYTES: usize = 16 << 20;
 struct Device {
     token: Token,
     /// An id that exists only to receive the device's removal event, since there may be no connection to receive it.
-    sentinel: Arc<Id>,
+    removal_watch: Arc<Id>,
     max_queue: u32,
 }
 
@@ -28,7 +28,7 @@ struct Idle {
 }
 
 /// A block that a connection uses. It goes back through [`Pool::put`].
-pub struct Taken {
+pub struct BlockInUse {
     pub block: Arc<RegisteredBlock>,
     device: Option<Token>,
 }
@@ -50,13 +50,14 @@ impl Pool {
     /// The entry for the device that `id` is bound to, made on first use. `None` if we cannot watch for the device's
     /// removal. Its memory is then not pooled, because idle memory would hold up the removal.
     fn device(&mut self, id: &Id) -> Option<&Device> {
-        if !self.devices.iter().any(|device| device.sentinel.shares_device(id)) {
+        if !self.devices.iter().any(|device| device.removal_watch.shares_device(id)) {
             let token = self.scheduler.new_token();
-            let sentinel = id.sentinel(token).inspect_err(|error| debug!("rdma: memory is not pooled: {error}"));
-            let (sentinel, max_queue) = (Arc::new(sentinel.ok()?), id.max_queue().ok()?);
-            self.devices.push(Device { token, sentinel, max_queue });
+            let removal_watch =
+                id.removal_watch(token).inspect_err(|error| debug!("rdma: memory is not pooled: {error}"));
+            let (removal_watch, max_queue) = (Arc::new(removal_watch.ok()?), id.max_queue().ok()?);
+            self.devices.push(Device { token, removal_watch, max_queue });
         }
-        self.devices.iter().find(|device| device.sentinel.shares_device(id))
+        self.devices.iter().find(|device| device.removal_watch.shares_device(id))
     }
 
     /// The deepest queue that the device of `id` allows. This also enters the device into the pool.
@@ -65,9 +66,10 @@ impl Pool {
     }
 
     /// Returns zeroed registered memory that no other queue pair can reach: an idle block of this size, or a new one.
-    pub fn take(&mut self, id: &Arc<Id>, extent: Extent) -> Result<Taken> {
-        let known = self.devices.iter().find(|device| device.sentinel.shares_device(id));
-        let (device, owner) = (known.map(|device| device.token), known.map_or(id, |device| &device.sentinel).clone());
+    pub fn take(&mut self, id: &Arc<Id>, extent: Extent) -> Result<BlockInUse> {
+        let known = self.devices.iter().find(|device| device.removal_watch.shares_device(id));
+        let (device, owner) =
+            (known.map(|device| device.token), known.map_or(id, |device| &device.removal_watch).clone());
         let fits = |idle: &Idle| Some(idle.device) == device && idle.block.extent == extent && idle.block.reclaim();
         let block = match self.idle.iter().rposition(fits).and_then(|index| self.idle.remove(index)) {
             Some(idle) => idle.block,
@@ -78,10 +80,10 @@ impl Pool {
             }
         };
         self.taken_bytes += extent.pinned();
-        Ok(Taken { block, device })
+        Ok(BlockInUse { block, device })
     }
 
-    pub fn put(&mut self, Taken { block, device }: Taken, now: Instant) {
+    pub fn put(&mut self, BlockInUse { block, device }: BlockInUse, now: Instant) {
         self.taken_bytes -= block.extent.pinned();
         if let Some(device) = device.filter(|&token| self.devices.iter().any(|device| device.token == token)) {
             self.idle.push_back(Idle { block, device, until: now + KEEP });

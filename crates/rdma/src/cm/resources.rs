@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::pool::{Pool, Taken};
+use super::pool::{BlockInUse, Pool};
 use crate::Options;
 use crate::protocol::Mode;
 use crate::transport::Endpoint;
@@ -21,7 +21,7 @@ pub fn new_endpoint(
     channel: Option<SpareChannel>,
     options: &Options,
     pool: &mut Pool,
-) -> Result<(Endpoint, Taken)> {
+) -> Result<(Endpoint, BlockInUse)> {
     let (mode, mut taken) = (if id.is_iwarp() { Mode::Send } else { Mode::Immediate }, None);
     let endpoint = pool.max_queue(id).and_then(|max_queue| {
         Endpoint::new(options.sizes(max_queue), mode, |extent, capacity| {

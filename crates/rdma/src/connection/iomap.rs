@@ -7,8 +7,8 @@ use sys::buffer::Source;
 use sys::{Errno, Result};
 
 impl RdmaConnection {
-    pub fn map(&self, loan: Loan, offset: Option<u64>) -> Result<()> {
-        self.with_transport(|transport| transport.map(loan, offset))
+    pub fn map(&self, user_buffer: Loan, offset: Option<u64>) -> Result<()> {
+        self.with_transport(|transport| transport.map(user_buffer, offset))
     }
 
     pub fn unmap(&self, address: u64, length: u32) -> Result<()> {
@@ -18,7 +18,7 @@ impl RdmaConnection {
     fn with_transport(&self, action: impl FnOnce(&mut Transport) -> Result<()>) -> Result<()> {
         let result = self.call(|state| {
             let result = action(state.transport.as_mut().ok_or(Errno::NOTCONN)?);
-            state.pump(Batching::Flush);
+            state.progress(Batching::Flush);
             result
         });
         result.unwrap_or(Err(Errno::CONNABORTED))

@@ -11,12 +11,12 @@ pub(super) struct Keepalive {
     probing: Probing,
     pub due: Instant,
     /// When the last keepalive was sent.
-    asked: Option<Instant>,
+    sent_at: Option<Instant>,
 }
 
 impl Keepalive {
     pub fn new(probing: Probing) -> Self {
-        Self { probing, due: clock::now() + probing.period, asked: None }
+        Self { probing, due: clock::now() + probing.period, sent_at: None }
     }
 
     /// Sends a keepalive if one is due, and times the stream out if the last one is overdue. A keepalive that fails
@@ -26,18 +26,18 @@ impl Keepalive {
         if now < self.due {
             return true;
         }
-        state.pump(Batching::Flush);
+        state.progress(Batching::Flush);
         let Some(transport) = state.transport.as_mut().filter(|transport| transport.is_open()) else { return false };
-        let asked = self.asked.filter(|_| transport.is_unanswered()).unwrap_or_else(|| {
+        let sent_at = self.sent_at.filter(|_| transport.is_unanswered()).unwrap_or_else(|| {
             transport.send_keepalive();
             now
         });
-        let deadline = asked + self.probing.patience;
-        (self.asked, self.due) = (Some(asked), deadline.min(now + self.probing.period));
+        let deadline = sent_at + self.probing.patience;
+        (self.sent_at, self.due) = (Some(sent_at), deadline.min(now + self.probing.period));
         if now >= deadline {
             transport.time_out();
         }
-        state.settle();
+        state.update_status();
         true
     }
 }

@@ -53,7 +53,7 @@ impl RdmaConnection {
     /// If the last requests were posted unsignalled, posts a signalled one, whose completion confirms them all.
     pub fn confirm_delivery(&self) {
         self.polled(|state| {
-            state.pump(Batching::Flush);
+            state.progress(Batching::Flush);
             state.transport.iter_mut().for_each(Transport::confirm_delivery);
         });
     }

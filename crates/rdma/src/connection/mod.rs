@@ -1,6 +1,6 @@
 //! One connection, shared by the application's threads and the service thread.
 
-mod care;
+mod background;
 mod info;
 mod iomap;
 mod keepalive;
@@ -13,8 +13,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
-pub use care::Next;
-use care::{Care, LockedState};
+pub use background::NextService;
+use background::{BacklogWatch, LockedState};
 pub use info::ConnectionInfo;
 use keepalive::Keepalive;
 pub use link::Health;
@@ -39,7 +39,7 @@ pub struct RdmaConnection {
     pub route: OnceBox<Path>,
     observer: OnceBox<Arc<dyn Observer>>,
     /// Set by each call of the application's that leaves a backlog, and cleared by the service thread in `serve`.
-    pumped: AtomicBool,
+    is_application_active: AtomicBool,
     inner: Lock<LockedState>,
 }
 
@@ -58,7 +58,7 @@ impl RdmaConnection {
             established: OnceBox::new(),
             route: OnceBox::new(),
             observer: OnceBox::new(),
-            pumped: AtomicBool::new(false),
+            is_application_active: AtomicBool::new(false),
             inner: Lock::new(LockedState::new(connect_deadline, keepalive)),
         })
     }
@@ -95,9 +95,9 @@ impl RdmaConnection {
             if inner.state.has_backlog() {
                 // The service thread skips a connection whose application keeps calling, so send due keepalives here.
                 inner.keep_alive();
-                self.pumped.store(true, Ordering::Relaxed);
-                if std::mem::replace(&mut inner.care, Care::Standby) != Care::Standby {
-                    self.scheduler.request_visit(self.token);
+                self.is_application_active.store(true, Ordering::Relaxed);
+                if std::mem::replace(&mut inner.backlog_watch, BacklogWatch::Standby) != BacklogWatch::Standby {
+                    self.scheduler.request_service(self.token);
                 }
             }
             Some(result)
@@ -120,7 +120,7 @@ impl RdmaConnection {
 
     pub fn readiness(&self) -> Readiness {
         let polled = self.call(|state| {
-            state.pump(Batching::Coalesce);
+            state.progress(Batching::Coalesce);
             state.readiness()
         });
         polled.unwrap_or_else(|| {
@@ -151,7 +151,7 @@ impl RdmaConnection {
 
     fn polled<R: Default>(&self, query: impl FnOnce(&mut StreamState) -> R) -> R {
         let answer = self.call(|state| {
-            state.pump(Batching::Coalesce);
+            state.progress(Batching::Coalesce);
             query(state)
         });
         answer.unwrap_or_default()
@@ -173,21 +173,21 @@ impl RdmaConnection {
 
     pub fn fail_to_connect(&self, error: Errno) {
         self.update(|inner| inner.state.fail_to_connect(error));
-        self.scheduler.request_visit(self.token);
+        self.scheduler.request_service(self.token);
     }
 
     pub fn establish(&self, mut transport: Transport, local: SocketAddr, peer: SocketAddr) {
-        if self.requested.options.tie.is_some() {
-            transport.salvage_arrivals();
+        if self.requested.options.promotion_tag.is_some() {
+            transport.handle_late_completions();
         }
         let options = self.requested.options.with_sizes(transport.sizes());
         let _ = self.established.set(Box::new(ConnectionInfo { local, peer, options }));
-        let needs_care = self.update(|inner| {
+        let needs_service = self.update(|inner| {
             inner.state.establish(transport);
             inner.keepalive.is_some() || inner.state.has_backlog()
         });
-        if needs_care {
-            self.scheduler.request_visit(self.token);
+        if needs_service {
+            self.scheduler.request_service(self.token);
         }
     }
 
@@ -199,7 +199,7 @@ impl RdmaConnection {
 
     pub fn set_keepalive(&self, probing: Option<Probing>) {
         self.inner.lock().keepalive = probing.map(Keepalive::new);
-        self.scheduler.request_visit(self.token);
+        self.scheduler.request_service(self.token);
     }
 
     /// Starts the close, which the service thread finishes. With `reset`, the peer gets ECONNRESET.
@@ -207,20 +207,20 @@ impl RdmaConnection {
         let mut inner = self.inner.lock();
         if !inner.is_closing() {
             inner.begin_closing(reset);
-            self.pumped.store(false, Ordering::Relaxed);
+            self.is_application_active.store(false, Ordering::Relaxed);
             drop(inner);
-            self.scheduler.request_visit(self.token);
+            self.scheduler.request_service(self.token);
         }
     }
 
     /// Does the background work that is due, on the service thread. `watch` makes that thread call this again when the
     /// given descriptor turns readable.
-    pub fn visit(&self, exiting: bool, watch: impl FnOnce(BorrowedFd) -> Result<()>) -> Next {
+    pub fn serve(&self, exiting: bool, watch: impl FnOnce(BorrowedFd) -> Result<()>) -> NextService {
         // The application is posting its backlog itself, so do not compete with it for the lock or the completions.
-        if self.pumped.swap(false, Ordering::Relaxed) {
-            return Next::Standby;
+        if self.is_application_active.swap(false, Ordering::Relaxed) {
+            return NextService::Standby;
         }
-        self.update(|inner| inner.visit(self.info(), exiting, watch))
+        self.update(|inner| inner.serve(self.info(), exiting, watch))
     }
 
     /// Destroys the queue pair. A connect that is still under way fails with `error`.

@@ -41,7 +41,7 @@ pub struct StreamState {
     /// A send was short, or the connect is under way. `output_edge` grows when the stream next turns writable.
     awaits_room: bool,
     /// The application uses direct placement.
-    places: bool,
+    uses_placement: bool,
     input_edge: u64,
     output_edge: u64,
 }
@@ -57,7 +57,7 @@ impl StreamState {
             write_shut: false,
             reset: false,
             awaits_room: true,
-            places: false,
+            uses_placement: false,
             input_edge: 0,
             output_edge: 0,
         }
@@ -65,26 +65,26 @@ impl StreamState {
 
     pub fn establish(&mut self, transport: Transport) {
         (self.status, self.transport, self.changed) = (Status::Connected, Some(transport), true);
-        self.pump(Batching::Flush);
+        self.progress(Batching::Flush);
     }
 
     pub fn fail_to_connect(&mut self, error: Errno) {
         if self.status == Status::Connecting {
             self.status = Status::Failed(error);
-            self.cut(error);
+            self.abort_with(error);
         }
     }
 
     /// Handles completions and posts what is due. Returns whether there were completions.
-    pub fn pump(&mut self, pace: Batching) -> bool {
+    pub fn progress(&mut self, batching: Batching) -> bool {
         let Some(transport) = &mut self.transport else { return false };
         let input = |transport: &Transport| (transport.protocol().unread(), transport.protocol().peer_ending());
         let before = input(transport);
         let progressed = transport.poll();
         self.input_edge += u64::from(input(transport) != before);
         self.changed |= progressed;
-        transport.transmit(pace);
-        self.settle();
+        transport.transmit(batching);
+        self.update_status();
         progressed
     }
 
@@ -92,22 +92,22 @@ impl StreamState {
         if let Some(transport) = &mut self.transport {
             transport.arm();
         }
-        self.pump(Batching::Flush)
+        self.progress(Batching::Flush)
     }
 
     /// Fails the transport because the peer's end is gone. It polls first, since what the peer sent earlier may still
     /// be in the completion queue.
     pub fn lose_peer(&mut self, reason: &str) {
-        self.pump(Batching::Coalesce);
+        self.progress(Batching::Coalesce);
         if let Some(transport) = &mut self.transport {
             transport.fail(reason);
         }
-        self.settle();
+        self.update_status();
     }
 
     /// Call it after each use of the transport. It sets the error that TCP would report if the stream was cut short,
     /// and counts an output edge if the stream has turned writable.
-    pub(super) fn settle(&mut self) {
+    pub(super) fn update_status(&mut self) {
         let Some(transport) = &self.transport else { return };
         let peer_done = self.peer_ending() != Ending::Open;
         let cut_short = if transport.protocol().is_disconnected() {
@@ -117,7 +117,7 @@ impl StreamState {
         };
         if cut_short {
             let loss = if transport.has_timed_out() { Errno::TIMEDOUT } else { Errno::CONNRESET };
-            self.cut(if peer_done { Errno::PIPE } else { loss });
+            self.abort_with(if peer_done { Errno::PIPE } else { loss });
         }
         if self.awaits_room && self.is_writable() {
             self.awaits_room = false;
@@ -125,14 +125,14 @@ impl StreamState {
         }
     }
 
-    fn cut(&mut self, error: Errno) {
+    fn abort_with(&mut self, error: Errno) {
         if !self.reset {
             (self.reset, self.error) = (true, Some(error));
-            self.announce_both_ways();
+            self.count_both_edges();
         }
     }
 
-    fn announce_both_ways(&mut self) {
+    fn count_both_edges(&mut self) {
         self.changed = true;
         self.input_edge += 1;
         self.output_edge += 1;
@@ -165,7 +165,7 @@ impl StreamState {
     }
 
     pub fn send(&mut self, source: &mut Source) -> Result<usize> {
-        self.pump(Batching::Coalesce);
+        self.progress(Batching::Coalesce);
         if self.output_ended() {
             return Err(self.error.take().unwrap_or(Errno::PIPE));
         }
@@ -174,20 +174,20 @@ impl StreamState {
             // On TCP the first write after the peer's close succeeds, and only the reset that answers it fails the
             // socket. Do the same: discard these bytes, and fail the next call.
             source.skip(wanted);
-            self.cut(Errno::PIPE);
+            self.abort_with(Errno::PIPE);
             return Ok(wanted);
         }
         let taken = self.transport.as_mut().ok_or(Errno::AGAIN)?.write(source);
         self.awaits_room |= taken < wanted;
-        self.settle();
+        self.update_status();
         if taken == 0 && wanted > 0 { Err(Errno::AGAIN) } else { Ok(taken) }
     }
 
     pub fn receive(&mut self, sink: &mut Sink, peek: bool) -> Result<usize> {
-        self.pump(Batching::Coalesce);
+        self.progress(Batching::Coalesce);
         if let Some(transport) = self.transport.as_mut().filter(|transport| transport.protocol().unread() > 0) {
             let copied = transport.read(sink, peek);
-            self.settle();
+            self.update_status();
             return Ok(copied);
         }
         if self.peer_ending() == Ending::Open
@@ -210,7 +210,7 @@ impl StreamState {
     }
 
     pub fn shutdown(&mut self, how: Shutdown) -> Result<()> {
-        self.pump(Batching::Coalesce);
+        self.progress(Batching::Coalesce);
         let was_closed = self.reset || (self.write_shut && self.peer_ending() != Ending::Open);
         let transport = self.transport.as_mut().ok_or(Errno::NOTCONN)?;
         self.read_shut |= how != Shutdown::Write;
@@ -218,20 +218,20 @@ impl StreamState {
         if self.write_shut {
             transport.end(if self.read_shut { Ending::Disconnected } else { Ending::Shutdown });
         }
-        self.announce_both_ways();
-        self.settle();
+        self.count_both_edges();
+        self.update_status();
         if was_closed { Err(Errno::NOTCONN) } else { Ok(()) }
     }
 
     pub fn place(&mut self, source: &mut Source, offset: u64) -> Result<usize> {
-        self.places = true;
-        self.pump(Batching::Flush);
+        self.uses_placement = true;
+        self.progress(Batching::Flush);
         if self.is_placing_over() {
             return Err(self.error.take().unwrap_or(Errno::PIPE));
         }
         let result = self.transport.as_mut().ok_or(Errno::NOTCONN)?.place(source, offset);
         self.awaits_room |= source.remaining() > 0;
-        self.settle();
+        self.update_status();
         result
     }
 
@@ -241,7 +241,7 @@ impl StreamState {
     }
 
     fn is_ready_to_place(&self) -> bool {
-        self.places && (self.is_placing_over() || self.transport.as_ref().is_some_and(Transport::can_place))
+        self.uses_placement && (self.is_placing_over() || self.transport.as_ref().is_some_and(Transport::can_place))
     }
 
     pub fn has_backlog(&self) -> bool {

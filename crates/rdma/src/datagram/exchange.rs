@@ -115,7 +115,7 @@ impl Exchange {
 
     /// Starts a UDP packet to `peer`.
     fn begin_udp(&mut self, peer: SocketAddr, is_reply: bool) {
-        let (source, queue_pair) = self.fabric.meet(unmapped(self.local), peer, &self.options, self.set.as_fd());
+        let (source, queue_pair) = self.fabric.record_peer(unmapped(self.local), peer, &self.options, self.set.as_fd());
         self.packet.clear();
         UdpHeader { is_reply, queue_pair }.encode(source, &mut self.packet);
     }
@@ -141,7 +141,7 @@ impl Exchange {
             let _ = net::bind(&self.udp, &wildcard_in_family_of(self.local, 0));
             self.read_addresses()?;
         }
-        self.pump(false);
+        self.progress(false);
         self.error.take().map_or(Ok(()), Err)?;
         let result = self.transmit(payload, destination, peer);
         self.awaits_room |= result == Err(Errno::AGAIN);
@@ -149,7 +149,7 @@ impl Exchange {
     }
 
     fn transmit(&mut self, payload: &Source, destination: SocketAddr, peer: SocketAddr) -> Result<Way> {
-        let (source, _) = self.fabric.meet(unmapped(self.local), peer, &self.options, self.set.as_fd());
+        let (source, _) = self.fabric.record_peer(unmapped(self.local), peer, &self.options, self.set.as_fd());
         self.packet.clear();
         encode_source(SocketAddr::new(source, self.local.port()), &mut self.packet);
         self.append(payload.clone());
@@ -165,10 +165,10 @@ impl Exchange {
 
     pub fn receive(&mut self, sink: &mut Sink, peek: bool) -> Result<Arrival> {
         if self.queue.is_empty() {
-            self.pump(false);
+            self.progress(false);
         }
         if self.queue.is_empty() {
-            self.pump(true);
+            self.progress(true);
         }
         self.error.take().map_or(Ok(()), Err)?;
         let Some(Queued { source, way, payload }) = self.queue.front_mut() else {
@@ -185,7 +185,7 @@ impl Exchange {
     }
 
     pub fn next_length(&mut self) -> usize {
-        self.pump(true);
+        self.progress(true);
         self.queue.front().map_or(0, |queued| queued.payload.len())
     }
 
@@ -194,11 +194,11 @@ impl Exchange {
         let _ = epoll::wait(&self.set, &mut [MaybeUninit::uninit(); 16], Some(&Timespec::default()));
         self.fabric.arm();
         self.fabric.handle_events();
-        self.pump(true);
+        self.progress(true);
     }
 
     pub fn readiness(&mut self) -> Readiness {
-        self.pump(self.queue.is_empty());
+        self.progress(self.queue.is_empty());
         let mut events = PollFlags::empty();
         events.set(PollFlags::IN, !self.queue.is_empty() || self.read_shut);
         events.set(PollFlags::OUT, self.has_room());
@@ -211,7 +211,7 @@ impl Exchange {
         !self.udp_is_full && self.fabric.has_room()
     }
 
-    pub fn pump(&mut self, must_read_udp: bool) {
+    pub fn progress(&mut self, must_read_udp: bool) {
         let queued = self.queue.len();
         self.calls_until_udp = self.calls_until_udp.saturating_sub(1);
         // Read UDP first. A peer sends over UDP until it knows our queue pair, so its oldest datagrams are there.

@@ -56,7 +56,7 @@ pub struct Fabric {
 impl Fabric {
     /// Records `peer`, and returns the local address from which we send to it, with the number of our queue pair on
     /// that address. Any descriptor that this opens is added to the epoll set `set`.
-    pub fn meet(
+    pub fn record_peer(
         &mut self,
         local: SocketAddr,
         peer: SocketAddr,
@@ -119,7 +119,7 @@ impl Fabric {
     }
 
     /// Records the queue pair that a peer has named in a UDP header, and starts to resolve the route to it.
-    /// `source_for_peer` must have recorded the peer first.
+    /// `record_peer` must have recorded the peer first.
     pub fn learn(&mut self, address: SocketAddr, queue_pair: Option<u32>, traffic_class: Option<u8>) {
         let Some(peer) = self.peers.get_mut(&address) else { return };
         if std::mem::replace(&mut peer.queue_pair, queue_pair) != queue_pair {
@@ -200,16 +200,16 @@ impl Fabric {
     }
 
     pub fn arm(&mut self) {
-        self.tend_ports(|port| port.queue_pair.arm());
+        self.for_each_port(|port| port.queue_pair.arm());
     }
 
     pub fn poll(&mut self, mut deliver: impl FnMut(&[u8])) {
-        self.tend_ports(|port| port.poll(&mut deliver));
+        self.for_each_port(|port| port.poll(&mut deliver));
     }
 
     /// Runs `action` on each port, and closes those for which it fails. Our next UDP header then names no queue pair,
     /// so the peers return to UDP.
-    fn tend_ports(&mut self, mut action: impl FnMut(&mut Port) -> Result<()>) {
+    fn for_each_port(&mut self, mut action: impl FnMut(&mut Port) -> Result<()>) {
         for port in self.ports.values_mut() {
             port.take_if(|port| action(port).is_err());
         }

@@ -3,7 +3,7 @@
 use super::budget::{Permit, RING};
 use super::{Health, Link, Role};
 use crate::host::Host;
-use crate::protocol::Tie;
+use crate::protocol::PromotionTag;
 use crate::{Listener, Observer, Options, Status, Stream};
 use runtime::lock::Lock;
 use std::net::SocketAddr;
@@ -15,9 +15,9 @@ use sys::{Errno, Result, clock};
 /// Observes the listener, and takes the `Permit` only when a connect request arrives. A listener that nobody dials then
 /// uses none of the memlock budget.
 #[derive(Default)]
-struct Door(Lock<Option<Permit>>);
+struct PermitOnRequest(Lock<Option<Permit>>);
 
-impl Observer for Door {
+impl Observer for PermitOnRequest {
     fn changed(&self) {}
 
     fn is_welcoming(&self) -> bool {
@@ -28,7 +28,7 @@ impl Observer for Door {
 }
 
 enum Stage {
-    Listening(Listener, Arc<Door>),
+    Listening(Listener, Arc<PermitOnRequest>),
     Dialling(QueueLink),
 }
 
@@ -56,13 +56,18 @@ impl LinkAttempt {
         permit: Permit,
     ) -> Result<Self> {
         let server_port = if role == Role::Dialler { local.port() } else { peer.port() };
-        let tie = Some(Tie { peer: peer.ip().to_canonical(), server_port });
-        let options =
-            Options { send_buffer: Some(RING), receive_buffer: Some(RING), traffic_class, tie, ..Options::default() };
+        let promotion_tag = Some(PromotionTag { peer: peer.ip().to_canonical(), server_port });
+        let options = Options {
+            send_buffer: Some(RING),
+            receive_buffer: Some(RING),
+            traffic_class,
+            promotion_tag,
+            ..Options::default()
+        };
         if role == Role::Listener {
-            let door = Arc::new(Door::default());
-            return Listener::bind(local, 0, &options, door.clone())
-                .map(|listener| Self(Stage::Listening(listener, door)));
+            let observer = Arc::new(PermitOnRequest::default());
+            return Listener::bind(local, 0, &options, observer.clone())
+                .map(|listener| Self(Stage::Listening(listener, observer)));
         }
         let mut source: SocketAddr = local;
         source.set_port(0);
@@ -74,8 +79,8 @@ impl LinkAttempt {
     /// After an error the attempt is over.
     pub fn advance(&self) -> Result<bool> {
         match &self.0 {
-            Stage::Listening(listener, _) if listener.is_deaf() => Err(Errno::NODEV),
-            Stage::Listening(listener, _) => listener.equip_caller().map(|()| listener.pending() != 0),
+            Stage::Listening(listener, _) if listener.has_stopped_listening() => Err(Errno::NODEV),
+            Stage::Listening(listener, _) => listener.create_request_channel().map(|()| listener.pending() != 0),
             Stage::Dialling(link) => match link.stream.status() {
                 Status::Failed(error) => Err(error),
                 status => Ok(status == Status::Connected),
@@ -91,8 +96,8 @@ impl LinkAttempt {
     /// The link, and the dialler's port on it.
     pub fn link(self) -> Option<(QueueLink, u16)> {
         match self.0 {
-            Stage::Listening(listener, door) => {
-                let permit = door.0.lock().take()?;
+            Stage::Listening(listener, observer) => {
+                let permit = observer.0.lock().take()?;
                 let link = QueueLink { stream: listener.accept()?, _permit: permit, is_closing: false };
                 let port = link.stream.peer_address().port();
                 Some((link, port))

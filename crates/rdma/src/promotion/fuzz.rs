@@ -3,8 +3,8 @@
 use super::channels::{Queue, Socket};
 use super::wire::{Control, FrameHeader, KEY_SIZE, Key, ProofToken, SIZE};
 use super::{Handshake, Role, Secrets, Session};
-use crate::protocol::fuzz::{any_end, nearly};
-use crate::protocol::{HELLO_SIZE, Hello, Tie};
+use crate::protocol::fuzz::{any_end, maybe_corrupted};
+use crate::protocol::{HELLO_SIZE, Hello, PromotionTag};
 use arbitrary::{Result, Unstructured};
 use std::net::Ipv4Addr;
 use sys::buffer::{Sink, Source};
@@ -14,17 +14,17 @@ const TOKEN: ProofToken = [0xa5; _];
 
 /// A promotion's listener never accepts an ordinary rsocket's private data, nor the reverse.
 pub fn private_data(input: &mut Unstructured) -> Result<()> {
-    let tie = Tie { peer: Ipv4Addr::LOCALHOST.into(), server_port: 80 };
+    let promotion_tag = PromotionTag { peer: Ipv4Addr::LOCALHOST.into(), server_port: 80 };
     let hello = any_end(input)?.hello().encode();
-    let mut bytes = if input.arbitrary()? { tie.wrap(&hello) } else { hello.into() };
+    let mut bytes = if input.arbitrary()? { promotion_tag.wrap(&hello) } else { hello.into() };
     bytes.resize(input.int_in_range(0..=196)?, 0);
     while !input.is_empty() && !bytes.is_empty() {
         let at = input.choose_index(bytes.len())?;
         bytes[at] = input.arbitrary()?;
     }
-    let opened = tie.open(&bytes, HELLO_SIZE, tie.peer);
+    let opened = promotion_tag.open(&bytes, HELLO_SIZE, promotion_tag.peer);
     assert!(opened.is_none() || Hello::decode(&bytes).is_err());
-    assert_eq!(tie.open(&bytes, HELLO_SIZE, Ipv4Addr::BROADCAST.into()), None);
+    assert_eq!(promotion_tag.open(&bytes, HELLO_SIZE, Ipv4Addr::BROADCAST.into()), None);
     if let Ok(hello) = Hello::decode(&opened.unwrap_or(bytes)) {
         assert_eq!(Hello::decode(&hello.encode()), Ok(hello));
     }
@@ -41,7 +41,7 @@ fn number(input: &mut Unstructured, expected: u64) -> Result<u64> {
     })
 }
 
-struct Rig {
+struct Harness {
     session: Session<Queue>,
     tcp: Socket,
     /// What the peer has sent on TCP and on the link, and what the application has read of each.
@@ -51,7 +51,7 @@ struct Rig {
     has_had_echo: bool,
 }
 
-impl Rig {
+impl Harness {
     fn attach(&mut self, role: Role, class: u8) {
         let handshake = Handshake::new(role, Secrets::new([0xa5; _], 0xa5a5), class);
         self.session.attach(Queue::default(), handshake, [self.tcp.written, self.tcp.read]);
@@ -69,7 +69,7 @@ impl Rig {
         self.session.link().into_iter().for_each(|link| link.ring.extend(bytes));
     }
 
-    fn shake_hands_honestly(&mut self) {
+    fn complete_honest_handshake(&mut self) {
         self.arrive_on_link(&Control::Offer { offset: 0, class: 0 }.encode());
         self.arrive_on_tcp(&FrameHeader::Proof(TOKEN).encode(&KEY));
         for answer in [Control::Agree(KEY), Control::Echo(TOKEN)] {
@@ -86,7 +86,7 @@ impl Rig {
                 let offer = Control::Offer { offset: number(input, self.given[0])?, class: input.int_in_range(0..=1)? };
                 let messages = [offer, Control::Agree(KEY), Control::Refuse, Control::Echo(TOKEN), Control::Redial(1)];
                 let bytes = input.choose(&messages)?.encode();
-                self.arrive_on_link(&nearly(input, bytes)?);
+                self.arrive_on_link(&maybe_corrupted(input, bytes)?);
             }
             2..=4 => {
                 let len = number(input, 8)? as u32;
@@ -101,7 +101,7 @@ impl Rig {
                 ];
                 let bytes = input.choose(&headers)?.encode(&KEY);
                 let len = number(input, SIZE as u64)?.min(SIZE as u64) as usize;
-                self.arrive_on_tcp(&nearly(input, bytes)?[..len]);
+                self.arrive_on_tcp(&maybe_corrupted(input, bytes)?[..len]);
             }
             5 => self.arrive_on_tcp(&vec![input.arbitrary()?; input.int_in_range(1..=40)?]),
             6 => self.arrive_on_link(&vec![input.arbitrary()?; input.int_in_range(1..=40)?]),
@@ -153,20 +153,23 @@ impl Rig {
 /// The application gets no more than was sent, and nothing from a link that was not proven.
 pub fn session(input: &mut Unstructured) -> Result<()> {
     let (session, tcp, role) = (Session::new(), Socket::default(), *input.choose(&[Role::Dialler, Role::Listener])?);
-    let mut rig = Rig { session, tcp, given: [0; 2], taken: [0; 2], has_had_proof: false, has_had_echo: false };
+    let mut harness = Harness { session, tcp, given: [0; 2], taken: [0; 2], has_had_proof: false, has_had_echo: false };
     let is_honest_at_first = input.arbitrary()?;
-    rig.attach(role, if is_honest_at_first { 0 } else { input.int_in_range(0..=1)? });
+    harness.attach(role, if is_honest_at_first { 0 } else { input.int_in_range(0..=1)? });
     if is_honest_at_first {
-        rig.shake_hands_honestly();
+        harness.complete_honest_handshake();
     }
     while !input.is_empty() {
         if input.arbitrary()? {
-            rig.act_as_peer(input)?;
+            harness.act_as_peer(input)?;
         } else {
-            rig.act_as_application(input)?;
+            harness.act_as_application(input)?;
         }
-        assert!(rig.taken[0] <= rig.given[0] && rig.taken[1] <= rig.given[1]);
-        assert!((rig.has_had_proof && rig.has_had_echo) || (rig.taken[1] == 0 && !rig.session.is_promoted()));
+        assert!(harness.taken[0] <= harness.given[0] && harness.taken[1] <= harness.given[1]);
+        assert!(
+            (harness.has_had_proof && harness.has_had_echo)
+                || (harness.taken[1] == 0 && !harness.session.is_promoted())
+        );
     }
     Ok(())
 }

@@ -48,7 +48,7 @@ enum Offer {
         offset: u64,
         key: Key,
     },
-    Kept,
+    ProofWritten,
 }
 
 /// The link cannot be trusted or used.
@@ -67,7 +67,7 @@ pub struct Handshake {
     pub is_proven: bool,
 }
 
-fn tell(link: &mut impl Link, message: Control) -> Result<(), Failed> {
+fn send_control(link: &mut impl Link, message: Control) -> Result<(), Failed> {
     if link.send(&mut Source::from_slice(&message.encode())) == SIZE { Ok(()) } else { Err(Failed) }
 }
 
@@ -94,7 +94,12 @@ impl Handshake {
 
     /// Handles the control messages that have arrived. `sent` counts our bytes on TCP. `inbound` is `None` when the
     /// link is being ended, and offers then get no answer.
-    pub fn listen(&mut self, link: &mut impl Link, mut inbound: Option<&mut Inbound>, sent: u64) -> Result<(), Failed> {
+    pub fn handle_messages(
+        &mut self,
+        link: &mut impl Link,
+        mut inbound: Option<&mut Inbound>,
+        sent: u64,
+    ) -> Result<(), Failed> {
         for _ in 0..MOST_WAITING {
             if self.is_proven || link.health().unread < SIZE {
                 return Ok(());
@@ -103,7 +108,7 @@ impl Handshake {
             link.receive(&mut Sink::from_slice(&mut bytes), false);
             match (Control::decode(&bytes).ok_or(Failed)?, self.offer) {
                 (Control::Offer { class: 0, .. }, _) if self.role == Role::Listener && self.class != 0 => {
-                    tell(link, Control::Redial(self.class))?;
+                    send_control(link, Control::Redial(self.class))?;
                 }
                 (Control::Redial(class), _) if self.role == Role::Dialler && self.class == 0 => {
                     self.requested_class = Some(class);
@@ -112,7 +117,10 @@ impl Handshake {
                 (Control::Offer { offset, .. }, _) if !self.has_echoed => {
                     if let Some(inbound) = inbound.as_deref_mut() {
                         let key = self.secrets.key;
-                        tell(link, if inbound.expect(offset, &key) { Control::Agree(key) } else { Control::Refuse })?;
+                        send_control(
+                            link,
+                            if inbound.expect(offset, &key) { Control::Agree(key) } else { Control::Refuse },
+                        )?;
                     }
                 }
                 (Control::Agree(_) | Control::Refuse, Offer::Made { offset, from }) if sent > offset => {
@@ -120,7 +128,7 @@ impl Handshake {
                 }
                 (Control::Agree(key), Offer::Made { offset, .. }) => self.offer = Offer::Agreed { offset, key },
                 (Control::Refuse, Offer::Made { .. }) => self.offer = Offer::Refused,
-                (Control::Echo(token), Offer::Kept) if token == self.secrets.token => self.is_proven = true,
+                (Control::Echo(token), Offer::ProofWritten) if token == self.secrets.token => self.is_proven = true,
                 _ => return Err(Failed),
             }
         }
@@ -128,35 +136,35 @@ impl Handshake {
     }
 
     /// Sends what is due: our offer on the link, our proof on TCP, and the echo of the peer's token.
-    pub fn speak(
+    pub fn send_due(
         &mut self,
         tcp: &mut impl Tcp,
         link: &mut impl Link,
         inbound: &Inbound,
         outbound: &mut Outbound,
     ) -> Result<(), Failed> {
-        let heard = inbound.token(&self.secrets.key);
-        if heard.is_some_and(|token| token[13..] != self.secrets.token[13..]) {
+        let peer_token = inbound.token(&self.secrets.key);
+        if peer_token.is_some_and(|token| token[13..] != self.secrets.token[13..]) {
             return Err(Failed);
         }
         match self.offer {
-            Offer::Due(ahead) if self.role == Role::Dialler || heard.is_some() => {
+            Offer::Due(ahead) if self.role == Role::Dialler || peer_token.is_some() => {
                 // A header must start a TCP segment. Unacknowledged bytes may sit in a segment that the kernel would
                 // append to, and only a write of ours ends it. So offer at least one byte ahead.
                 let (from, least) = (outbound.position, u64::from(tcp.unacknowledged() != 0));
                 let offset = from + ahead.max(least);
                 self.offer = Offer::Made { offset, from };
-                tell(link, Control::Offer { offset, class: self.class })?;
+                send_control(link, Control::Offer { offset, class: self.class })?;
             }
             Offer::Agreed { offset, key } if offset == outbound.position && tcp.is_writable() => {
-                self.offer = Offer::Kept;
+                self.offer = Offer::ProofWritten;
                 outbound.begin(tcp, key, Some(self.secrets.token));
             }
             _ => {}
         }
-        if let Some(token) = heard.filter(|_| self.offer == Offer::Kept && !self.has_echoed) {
+        if let Some(token) = peer_token.filter(|_| self.offer == Offer::ProofWritten && !self.has_echoed) {
             self.has_echoed = true;
-            tell(link, Control::Echo(token))?;
+            send_control(link, Control::Echo(token))?;
         }
         Ok(())
     }

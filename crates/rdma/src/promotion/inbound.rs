@@ -12,7 +12,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 /// A partial header that matches this many bytes of the key is taken for a header. A shorter match may be the
 /// application's bytes.
-const TELLING_PREFIX: usize = 4;
+const MIN_KEY_PREFIX: usize = 4;
 
 /// The most steps, such as taking a header, in one `advance`. No honest sender needs so many between two bytes of its
 /// application's. Beyond that the connection is reset, so that a flood of headers cannot block a call.
@@ -23,6 +23,7 @@ const PLAIN: u64 = 0;
 /// The phase in which TCP holds `run` bytes of the application's, and then perhaps a header. If none is there, the
 /// phase becomes `PLAIN`.
 const FRAMED: u64 = 1;
+/// The phase in which the stream is on RDMA, from a `Fast` header to the next `Back`.
 const FAST: u64 = 2;
 /// TCP has ended during `FAST`, without the `Back` that says how many bytes the peer sent on RDMA.
 const CUT: u64 = 3;
@@ -93,9 +94,11 @@ pub struct Inbound {
     phase: u64,
     /// Bytes read from TCP, including headers.
     pub position: u64,
+    /// How many payload bytes TCP holds before the next place where a header may be.
     run: u64,
     /// How many bytes at the start of the `run` RDMA has already delivered. They are dropped from TCP.
     skip: u64,
+    /// Bytes read from RDMA. Here and below, "fast" means the RDMA stream.
     pub(super) fast_read: u64,
     /// The RDMA offset below which bytes are dropped, because TCP has delivered them too.
     fast_from: u64,
@@ -123,7 +126,7 @@ impl Inbound {
 
     /// Whether all remaining bytes are on TCP, with no headers or duplicates among them.
     pub fn is_plain(&self) -> bool {
-        self.phase == PLAIN && !self.owes_fast() && self.skip == 0
+        self.phase == PLAIN && !self.must_read_fast_first() && self.skip == 0
     }
 
     /// Whether the stream is on RDMA, so that the next bytes on TCP will be a `Back` header.
@@ -136,7 +139,7 @@ impl Inbound {
         self.has_peer_closed != 0
     }
 
-    fn owes_fast(&self) -> bool {
+    fn must_read_fast_first(&self) -> bool {
         self.fast_read.max(self.fast_from) < self.fast_until
     }
 
@@ -160,7 +163,7 @@ impl Inbound {
         }
         let Some(run) = offset.checked_sub(self.position) else { return false };
         let is_clear = self.phase == PLAIN || (self.phase == FRAMED && run <= self.run);
-        let agrees = is_clear && !self.owes_fast() && self.skip == 0;
+        let agrees = is_clear && !self.must_read_fast_first() && self.skip == 0;
         if agrees {
             *self = Self { key: *key, phase: FRAMED, position: self.position, run, ..Self::default() };
         }
@@ -174,7 +177,7 @@ impl Inbound {
                 return NextInput::Reset;
             }
             let Available { len: available, marks } = self.drop_fast_duplicates(fast);
-            if self.owes_fast() {
+            if self.must_read_fast_first() {
                 match available {
                     0 if fast.is_linked() => return NextInput::Wait,
                     0 => self.phase = BROKEN,
@@ -200,13 +203,13 @@ impl Inbound {
                 _ if !fits_key => self.phase = if is_certain { BROKEN } else { PLAIN },
                 SIZE => self.take_header(tcp, &bytes, fast),
                 _ if is_fast_next => return NextInput::Fast(available),
-                _ if has_ended && (is_certain || len >= TELLING_PREFIX) => {
+                _ if has_ended && (is_certain || len >= MIN_KEY_PREFIX) => {
                     self.phase = if len == 0 && available == 0 { CUT } else { BROKEN };
                 }
                 _ if has_ended => self.phase = PLAIN,
                 // Do not wait for the rest of a header: without a link these are the application's bytes, and the peer
                 // may be waiting for a reply to them.
-                1..TELLING_PREFIX if !is_certain && !fast.is_linked() => self.phase = PLAIN,
+                1..MIN_KEY_PREFIX if !is_certain && !fast.is_linked() => self.phase = PLAIN,
                 _ => return NextInput::Wait,
             }
         }
@@ -216,7 +219,7 @@ impl Inbound {
 
     /// Discards the bytes on RDMA that TCP has already delivered, and returns what is available after them.
     fn drop_fast_duplicates(&mut self, fast: &mut impl FastInput) -> Available {
-        if !self.owes_fast() {
+        if !self.must_read_fast_first() {
             self.fast_from = self.fast_resume;
         }
         if self.fast_read < self.fast_from {

@@ -9,7 +9,7 @@ use sys::{Errno, Result};
 const LONGEST_RUN: usize = 64 * 1024;
 /// How many bytes a writer may send over TCP after it has waited a while for room on the link. Without a limit, a bulk
 /// flow would keep TCP's backlog too large ever to return to the link.
-const RATION: u64 = 128 * 1024;
+const OVERFLOW_QUOTA: u64 = 128 * 1024;
 /// The sender returns to the link only when TCP has at most this many unacknowledged bytes. If the link then ends, the
 /// socket must have room for a copy of the whole send ring on top of them.
 const LARGEST_BACKLOG: u64 = 128 * 1024;
@@ -32,11 +32,11 @@ pub struct Outbound {
     fast_sent: u64,
     /// `fast_sent` at the last `Fast`.
     fast_start: u64,
-    ration: u64,
+    overflow_quota: u64,
     /// The link has stopped delivering, without having failed.
     pub is_stalled: bool,
     /// `Session::send` has already written to TCP since the peer's `End`, to find out whether the peer has closed.
-    pub has_asked_if_closed: bool,
+    pub has_probed_for_close: bool,
 }
 
 impl Outbound {
@@ -72,7 +72,7 @@ impl Outbound {
     }
 
     fn may_overflow(&self) -> bool {
-        self.ration != 0 || self.is_stalled
+        self.overflow_quota != 0 || self.is_stalled
     }
 
     /// `link` is `None` until it is proven.
@@ -93,7 +93,7 @@ impl Outbound {
     }
 
     pub fn grant_overflow_quota(&mut self) {
-        self.ration = RATION;
+        self.overflow_quota = OVERFLOW_QUOTA;
     }
 
     /// Sends at least one byte, or fails. Returns true if the bytes went over RDMA.
@@ -101,26 +101,26 @@ impl Outbound {
         loop {
             match (self.mode, link.as_deref_mut()) {
                 (SendPath::Fast, Some(link)) => match link.send(source) {
-                    0 if self.may_overflow() => self.come_back(tcp, link),
+                    0 if self.may_overflow() => self.return_to_tcp(tcp, link),
                     0 => return Err(Errno::AGAIN),
                     count => {
-                        (self.fast_sent, self.ration) = (self.fast_sent + count as u64, 0);
+                        (self.fast_sent, self.overflow_quota) = (self.fast_sent + count as u64, 0);
                         return Ok(true);
                     }
                 },
                 (SendPath::Framed(0), _) if !tcp.is_writable() => return Err(Errno::AGAIN),
                 (SendPath::Framed(0), proven) => {
-                    let is_rationed = proven.is_some();
+                    let needs_quota = proven.is_some();
                     if proven.is_some_and(|link| self.can_go_fast(tcp, link) && link.mark()) {
                         self.write_header(tcp, FrameHeader::Fast);
-                        (self.mode, self.fast_start, self.ration) = (SendPath::Fast, self.fast_sent, 0);
-                    } else if is_rationed && !self.may_overflow() {
+                        (self.mode, self.fast_start, self.overflow_quota) = (SendPath::Fast, self.fast_sent, 0);
+                    } else if needs_quota && !self.may_overflow() {
                         return Err(Errno::AGAIN);
                     } else {
                         let len = source.remaining().min(LONGEST_RUN);
                         self.write_header(tcp, FrameHeader::Slow(len as u32));
-                        (self.mode, self.ration) =
-                            (SendPath::Framed(len as u64), self.ration.saturating_sub(len as u64));
+                        (self.mode, self.overflow_quota) =
+                            (SendPath::Framed(len as u64), self.overflow_quota.saturating_sub(len as u64));
                     }
                 }
                 (SendPath::Framed(run), _) => {
@@ -133,7 +133,7 @@ impl Outbound {
     }
 
     /// Returns to TCP, and repeats there what RDMA may not have delivered.
-    pub fn come_back(&mut self, tcp: &mut impl Tcp, link: &mut impl Link) {
+    pub fn return_to_tcp(&mut self, tcp: &mut impl Tcp, link: &mut impl Link) {
         if self.mode != SendPath::Fast {
             return;
         }
@@ -147,7 +147,7 @@ impl Outbound {
     /// Returns to TCP and stops writing headers, so that any program may write to the socket afterwards. The header
     /// `last` is optional in the protocol, and is left out if the socket is full.
     pub fn finish(&mut self, tcp: &mut impl Tcp, link: &mut impl Link, last: FrameHeader) {
-        self.come_back(tcp, link);
+        self.return_to_tcp(tcp, link);
         if self.mode == SendPath::Framed(0) && tcp.is_writable() {
             self.write_header(tcp, last);
         }

@@ -141,17 +141,17 @@ impl<L: Link> Session<L> {
     pub fn refresh(&mut self, tcp: &mut impl Tcp) {
         let Some(linked) = &mut self.linked else { return };
         let is_over = !linked.link.health().is_up || self.inbound.has_peer_closed();
-        if is_over || (!linked.handshake.is_complete() && self.shake_hands(tcp).is_err()) {
+        if is_over || (!linked.handshake.is_complete() && self.advance_handshake(tcp).is_err()) {
             self.leave(tcp);
         }
     }
 
-    fn shake_hands(&mut self, tcp: &mut impl Tcp) -> std::result::Result<(), Failed> {
+    fn advance_handshake(&mut self, tcp: &mut impl Tcp) -> std::result::Result<(), Failed> {
         let Linked { link, handshake } = self.linked.as_mut().ok_or(Failed)?;
-        handshake.listen(link, Some(&mut self.inbound), self.outbound.position)?;
+        handshake.handle_messages(link, Some(&mut self.inbound), self.outbound.position)?;
         self.next(tcp);
         let Linked { link, handshake } = self.linked.as_mut().ok_or(Failed)?;
-        handshake.speak(tcp, link, &self.inbound, &mut self.outbound)
+        handshake.send_due(tcp, link, &self.inbound, &mut self.outbound)
     }
 
     pub fn retry_offer(&mut self, is_sender_idle: bool) {
@@ -215,7 +215,7 @@ impl<L: Link> Session<L> {
         // the data and closed, and cause a reset that TCP would not.
         if self.is_promoted()
             && self.inbound.is_plain()
-            && !std::mem::replace(&mut self.outbound.has_asked_if_closed, true)
+            && !std::mem::replace(&mut self.outbound.has_probed_for_close, true)
         {
             self.exercise_tcp(tcp);
         }
@@ -247,7 +247,7 @@ impl<L: Link> Session<L> {
     /// the link.
     pub fn exercise_tcp(&mut self, tcp: &mut impl Tcp) {
         if let (outbound, Some(link)) = self.output() {
-            outbound.come_back(tcp, link);
+            outbound.return_to_tcp(tcp, link);
         }
     }
 
@@ -259,7 +259,7 @@ impl<L: Link> Session<L> {
 
     /// Call it before `shutdown(SHUT_WR)`. Sending returns to TCP, and a proven link stays up for receiving.
     pub fn finish_sending(&mut self, tcp: &mut impl Tcp) {
-        self.spare_closed_peer(tcp);
+        self.stop_headers_if_peer_closed(tcp);
         match self.output() {
             (outbound, Some(link)) => outbound.finish(tcp, link, FrameHeader::End),
             _ => self.leave(tcp),
@@ -274,7 +274,7 @@ impl<L: Link> Session<L> {
 
     /// Returns whether the peer has closed, and if so stops our headers, which its kernel would answer with a reset. It
     /// also searches the unread TCP bytes for `Closed`, which can arrive before the link's disconnect message.
-    fn spare_closed_peer(&mut self, tcp: &mut impl Tcp) -> bool {
+    fn stop_headers_if_peer_closed(&mut self, tcp: &mut impl Tcp) -> bool {
         let Some(Linked { link, handshake }) = &mut self.linked else { return false };
         let mut is_ahead = || {
             if !matches!(tcp.peek(&mut [0]), Glimpse { len: 1, has_ended: true }) {
@@ -294,7 +294,7 @@ impl<L: Link> Session<L> {
     /// Stops the link, after copying its undelivered bytes to TCP. In the other order, a process that is stopped
     /// between the two steps would keep bytes from the peer that `send` has already accepted.
     fn sever(&mut self, tcp: &mut impl Tcp) {
-        if self.link().is_some_and(|link| link.health().is_up) && !self.spare_closed_peer(tcp) {
+        if self.link().is_some_and(|link| link.health().is_up) && !self.stop_headers_if_peer_closed(tcp) {
             self.exercise_tcp(tcp);
         }
         self.link().into_iter().for_each(Link::sever);
@@ -313,9 +313,9 @@ impl<L: Link> Session<L> {
     }
 
     fn unlink(&mut self, tcp: &mut impl Tcp, last: FrameHeader) -> Option<L> {
-        let has_peer_closed = self.spare_closed_peer(tcp);
+        let has_peer_closed = self.stop_headers_if_peer_closed(tcp);
         let Linked { mut link, mut handshake } = self.linked.take()?;
-        let _ = handshake.listen(&mut link, None, self.outbound.position);
+        let _ = handshake.handle_messages(&mut link, None, self.outbound.position);
         self.requested_class = handshake.requested_class.or(self.requested_class);
         match handshake.agreement() {
             _ if has_peer_closed => {}

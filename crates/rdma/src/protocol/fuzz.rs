@@ -38,7 +38,7 @@ fn is_inside(part: Buffer, address: u64, length: u64) -> bool {
 pub fn messages(input: &mut Unstructured) -> Result<()> {
     let (local, mode) = (any_end(input)?, *input.choose(&[Mode::Immediate, Mode::Send])?);
     let hello = any_end(input)?.hello().encode();
-    let Ok(peer) = Hello::decode(&nearly(input, hello)?) else { return Ok(()) };
+    let Ok(peer) = Hello::decode(&maybe_corrupted(input, hello)?) else { return Ok(()) };
     let (mut protocol, mut offered) = (Protocol::new(&local, &peer, mode), vec![peer.first_buffer]);
     while !input.is_empty() {
         match input.int_in_range(0..=9)? {
@@ -110,7 +110,7 @@ pub fn datagrams(input: &mut Unstructured) -> Result<()> {
 }
 
 /// A valid value, with perhaps one byte changed.
-pub(crate) fn nearly<const N: usize>(input: &mut Unstructured, mut bytes: [u8; N]) -> Result<[u8; N]> {
+pub(crate) fn maybe_corrupted<const N: usize>(input: &mut Unstructured, mut bytes: [u8; N]) -> Result<[u8; N]> {
     if input.ratio(1, 4)? {
         bytes[input.choose_index(N)?] = input.arbitrary()?;
     }

@@ -9,11 +9,11 @@ pub mod fuzz;
 mod hello;
 mod iomap;
 mod message;
+mod promotion_tag;
 mod receiver;
 mod sender;
 #[cfg(test)]
 mod tests;
-mod tie;
 mod transmit;
 mod violation;
 
@@ -23,11 +23,11 @@ pub use buffer::{Buffer, ByteOrder, SLOT_LENGTH_OFFSET, SLOT_SIZE};
 pub use hello::{HELLO_SIZE, Hello, IOMAP_ENTRY_SIZE, IomapSize, TableLayout};
 pub use iomap::{Iomap, IomapEntry};
 pub use message::{Message, Mode};
+pub use promotion_tag::PromotionTag;
 pub use receiver::LocalOffer;
 use receiver::Receiver;
 use sender::Sender;
 pub use sender::SlotTable;
-pub use tie::Tie;
 pub use transmit::{Payload, Transmit};
 pub use violation::Violation;
 

@@ -20,12 +20,12 @@ use runtime::lock::Lock;
 use sys::{Errno, Result};
 
 /// The service thread holds this at all times, except while it sleeps in `epoll_wait`.
-static AT_WORK: Lock<()> = Lock::new(());
+static WORKING: Lock<()> = Lock::new(());
 
 /// Pauses the service thread until the result is dropped. The fork handlers hold it. Otherwise the child could inherit
 /// a libibverbs lock that this thread held, and nobody would release it.
 pub fn freeze() -> impl Sized {
-    AT_WORK.lock()
+    WORKING.lock()
 }
 
 pub struct Service {
@@ -38,13 +38,13 @@ pub struct Service {
 }
 
 /// Keeps the thread running.
-pub struct Lease {
+pub struct ServiceHandle {
     pub service: Arc<Service>,
 }
 
-impl Drop for Lease {
+impl Drop for ServiceHandle {
     fn drop(&mut self) {
-        self.service.registry.remove_lease();
+        self.service.registry.remove_handle();
     }
 }
 
@@ -58,8 +58,8 @@ impl Service {
     }
 
     /// `None` if the thread has stopped or is about to.
-    pub fn lease(self: Arc<Self>) -> Option<Lease> {
-        self.registry.add_lease().then(|| Lease { service: self })
+    pub fn service_handle(self: Arc<Self>) -> Option<ServiceHandle> {
+        self.registry.add_handle().then(|| ServiceHandle { service: self })
     }
 
     pub fn scheduler(&self) -> &Arc<Scheduler> {
@@ -97,8 +97,8 @@ impl Service {
         }
     }
 
-    pub fn equip_caller(&self, listener: Token) -> Result<()> {
-        self.manager.lock().as_mut().map_or(Ok(()), |manager| manager.equip_caller(listener))?;
+    pub fn create_request_channel(&self, listener: Token) -> Result<()> {
+        self.manager.lock().as_mut().map_or(Ok(()), |manager| manager.create_request_channel(listener))?;
         self.wake_for_manager();
         Ok(())
     }
@@ -109,11 +109,11 @@ impl Service {
     }
 
     #[cfg(any(test, feature = "sim"))]
-    pub fn await_visits(&self) {
+    pub fn await_requests(&self) {
         while self.scheduler().has_requests() {
             std::thread::yield_now();
         }
-        drop(AT_WORK.lock());
+        drop(WORKING.lock());
     }
 
     fn wake_for_manager(&self) {

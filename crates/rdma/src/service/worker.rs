@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{Timespec, epoll};
 
-use super::{AT_WORK, Lease, Service};
+use super::{Service, ServiceHandle, WORKING};
 use crate::cm::{Destinations, Manager, Outcome};
-use crate::connection::{Next, RdmaConnection};
+use crate::connection::{NextService, RdmaConnection};
 use crate::scheduler::{MANAGER, Token, WAKE};
 use runtime::lock::Lock;
 use runtime::signal;
@@ -37,18 +37,18 @@ struct Worker {
 }
 
 /// Starts a service thread. It runs at least until the handle is dropped.
-pub fn start(destinations: &'static Lock<Destinations>) -> Result<(Lease, JoinHandle<()>)> {
+pub fn start(destinations: &'static Lock<Destinations>) -> Result<(ServiceHandle, JoinHandle<()>)> {
     let service = Arc::new(Service::new(destinations)?);
     let worker = Worker { service: service.clone(), timers: BTreeMap::new(), expiry: None };
     let thread = signal::with_all_blocked(|| thread::Builder::new().name("rsrs-rdma".into()).spawn(|| worker.run()));
-    Ok((Lease { service }, thread.map_err(|_| Errno::NOMEM)?))
+    Ok((ServiceHandle { service }, thread.map_err(|_| Errno::NOMEM)?))
 }
 
 impl Worker {
     fn run(mut self) {
         while !self.service.registry.stop_if_idle(self.expiry.is_some()) {
             let mut due = self.wait();
-            let _at_work = AT_WORK.lock();
+            let _working = WORKING.lock();
             // Handle these before the timers, so that a connect whose answer has arrived does not time out.
             if self.service.is_manager_due.swap(false, Ordering::Acquire) || due.contains(&MANAGER) {
                 self.handle_connection_events();
@@ -59,12 +59,12 @@ impl Worker {
             self.service.scheduler().take_requests(&mut due);
             due.sort_unstable();
             due.dedup();
-            due.into_iter().for_each(|token| self.visit(token));
+            due.into_iter().for_each(|token| self.serve(token));
             if self.expiry.is_some_and(|expiry| expiry <= now) {
                 self.expire_pool();
             }
         }
-        let _at_work = AT_WORK.lock();
+        let _working = WORKING.lock();
         let manager = self.service.manager.lock().take();
         drop(manager);
     }
@@ -87,14 +87,14 @@ impl Worker {
         ready
     }
 
-    fn visit(&mut self, token: Token) {
+    fn serve(&mut self, token: Token) {
         let last_standby = self.timers.remove(&token).map_or(Duration::ZERO, |timer| timer.standby);
         let Some((connection, exiting)) = self.service.registry.get(token) else { return };
-        let timer = match connection.visit(exiting, |channel| self.service.watch(channel, token)) {
-            Next::Never => return,
-            Next::Release(error) => return self.release(&connection, error),
-            Next::At(due) => Timer { due, standby: Duration::ZERO },
-            Next::Standby => {
+        let timer = match connection.serve(exiting, |channel| self.service.watch(channel, token)) {
+            NextService::Never => return,
+            NextService::Release(error) => return self.release(&connection, error),
+            NextService::At(due) => Timer { due, standby: Duration::ZERO },
+            NextService::Standby => {
                 let standby = (last_standby * 2).clamp(FIRST_STANDBY, LAST_STANDBY);
                 Timer { due: clock::now() + standby, standby }
             }
@@ -127,15 +127,15 @@ impl Worker {
                     if lost {
                         connection.lose_peer();
                     }
-                    if let Some((queue, place)) = listener {
-                        queue.push(connection, place);
+                    if let Some((queue, slot)) = listener {
+                        queue.push(connection, slot);
                     }
                 }
                 Some(Outcome::Failed(connection, error)) => self.release(&connection, error),
                 Some(Outcome::Lost(connection)) => {
                     connection.lose_peer();
                     // If the connection is closing, the peer's disconnect may be all that it was waiting for.
-                    self.service.scheduler().request_visit(connection.token);
+                    self.service.scheduler().request_service(connection.token);
                 }
                 Some(Outcome::DeviceRemoved(connection)) => {
                     if let Some(connection) = connection {

@@ -52,7 +52,7 @@ struct Posted {
     number: u64,
 }
 
-pub struct Port {
+pub struct SimulatedPort {
     memory: Arc<Mapping>,
     exposed: usize,
     key: u32,
@@ -85,7 +85,7 @@ pub struct Port {
     pub channel_calls: u64,
 }
 
-impl Port {
+impl SimulatedPort {
     fn local(&self, bytes: &Range<usize>) -> Span<'_> {
         assert!(bytes.is_empty() || bytes.start >= self.exposed, "a request uses memory that the peer can write");
         self.memory.span().part(bytes.start, bytes.len()).expect("a request uses unregistered memory")
@@ -181,7 +181,7 @@ impl Port {
 pub struct Wire {
     pub mode: Mode,
     pub answers_reads: bool,
-    pub ports: Vec<Port>,
+    pub ports: Vec<SimulatedPort>,
 }
 
 impl Wire {
@@ -250,7 +250,7 @@ impl Simulated {
         let channel = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK | EventfdFlags::SEMAPHORE)?);
         let ports = &mut wire.lock().ports;
         let side = ports.len();
-        ports.push(Port {
+        ports.push(SimulatedPort {
             memory: memory.clone(),
             exposed: extent.exposed,
             key: side as u32 + 1,
@@ -278,7 +278,7 @@ impl Simulated {
         Ok((memory, Self { wire: wire.clone(), side, channel }))
     }
 
-    fn with_port<R>(&self, action: impl FnOnce(&mut Port) -> R) -> R {
+    fn with_port<R>(&self, action: impl FnOnce(&mut SimulatedPort) -> R) -> R {
         action(&mut self.wire.lock().ports[self.side])
     }
 

@@ -37,7 +37,7 @@ pub(super) struct Setup {
 
 /// Lets a test pause, break and inspect the simulated devices of two streams.
 #[derive(Clone)]
-pub(super) struct Fabric {
+pub(super) struct SimulatedFabric {
     pub wire: Arc<Mutex<Wire>>,
     connections: [Weak<RdmaConnection>; 2],
 }
@@ -56,7 +56,7 @@ impl Setup {
         }
     }
 
-    pub fn connect(&self) -> (Stream, Stream, Fabric) {
+    pub fn connect(&self) -> (Stream, Stream, SimulatedFabric) {
         let wire = Arc::new(Mutex::new(Wire { mode: self.mode, answers_reads: self.answers_reads, ports: Vec::new() }));
         let plug_in = |extent, capacity| Simulated::plug_in(&wire, extent, capacity);
         let ends = [(); 2].map(|()| Endpoint::new(self.options.sizes(u32::MAX), self.mode, plug_in).unwrap());
@@ -69,7 +69,7 @@ impl Setup {
             let end = if side == ACCEPTING_SIDE { end.accepting() } else { end };
             self.establish(side, Transport::new(end, peer, self.answers_reads))
         });
-        let fabric = Fabric { wire, connections: [&a.1, &b.1].map(Arc::downgrade) };
+        let fabric = SimulatedFabric { wire, connections: [&a.1, &b.1].map(Arc::downgrade) };
         for side in 0..2 {
             let peer = fabric.connections[1 - side].clone();
             fabric.at(side, Point::Destroy, move || report_disconnect(&peer));
@@ -79,19 +79,19 @@ impl Setup {
 
     fn establish(&self, side: usize, transport: Transport) -> (Stream, Arc<RdmaConnection>) {
         let [local, peer] = [side, 1 - side].map(|side| SocketAddr::from(([192, 0, 2, side as u8 + 1], 7471)));
-        let (lease, info) =
-            (self.hosts[side].lease().unwrap(), ConnectionInfo { local, peer, options: self.options.clone() });
+        let (service_handle, info) =
+            (self.hosts[side].service_handle().unwrap(), ConnectionInfo { local, peer, options: self.options.clone() });
         let connection = RdmaConnection::new(
-            lease.service.scheduler(),
-            lease.service.scheduler().new_token(),
+            service_handle.service.scheduler(),
+            service_handle.service.scheduler().new_token(),
             info,
             clock::now() + Duration::from_secs(60),
         );
         // Let the service thread see the connection while it is still connecting, as in a real handshake.
-        lease.service.registry.adopt(&connection).unwrap();
-        lease.service.await_visits();
+        service_handle.service.registry.adopt(&connection).unwrap();
+        service_handle.service.await_requests();
         connection.establish(transport, local, peer);
-        (Stream::new(connection.clone(), self.hosts[side], &lease), connection)
+        (Stream::new(connection.clone(), self.hosts[side], &service_handle), connection)
     }
 }
 
@@ -102,7 +102,7 @@ fn report_disconnect(connection: &Weak<RdmaConnection>) {
     }
 }
 
-impl Fabric {
+impl SimulatedFabric {
     /// Runs `hook` once, when the queue pair of `side` next reaches `point`.
     pub fn at(&self, side: usize, point: Point, hook: impl FnOnce() + Send + 'static) {
         self.wire.lock().ports[side].hooks.push((point, Box::new(hook)));

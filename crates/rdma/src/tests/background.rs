@@ -7,15 +7,15 @@ use super::*;
 #[test]
 fn a_completion_between_poll_and_arm_is_not_missed() {
     let (a, b, fabric) = connect();
-    let bell = Bell::on(&b);
+    let waker = EventWaker::on(&b);
     fabric.pause(0, true);
     send(&a, b"x").unwrap();
     assert_eq!(b.readiness().events, PollFlags::OUT);
-    bell.rang();
-    let cable = fabric.clone();
-    fabric.at(1, Point::BeforeRequestEvent, move || cable.pause(0, false));
+    waker.was_woken();
+    let hook_fabric = fabric.clone();
+    fabric.at(1, Point::BeforeRequestEvent, move || hook_fabric.pause(0, false));
     b.arm();
-    assert!(bell.rang(), "arm did not poll again");
+    assert!(waker.was_woken(), "arm did not poll again");
     assert!(!is_readable(Fd(b.wake_fd().unwrap())));
 }
 
@@ -97,11 +97,11 @@ fn a_reply_may_arrive_before_the_send_returns() {
 #[test]
 fn small_writes_are_coalesced_and_leave_without_another_call() {
     let (a, b, fabric) = connect();
-    let bell = Bell::on(&b);
+    let waker = EventWaker::on(&b);
     fabric.pause(0, true);
     (0..200).for_each(|_| assert_eq!(send(&a, &[1; 64]), Ok(64)));
     fabric.pause(0, false);
-    assert_eq!(bell.drain(&b, 200 * 64), (200 * 64, Ok(())));
+    assert_eq!(waker.drain(&b, 200 * 64), (200 * 64, Ok(())));
     assert!(fabric.wire.lock().ports[0].messages < 200);
 }
 
@@ -110,7 +110,7 @@ fn a_backlog_and_the_shutdown_behind_it_leave_without_another_call() {
     let (a, b, _) = Setup::new(&Options { receive_buffer: Some(64), ..Options::default() }).connect();
     let total = overfill(&a);
     a.shutdown(Shutdown::Write).unwrap();
-    assert_eq!(Bell::on(&b).drain(&b, usize::MAX), (total, Ok(())));
+    assert_eq!(EventWaker::on(&b).drain(&b, usize::MAX), (total, Ok(())));
 }
 
 #[test]
@@ -119,7 +119,7 @@ fn on_iwarp_a_greeting_waits_for_the_clients_first_message_and_then_leaves_by_it
     let (client, server, fabric) = setup.connect();
     assert_eq!((send(&server, b"hello"), receive(&client, 9)), (Ok(5), Err(Errno::AGAIN)));
     fabric.pause(0, false);
-    assert_eq!(Bell::on(&client).drain(&client, 5), (5, Ok(())));
+    assert_eq!(EventWaker::on(&client).drain(&client, 5), (5, Ok(())));
 }
 
 #[test]
@@ -127,9 +127,9 @@ fn on_iwarp_the_whole_window_opens_without_a_call_by_the_server() {
     let setup = Setup { mode: Mode::Send, starts_paused: true, ..Setup::new(&Options::default()) };
     let (client, _server, fabric) = setup.connect();
     fabric.pause(0, false);
-    let (bell, mut sent) = (Bell::on(&client), 0);
+    let (waker, mut sent) = (EventWaker::on(&client), 0);
     while sent < 1 << 17 {
-        bell.wait(&client, PollFlags::OUT);
+        waker.wait(&client, PollFlags::OUT);
         sent += send(&client, &[7; 1 << 16]).unwrap();
     }
     assert_eq!(sent, 1 << 17);

@@ -36,9 +36,9 @@ fn shutdown_ends_one_direction_at_a_time() {
 #[test]
 fn shutting_down_reads_wakes_the_reader_and_tells_the_peer_nothing() {
     let (a, b, _) = connect();
-    let bell = Bell::on(&a);
+    let waker = EventWaker::on(&a);
     a.shutdown(Shutdown::Read).unwrap();
-    assert!(bell.rang());
+    assert!(waker.was_woken());
     assert_eq!((receive(&a, 9), b.readiness().events), (Ok(vec![]), OUT));
 }
 
@@ -56,10 +56,10 @@ fn the_second_write_to_a_closed_peer_fails() {
 #[test]
 fn a_dead_peer_is_a_reset_after_its_data() {
     let (a, b, fabric) = connect();
-    let bell = Bell::on(&b);
+    let waker = EventWaker::on(&b);
     send(&a, b"x").unwrap();
     fabric.kill(0);
-    assert!(bell.rang());
+    assert!(waker.was_woken());
     assert_eq!((b.readiness().events, receive(&b, 9)), (FAILED, Ok(b"x".into())));
     assert_eq!((receive(&b, 9), receive(&b, 9), send(&b, b"y")), (Err(Errno::CONNRESET), Ok(vec![]), Err(Errno::PIPE)));
 }
@@ -68,11 +68,11 @@ fn a_dead_peer_is_a_reset_after_its_data() {
 fn closing_with_unread_bytes_resets_only_a_peer_that_would_notice() {
     for (notices_reset, end) in [(true, Err(Errno::CONNRESET)), (false, Ok(()))] {
         let (a, b, _) = Setup { notices_reset, ..Setup::new(&Options::default()) }.connect();
-        let bell = Bell::on(&b);
+        let waker = EventWaker::on(&b);
         send(&b, b"unread").unwrap();
         send(&a, b"x").unwrap();
         drop(a);
-        assert_eq!(bell.drain(&b, usize::MAX), (1, end));
+        assert_eq!(waker.drain(&b, usize::MAX), (1, end));
     }
 }
 
@@ -87,7 +87,7 @@ fn small_writes_are_whole_and_large_ones_stop_at_the_window() {
 }
 
 #[test]
-fn edges_grow_only_with_news() {
+fn edges_grow_only_when_readiness_changes() {
     let (a, b, _) = connect();
     let (writer, reader) = (a.readiness(), b.readiness());
     send(&a, b"x").unwrap();

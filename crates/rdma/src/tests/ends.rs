@@ -8,7 +8,7 @@ fn close_delivers_the_backlog_and_then_frees_everything() {
     let (a, b, fabric) = connect();
     let total = overfill(&a);
     drop(a);
-    assert_eq!(Bell::on(&b).drain(&b, usize::MAX), (total, Ok(())));
+    assert_eq!(EventWaker::on(&b).drain(&b, usize::MAX), (total, Ok(())));
     drop(b);
     eventually(|| fabric.is_freed(0) && fabric.is_freed(1));
     assert!(fabric.wire.lock().ports.iter().all(|port| port.destroyed));
@@ -18,13 +18,13 @@ fn close_delivers_the_backlog_and_then_frees_everything() {
 fn the_queue_pair_outlives_its_disconnect_message() {
     let (a, b, fabric) = connect();
     fabric.pause(0, true);
-    let (visited, visit) = std::sync::mpsc::channel();
-    fabric.at(0, Point::BeforeRequestEvent, move || visited.send(()).unwrap());
+    let (served, was_served) = std::sync::mpsc::channel();
+    fabric.at(0, Point::BeforeRequestEvent, move || served.send(()).unwrap());
     drop(a);
-    visit.recv_timeout(HANG_LIMIT).unwrap();
+    was_served.recv_timeout(HANG_LIMIT).unwrap();
     assert!(!fabric.wire.lock().ports[0].destroyed);
     fabric.pause(0, false);
-    assert_eq!(Bell::on(&b).drain(&b, 1), (0, Ok(())));
+    assert_eq!(EventWaker::on(&b).drain(&b, 1), (0, Ok(())));
     eventually(|| fabric.is_freed(0));
 }
 
@@ -47,7 +47,7 @@ fn on_iwarp_the_queue_pair_outlives_bytes_that_have_completed_but_not_arrived() 
 
         fabric.pause(0, false);
         let end = if reset { Err(Errno::CONNRESET) } else { Ok(()) };
-        assert_eq!(Bell::on(&b).drain(&b, usize::MAX), (5000, end));
+        assert_eq!(EventWaker::on(&b).drain(&b, usize::MAX), (5000, end));
         if !answers_reads {
             drop(b);
         }
@@ -69,8 +69,8 @@ fn two_ends_that_close_with_a_backlog_each_both_finish() {
 #[test]
 fn the_last_connection_event_may_arrive_during_teardown() {
     let (a, b, fabric) = connect();
-    let cable = fabric.clone();
-    fabric.at(0, Point::Destroy, move || cable.report_disconnect(0));
+    let hook_fabric = fabric.clone();
+    fabric.at(0, Point::Destroy, move || hook_fabric.report_disconnect(0));
     drop(a);
     eventually(|| fabric.is_freed(0));
     fabric.report_disconnect(0);
@@ -83,7 +83,7 @@ fn a_disconnect_event_that_overtakes_the_completions_is_no_reset() {
     (0..100).for_each(|_| assert_eq!(send(&a, b"x"), Ok(1)));
     a.shutdown(Shutdown::Both).unwrap();
     fabric.kill(0);
-    assert_eq!((Bell::on(&b).drain(&b, usize::MAX), b.take_error()), ((100, Ok(())), None));
+    assert_eq!((EventWaker::on(&b).drain(&b, usize::MAX), b.take_error()), ((100, Ok(())), None));
 }
 
 #[test]
@@ -98,10 +98,10 @@ fn exit_waits_for_accepted_bytes_while_other_threads_see_a_standstill() {
         });
         eventually(|| a.wake_fd().is_none());
         assert_eq!((receive(&a, 9), a.readiness().events), (Err(Errno::AGAIN), PollFlags::empty()));
-        assert_eq!(Bell::on(&b).drain(&b, usize::MAX), (total, Ok(())));
+        assert_eq!(EventWaker::on(&b).drain(&b, usize::MAX), (total, Ok(())));
         assert_eq!(exit.join().unwrap(), (true, Err(Errno::CONNABORTED)));
     });
-    assert!(setup.hosts[0].lease().is_err());
+    assert!(setup.hosts[0].service_handle().is_err());
 }
 
 #[test]
@@ -119,9 +119,9 @@ fn the_service_ends_with_its_last_connection_and_starts_again() {
     let setup = Setup::new(&Options::default());
     for round in 0..200 {
         let (a, b, _) = setup.connect();
-        let service = Arc::downgrade(&setup.hosts[0].lease().unwrap().service);
+        let service = Arc::downgrade(&setup.hosts[0].service_handle().unwrap().service);
         drop(a);
-        assert_eq!(Bell::on(&b).drain(&b, 1), (0, Ok(())));
+        assert_eq!(EventWaker::on(&b).drain(&b, 1), (0, Ok(())));
         // Only some rounds wait for the thread to stop. The others race a new connection against its stopping.
         if round % 10 == 0 {
             eventually(|| service.strong_count() == 0);
@@ -145,17 +145,17 @@ fn an_inherited_stream_fails_and_touches_nothing() {
 
 #[test]
 fn the_backlog_is_bounded_and_closing_the_listener_resets_it() {
-    let arrival = Bell::new();
+    let arrival = EventWaker::new();
     let queue = AcceptQueue::new(1, &Options::default(), arrival.clone());
     let [first, second] = [(); 2].map(|()| queue.reserve().unwrap());
     assert!(queue.reserve().is_none());
     let [(a, early, _), (b, late, _)] = [(); 2].map(|()| connect());
     queue.push(a.connection(), first);
-    assert!(arrival.rang());
+    assert!(arrival.was_woken());
     queue.close();
     queue.push(b.connection(), second);
     for client in [early, late] {
-        assert_eq!(Bell::on(&client).drain(&client, 1), (0, Err(Errno::CONNRESET)));
+        assert_eq!(EventWaker::on(&client).drain(&client, 1), (0, Err(Errno::CONNRESET)));
     }
     assert!(queue.pop().is_none() && queue.reserve().is_some());
 }

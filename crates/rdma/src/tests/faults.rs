@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::Probing;
-use crate::protocol::Tie;
+use crate::protocol::PromotionTag;
 use crate::sim::Verb;
 use crate::verbs::{Operation, Remote};
 
@@ -17,7 +17,7 @@ fn a_verb_that_fails_resets_the_connection_which_can_still_be_closed() {
         assert!(b.readiness().events.contains(PollFlags::HUP), "{verb:?}");
         drop(b);
         eventually(|| fabric.is_freed(1));
-        assert_eq!(Bell::on(&a).drain(&a, usize::MAX).1, Err(Errno::CONNRESET), "{verb:?}");
+        assert_eq!(EventWaker::on(&a).drain(&a, usize::MAX).1, Err(Errno::CONNRESET), "{verb:?}");
     }
 }
 
@@ -30,7 +30,7 @@ fn a_flood_of_control_messages_costs_each_call_a_bounded_number_of_polls() {
     assert_eq!(receive(&b, 9), Err(Errno::AGAIN));
     assert!(fabric.wire.lock().ports[1].polls < 100);
     fabric.wire.lock().ports[1].flood = None;
-    assert_eq!((send(&a, b"x"), Bell::on(&b).drain(&b, 1)), (Ok(1), (1, Ok(()))));
+    assert_eq!((send(&a, b"x"), EventWaker::on(&b).drain(&b, 1)), (Ok(1), (1, Ok(()))));
 }
 
 #[test]
@@ -46,7 +46,7 @@ fn keepalives_go_on_while_the_application_polls_a_backlog() {
     assert_eq!(a.take_error(), Some(Errno::TIMEDOUT));
 }
 
-fn connect_a_silent_iwarp_client() -> (Stream, Stream, Fabric) {
+fn connect_a_silent_iwarp_client() -> (Stream, Stream, SimulatedFabric) {
     let setup =
         Setup { mode: Mode::Send, starts_paused: true, answers_reads: false, ..Setup::new(&Options::default()) };
     let (client, server, fabric) = setup.connect();
@@ -58,9 +58,9 @@ fn connect_a_silent_iwarp_client() -> (Stream, Stream, Fabric) {
 fn on_iwarp_a_keepalive_finds_out_that_a_silent_client_has_vanished() {
     let (_client, server, fabric) = connect_a_silent_iwarp_client();
     fabric.wire.lock().fail(0);
-    let bell = Bell::on(&server);
+    let waker = EventWaker::on(&server);
     server.set_keepalive(Some(Probing { period: Duration::from_millis(5), patience: HANG_LIMIT })).unwrap();
-    assert_eq!(bell.drain(&server, 1), (0, Err(Errno::TIMEDOUT)));
+    assert_eq!(waker.drain(&server, 1), (0, Err(Errno::TIMEDOUT)));
 }
 
 #[test]
@@ -68,13 +68,13 @@ fn on_iwarp_a_close_delivers_the_greeting_to_a_silent_client() {
     let (client, server, _) = connect_a_silent_iwarp_client();
     assert_eq!(send(&server, b"hello"), Ok(5));
     drop(server);
-    assert_eq!(Bell::on(&client).drain(&client, usize::MAX), (5, Ok(())));
+    assert_eq!(EventWaker::on(&client).drain(&client, usize::MAX), (5, Ok(())));
 }
 
 #[test]
 fn a_link_on_a_removed_adapter_keeps_what_has_arrived_and_awaits_no_flush() {
-    let tie = Some(Tie { peer: [192, 0, 2, 1].into(), server_port: 7471 });
-    let (a, b, fabric) = Setup::new(&Options { tie, ..Options::default() }).connect();
+    let promotion_tag = Some(PromotionTag { peer: [192, 0, 2, 1].into(), server_port: 7471 });
+    let (a, b, fabric) = Setup::new(&Options { promotion_tag, ..Options::default() }).connect();
     send(&a, b"x").unwrap();
     fabric.wire.lock().ports[1].broken = Some(Verb::Disconnect);
     fabric.remove_device(1);

@@ -14,14 +14,14 @@ use std::time::{Duration, Instant};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 
 use super::protocol::Mode;
-use super::sim::{self, Fabric, Point, Setup};
+use super::sim::{self, Point, Setup, SimulatedFabric};
 use super::{Observer, Options, Stream};
 use sys::buffer::{Sink, Source};
 use sys::{Errno, Fd, Result};
 
 const HANG_LIMIT: Duration = Duration::from_secs(30);
 
-fn connect() -> (Stream, Stream, Fabric) {
+fn connect() -> (Stream, Stream, SimulatedFabric) {
     Setup::new(&Options::default()).connect()
 }
 
@@ -57,32 +57,32 @@ fn is_readable(fd: impl rustix::fd::AsFd) -> bool {
 }
 
 /// An eventfd that replaces the wake-up gate in these tests. It supports one sleeping thread.
-struct Bell(OwnedFd);
+struct EventWaker(OwnedFd);
 
-impl Observer for Bell {
+impl Observer for EventWaker {
     fn changed(&self) {
         rustix::io::write(&self.0, &1u64.to_ne_bytes()).unwrap();
     }
 }
 
-impl Bell {
+impl EventWaker {
     fn new() -> Arc<Self> {
         Arc::new(Self(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).unwrap()))
     }
 
     fn on(stream: &Stream) -> Arc<Self> {
-        let bell = Self::new();
-        stream.observe(bell.clone());
-        bell
+        let waker = Self::new();
+        stream.observe(waker.clone());
+        waker
     }
 
-    fn rang(&self) -> bool {
+    fn was_woken(&self) -> bool {
         rustix::io::read(&self.0, &mut [0; 8]).is_ok()
     }
 
     fn wait(&self, stream: &Stream, wanted: PollFlags) {
         loop {
-            self.rang();
+            self.was_woken();
             stream.arm();
             if stream.readiness().events.intersects(wanted) {
                 return;

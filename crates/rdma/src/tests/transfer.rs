@@ -11,7 +11,7 @@ fn byte_at(position: usize) -> u8 {
 
 /// Sends `total` bytes, in writes that cycle through `sizes`, and verifies as many from the peer.
 fn exchange(stream: &Stream, total: usize, sizes: &[usize]) {
-    let (bell, outgoing) = (Bell::on(stream), (0..total).map(byte_at).collect::<Vec<_>>());
+    let (waker, outgoing) = (EventWaker::on(stream), (0..total).map(byte_at).collect::<Vec<_>>());
     let (mut sent, mut received, mut ended) = (0, 0, false);
     for &size in sizes.iter().cycle() {
         let mut wanted = PollFlags::empty();
@@ -38,7 +38,7 @@ fn exchange(stream: &Stream, total: usize, sizes: &[usize]) {
             Err(error) => assert!(error == Errno::AGAIN && !ready.contains(PollFlags::IN)),
         }
         if before == (sent, received, ended) {
-            bell.wait(stream, wanted);
+            waker.wait(stream, wanted);
         }
     }
     assert_eq!(received, total);

@@ -1,6 +1,6 @@
 //! Tells whether the peer's device still answers.
 
-use super::{Phase, Question, Transport};
+use super::{Phase, SentKeepalive, Transport};
 
 impl Transport {
     pub fn is_open(&self) -> bool {
@@ -16,12 +16,13 @@ impl Transport {
         {
             self.fail(error);
         }
-        self.keepalive = Some(Question { id: self.end.sends.last_id(), last_answer: self.end.sends.completed_id() });
+        self.keepalive =
+            Some(SentKeepalive { id: self.end.sends.last_id(), last_completed: self.end.sends.completed_id() });
     }
 
     /// Whether nothing has completed since the last keepalive.
     pub fn is_unanswered(&self) -> bool {
-        self.keepalive.is_some_and(|question| question.last_answer == self.end.sends.completed_id())
+        self.keepalive.is_some_and(|sent| sent.last_completed == self.end.sends.completed_id())
     }
 
     pub fn time_out(&mut self) {

@@ -2,12 +2,12 @@
 
 mod closing;
 mod endpoint;
+mod failover;
 mod keepalive;
 mod memory;
 mod placement;
 mod queue_pair;
 mod receipt;
-mod salvage;
 mod send_queue;
 
 use std::collections::BTreeMap;
@@ -51,11 +51,11 @@ enum Phase {
 
 /// The last keepalive that was sent.
 #[derive(Clone, Copy)]
-struct Question {
+struct SentKeepalive {
     /// The id of the work request that serves as the probe.
     id: u64,
     /// The id of the last request that had completed by then.
-    last_answer: u64,
+    last_completed: u64,
 }
 
 /// The application's mappings.
@@ -75,13 +75,13 @@ pub struct Transport {
     peer: Hello,
     /// After a failure, keep handling successful completions until the receives are flushed. A promotion's link needs
     /// this, because the peer does not repeat on TCP what our device has acknowledged.
-    salvages: bool,
+    handles_late_completions: bool,
     awaits_flush: bool,
     /// A completion event was requested and has not been taken from the channel. At most one is outstanding.
     awaits_event: bool,
     batch: Vec<Completion>,
     mappings: Mappings,
-    keepalive: Option<Question>,
+    keepalive: Option<SentKeepalive>,
     timed_out: bool,
 }
 
@@ -94,7 +94,7 @@ impl Transport {
             protocol,
             phase: Phase::Running,
             peer,
-            salvages: false,
+            handles_late_completions: false,
             awaits_flush: false,
             awaits_event: false,
             batch: Vec::with_capacity(BATCH),
@@ -166,11 +166,11 @@ impl Transport {
         {
             self.batch.clear();
             if let Err(error) = queue_pair.poll(&mut self.batch) {
-                self.salvages = false;
+                self.handles_late_completions = false;
                 self.fail(error);
             }
             handled += self.batch.len();
-            if !self.batch.is_empty() && (!self.has_failed() || self.salvages) {
+            if !self.batch.is_empty() && (!self.has_failed() || self.handles_late_completions) {
                 failure = failure.or(self.handle_batch());
             }
             if self.batch.len() < BATCH {
@@ -198,13 +198,13 @@ impl Transport {
                     None => Ok(()),
                 }
             });
-        self.salvages &= handled.is_ok() && !self.batch.iter().any(Endpoint::is_failed_receive);
+        self.handles_late_completions &= handled.is_ok() && !self.batch.iter().any(Endpoint::is_failed_receive);
         if let Err(violation) = handled {
             self.fail(violation);
         }
         let replaced = self.end.replace_receives();
         let failed = self.batch.iter().find(|completion| completion.failure.is_some());
-        self.timed_out |= failed.is_some_and(|failed| self.keepalive.is_some_and(|question| question.id == failed.id));
+        self.timed_out |= failed.is_some_and(|failed| self.keepalive.is_some_and(|sent| sent.id == failed.id));
         failed.and_then(|failed| failed.failure).or(replaced.err().map(|_| "cannot post a receive"))
     }
 
@@ -222,9 +222,9 @@ impl Transport {
     }
 
     /// Posts messages for as long as the credits, the peer's window and the send queue allow.
-    pub fn transmit(&mut self, pace: Batching) {
+    pub fn transmit(&mut self, batching: Batching) {
         while self.phase == Phase::Running && self.end.can_transmit() && !self.entry_lacks_room() {
-            let hold = pace == Batching::Coalesce && self.should_coalesce();
+            let hold = batching == Batching::Coalesce && self.should_coalesce();
             let ready = if hold { 0 } else { self.end.sends.next_piece().len() as u32 };
             let Some(transmit) = self.protocol.poll_transmit(self.unsent(), ready) else { return };
             if let Err(error) = self.end.transmit(transmit) {
@@ -275,8 +275,13 @@ impl Transport {
             return wanted.min(free).min(room);
         }
         // TCP accepts a few KiB even if the peer's receive buffer is tiny, and programs rely on that.
-        let cushioned = (self.peer.first_buffer.length as usize) < SMALL_WRITE && self.unsent() + wanted <= SMALL_WRITE;
-        if wanted <= free && (room > 0 || (cushioned && !self.protocol.iomap.owes_entry())) { wanted } else { 0 }
+        let fits_minimum_buffer =
+            (self.peer.first_buffer.length as usize) < SMALL_WRITE && self.unsent() + wanted <= SMALL_WRITE;
+        if wanted <= free && (room > 0 || (fits_minimum_buffer && !self.protocol.iomap.owes_entry())) {
+            wanted
+        } else {
+            0
+        }
     }
 
     pub fn write(&mut self, source: &mut Source) -> usize {

@@ -9,15 +9,15 @@ use sys::{Errno, Result};
 impl Transport {
     /// Registers the buffer and lets the peer write it at `offset`. Without an offset it is only recorded, so that
     /// `unmap` finds it.
-    pub fn map(&mut self, loan: Loan, offset: Option<u64>) -> Result<()> {
-        let (address, length) = (loan.address(), loan.length());
+    pub fn map(&mut self, user_buffer: Loan, offset: Option<u64>) -> Result<()> {
+        let (address, length) = (user_buffer.address(), user_buffer.length());
         let Some(offset) = offset else {
             self.mappings.unexposed.push((address, length));
             return Ok(());
         };
         let is_free = |index: &u32| !self.mappings.exposed.contains_key(index);
         let index = (0..self.protocol.iomap.capacity()).find(is_free).ok_or(Errno::NOMEM)?;
-        let key = self.end.queue_pair.as_mut().ok_or(Errno::NOTCONN)?.expose(loan)?;
+        let key = self.end.queue_pair.as_mut().ok_or(Errno::NOTCONN)?.expose(user_buffer)?;
         let buffer = Buffer { address, key, length };
         self.mappings.exposed.insert(index, buffer);
         self.protocol.iomap.offer(index, IomapEntry { offset, buffer });

@@ -15,21 +15,21 @@ pub struct SendQueue {
     head: usize,
     waiting: usize,
     depth: u16,
-    posted: Mark,
-    signalled: Mark,
-    completed: Mark,
+    posted: Totals,
+    signalled: Totals,
+    completed: Totals,
     next_entry: u16,
 }
 
 /// The requests and bytes posted up to some request, as wrapping counts. They form that request's id, so its completion
 /// tells how much has completed, including unsignalled requests before it.
 #[derive(Clone, Copy, Default)]
-struct Mark {
+struct Totals {
     requests: u16,
     bytes: u32,
 }
 
-impl Mark {
+impl Totals {
     fn id(self) -> u64 {
         u64::from(self.requests) << 32 | u64::from(self.bytes)
     }
@@ -41,7 +41,7 @@ impl Mark {
 
 impl SendQueue {
     pub fn new(sizes: Sizes) -> Self {
-        let (size, depth, start) = (sizes.send_buffer as usize, sizes.send_queue, Mark::default());
+        let (size, depth, start) = (sizes.send_buffer as usize, sizes.send_queue, Totals::default());
         Self { size, head: 0, waiting: 0, depth, posted: start, signalled: start, completed: start, next_entry: 0 }
     }
 
@@ -128,7 +128,7 @@ impl SendQueue {
     }
 
     pub fn complete(&mut self, id: u64) {
-        self.completed = Mark { requests: (id >> 32) as u16, bytes: id as u32 };
+        self.completed = Totals { requests: (id >> 32) as u16, bytes: id as u32 };
     }
 
     fn wrap(&self, offset: usize) -> usize {

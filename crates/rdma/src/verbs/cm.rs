@@ -182,7 +182,7 @@ impl Id {
 
     /// Makes another id on the same device, only to receive the device's removal event. It is bound in `RDMA_PS_IB`, so
     /// that it takes no port that an rsocket could want.
-    pub fn sentinel(&self, token: usize) -> Result<Self, Errno> {
+    pub fn removal_watch(&self, token: usize) -> Result<Self, Errno> {
         let mut id = Self::in_space(&self.channel, token, RDMA_PS_IB)?;
         id.is_native = self.is_native;
         let (mut local, _) = self.addresses().ok_or(Errno::AFNOSUPPORT)?;

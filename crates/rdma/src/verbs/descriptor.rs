@@ -38,7 +38,7 @@ impl Adopted {
 
     /// Closes the file by putting an eventfd at its number. The number must stay in use, because the owner will still
     /// close it, and could otherwise close a file of the program's.
-    pub(super) fn hollow_out(&self) {
+    pub(super) fn replace_with_eventfd(&self) {
         let Ok(filler) = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK) else { return };
         let _no_move = private::lock();
         // SAFETY: the descriptor is open, and this does not close it.

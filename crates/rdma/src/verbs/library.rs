@@ -48,8 +48,8 @@ struct Devices {
 unsafe impl Send for Devices {}
 
 impl Devices {
-    fn hollow_out(&self) {
-        self.adopted.iter().flat_map(|(_, fields)| fields).flatten().for_each(Adopted::hollow_out);
+    fn replace_with_eventfd(&self) {
+        self.adopted.iter().flat_map(|(_, fields)| fields).flatten().for_each(Adopted::replace_with_eventfd);
     }
 }
 
@@ -114,20 +114,20 @@ impl Library {
     /// it.
     ///
     /// librdmacm never closes the last device, and the removal of a software device blocks until its files are closed.
-    pub fn let_go_of_all_devices(&self) {
-        self.devices.lock().hollow_out();
+    pub fn close_all_devices(&self) {
+        self.devices.lock().replace_with_eventfd();
     }
 
     /// Like `close_all_devices`, when no removal event has arrived. It acts only if the devices' files are gone from
     /// `/dev`, because librdmacm also lists no devices when it is merely short of descriptors or memory.
-    pub fn let_go_of_vanished_devices(&self) {
+    pub fn close_vanished_devices(&self) {
         let devices = self.devices.lock();
         let is_unlinked = |commands: &Adopted| fstat(commands).is_ok_and(|file| file.st_nlink == 0);
         let are_gone = devices.adopted.iter().all(|(_, [commands, _])| commands.as_ref().is_some_and(is_unlinked));
         // While a domain is alive, a datagram port still needs these files to destroy its queues. If it could not, the
         // queues' mappings would keep the device from being removed.
         if are_gone && self.domains.load(Ordering::Acquire) == 0 {
-            devices.hollow_out();
+            devices.replace_with_eventfd();
         }
     }
 

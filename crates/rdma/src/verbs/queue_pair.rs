@@ -11,7 +11,7 @@ use rustix::io::Errno;
 
 use super::completion_queue::CompletionQueue;
 use super::declarations::*;
-use super::loan::{Exposure, Loan};
+use super::user_buffer::{Loan, UserRegion};
 use super::{
     BATCH, Capacity, Completion, Id, Operation, ReceiveRequest, RegisteredBlock, Remote, SendRequest, SpareChannel,
     check,
@@ -21,7 +21,7 @@ pub struct QueuePair {
     raw: NonNull<ibv_qp>,
     inline: u32,
     completions: CompletionQueue,
-    loans: Vec<Exposure>,
+    user_regions: Vec<UserRegion>,
     /// Declared after `user_regions`, so that those are dropped first. They are registered in this block's domain, and
     /// the next connection that gets the block must not reach them.
     block: Arc<RegisteredBlock>,
@@ -63,7 +63,7 @@ impl QueuePair {
         };
         // Verbs cannot report a device's inline limit, so try the wanted size, and then none.
         let (raw, inline) = create(capacity.inline).or_else(|_| create(0))?;
-        Ok(Self { raw, inline, completions, loans: Vec::new(), block: block.clone(), id: id.clone() })
+        Ok(Self { raw, inline, completions, user_regions: Vec::new(), block: block.clone(), id: id.clone() })
     }
 
     pub fn remote_key(&self) -> u32 {
@@ -150,12 +150,12 @@ impl QueuePair {
         &self.block.local.domain
     }
 
-    pub fn expose(&mut self, loan: Loan) -> Result<u32, Errno> {
-        Ok(self.loans.push_mut(Exposure::new(self.domain(), loan)?).key())
+    pub fn expose(&mut self, user_buffer: Loan) -> Result<u32, Errno> {
+        Ok(self.user_regions.push_mut(UserRegion::new(self.domain(), user_buffer)?).key())
     }
 
     pub fn withdraw(&mut self, key: u32) {
-        self.loans.retain(|exposure| exposure.key() != key);
+        self.user_regions.retain(|region| region.key() != key);
     }
 
     pub fn disconnect(&mut self) -> bool {

@@ -100,7 +100,7 @@ impl Process {
 
     /// Takes the completions, as every socket call does, and returns the socket's readiness. A thread that is about to
     /// sleep passes its generation as `own`, and arms the queue first.
-    fn pump(&self, own: Option<GenerationIndex>) -> u8 {
+    fn take_completions(&self, own: Option<GenerationIndex>) -> u8 {
         let mut queue = self.queue.lock();
         if own.is_some() && !std::mem::replace(&mut queue.armed, true) {
             self.channel.clear();
@@ -131,7 +131,7 @@ impl Process {
         // A wake-up needs a completion, so a thread that goes round more often than this is spinning.
         for _ in 0..8 {
             let index = self.count_in();
-            let is_ready = self.pump(Some(index)) & interest != 0;
+            let is_ready = self.take_completions(Some(index)) & interest != 0;
             if !is_ready {
                 self.channel.poll_with(self.gate.with_waker(index, |waker| waker.bit));
             }
@@ -152,7 +152,7 @@ impl Process {
     fn serve_three_threads(self: &Rc<Self>) {
         let reader = self.spawn(|process| process.wait_for(POLLIN));
         let writer = self.spawn(|process| process.wait_for(POLLOUT));
-        let caller = self.spawn(|process| _ = process.pump(None));
+        let caller = self.spawn(|process| _ = process.take_completions(None));
         self.complete(POLLIN);
         reader.join().unwrap();
         caller.join().unwrap();

@@ -10,7 +10,7 @@ use sys::buffer::{Sink, Source};
 pub enum Step {
     Send,
     Receive,
-    Tend,
+    Refresh,
     TcpArrives,
     RdmaArrives,
     RdmaAcknowledged,
@@ -40,7 +40,7 @@ use Step::*;
 
 /// The steps that happen sooner or later in any run. All others count as faults.
 pub const INEVITABLE: &[Step] =
-    &[Send, Receive, Tend, TcpArrives, RdmaArrives, RdmaAcknowledged, HearsOfLoss, WindowOpens, TcpDrains];
+    &[Send, Receive, Refresh, TcpArrives, RdmaArrives, RdmaAcknowledged, HearsOfLoss, WindowOpens, TcpDrains];
 
 #[derive(Clone, Copy, Debug, Hash, PartialEq)]
 enum Life {
@@ -61,7 +61,7 @@ pub struct End {
     received: u8,
     has_finished: bool,
     /// It has told the peer over RDMA that it has closed.
-    said_goodbye: bool,
+    has_announced_close: bool,
 }
 
 #[derive(Clone, Debug, Hash)]
@@ -90,7 +90,7 @@ impl World {
             sent: 0,
             received: 0,
             has_finished: false,
-            said_goodbye: false,
+            has_announced_close: false,
         };
         let mut world = Self { ends: [end.clone(), end], links: 0, has_used_rdma: false, is_damaged: false };
         world.link();
@@ -142,11 +142,11 @@ impl World {
             // The peer has closed, so `Queue::sever` need not insist that TCP has a copy of the undelivered bytes.
             end.session.link().into_iter().for_each(|link| link.has_sole_copy = false);
         }
-        if [Send, Receive, Tend, Leave, Stalls, Exercise, Shutdown, Close].contains(&step) {
+        if [Send, Receive, Refresh, Leave, Stalls, Exercise, Shutdown, Close].contains(&step) {
             end.session.refresh(&mut end.tcp);
         }
         match step {
-            Tend => {}
+            Refresh => {}
             Send => {
                 let outcome = end.session.send(&mut end.tcp, &mut Source::from_slice(&[byte(side, end.sent)]));
                 end.sent += u8::from(outcome.is_ok());
@@ -179,7 +179,7 @@ impl World {
             HearsOfLoss => {
                 require(peer.session.link().is_none_or(|link| link.is_down))?;
                 let link = end.session.link()?;
-                (link.is_down, link.is_peer_closed) = (true, peer.said_goodbye);
+                (link.is_down, link.is_peer_closed) = (true, peer.has_announced_close);
             }
             Leave => end.session.leave(&mut end.tcp),
             Relink => {
@@ -199,7 +199,7 @@ impl World {
                 end.session.finish_sending(&mut end.tcp);
                 end.life = Life::Shut;
             }
-            Close => (end.said_goodbye, end.life) = (end.session.close(&mut end.tcp).is_some(), Life::Closed),
+            Close => (end.has_announced_close, end.life) = (end.session.close(&mut end.tcp).is_some(), Life::Closed),
             Killed => (end.session, end.life, self.is_damaged) = (Session::new(), Life::Killed, true),
             TcpResets => {
                 for end in [end, peer] {

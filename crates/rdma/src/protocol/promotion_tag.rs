@@ -9,12 +9,12 @@ const RSOCKET_VERSION: u8 = 1;
 
 /// The TCP connection that a link is for. The link's own addresses give the rest of the tuple.
 #[derive(Clone, Copy, Debug)]
-pub struct Tie {
+pub struct PromotionTag {
     pub peer: IpAddr,
     pub server_port: u16,
 }
 
-impl Tie {
+impl PromotionTag {
     fn trailer(self) -> [u8; 3] {
         let [high, low] = self.server_port.to_be_bytes();
         [VERSION, high, low]

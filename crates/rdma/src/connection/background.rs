@@ -21,8 +21,9 @@ const LINGER_OF_A_LINK: Duration = Duration::from_millis(500);
 /// How long a closed connection waits for an iWARP client's first message.
 const SILENCE_LIMIT: Duration = Duration::from_secs(1);
 
+/// How the service thread watches over a backlog: bytes or messages that are accepted but not posted yet.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Care {
+pub(super) enum BacklogWatch {
     None,
     /// A call of the application's left a backlog. The service thread checks on a timer that such calls keep coming.
     Standby,
@@ -37,7 +38,7 @@ pub(super) struct Closing {
 }
 
 /// When the service thread must call `serve` again, unless the connection requests that sooner.
-pub enum Next {
+pub enum NextService {
     Never,
     /// After a few milliseconds. The application is posting its own backlog, but may stop calling without notice.
     Standby,
@@ -49,7 +50,7 @@ pub enum Next {
 /// All of a connection that its lock guards.
 pub(super) struct LockedState {
     pub state: StreamState,
-    pub care: Care,
+    pub backlog_watch: BacklogWatch,
     pub connect_deadline: Instant,
     pub keepalive: Option<Keepalive>,
     closing: Option<Closing>,
@@ -57,7 +58,13 @@ pub(super) struct LockedState {
 
 impl LockedState {
     pub fn new(connect_deadline: Instant, keepalive: Option<Keepalive>) -> Self {
-        Self { state: StreamState::new(), care: Care::None, connect_deadline, keepalive, closing: None }
+        Self {
+            state: StreamState::new(),
+            backlog_watch: BacklogWatch::None,
+            connect_deadline,
+            keepalive,
+            closing: None,
+        }
     }
 
     pub fn is_closing(&self) -> bool {
@@ -66,8 +73,8 @@ impl LockedState {
 
     pub fn begin_closing(&mut self, reset: bool) {
         self.closing = Some(Closing { reset, undelivered: usize::MAX, last_progress: clock::now() });
-        self.state.pump(Batching::Flush);
-        self.wind_up();
+        self.state.progress(Batching::Flush);
+        self.advance_close();
     }
 
     pub fn keep_alive(&mut self) {
@@ -76,18 +83,18 @@ impl LockedState {
 
     /// Does the background work that is due. `watch` makes the service thread call this again when the given descriptor
     /// turns readable.
-    pub fn visit(
+    pub fn serve(
         &mut self,
         info: &ConnectionInfo,
         exiting: bool,
         watch: impl FnOnce(BorrowedFd) -> Result<()>,
-    ) -> Next {
+    ) -> NextService {
         match self.state.status {
-            Status::Connecting if self.is_closing() => Next::Release(Errno::CONNABORTED),
-            Status::Connecting if clock::now() < self.connect_deadline => Next::At(self.connect_deadline),
-            Status::Connecting => Next::Release(Errno::TIMEDOUT),
-            Status::Failed(error) => Next::Release(error),
-            Status::Connected if self.is_closing() && info.options.tie.is_some() => {
+            Status::Connecting if self.is_closing() => NextService::Release(Errno::CONNABORTED),
+            Status::Connecting if clock::now() < self.connect_deadline => NextService::At(self.connect_deadline),
+            Status::Connecting => NextService::Release(Errno::TIMEDOUT),
+            Status::Failed(error) => NextService::Release(error),
+            Status::Connected if self.is_closing() && info.options.promotion_tag.is_some() => {
                 self.finish_closing(info, LINGER_OF_A_LINK, watch)
             }
             Status::Connected if self.is_closing() => {
@@ -96,21 +103,21 @@ impl LockedState {
             Status::Connected => {
                 self.keep_alive();
                 match (self.take_over(watch), &self.keepalive) {
-                    (Next::Never, Some(keepalive)) => Next::At(keepalive.due),
+                    (NextService::Never, Some(keepalive)) => NextService::At(keepalive.due),
                     (next, _) => next,
                 }
             }
         }
     }
 
-    fn wind_up(&mut self) {
+    fn advance_close(&mut self) {
         if let (Some(transport), Some(closing)) = (&mut self.state.transport, &self.closing) {
             transport.close(closing.reset);
         }
     }
 
     fn watch(&mut self, watch: impl FnOnce(BorrowedFd) -> Result<()>) -> Result<()> {
-        self.care = Care::Watching;
+        self.backlog_watch = BacklogWatch::Watching;
         self.state.transport.as_ref().and_then(Transport::channel).map_or(Ok(()), watch)
     }
 
@@ -119,14 +126,14 @@ impl LockedState {
         info: &ConnectionInfo,
         linger: Duration,
         watch: impl FnOnce(BorrowedFd) -> Result<()>,
-    ) -> Next {
+    ) -> NextService {
         self.state.arm();
-        self.wind_up();
+        self.advance_close();
         let (Some(transport), Some(closing)) = (&mut self.state.transport, &mut self.closing) else {
-            return Next::Release(Errno::CONNABORTED);
+            return NextService::Release(Errno::CONNABORTED);
         };
         if transport.is_finished() {
-            return Next::Release(Errno::CONNABORTED);
+            return NextService::Release(Errno::CONNABORTED);
         }
         // Only delivery of our own bytes counts as progress. Otherwise a peer could keep a closed connection alive for
         // ever by sending.
@@ -134,9 +141,9 @@ impl LockedState {
         if std::mem::replace(&mut closing.undelivered, undelivered) > undelivered {
             closing.last_progress = now;
         }
-        let is_muted = transport.awaits_first_message();
-        let deadline = closing.last_progress + if is_muted { SILENCE_LIMIT } else { linger };
-        if now >= deadline && is_muted {
+        let awaits_first_message = transport.awaits_first_message();
+        let deadline = closing.last_progress + if awaits_first_message { SILENCE_LIMIT } else { linger };
+        if now >= deadline && awaits_first_message {
             transport.speak_first();
             closing.last_progress = now;
             return self.finish_closing(info, linger, watch);
@@ -145,20 +152,20 @@ impl LockedState {
             if !transport.awaits_only_teardown() {
                 warn!("rdma: {} took nothing for {linger:?} after the close; giving up", info.peer);
             }
-            return Next::Release(Errno::TIMEDOUT);
+            return NextService::Release(Errno::TIMEDOUT);
         }
-        if self.watch(watch).is_ok() { Next::At(deadline) } else { Next::Standby }
+        if self.watch(watch).is_ok() { NextService::At(deadline) } else { NextService::Standby }
     }
 
-    fn take_over(&mut self, watch: impl FnOnce(BorrowedFd) -> Result<()>) -> Next {
+    fn take_over(&mut self, watch: impl FnOnce(BorrowedFd) -> Result<()>) -> NextService {
         if self.state.has_backlog() {
             self.state.arm();
         }
         if !self.state.has_backlog() {
-            self.care = Care::None;
-            return Next::Never;
+            self.backlog_watch = BacklogWatch::None;
+            return NextService::Never;
         }
         // If `epoll_ctl` fails for lack of memory, poll the connection on a timer instead.
-        if self.watch(watch).is_ok() { Next::Never } else { Next::Standby }
+        if self.watch(watch).is_ok() { NextService::Never } else { NextService::Standby }
     }
 }

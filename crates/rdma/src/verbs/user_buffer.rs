@@ -36,12 +36,12 @@ impl Loan {
     }
 }
 
-pub(super) struct Exposure {
+pub(super) struct UserRegion {
     raw: NonNull<ibv_mr>,
     domain: Arc<Domain>,
 }
 
-impl Exposure {
+impl UserRegion {
     pub fn new(domain: &Arc<Domain>, Loan { start, length }: Loan) -> Result<Self, Errno> {
         let (register, access) = (domain.library.call.ibv_reg_mr, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE);
         let _no_fork = freeze();
@@ -63,7 +63,7 @@ impl Exposure {
     }
 }
 
-impl Drop for Exposure {
+impl Drop for UserRegion {
     fn drop(&mut self) {
         let _no_fork = freeze();
         // SAFETY: the registration is ours and is not used again.

@@ -12,8 +12,8 @@ const FLUSH_LIMIT: Duration = Duration::from_secs(1);
 
 impl Transport {
     /// From now on, a receive that succeeded is handled even if its completion is polled after a failure.
-    pub fn salvage_arrivals(&mut self) {
-        self.salvages = true;
+    pub fn handle_late_completions(&mut self) {
+        self.handles_late_completions = true;
     }
 
     /// Stops the queue pair, and handles all that arrived before.
@@ -22,14 +22,14 @@ impl Transport {
         let deadline = Deadline::after(Some(FLUSH_LIMIT));
         // Some receives are always posted, and their flushed completions follow the last successful one. So poll until
         // `handle_batch` sees a flushed receive and clears the flag.
-        while self.salvages && self.end.queue_pair.is_some() && !deadline.has_passed() {
+        while self.handles_late_completions && self.end.queue_pair.is_some() && !deadline.has_passed() {
             match self.poll() {
                 true => {}
                 false if self.awaits_flush => std::thread::yield_now(),
                 false => break,
             }
         }
-        self.salvages = false;
+        self.handles_late_completions = false;
     }
 
     pub fn copy_undelivered(&self) -> Vec<u8> {
