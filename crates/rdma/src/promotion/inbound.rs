@@ -116,8 +116,8 @@ pub(super) fn at_most(len: u64) -> usize {
 }
 
 impl Inbound {
-    /// Makes the next read report a reset, unless the stream is plain. Call it when a process that shares this state
-    /// was killed in the middle of a read, and may have left the counts wrong.
+    /// Makes the next read report a reset, unless the stream is plain. Call it when the counts may be wrong: a
+    /// process that shares them was killed in the middle of a read, or they could not be shared across a fork.
     pub fn break_off(&mut self) {
         if !self.is_plain() {
             self.phase = BROKEN;
