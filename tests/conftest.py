@@ -43,7 +43,7 @@ def pytest_addoption(parser):
         default=os.environ.get("RDMA_VM_DEVICE", "rxe"),
         help="the guests' device: Soft-RoCE or Soft-iWARP (RDMA_VM_DEVICE)",
     )
-    group.addoption("--full", action="store_true", help="run long tests whole, not a quick share")
+    group.addoption("--full", action="store_true", help="run long tests whole, not a share")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -51,6 +51,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "rdma_machines" in item.fixturenames:
             item.add_marker(pytest.mark.rdma)
+        if item.get_closest_marker("root") and os.geteuid() != 0:
+            item.add_marker(pytest.mark.skip(reason="needs root"))
     # Last, so that the guests are up for no longer than they are needed.
     items.sort(key=lambda item: item.get_closest_marker("rdma") is not None)
 

@@ -134,7 +134,7 @@ def test_a_file_of_nonsense_gives_few_lines(library, tmp_path):
     assert len(lines) == 21 and f"{2**19 - 20} more lines" in lines[-1]
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
+@pytest.mark.root
 def test_set_uid_program_ignores_settings(host):
     source = host.write(
         "user.c", "#include <unistd.h>\nint main(void) { return getuid() != geteuid(); }"

@@ -10,8 +10,6 @@ SUITE = Suite("differential")
 FAMILIES = pytest.mark.parametrize("ipv6", [False, True], ids=["ipv4", "ipv6"])
 # The cases spend most of their time asleep.
 PROCESSES = 4
-# Emulated guests are slow, so the quick share takes every so-manyth case.
-RDMA_STRIDE = 4
 
 
 def run(host, cases, path, env, *, ipv6=False, processes=PROCESSES):
@@ -49,7 +47,9 @@ def test_with_the_fast_paths_switched_off(host):
 
 @FAMILIES
 def test_on_direct_rdma(rdma_host, full, ipv6):
-    cases = SUITE.tagged("direct") if full else SUITE.tagged("direct")[int(ipv6) :: RDMA_STRIDE]
+    # Emulated guests are slow.
+    cases = SUITE.tagged("direct")
+    cases = cases if full else SUITE.share(cases, one_in=4, turn=ipv6)
     env = rdma_host.preload(RSRS_CONNECT="rdma-first", TEST_HANG_SECONDS=90).env
     with rdma_host.sending_rdma(packets=len(cases)):
         run(rdma_host, cases, "rdma", env, ipv6=ipv6, processes=2)

@@ -1,14 +1,11 @@
 """`rsrs doctor` finds each fault, and its advice cures it."""
 
-import os
 import re
 import shlex
 
 import pytest
 
 from support.tool import rsrs, tool
-
-needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
 
 
 def problems(output):
@@ -75,7 +72,7 @@ def test_slip_that_keeps_everything_on_tcp(host, name):
     assert name in finding and finding.endswith("every connection stays on TCP")
 
 
-@needs_root
+@pytest.mark.root
 def test_ipsec_policies_and_a_missing_route(host):
     policy = "ip xfrm policy add src {0} dst {1} dir {2}"
     script = f"""ip link set lo up

@@ -1,6 +1,5 @@
 """Dying peers, starvation, bad peers, other users and namespaces, within one host."""
 
-import os
 import re
 import resource
 
@@ -10,7 +9,6 @@ from support.suites import Suite
 
 SUITE = Suite("faults")
 LONG_LIMIT = 1800
-needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
 
 
 def run(host, *cases, path="shm", **settings):
@@ -43,7 +41,7 @@ def test_failing_set_up_or_bad_peer(host, full, case):
     run(host, case, **(long if full else {"TEST_HANG_SECONDS": 120}))
 
 
-@needs_root
+@pytest.mark.root
 @pytest.mark.parametrize("case", SUITE.tagged("root"))
 def test_other_users_and_namespaces(host, case):
     run(host, case)

@@ -7,6 +7,8 @@ import pytest
 from support.apps import rstream
 from support.ends import Ends
 from support.log import Log
+from support.share import ever_failed, failed_seeds
+from support.suites import Suite
 
 LOG = """\
 rsrs[7] info: connection 127.0.0.1:4000 -> 127.0.0.1:80 path=shm
@@ -25,6 +27,21 @@ def test_log_gives_paths_reasons_and_shares():
         log.assert_carried("rdma")
     with pytest.raises(AssertionError):
         log.assert_only_tcp()
+
+
+def test_a_share_depends_on_names_alone_and_has_every_regression():
+    suite = Suite("differential")
+    shares = [set(suite.share(suite.cases, one_in=4, turn=turn)) for turn in range(4)]
+    assert set.union(*shares) == set(suite.cases)
+    assert set.intersection(*shares) == suite.regressions & set(suite.cases)
+    assert {*suite.tagged("regression"), "numbers_are_always_the_lowest_free"} <= suite.regressions
+    assert set(suite.share(["a_new_case", *suite.cases], one_in=4)) - {"a_new_case"} == shares[0]
+
+
+def test_each_case_that_has_failed_still_exists():
+    assert failed_seeds()
+    for suite, case in ever_failed():
+        assert suite == "seed" or case in Suite(suite).cases, f"tests/ever-failed.txt: {case}"
 
 
 @pytest.mark.parametrize("where", ["host", pytest.param("rdma_host", marks=pytest.mark.rdma)])

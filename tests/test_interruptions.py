@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from support.share import pick, stable_hash
 from support.suites import Suite
 
 SUITE = Suite("interruptions")
@@ -78,16 +79,17 @@ def test_spinning_on_shared_memory(host, way):
 @pytest.mark.parametrize("spinning", [False, True], ids=["sleeping", "spinning"])
 @pytest.mark.parametrize("way", WAYS)
 def test_on_rdma(rdma_host, full, way, spinning, pytestconfig):
-    turn = WAYS.index(way) + 3 * spinning
-    settings = {"RSRS_GATE": ("always", "shared")[turn % 2]}
+    settings = {"RSRS_GATE": pick(("always", "shared"), way, turn=spinning)}
     if spinning:
         settings["RSRS_SPIN_US"] = LONG_SPIN_US["rdma"]
-    # The quick share takes each way through another call, and each call through several ways.
     cases = cases_of(way)
     if pytestconfig.getoption("rdma_device") == "siw":
         # A connect is blocked by filling the TCP queue, which an iWARP listener lacks.
         cases.remove(f"{way}_connect")
-    cases = cases if full else [cases[turn % len(cases)]]
+    if not full:
+        # One call for each way, and another one for its spinning variant.
+        chosen = sorted(cases, key=stable_hash)[spinning]
+        cases = [case for case in cases if case == chosen or case in SUITE.regressions]
     SUITE.run(rdma_host, *cases, path="rdma", env=on_rdma(rdma_host, **settings))
 
 

@@ -128,7 +128,7 @@ def valgrind_cases(name, full):
     # It also ignores the mask that holds signals back behind a deferred one, and so their order.
     unfit.add("storm_siginfo")
     cases = [case for case in Suite(name).cases if case not in unfit]
-    return cases if full else cases[::13]
+    return cases if full else Suite(name).share(cases, one_in=13)
 
 
 @pytest.mark.parametrize("name", ["stress", "interruptions", "lifecycle"])

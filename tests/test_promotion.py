@@ -8,21 +8,11 @@ import pytest
 from support.ends import End
 from support.network import changed
 from support.promotion import LONG, RDMA, SHM, SUITE, TCP, Echo, Steady, role
+from support.share import failed_seeds
 from support.suites import Suite
 
 DIFFERENTIAL, SEQUENCES, STRESS = Suite("differential"), Suite("sequences"), Suite("stress")
 NOBODY = 65534
-# The quick share always has these, since a promoted connection takes a way of its own through them.
-RACY = [
-    "heir_has_one_registration_after_an_early_hand_over",
-    "heir_keeps_its_registrations_in_a_sandbox",
-    "helper_does_not_undo_a_removal_from_its_parents_set",
-    "idle_parents_next_fork_does_not_undo_a_removal",
-    "numbers_are_always_the_lowest_free",
-    "parent_removes_a_registration_after_its_helper_took_over",
-    "parents_hand_over_does_not_outlast_the_childs_removal",
-    "receive_on_a_replaced_descriptor_ends_at_a_signal",
-]
 SECOND_ADDRESS = "198.51.100.1"
 
 pytestmark = pytest.mark.usefixtures("roce")
@@ -41,8 +31,9 @@ def test_differential(rdma_host, full, ipv6):
     env = within_one_host(rdma_host)
     if ipv6:
         env["TEST_ADDRESS"] = rdma_host.address6 or pytest.skip("see --rdma-address6")
-    share = DIFFERENTIAL.cases if full else DIFFERENTIAL.cases[ipv6 * 5 :: 11]
-    DIFFERENTIAL.run(rdma_host, *dict.fromkeys([*share, *RACY]), path="rdma", env=env, timeout=LONG)
+    cases = DIFFERENTIAL.cases
+    cases = cases if full else DIFFERENTIAL.share(cases, one_in=11, turn=ipv6)
+    DIFFERENTIAL.run(rdma_host, *cases, path="rdma", env=env, timeout=LONG)
 
 
 def test_generated_sequences(rdma_host, full):
@@ -50,6 +41,15 @@ def test_generated_sequences(rdma_host, full):
     seeds = ["--role", "seeds", 0, 1000 if full else 20]
     output = SEQUENCES.run(rdma_host, *seeds, path="rdma", env=env, timeout=LONG)
     assert int(re.search(r"fast path: (\d+) sequences", output)[1]) > 0
+
+
+@pytest.mark.parametrize("seed", failed_seeds())
+def test_seed_that_has_failed(rdma_host, seed):
+    env = within_one_host(rdma_host, RSRS_PROMOTE_AFTER=0)
+    sequence = SEQUENCES.run(rdma_host, "--role", "print", seed)
+    SEQUENCES.run(
+        rdma_host, "--role", "replay", sequence.strip(), path="rdma", env=env, timeout=LONG
+    )
 
 
 def test_named_sequences(rdma_host):
@@ -61,7 +61,7 @@ def test_named_sequences(rdma_host):
 def test_threads_never_stall(rdma_host, full, gate):
     settings = {"RSRS_GATE": gate, "STRESS_ROUNDS": 100 if full else 50}
     env = within_one_host(rdma_host, RSRS_PROMOTE_AFTER=0, **settings)
-    cases = STRESS.cases if full else STRESS.cases[4 * (gate == "shared") :: 8]
+    cases = STRESS.cases if full else STRESS.share(STRESS.cases, one_in=8, turn=gate == "shared")
     STRESS.run(rdma_host, *cases, path="rdma", env=env, timeout=LONG)
 
 

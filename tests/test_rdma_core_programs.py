@@ -19,9 +19,9 @@ def run_pair(ends, program, server_options, client_options, address=None):
 
 @each_preloaded
 def test_riostream(rdma_host, rdma_peer, preloaded, full):
-    shapes = [(1 << 20, 1, 1), (4099, 30, 1), (64, 1, 5)]
-    for index, mode in enumerate(["blocking", "async", "nonblocking"]):
-        for size, count, iterations in shapes if full else [shapes[index]]:
+    shapes = {"blocking": (1 << 20, 1, 1), "async": (4099, 30, 1), "nonblocking": (64, 1, 5)}
+    for mode, own_shape in shapes.items():
+        for size, count, iterations in shapes.values() if full else [own_shape]:
             ends = Ends.on(rdma_host, rdma_peer, preloaded)
             options = ["-S", size, "-C", count, "-I", iterations, "-T", "verify"]
             # rdma-core's polling client takes its own early POLLHUP for an error.
@@ -30,9 +30,9 @@ def test_riostream(rdma_host, rdma_peer, preloaded, full):
             ends.assert_carried("rdma", share=1.0)
 
 
+USUAL_OPTIONS = [("rstream", ["-f", "name"]), ("rstream", ["-T", "resolve"])]
 OPTIONS = [
-    ("rstream", ["-f", "name"]),
-    ("rstream", ["-T", "resolve"]),
+    *USUAL_OPTIONS,
     ("riostream", ["-f", "ipv6"]),
     ("rstream", ["-f", "ip"]),
     ("rstream", ["-f", "ipv6"]),
@@ -51,7 +51,7 @@ def test_options(rdma_host, rdma_peer, preloaded, full, pytestconfig):
         pytest.skip("adds a name to /etc/hosts, so it needs the two guests")
     rdma_peer.run(["sh", "-c", f"echo {rdma_host.address} rdma-server >>/etc/hosts"])
     addresses = {"name": "rdma-server", "ipv6": rdma_host.address6}
-    for program, option in OPTIONS if full else OPTIONS[:2]:
+    for program, option in OPTIONS if full else USUAL_OPTIONS:
         ends = Ends.on(rdma_host, rdma_peer, preloaded)
         options = ["-S", 4099, "-C", 5, "-I", 2, "-T", "verify", "-T", "blocking", *option]
         # By itself riostream listens on IPv4 only.

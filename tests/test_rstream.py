@@ -5,6 +5,7 @@ import pytest
 from support.apps import rstream
 from support.apps.rstream import Transfer
 from support.ends import Ends
+from support.share import pick
 
 KIB, MIB = 1 << 10, 1 << 20
 TRANSFERS = {
@@ -36,8 +37,7 @@ def check_over_rdma(server, client, preloaded, transfer, *, packets=1, **options
 @each_preloaded
 @pytest.mark.parametrize("name", TRANSFERS)
 def test_transfer(rdma_host, name, preloaded, full):
-    turn = list(TRANSFERS).index(name) + (preloaded == "both")
-    for mode in MODES if full else [MODES[turn % len(MODES)]]:
+    for mode in MODES if full else [pick(MODES, name, turn=preloaded == "both")]:
         check_over_rdma(rdma_host, rdma_host, preloaded, TRANSFERS[name], mode=mode)
 
 
@@ -48,7 +48,7 @@ def test_retrying_without_a_wait(rdma_host, preloaded):
 
 @each_preloaded
 def test_sizes_around_the_limits(rdma_host, preloaded, full):
-    for size in MORE_SIZES if full else MORE_SIZES[5::6]:
+    for size in MORE_SIZES if full else [2047, MIB - 1]:
         check_over_rdma(rdma_host, rdma_host, preloaded, Transfer(size, count=3, iterations=2))
 
 

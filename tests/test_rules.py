@@ -47,6 +47,7 @@ def test_an_excluded_socket_stays_out_of_fork_mode(host):
     assert staged.row["reason"] == "excluded"
 
 
+@pytest.mark.redis
 def test_one_environment_for_a_server_and_two_clients(host):
     def end():
         return End(host, host.preload(RSRS_ONLY="redis-server,redis-benchmark"))

@@ -15,6 +15,7 @@ COMMANDS = ["run", "stat", "doctor", "ping", "completions"]
 SHOW_PRELOAD = ["printenv", "LD_PRELOAD"]
 
 
+@pytest.mark.redis
 def test_accelerates_redis(host):
     port, run = host.free_port(), [tool(host), "run"]
     host.serve([*run, "redis-server", "--bind", host.address, "--port", port, "--save", ""], port)
@@ -39,6 +40,7 @@ def test_keeps_other_preloads_and_adds_itself_once(host):
     assert rsrs(host, *nested, env={"LD_PRELOAD": "libm.so.6 libutil.so.1"}) == (0, expected)
 
 
+@pytest.mark.redis
 def test_library_in_a_folder_with_a_space(host):
     folder = host.folder / "my tools"
     folder.mkdir()

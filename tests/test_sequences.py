@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from support.share import failed_seeds
 from support.suites import Suite
 
 SUITE = Suite("sequences")
@@ -44,6 +45,14 @@ def test_generated_on_the_bare_kernel(run_seeds):
 def test_generated_on_shared_memory(run_seeds):
     # The program itself fails if the fast path's share is too small.
     assert min(run_seeds("shm")) > 0
+
+
+@pytest.mark.parametrize("path", ["tcp", "shm"])
+@pytest.mark.parametrize("seed", failed_seeds())
+def test_seed_that_has_failed(host, seed, path):
+    env = host.preload(RSRS_PROMOTE_AFTER=0).env if path == "shm" else {}
+    sequence = SUITE.run(host, "--role", "print", seed)
+    SUITE.run(host, "--role", "replay", sequence.strip(), path=path, env=env)
 
 
 def test_named_on_the_bare_kernel(host):

@@ -1,7 +1,6 @@
 """`rsrs stat`, and what publishing for it costs a program."""
 
 import json
-import os
 import re
 import shutil
 import signal
@@ -15,7 +14,6 @@ from support.host import wait_until
 from support.programs import PROGRAMS
 from support.tool import PYTHON, as_user, rsrs, scene, scenes, stage, stat, tool
 
-needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
 HOSTILE_NAME = 'a\x1b[2J\n"\\\x9b\u202e'
 
 
@@ -140,7 +138,7 @@ def test_a_crash_leaves_nothing(host):
     assert staged.pid not in [row["pid"] for row in stat(host)]
 
 
-@needs_root
+@pytest.mark.root
 def test_segment_of_a_process_killed_while_making_it_goes_with_the_next(host):
     client = f"env LD_PRELOAD={host.library} socat -u /dev/null TCP:127.0.0.1:{host.free_port()}"
     count = "echo segments=$(tail -n +2 /proc/sysvipc/shm | wc -l)"
@@ -152,7 +150,7 @@ def test_segment_of_a_process_killed_while_making_it_goes_with_the_next(host):
     ]
 
 
-@needs_root
+@pytest.mark.root
 def test_half_of_the_systems_segments_stay_free(host):
     limited = ["unshare", "-i", "sh", "-c", 'echo 2 >/proc/sys/kernel/shmmni; exec "$@"', "sh"]
     staged = scene(host, "many", 400, prefix=limited)
@@ -220,7 +218,7 @@ def test_a_cold_connection_takes_less_than_512_bytes(host):
     assert 32 < each < 512
 
 
-@needs_root
+@pytest.mark.root
 def test_a_user_sees_only_their_own_and_root_sees_all(host):
     for file in host.library, tool(host), PROGRAMS / "scenes.py":
         shutil.copy(file, host.folder)
@@ -250,7 +248,7 @@ def test_a_user_who_may_not_trace(guest):
     assert [row["path"] for row in json.loads(guest.run(["bash", "-c", script]))] == ["shm"] * 2
 
 
-@needs_root
+@pytest.mark.root
 def test_root_sees_into_a_container(host):
     container = [
         "unshare",
@@ -266,7 +264,7 @@ def test_root_sees_into_a_container(host):
     assert [row["path"] for row in stat(host, inner)] == ["shm"] * 2
 
 
-@needs_root
+@pytest.mark.root
 def test_containers_that_share_only_their_network_meet(host):
     port, container = host.free_port(), ["unshare", "-ipf", "--kill-child"]
     echo = ["socat", f"TCP-LISTEN:{port},bind={host.address}", "PIPE"]
@@ -274,7 +272,7 @@ def test_containers_that_share_only_their_network_meet(host):
     assert scene(host, "client_of", port, prefix=container).info["path"] == "shm"
 
 
-@needs_root
+@pytest.mark.root
 def test_root_sees_the_workers_of_nginx(host):
     loaded = End(host, host.preload())
     server = nginx.serve(loaded, workers=2)

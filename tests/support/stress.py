@@ -10,6 +10,7 @@ from pathlib import Path
 
 from .host import Host
 from .project import TARGET
+from .share import pick
 from .suites import SOURCES, Suite
 
 SUITE = Suite("stress")
@@ -84,8 +85,8 @@ class Setup:
             env["LD_PRELOAD"] = self.library
         if self.path == "rdma":
             env["RSRS_CONNECT"] = "rdma-first"
-        spins = SPIN_US[self.path]
-        spin = spins[(SUITE.cases.index(case) + self.seed) % len(spins)]
+        # The prefix keeps this choice apart from the one that puts the case into a share.
+        spin = pick(SPIN_US[self.path], f"spin of {case}", self.seed)
         if case.startswith("stolen"):
             spin = 0
         return env if spin is None else env | {"RSRS_SPIN_US": spin}
