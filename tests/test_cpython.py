@@ -5,8 +5,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-# Each module, and the patterns of its quick share. With --full, or no patterns, all of it runs.
-QUICK = {
+# Each module, and the patterns of the tests that CI runs. With --full, or no patterns, all run.
+SHARE = {
     "test_socket": ["*TCP*", "*Sendfile*", "*FileObject*", "*NetworkConnection*", "*Inheritance*"],
     "test_selectors": ["test_select", "test_select_read_write", "test_modify", "test_unregister*"],
     "test_epoll": [],
@@ -35,14 +35,14 @@ def outcomes(host, name, process):
     }
 
 
-@pytest.mark.parametrize("module", QUICK)
+@pytest.mark.parametrize("module", SHARE)
 def test_same_results_as_on_the_kernel(host, module, full):
     envs = {
         "kernel": {},
         "default": host.preload().env,
         "eager": host.preload(RSRS_PROMOTE_AFTER=0).env,
     }
-    patterns = [] if full else QUICK[module]
+    patterns = [] if full else SHARE[module]
     # They mostly sleep, so they run side by side.
     runs = {name: start(host, name, module, patterns, env) for name, env in envs.items()}
     expected = outcomes(host, "kernel", runs.pop("kernel"))

@@ -86,7 +86,7 @@ def test_loss_delay_and_reordering(rdma_host, rdma_peer, guests, full):
 
 
 def test_link_down_and_up(rdma_host, rdma_peer, roce, guests):
-    """On iWARP the verdict takes as long as TCP's."""
+    """On iWARP, noticing a dead peer takes as long as it does on TCP."""
     transfers = Transfers(rdma_host, rdma_peer, patience=5)
     transfers.start("rdma")
     with link_down(rdma_peer):
@@ -102,7 +102,7 @@ def test_a_device_comes_and_goes_at_the_client(rdma_host, rdma_peer, roce, guest
     transfers.start("rdma")
     with without_device(rdma_peer):
         assert transfers.outcome() == "ECONNRESET"
-    # The old server may never hear of that end.
+    # The old server may never learn that its connection has ended.
     port = transfers.server.command.split()[-1]
     transfers.server.stop()
     env = rdma_host.preload(**DIRECT).env

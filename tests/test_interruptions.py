@@ -1,4 +1,4 @@
-"""Every other way out of a blocked call works as on Linux, and leaves nothing held."""
+"""Signals, cancellation, timeouts and other threads end a blocked call as they do on Linux."""
 
 import os
 
@@ -103,10 +103,10 @@ def test_handlers_on_rdma(rdma_host, full):
     SUITE.run(rdma_host, *handler_cases(), path="rdma", env=env)
 
 
-def test_long_spin_is_met_on_shared_memory(host):
+def test_long_spin_is_interrupted_on_shared_memory(host):
     SUITE.run(host, "calls_are_caught_spinning", path="shm", env=on_shm(host, RSRS_SPIN_US=10**6))
 
 
-def test_long_spin_is_met_on_rdma(rdma_host):
+def test_long_spin_is_interrupted_on_rdma(rdma_host):
     env = on_rdma(rdma_host, RSRS_SPIN_US=10**6)
     SUITE.run(rdma_host, "calls_are_caught_spinning", path="rdma", env=env)

@@ -17,7 +17,7 @@ TOTAL = 4099 * 40 * 2 * 2
 class Mode:
     ours: str
     upstream: dict[str, int]
-    # Either makes rstream call libc, not the rsocket API.
+    # rstream's -T option. Both values make it call libc, not the rsocket API.
     option: str
 
 

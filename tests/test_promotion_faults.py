@@ -23,7 +23,7 @@ pytestmark = pytest.mark.usefixtures("roce", "guests")
 
 @pytest.fixture
 def transfer(promoting):
-    """On RDMA at the start. At the end every byte has come back, and the server is content."""
+    """On RDMA at the start. At the end every byte has come back, and the server succeeds."""
     server = Echo(promoting.server)
     client = Steady(promoting.client, server)
     client.wait_for(RDMA)

@@ -87,7 +87,7 @@ def test_udpong(rdma_host, rdma_peer, pytestconfig, full):
         with rdma_peer.sending_rdma(packets=100 * has_datagrams):
             log = run_udpong(rdma_host, rdma_peer, 3000, ["-T", mode])
         log.assert_carried("rdma" if has_datagrams else "tcp", share=0.1)
-        # Few: it repeats what is not echoed within 1 ms, and each copy then circulates for good.
+        # Few rounds: udpong resends after 1 ms without an echo, and each copy is echoed for ever.
         run_udpong(rdma_host, rdma_peer, 10, ["-T", mode, "-T", "echo"])
 
 

@@ -36,7 +36,7 @@ CAUSES = {
     "udp": ("datagram", {}),
 }
 # The process has no record of these sockets.
-CAUSES_OF_SILENCE = {
+CAUSES_WITHOUT_A_RECORD = {
     "seccomp": ("seccomp", {}),
     "not-followed": ("received", {}),
     "no-statistics": ("cold", {"RSRS_STATS": "off"}),
@@ -56,9 +56,9 @@ def test_cause(host, code):
     staged.assert_stat_equals_info()
 
 
-@pytest.mark.parametrize("code", CAUSES_OF_SILENCE)
-def test_cause_of_silence(host, code):
-    name, settings = CAUSES_OF_SILENCE[code]
+@pytest.mark.parametrize("code", CAUSES_WITHOUT_A_RECORD)
+def test_cause_without_a_record(host, code):
+    name, settings = CAUSES_WITHOUT_A_RECORD[code]
     staged = scene(host, name, **settings)
     assert_reason(staged, code)
     assert staged.row["tcp_sent"] is None
@@ -85,7 +85,7 @@ def test_every_code_has_a_test():
     files = [*(ROOT / "tests").glob("test_*.py"), *(ROOT / "tests" / "c").rglob("*.c")]
     lines = re.findall(r".*(?:reason|TCP).*", "".join(file.read_text() for file in files))
     compared = {code for code in WORDS if any(f'"{code}"' in line for line in lines)}
-    assert set(WORDS) == {*CAUSES, *CAUSES_OF_SILENCE, *compared}
+    assert set(WORDS) == {*CAUSES, *CAUSES_WITHOUT_A_RECORD, *compared}
 
 
 def test_every_code_is_in_the_manual_with_its_words_and_advice():

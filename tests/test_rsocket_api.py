@@ -33,7 +33,7 @@ def test_keepalive_notices_a_host_that_has_vanished(rdma_host, rdma_peer, pytest
     hold = f"exec 3<>/dev/tcp/{rdma_host.address}/{port}; read -u 3"
     rdma_peer.start(["bash", "-c", hold], rdma_peer.preload(RSRS_CONNECT="rdma-first").env)
     server.wait_for_output("accepted")
-    # With its answers sent to nobody, the peer is as silent as a host without power.
+    # Once its packets are misaddressed, the peer is as silent as a host without power.
     neighbour = [rdma_host.address, "dev", "eth0"]
     rdma_peer.run(["ip", "neighbour", "replace", *neighbour, "lladdr", "02:00:00:00:00:99"])
     try:

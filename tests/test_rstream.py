@@ -54,7 +54,7 @@ def test_sizes_around_the_limits(rdma_host, preloaded, full):
 
 def test_past_the_wrap_of_the_16_bit_counters(rdma_host, full):
     # Our sender joins a burst into few messages, so only a ping-pong wraps its counters. That is
-    # slow: the quick share leaves it to the unit tests, and upstream's bursts wrap our receiver's.
+    # slow: without --full the unit tests cover it, and upstream's bursts wrap our receiver's.
     transfer = Transfer(1, 1, WRAP + 100) if full else Transfer(1, WRAP + 1000, 1)
     for preloaded in ["server", "client", "both"] if full else ["server"]:
         check_over_rdma(rdma_host, rdma_host, preloaded, transfer, packets=2 * WRAP, timeout=900)

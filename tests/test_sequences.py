@@ -8,7 +8,7 @@ from support.share import failed_seeds
 from support.suites import Suite
 
 SUITE = Suite("sequences")
-QUICK, FULL = 1000, 100_000
+SHARE, FULL = 1000, 100_000
 # Each run takes seeds of its own. The threshold decides where promotion starts by itself.
 RUNS = {
     "ipv4-at-once": (0, False, 0),
@@ -22,7 +22,7 @@ RUNS = {
 def run_seeds(request, host, full):
     """Runs a share of the seeds and returns how many sequences and bytes took the fast path."""
     index, ipv6, promote_after = RUNS[request.param]
-    count = FULL // len(RUNS) if full else QUICK
+    count = FULL // len(RUNS) if full else SHARE
 
     def run(path):
         env = {"TEST_PATH": path, "TEST_ADDRESS": host.address6 if ipv6 else host.address}

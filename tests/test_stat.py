@@ -265,7 +265,7 @@ def test_root_sees_into_a_container(host):
 
 
 @pytest.mark.root
-def test_containers_that_share_only_their_network_meet(host):
+def test_containers_that_share_only_their_network_use_shared_memory(host):
     port, container = host.free_port(), ["unshare", "-ipf", "--kill-child"]
     echo = ["socat", f"TCP-LISTEN:{port},bind={host.address}", "PIPE"]
     host.serve([*container, *echo], port, host.preload().env)

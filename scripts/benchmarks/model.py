@@ -47,7 +47,7 @@ class Target:
     bound: float
     # The variant to compare with, if not the row's baseline.
     against: str | None = None
-    # Meeting this one instead is enough.
+    # The target also counts as met if this alternative is.
     alternative: "Target | None" = None
 
     def figure(self, ours: float, theirs: float) -> float:

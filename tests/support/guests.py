@@ -42,7 +42,7 @@ class RemoteAgent:
         self._connection = connection
         self._kernel_log = kernel_log
         self._replies = connection.makefile()
-        self._unanswered = 1  # The agent greets us.
+        self._unanswered = 1  # The agent sends one line when it starts.
 
     def __getattr__(self, method: str) -> Any:
         def call(*arguments: Any) -> Any:
@@ -113,7 +113,7 @@ def boot(device: str = "rxe") -> Iterator[tuple[Machine, Machine]]:
                 remote.receive(BOOT_LIMIT)
         except OSError as error:
             with contextlib.suppress(subprocess.TimeoutExpired):
-                vm.wait(5)  # For its last words.
+                vm.wait(5)  # So that its last output reaches the log.
             logs = [folder / "console", *sorted(folder.glob("kernel*.log"))]
             console = "".join(log.read_text(errors="replace")[-3000:] for log in logs)
             raise OSError(f"the guests did not boot: {error}\n{console}") from error

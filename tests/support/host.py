@@ -118,7 +118,7 @@ class Host:
 
     def __exit__(self, *_: object) -> None:
         for process in reversed(self.processes):
-            # A polite signal first lets a server take down children that have left its group.
+            # SIGTERM first, so that a server can end children that have left its process group.
             process.signal(SIGTERM)
             self.agent.wait(process.pid, 2)
             self.agent.reap(process.pid)

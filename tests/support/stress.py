@@ -27,7 +27,7 @@ WEIGHTS = {
     "shm": dict(zip(SCENARIOS, (820, 60, 40, 40, 25, 10, 1, 4), strict=True)),
     "rdma": dict(zip(SCENARIOS, (200, 330, 140, 170, 100, 30, 20, 10), strict=True)),
 }
-# The suite's jitter is spread around these, so that messages meet readers as they fall asleep.
+# The suite's jitter is spread around these, so that messages arrive as readers fall asleep.
 SPIN_US = {"shm": (5, None, 5, 0), "rdma": (0, 100, None, 0)}
 
 REPORT = re.compile(r"^\w+ rounds=(\d+) stalls=(\d+) worst_delay_us=(\d+)", re.MULTILINE)

@@ -83,7 +83,7 @@ static void map(struct rogue *rogue, uint64_t offset, struct buffer buffer)
     write_with(rogue, IOMAP, table, &entry, sizeof entry);
 }
 
-/* Returns false when the kinds have run out. */
+/* Returns false once every kind of bad value has been tried. */
 static bool misbehave(struct scene *scene, size_t kind)
 {
     struct rogue *rogue = scene->rogue;

@@ -1,4 +1,4 @@
-/* Bad packets on both ways to a datagram rsocket are dropped, and the next good one arrives. */
+/* A datagram rsocket drops bad packets, over UDP and over RDMA, and receives the next good one. */
 #include <rdma/rsocket.h>
 
 #include "rogue.h"

@@ -22,7 +22,7 @@ enum { KIB = 1024, NOBODY = 65534 };
 /* common.c */
 void ping_pong(struct pair *pair, int rounds);
 void set_option(int fd, int level, int name, int value);
-/* Root is exempt from limits, so this also gives that up. */
+/* Root is exempt from resource limits, so this also switches to an unprivileged user. */
 void limit_as_nobody(int resource, rlim_t value);
 /* Runs `body` in a child, which must succeed. Returns what `body` did. */
 bool in_child(bool (*body)(long), long argument);

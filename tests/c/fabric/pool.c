@@ -1,4 +1,4 @@
-/* Registered memory passes from connection to connection, and nothing else passes with it. */
+/* The pool reuses registered memory, but no data or access right of the earlier connection. */
 #include "rogue.h"
 
 enum { SECRET = 200 };
@@ -41,7 +41,7 @@ static struct buffer connect_on_used_memory(struct scene *scene)
         CHECK(write_secret(scene->rogue, ring));
         await_release(scene);
         scene_connect(scene, NULL);
-        /* Otherwise the machine was so slow that the pool had let it go. */
+        /* Otherwise the machine was so slow that the pool freed the memory before its reuse. */
         if (shim_registrations() == registrations) {
             CHECK_EQ(scene->rogue->peer.first.address, ring.address);
             return ring;

@@ -7,7 +7,7 @@ static struct buffer swapped(struct buffer buffer)
     return (struct buffer){htobe64(buffer.address), htonl(buffer.key), htonl(buffer.length)};
 }
 
-/* To the wire's order, or back. */
+/* Converts between the host's byte order and the wire's. */
 static struct hello converted(struct hello hello)
 {
     hello.credits = htons(hello.credits);

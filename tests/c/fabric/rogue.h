@@ -29,7 +29,7 @@ struct hello {
 struct rogue {
     struct rdma_cm_id *id;
     struct ibv_mr *region;
-    /* A valid one, until a case spoils it. */
+    /* Starts out valid. A case then overwrites the field that it tests. */
     struct hello hello;
     uint8_t hello_length;
     struct hello peer;
@@ -40,7 +40,7 @@ struct rogue {
 struct rogue *rogue_towards(struct address *address);
 struct rogue *rogue_behind(struct rdma_cm_id *listener);
 
-/* Each returns whether a connection came about. */
+/* Each returns whether the connection was established. */
 bool rogue_dial(struct rogue *rogue);
 bool rogue_answer(struct rogue *rogue);
 
@@ -51,7 +51,7 @@ bool rogue_post(struct rogue *rogue, enum ibv_wr_opcode opcode, uint32_t word, s
                 const void *bytes);
 bool rogue_say(struct rogue *rogue, uint32_t word);
 
-/* A listener, a connection from a rogue, and an honest one that must never notice. */
+/* A listener, a connection from a misbehaving peer, and a normal one that must be unaffected. */
 struct scene {
     struct address address;
     int listener, victim;

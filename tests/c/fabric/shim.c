@@ -31,7 +31,7 @@ void *dlopen(const char *file, int mode)
     return real(redirects ? NULL : file, mode);
 }
 
-/* The libraries' calls to each other are their own affair. */
+/* Calls from one RDMA library to the other are passed through unchanged. */
 static bool fails(const char *name, void *caller)
 {
     Dl_info place;

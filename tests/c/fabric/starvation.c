@@ -23,7 +23,7 @@ static bool is_on_rdma(const struct pair *pair)
     return path_info(pair->client.fd).rdma_sent && path_info(pair->server.fd).rdma_sent;
 }
 
-/* Returns whether the set-up has so many calls. */
+/* Returns false if the set-up makes fewer calls than that, so that none failed. */
 static bool fail_from(long call)
 {
     shim_fail_from(call);
@@ -34,7 +34,7 @@ static bool fail_from(long call)
     if (!shim_failed())
         return false;
     printf("call %ld, %s:", call, shim_failed());
-    /* The pool's own id can be done without. */
+    /* The set-up still succeeds if only the pool's own connection manager id cannot be made. */
     if (!stays_on_tcp(&pair))
         puts(" not needed");
     return true;
@@ -77,7 +77,7 @@ TAGGED_CASE(an_unprivileged_user_gets_rdma, "starvation")
     pair_fast();
 }
 
-/* The library takes numbers from the top quarter only. */
+/* The library keeps its descriptors in the top quarter of the numbers below the limit. */
 static bool with_descriptors(long limit)
 {
     CHECK_OK(setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit, limit}));

@@ -126,7 +126,7 @@ static bool takes_offer(uid_t user, char version, int file, size_t copies, const
     return is_attached(file);
 }
 
-/* Shows that the mock speaks the protocol. It never arrives, so the client stays on TCP. */
+/* Shows that the mock speaks the protocol. It never opens its end, so TCP stays in use. */
 LANE_CASE(sound_offer_is_taken)
 {
     CHECK(takes_offer(geteuid(), VERSION, memory_file(SEGMENT, SEALS), 1, "peer-on-tcp"));
@@ -262,7 +262,7 @@ LANE_CASE(flood_of_busy_plain_peers_takes_few_descriptors)
     CHECK_EQ(open_descriptors(), before + 2 * CONNECTIONS + MOST_LISTENERS);
 }
 
-/* A mapping of the case's own, which outlives the connection. */
+/* The case maps the lane a second time, so that it can still write there after a close. */
 static char *map_segment(unsigned long known)
 {
     void *start = (void *)strtoul(find_segment(known).range, NULL, 16);
@@ -293,7 +293,7 @@ struct scribbler {
     atomic_bool stops;
 };
 
-/* Mostly the words that mean something, and values close to the right ones. */
+/* Mostly hits the lane's control fields, with values close to the valid ones. */
 static void scribble(struct scribbler *scribbler)
 {
     struct random *random = &scribbler->random;

@@ -165,7 +165,7 @@ static void survive(struct actor *survivor)
     scene->was_reset = errno != 0;
     scene->fast_bytes = path_fast_sent(survivor->end.fd) + path_fast_received(survivor->end.fd);
 
-    /* A writer finds out too. What it writes now is not the scene's business. */
+    /* A write must report the peer's end too. These bytes are not part of the checked stream. */
     survivor->account = &(struct account){0};
     while (transfer(survivor, QUIET_BYTES, true))
         ;
@@ -192,7 +192,7 @@ static pid_t start_actor(struct scene *scene, int listener, const struct address
     } else {
         await_post(&scene->to_survivor);
         adopt_style(&actor, scene->style);
-        /* Whoever is busy first waits at the rendezvous, so the two take turns. */
+        /* The end that is busy first listens for the rendezvous. Trials vary which one. */
         for (int call = 0; connects && call < HEAD_START_CALLS; call++)
             CHECK_ERRNO(recv(fd, &(char){0}, 1, MSG_DONTWAIT), EAGAIN);
         CHECK_OK(sem_post(&scene->to_victim));

@@ -184,7 +184,7 @@ ROOT_CASE(no_proc)
     CHECK_EQ(select(1 << 20, readable, NULL, NULL, NULL), 1);
 }
 
-/* The setting is only pretended, in a mount namespace of the case's own. */
+/* The case only fakes the sysctl with a file, in a mount namespace of its own. */
 ROOT_CASE(lane_is_paid_for_at_once_without_overcommit)
 {
     cover_with_empty_folder("/proc/sys/vm");
@@ -198,7 +198,7 @@ ROOT_CASE(lane_is_paid_for_at_once_without_overcommit)
     CHECK_GE(file.st_blocks * 512, file.st_size);
 }
 
-/* Not the program's own, and able to fail. */
+/* A system call that only the library makes, and that can fail. */
 static bool is_set_up_call(long call)
 {
     static const long calls[] = {

@@ -63,7 +63,7 @@ static struct pair pair_between_fixed_ports(int dialled_port)
     return pair;
 }
 
-/* Equal byte counts leave nothing but the addresses to tell the two apart. */
+/* With equal byte counts, the library can tell the two connections apart only by address. */
 static void chatter_in_step(struct pair *first, struct pair *second)
 {
     for (int round = 0; round < BUSY_ROUNDS; round++) {

@@ -122,7 +122,7 @@ static void *run(void *caller)
     pthread_cleanup_push(note_cancellation, NULL);
     call_or_jump();
     pthread_cleanup_pop(0);
-    /* A thread that ends runs the cleanup records that a jump may have left behind. */
+    /* Ending the thread runs any cleanup handler that a longjmp has wrongly left registered. */
     pthread_exit(NULL);
 }
 
@@ -134,7 +134,7 @@ static bool is_asleep(const struct caller *caller)
 
 bool caller_await_blocked(struct caller *caller)
 {
-    /* Far more than the way into the call takes, even in an emulated guest. */
+    /* Far longer than a thread needs to enter the call, even in an emulated guest. */
     int64_t spun_us = path_expected() == PATH_RDMA ? 50000 : 5000;
     bool long_spin = (int64_t)setting_number("RSRS_SPIN_US", 0) > spun_us;
     for (;; usleep(200)) {

@@ -65,7 +65,7 @@ static void listen_deafly(struct address *address)
     CHECK_OK(bind(listener, SOCKADDR(address), address->length));
     CHECK_OK(listen(listener, 0));
     CHECK_OK(getsockname(listener, SOCKADDR(address), &address->length));
-    /* A socket that the library has not seen reaches the TCP queue, and one fills it. */
+    /* A socket that bypasses the library connects over TCP, and one such fills the accept queue. */
     int filler = CHECK_OK(syscall(SYS_socket, address->storage.ss_family, SOCK_STREAM, 0));
     CHECK_OK(syscall(SYS_connect, filler, SOCKADDR(address), address->length));
     CHECK_EQ(poll(&(struct pollfd){listener, POLLIN, 0}, 1, -1), 1);
@@ -153,7 +153,7 @@ void check_still_fast(struct pair *pair)
     pair_warm_up(pair);
 }
 
-/* A connect that was left goes on in the background, so a second one waits for it as well. */
+/* An interrupted connect goes on in the background, so a second connect waits for it as well. */
 void scene_resume(struct scene *scene)
 {
     caller_start(&scene->caller);
@@ -174,7 +174,7 @@ static long switches_of_other_threads(void)
     return switches(RUSAGE_SELF) - switches(RUSAGE_THREAD);
 }
 
-/* The last completions of earlier traffic may still wake a sleeper, but then all must be still. */
+/* Late completions of earlier traffic may still wake a sleeper. After those, nothing may. */
 static void check_idle(struct caller *sleeper)
 {
     for (int tries = 0; tries < QUIET_TRIES; tries++) {

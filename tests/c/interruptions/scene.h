@@ -76,7 +76,7 @@ bool is_wait(enum call call);
 void scene_open(struct scene *scene, enum call call);
 /* Gives the blocked call what it waits for, and checks that it succeeds. */
 void scene_complete(struct scene *scene);
-/* The call has left empty-handed: it must be possible to take it up again. Then `scene_close`. */
+/* For a call that returned without a result: checks that repeating it works, then closes. */
 void scene_resume(struct scene *scene);
 /* The bystander sleeps undisturbed, can be woken, and its connection is on the expected path. */
 void scene_close(struct scene *scene);

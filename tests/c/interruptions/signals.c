@@ -174,8 +174,7 @@ static void handler_writes(enum call call)
 }
 FOR_EVERY_CALL(handler_writes)
 
-/* Under a long RSRS_SPIN_US the other cases mean to meet a spinning call. This shows that they do.
- */
+/* Checks that a long RSRS_SPIN_US makes the other cases interrupt a call while it spins. */
 TAGGED_CASE(calls_are_caught_spinning, "on-request")
 {
     const enum call calls[] = {RECV, POLL, SELECT, EPOLL_WAIT};

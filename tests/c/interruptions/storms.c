@@ -1,4 +1,4 @@
-/* A victim thread plays ping-pong with an echo thread while signals rain on it. */
+/* A victim thread plays ping-pong with an echo thread while it is sent a stream of signals. */
 #include <poll.h>
 #include <semaphore.h>
 #include <unistd.h>
@@ -79,7 +79,7 @@ static void rain(int signal, const struct sigaction *action)
             CHECK_OK(sem_wait(&handled));
         if (sent >= count)
             continue;
-        /* Lets the victim get back to its traffic, and meets it at a new place each time. */
+        /* Lets the victim resume its traffic, so that each signal arrives at another place. */
         if (random_one_in(&random, 2))
             usleep(random_below(&random, 50));
         if (sent == 0 || action->sa_flags & SA_RESETHAND)
@@ -203,7 +203,7 @@ static void jump_in_handler(int signal)
     siglongjmp(restart_point, 1);
 }
 
-/* It only looks: a jump out of a call that has just taken a byte loses it, on the kernel too. */
+/* Takes no bytes: a jump out of a call that has just taken one loses it, on the kernel too. */
 static void *peek(void *unused)
 {
     if (sigsetjmp(restart_point, 1) == 0)

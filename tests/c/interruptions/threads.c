@@ -107,7 +107,7 @@ static void fork_beside(enum call call)
     await_success(child);
     caller_await_blocked(caller);
     scene_complete(&scene);
-    /* Shared memory was left while two processes held the sockets, and returns with traffic. */
+    /* The fork moved the connections to TCP. Traffic brings them back to shared memory. */
     end_send(&scene.other.client, 1);
     caller_join(&scene.bystander, RETURNED);
     CHECK_EQ(scene.bystander.events, POLLIN);

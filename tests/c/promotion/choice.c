@@ -142,7 +142,7 @@ CASE(links_give_their_descriptors_to_the_program)
     while (open("/dev/null", O_RDONLY) >= 0)
         gained++;
     CHECK_EQ(errno, EMFILE);
-    /* Both ends are here, and the one that hears of the end may have freed one early. */
+    /* Both ends are in this process, and the end that sees the close may already have freed one. */
     CHECK_GE(gained, 2 * PAIRS * DESCRIPTORS_OF_A_LINK - PAIRS);
     for (int i = 0; i < PAIRS; i++)
         expect_reason(&pairs[i], pairs[i].client.fd, "no-resources");

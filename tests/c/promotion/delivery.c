@@ -1,4 +1,4 @@
-/* Accepted bytes arrive, and no byte of the library's does, whatever either process does next. */
+/* Every byte that a send accepted arrives, and no header does, whatever either process does. */
 #include <fcntl.h>
 #include <pthread.h>
 #include <stdatomic.h>

@@ -13,7 +13,7 @@
 
 enum { PING = 16, PIECE = 16 * 1024 };
 
-/* An IPv4 address and a port, as a role gets them. */
+/* Parses a numeric IPv4 or IPv6 address and a port, from a role's arguments. */
 struct address address_from(const char *host, const char *port);
 
 /* Sets IP_TOS to TEST_CLASS. */

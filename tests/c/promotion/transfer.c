@@ -90,7 +90,7 @@ ROLE(steady)
     struct end end = connect_to_echo(arguments);
     unsigned patience = setting_number("TEST_USER_TIMEOUT_MS", 0);
     CHECK_OK(setsockopt(end.fd, IPPROTO_TCP, TCP_USER_TIMEOUT, &patience, sizeof patience));
-    /* Without them, a reader that has nothing on its way never learns of a dead peer. */
+    /* Without keepalives, a reader that has sent nothing never learns of a dead peer. */
     CHECK_OK(setsockopt(end.fd, IPPROTO_TCP, TCP_KEEPIDLE, &(int){1}, sizeof(int)));
     CHECK_OK(setsockopt(end.fd, IPPROTO_TCP, TCP_KEEPINTVL, &(int){1}, sizeof(int)));
     CHECK_OK(setsockopt(end.fd, SOL_SOCKET, SO_KEEPALIVE, &(int){patience != 0}, sizeof(int)));

@@ -62,7 +62,7 @@ TAGGED_CASE(many_mappings_leave_the_window_intact, "rdma")
     set_option(client, SOL_RDMA, RDMA_IOMAPSIZE, 1);
     set_option(client, SOL_RDMA, RDMA_RQSIZE, 16);
     int listener = stream_rsocket();
-    /* So that entries meet the end of the send ring. */
+    /* So that some entries wrap around the end of the send ring. */
     set_option(listener, SOL_SOCKET, SO_SNDBUF, 2048);
     struct pair pair = join(listener, client);
     for (int round = 0; round < 300; round++) {

@@ -68,11 +68,11 @@ static int choose_mode(unsigned end, bool blocking, bool takes_flags)
 
 static void count_send(ssize_t result, uint64_t fast_bytes)
 {
-    struct tally *tally = &world->tally;
-    tally->sends += result > 0;
-    tally->bytes += MAX(result, 0);
-    tally->fast_sends += fast_bytes > 0;
-    tally->fast_bytes += fast_bytes;
+    struct totals *totals = &world->totals;
+    totals->sends += result > 0;
+    totals->bytes += MAX(result, 0);
+    totals->fast_sends += fast_bytes > 0;
+    totals->fast_bytes += fast_bytes;
     world->was_fast |= fast_bytes > 0;
 }
 
@@ -158,7 +158,7 @@ void do_drain(const struct step *step)
             do_recv(&receive);
 }
 
-/* Makes the connection busy without emptying it, so promotion can meet a backlog or stop midway. */
+/* Makes the connection busy without draining it, so promotion can find a backlog or stop early. */
 void do_chatter(const struct step *step)
 {
     for (unsigned turn = 0; turn < step->size; turn++) {
@@ -177,7 +177,7 @@ void do_fionread(const struct step *step)
     model_saw_fionread(&world->model, step->end, count);
 }
 
-/* Waits for all bytes to arrive, after which the model leaves no slack. */
+/* Waits for all bytes to arrive. From then on the model allows exactly one result. */
 void do_settle(const struct step *step)
 {
     const struct flow *flow = &world->model.sides[step->end].in;

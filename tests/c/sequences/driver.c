@@ -122,19 +122,20 @@ static void report_failure(uint64_t seed)
     exit(EXIT_FAILURE);
 }
 
-static void report_success(const struct tally *tally, uint64_t count)
+static void report_success(const struct totals *totals, uint64_t count)
 {
-    printf("%" PRIu64 " sequences, %" PRIu64 " steps, no difference\n", tally->sequences,
-           tally->steps);
+    printf("%" PRIu64 " sequences, %" PRIu64 " steps, no difference\n", totals->sequences,
+           totals->steps);
     printf("fast path: %" PRIu64 " sequences, %" PRIu64 " of %" PRIu64 " sends, %" PRIu64
            " of %" PRIu64 " bytes\n",
-           tally->fast_sequences, tally->fast_sends, tally->sends, tally->fast_bytes, tally->bytes);
+           totals->fast_sequences, totals->fast_sends, totals->sends, totals->fast_bytes,
+           totals->bytes);
     fflush(stdout);
-    CHECK_EQ(tally->sequences, count);
+    CHECK_EQ(totals->sequences, count);
     /* A few sequences are too small a sample. */
     if (path_expected() != PATH_TCP && count >= 100) {
-        CHECK_GE(100 * tally->fast_sequences / count, LEAST_PERCENT_OF_SEQUENCES_FAST);
-        CHECK_GE(100 * tally->fast_sends / tally->sends, LEAST_PERCENT_OF_SENDS_FAST);
+        CHECK_GE(100 * totals->fast_sequences / count, LEAST_PERCENT_OF_SEQUENCES_FAST);
+        CHECK_GE(100 * totals->fast_sends / totals->sends, LEAST_PERCENT_OF_SENDS_FAST);
     }
 }
 
@@ -148,8 +149,8 @@ void run_seeds(uint64_t first, uint64_t count)
         }
         exit(EXIT_SUCCESS);
     }
-    const struct tally *tally = &world->tally;
+    const struct totals *totals = &world->totals;
     if (worker_failed(worker, false))
-        report_failure(first + tally->sequences);
-    report_success(tally, count);
+        report_failure(first + totals->sequences);
+    report_success(totals, count);
 }

@@ -77,7 +77,7 @@ void do_fork(const struct step *step)
     world->in_short_lived_child = was_in_child;
 }
 
-/* The parent lets go, and a child runs the rest of the sequence. */
+/* The parent closes its descriptors, and a child runs the rest of the sequence. */
 void do_move_to_child(const struct step *step)
 {
     (void)step;

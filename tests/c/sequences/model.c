@@ -45,7 +45,7 @@ bool model_epoll_returns(const struct model *model, unsigned end)
     const struct watch *watch = &model->sides[end].watch;
     if (watch->trigger == UNWATCHED || watch->trigger == SPENT)
         return false;
-    /* Older bytes can keep the window shut against those that would make the edge. */
+    /* Unread older bytes can keep the window closed, so the new bytes cause no epoll edge yet. */
     if (watch->reported > INBOUND->received && !model_all_arrives(model, end))
         return false;
     if (INBOUND->finished && !watch->finish_reported)
@@ -124,7 +124,7 @@ void model_saw_receive(struct model *model, unsigned end, size_t size, int flags
         CHECK(!blocking);
         CHECK_EQ(flow->received, flow->arrived);
         CHECK(!flow->finish_arrived);
-        /* Whatever is still under way will make an edge. */
+        /* Bytes that are still in flight will cause an epoll edge when they arrive. */
         model->sides[end].watch.reported = MIN(model->sides[end].watch.reported, flow->received);
     }
 }

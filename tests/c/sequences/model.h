@@ -35,7 +35,7 @@ struct side {
 
 struct model {
     struct side sides[2];
-    bool may_be_reset; /* bytes have met a closed end */
+    bool may_be_reset; /* bytes were sent to a closed end */
 };
 
 uint64_t model_unread(const struct model *model, unsigned end);

@@ -69,7 +69,7 @@ void world_run_steps(size_t count)
         if (world->model.sides[step->end].closed)
             continue;
         perform[step->action](step);
-        world->tally.steps++;
+        world->totals.steps++;
     }
 }
 
@@ -104,7 +104,7 @@ void world_run(const struct sequence *sequence)
         .sequence = sequence,
         .key = world->key + 2,
         .hang_seconds = world->hang_seconds,
-        .tally = world->tally,
+        .totals = world->totals,
     };
     alarm(world->hang_seconds);
     connect_ends();
@@ -113,6 +113,6 @@ void world_run(const struct sequence *sequence)
     world_finish();
     CHECK_OK(close(epolls[0]));
     CHECK_OK(close(epolls[1]));
-    world->tally.sequences++;
-    world->tally.fast_sequences += world->was_fast;
+    world->totals.sequences++;
+    world->totals.fast_sequences += world->was_fast;
 }

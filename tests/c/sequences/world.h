@@ -11,7 +11,7 @@ struct holder {
     bool nonblocking;
 };
 
-struct tally {
+struct totals {
     uint64_t sequences, fast_sequences, steps, sends, fast_sends, bytes, fast_bytes;
 };
 
@@ -27,7 +27,7 @@ struct world {
     const struct sequence *sequence;
     size_t next_step;
     unsigned hang_seconds;
-    struct tally tally;
+    struct totals totals;
 };
 
 extern struct world *world;
