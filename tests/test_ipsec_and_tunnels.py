@@ -19,7 +19,7 @@ REASON = "ipsec-or-tunnel"  # The reason for TCP.
 NOBODY = 65534
 COPIES = "/run/unprivileged"  # In each guest.
 # An end that sees nothing amiss dials at most 12 times, and earlier tests' links may still be
-# closing. A promoted transfer sends more than this between two of its progress lines.
+# closing. A promoted transfer sends more than this within five of its progress lines.
 MOST_SET_UP_PACKETS = 24
 
 # Shell for both guests. $me and $you are their numbers: 1 is the server's, and 2 the client's.
@@ -91,8 +91,7 @@ PROTECTED = {
         IPV6,
         """ip address add 2001:db8::1$me/64 dev eth0 nodad preferred_lft 0
         for device in all eth0; do echo 1 >/proc/sys/net/ipv6/conf/$device/seg6_enabled; done
-        ip route add 2001:db8::$you encap seg6 mode inline segs 2001:db8::1$you \\
-            dev eth0 advmss 1200""",
+        ip route add 2001:db8::$you encap seg6 mode encap segs 2001:db8::1$you dev eth0""",
     ),
 }
 PLAIN = {
@@ -110,7 +109,8 @@ class Unprivileged(End):
 
     @classmethod
     def on(cls, host):
-        preload = host.preload(RSRS_PROMOTE_AFTER=4)
+        # Small writes, since an emulated guest is slow to encrypt.
+        preload = host.preload(RSRS_PROMOTE_AFTER=4, TEST_PIECE=1000)
         copy = f"[ -e {COPIES} ] || install -Dt {COPIES} {host.library} {SUITE.binary}"
         host.run(["sh", "-ec", f"{copy}; chmod a+rx {host.folder}"])
         preload.env["LD_PRELOAD"] = f"{COPIES}/{host.library.name}"
@@ -150,7 +150,7 @@ def nothing_on_rdma(ends):
 
 
 def go_on_for_a_while(client):
-    for _ in range(3):
+    for _ in range(5):
         client.wait_for(TCP)
 
 
@@ -174,8 +174,8 @@ def test_plain_connection_is_promoted(ends, name):
     with configured(ends, script), ends[1].host.sending_rdma(packets=MOST_SET_UP_PACKETS + 1):
         server = Echo(ends[0], address=address)
         client = Steady(ends[1], server)
-        client.wait_for(RDMA)
-        client.wait_for(RDMA)
+        for _ in range(5):
+            client.wait_for(RDMA)
         client.finish()
         server.process.finish()
 

@@ -102,7 +102,7 @@ ROLE(steady)
             fork_briefly();
             puts("forked");
         }
-        push(&end, PIECE);
+        push(&end, setting_number("TEST_PIECE", PIECE));
         struct path_info info = path_info(end.fd);
         if (piece % 8 == 0)
             printf("path %u reason=%s\n", info.path, info.reason);
