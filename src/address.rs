@@ -3,7 +3,7 @@
 use libc::{sockaddr, sockaddr_in, sockaddr_in6, socklen_t};
 use rdma::verbs::NativeAddress;
 use rustix::net::SocketAddrAny;
-use socket::connection::Destination;
+use socket::{Destination, calls};
 use std::net::SocketAddr;
 use sys::buffer::is_plausible;
 use sys::{Errno, Fd, Result};
@@ -91,7 +91,7 @@ pub unsafe fn write(address: SocketAddr, target: *mut sockaddr, len: *mut sockle
 pub unsafe fn write_for(fd: Fd, address: SocketAddr, target: *mut sockaddr, len: *mut socklen_t) -> Result<usize> {
     // SAFETY: the same contract as this function's.
     unsafe {
-        if socket::with(fd, |socket| socket.native_address()).flatten().is_none() {
+        if socket::with(fd, |socket| calls::is_native(socket)) != Some(true) {
             return write(address, target, len);
         }
         copy_out(NativeAddress::from(address).as_bytes(), target.cast(), len)?;

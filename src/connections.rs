@@ -4,9 +4,9 @@ use super::opening::with_room;
 use super::{address, startup, to_int};
 use libc::{c_int, sockaddr, socklen_t};
 use runtime::{critical, thread};
-use socket::mux::descriptors;
-use socket::origin::{self, Api};
-use socket::{connection, lifetime};
+use socket::calls::origin::{self, Api};
+use socket::descriptors;
+use socket::{Destination, calls, lifetime};
 use sys::AF_IB;
 use sys::errno::check;
 use sys::{Errno, Fd, process, real, tcp};
@@ -51,7 +51,7 @@ unsafe fn accept_with(
     flags: c_int,
     call: impl Fn(c_int) -> c_int,
 ) -> c_int {
-    let accept = |listener: &_| connection::accept(listener, Fd(fd), flags, &mut |fd| check(call(fd.0)));
+    let accept = |listener: &_| calls::accept(listener, Fd(fd), flags, &mut |fd| check(call(fd.0)));
     with_room(|| match socket::with(Fd(fd), |listener| accept(listener)) {
         Some(Ok((new, Some(address)))) if !peer.is_null() => {
             // SAFETY: the caller vouches for the pointers.
@@ -67,7 +67,7 @@ unsafe fn accept_with(
             let is_tcp = || tcp::integer_option(Fd(new), libc::SOL_SOCKET, libc::SO_PROTOCOL) == Ok(libc::IPPROTO_TCP);
             if new >= 0 && !lifetime::is_retired() && process::is_preloaded() && is_tcp() {
                 startup::ensure();
-                critical::section(|| connection::adopt_accepted(Fd(new), origin::heritage_of_orphan(Fd(new), flags)));
+                critical::section(|| origin::track_orphan(Fd(new), flags));
             }
             new
         }
@@ -80,17 +80,13 @@ export! {
     }
 
     fn bind | rbind(fd: c_int, address: *const sockaddr, len: socklen_t) -> c_int {
-        let ours = socket::with(Fd(fd), |socket| match socket.native_address() {
-            _ if connection::is_direct(socket, Fd(fd)) => Some(Err(Errno::INVAL)),
-            Some(_) => Some(address::read_native(address, len).and_then(|local| socket.bind_native(Fd(fd), local))),
-            None => None,
-        });
+        let ours = socket::with(Fd(fd), |socket| calls::bind(socket, Fd(fd), || address::read_native(address, len)));
         ours.flatten().map_or_else(|| real::bind(fd, address, len), to_int)
     }
 
     fn listen | rlisten(fd: c_int, backlog: c_int) -> c_int {
         let original = || real::listen(fd, backlog);
-        socket::with(Fd(fd), |socket| connection::listen(socket, Fd(fd), backlog, &mut || check(original())))
+        socket::with(Fd(fd), |socket| calls::listen(socket, Fd(fd), backlog, &mut || check(original())))
             .map_or_else(original, to_int)
     }
 
@@ -106,10 +102,11 @@ export! {
         thread::note_kernel_call();
         let original = || real::connect(fd, peer, len);
         socket::with(Fd(fd), |socket| {
-            if socket.native_address().is_some() {
-                return socket.connect_native(Fd(fd), address::read_native(peer, len)?);
-            }
-            connection::connect(socket, Fd(fd), address::read_destination(peer, len), &mut || check(original()))
+            let destination = match calls::is_native(socket) {
+                true => Destination::Address(address::read_native(peer, len)?),
+                false => address::read_destination(peer, len),
+            };
+            calls::connect(socket, Fd(fd), destination, &mut || check(original()))
         })
         .map_or_else(original, to_int)
     }
@@ -117,19 +114,19 @@ export! {
     fn shutdown | rshutdown(fd: c_int, how: c_int) -> c_int {
         thread::note_kernel_call();
         let original = || real::shutdown(fd, how);
-        socket::with(Fd(fd), |socket| connection::shutdown(socket, Fd(fd), how, &mut || check(original())))
+        socket::with(Fd(fd), |socket| calls::shutdown(socket, Fd(fd), how, &mut || check(original())))
             .map_or_else(original, to_int)
     }
 
     fn getsockname | rgetsockname(fd: c_int, target: *mut sockaddr, len: *mut socklen_t) -> c_int {
-        match socket::with(Fd(fd), |socket| connection::addresses(socket, Fd(fd))).flatten() {
+        match socket::with(Fd(fd), |socket| calls::addresses(socket, Fd(fd))).flatten() {
             Some((local, _)) => to_int(address::write_for(Fd(fd), local, target, len)),
             None => real::getsockname(fd, target, len),
         }
     }
 
     fn getpeername | rgetpeername(fd: c_int, target: *mut sockaddr, len: *mut socklen_t) -> c_int {
-        match socket::with(Fd(fd), |socket| connection::addresses(socket, Fd(fd))).flatten() {
+        match socket::with(Fd(fd), |socket| calls::addresses(socket, Fd(fd))).flatten() {
             Some((_, peer)) => to_int(peer.ok_or(Errno::NOTCONN).and_then(|peer| address::write_for(Fd(fd), peer, target, len))),
             None => real::getpeername(fd, target, len),
         }

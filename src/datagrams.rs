@@ -2,10 +2,8 @@
 
 use super::address;
 use libc::{MSG_TRUNC, c_int, msghdr, sockaddr, socklen_t};
-use socket::Socket;
-use socket::connection::Destination;
-use socket::datagram::Datagram;
-use sys::buffer::{Buffers, Sink, Source};
+use socket::{Destination, Payload, Socket, calls};
+use sys::buffer::{Buffers, Sink};
 use sys::{Errno, Fd, Result};
 
 /// Where a call wants to be told about the sender.
@@ -20,37 +18,29 @@ pub type Recipient = (*const sockaddr, socklen_t);
 pub const CONNECTED_PEER: Recipient = (std::ptr::null(), 0);
 
 /// # Safety
-/// The buffers and the address must be the caller's to read.
+/// The address must be the caller's to read.
 #[cold]
-pub unsafe fn send(
-    (datagram, socket, fd): (&Datagram, &Socket, Fd),
-    buffers: Result<Buffers>,
-    (to, len): Recipient,
-    flags: c_int,
-) -> Result<usize> {
+pub unsafe fn send((socket, fd): (&Socket, Fd), payload: Payload, (to, len): Recipient, flags: c_int) -> Result<usize> {
     // SAFETY: the caller vouches for the address.
     let destination = match unsafe { address::read_destination(to, len) } {
         _ if to.is_null() => None,
         Destination::Address(address) => Some(address),
         Destination::Nowhere | Destination::Other => return Err(Errno::INVAL),
     };
-    // SAFETY: the caller vouches for the buffers.
-    datagram.send(socket, fd, &unsafe { Source::new(buffers?) }?, destination, flags)
+    match payload {
+        Payload::Bytes(source) => calls::send_to(socket, fd, &source, destination, flags),
+        Payload::Invalid(error) | Payload::KernelOnly { error, .. } => Err(error),
+    }
 }
 
 /// # Safety
 /// The buffers, and what `sender` points to, must be the caller's to write.
 #[cold]
-pub unsafe fn receive(
-    (datagram, socket, fd): (&Datagram, &Socket, Fd),
-    buffers: Buffers,
-    sender: Sender,
-    flags: c_int,
-) -> Result<usize> {
+pub unsafe fn receive((socket, fd): (&Socket, Fd), buffers: Buffers, sender: Sender, flags: c_int) -> Result<usize> {
     // SAFETY: the caller vouches for all of these pointers.
     unsafe {
         let mut sink = Sink::new(buffers)?;
-        let arrival = datagram.receive(socket, fd, &mut sink, flags)?;
+        let arrival = calls::receive_from(socket, fd, &mut sink, flags)?;
         let (name, len) = match sender {
             Sender::Unwanted => (std::ptr::null_mut(), std::ptr::null_mut()),
             Sender::Address(name, len) => (name, len),

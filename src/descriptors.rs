@@ -4,8 +4,8 @@ use super::opening::with_room;
 use super::to_int;
 use libc::{c_int, c_uint};
 use runtime::{gate, private, thread};
-use socket::mux::descriptors::{closing, closing_all, duplicated, give_way};
-use socket::mux::poll::concerns_us;
+use socket::descriptors::{closing, closing_all, duplicated, make_room};
+use socket::mux::concerns_us;
 use sys::{Errno, Fd, process, real};
 
 /// Passes on the result of a call that duplicates `fd`.
@@ -19,7 +19,7 @@ pub fn note_duplicate(fd: c_int, new: c_int) -> c_int {
 fn duplicate_onto(fd: c_int, target: c_int, original: impl FnOnce() -> c_int) -> c_int {
     thread::note_kernel_call();
     if private::is_private(target) && private::is_crowded() {
-        give_way();
+        make_room();
     }
     let is_open = || rustix::io::fcntl_getfd(Fd(fd)).is_ok();
     if fd != target && private::is_private(target) && process::owns_memory() {

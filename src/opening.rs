@@ -1,14 +1,14 @@
 //! Calls that make descriptors which we do not follow. They must not fail because of one of ours.
 
 use libc::{DIR, FILE, c_char, c_int, c_uint, mode_t};
-use socket::mux::descriptors::give_way;
+use socket::descriptors::make_room;
 use sys::{errno, real};
 
-/// Repeats a call that has run out of descriptors, if we had some to give up.
+/// Repeats a call that has failed with `EMFILE`, if we had descriptors of our own that we could close.
 #[inline(always)]
 fn repeating<R: Copy>(call: impl Fn() -> R, has_failed: impl Fn(R) -> bool) -> R {
     let (saved, result) = (errno::get(), call());
-    if !(has_failed(result) && errno::get() == libc::EMFILE && give_way()) {
+    if !(has_failed(result) && errno::get() == libc::EMFILE && make_room()) {
         return result;
     }
     errno::set(saved);

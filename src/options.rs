@@ -2,8 +2,8 @@
 
 use super::{address, descriptors, opening, to_int};
 use libc::{c_int, c_void, socklen_t};
-use socket::options::{self, RDMA_ROUTE, SOL_RDMA};
-use socket::{SOCKETS, io};
+use socket::SOCKETS;
+use socket::calls::{self, RDMA_ROUTE, SOL_RDMA};
 use sys::buffer::is_plausible;
 use sys::errno::check;
 use sys::{Errno, Fd, Result, real};
@@ -30,11 +30,12 @@ export! {
     fn setsockopt | rsetsockopt(fd: c_int, level: c_int, name: c_int, value: *const c_void, len: socklen_t) -> c_int {
         let original = || real::setsockopt(fd, level, name, value, len);
         socket::with(Fd(fd), |socket| {
-            if (level, name) == (SOL_RDMA, RDMA_ROUTE) {
-                return socket.set_route(Fd(fd), address::bytes(value, len)?);
+            let integer = read_integer(value.cast(), len as usize);
+            match (level, name) {
+                (SOL_RDMA, RDMA_ROUTE) => calls::set_rdma_route(socket, Fd(fd), address::bytes(value, len)?),
+                (SOL_RDMA, _) => calls::set_rdma_size(socket, Fd(fd), name, integer),
+                _ => calls::set_option(socket, Fd(fd), level, name, integer, &mut || check(original())),
             }
-            options::set(socket, Fd(fd), level, name, read_integer(value.cast(), len as usize), &mut || check(original()))
-                .inspect(|_| socket.pass_options_to_listener())
         })
         .map_or_else(original, to_int)
     }
@@ -43,7 +44,7 @@ export! {
         let original = || real::getsockopt(fd, level, name, value, len);
         socket::with(Fd(fd), |socket| {
             if (level, name) == (SOL_RDMA, RDMA_ROUTE) {
-                let route = socket.route(Fd(fd))?;
+                let route = calls::rdma_route(socket, Fd(fd))?;
                 let bytes = route.as_ref().map_or(&[][..], IntoBytes::as_bytes);
                 if address::copy_out(bytes, value.cast(), len)? < bytes.len() {
                     return Err(Errno::INVAL);
@@ -52,11 +53,9 @@ export! {
                 return Ok(0);
             }
             let ours = if level == SOL_RDMA {
-                Some(socket.rdma_size(Fd(fd), name)?)
+                Some(calls::rdma_size(socket, Fd(fd), name)?)
             } else {
-                options::settle(socket, Fd(fd));
-                check(original())?;
-                options::correction(socket, Fd(fd), level, name)
+                calls::get_option(socket, Fd(fd), level, name, &mut || check(original()))?
             };
             if let Some(ours) = ours {
                 len.write_unaligned(address::copy_out(&ours.to_ne_bytes(), value.cast(), len)? as socklen_t);
@@ -66,7 +65,7 @@ export! {
         .map_or_else(original, to_int)
     }
 
-    // Both are variadic with one optional argument, which is passed like a fixed one.
+    // `fcntl` and `ioctl` are variadic, but their one optional argument is passed like a fixed one.
     fn fcntl | fcntl64 | rfcntl(fd: c_int, command: c_int, argument: usize) -> c_int {
         let original = || real::fcntl(fd, command, argument);
         match command {
@@ -74,7 +73,7 @@ export! {
             libc::F_SETFL => {
                 let has = |flag| argument as c_int & flag != 0;
                 let (nonblocking, signals) = (Some(has(libc::O_NONBLOCK)), has(libc::O_ASYNC));
-                socket::with(Fd(fd), |socket| options::set_status(socket, nonblocking, signals, &mut || check(original())))
+                socket::with(Fd(fd), |socket| calls::set_status(socket, Fd(fd), nonblocking, signals, &mut || check(original())))
                     .map_or_else(original, to_int)
             }
             _ => original(),
@@ -89,18 +88,17 @@ export! {
         let amend = |change: &dyn Fn(c_int) -> c_int| value.write_unaligned(change(value.read_unaligned()));
         let (fd, mut checked) = (Fd(fd), || check(original()));
         let ours = match request as u32 {
-            FIONREAD if socket::with(fd, |socket| socket.datagram().is_some()) == Some(true) => {
-                let length = socket::with(fd, |socket| Some(socket.datagram()?.next_length(socket, fd))).flatten();
-                length.map(|length| length.map(|length| value.write_unaligned(length as c_int)).map(|()| 0))
-            }
-            // The kernel goes first: once it has bytes, the ring no longer grows.
-            FIONREAD => socket::with(fd, |socket| checked().inspect(|_| amend(&|count| io::unread(socket, fd, count as usize) as c_int))),
-            SIOCATMARK => socket::with(fd, |socket| checked().inspect(|_| amend(&|at| c_int::from(at != 0 && !io::has_bytes_first(socket, fd))))),
+            FIONREAD => socket::with(fd, |socket| {
+                checked()?;
+                value.write_unaligned(calls::unread(socket, fd, value.read_unaligned() as usize)? as c_int);
+                Ok(0)
+            }),
+            SIOCATMARK => socket::with(fd, |socket| checked().inspect(|_| amend(&|at| c_int::from(at != 0 && !calls::has_bytes_first(socket, fd))))),
             SIOCOUTQ | SIOCOUTQNSD => {
-                socket::with(fd, |socket| checked().inspect(|_| amend(&|count| count.saturating_add(options::unsent(socket, fd) as c_int))))
+                socket::with(fd, |socket| checked().inspect(|_| amend(&|count| count.saturating_add(calls::unsent(socket) as c_int))))
             }
-            FIONBIO => socket::with(fd, |socket| options::set_status(socket, Some(value.read_unaligned() != 0), false, &mut checked)),
-            FIOASYNC => socket::with(fd, |socket| options::set_status(socket, None, value.read_unaligned() != 0, &mut checked)),
+            FIONBIO => socket::with(fd, |socket| calls::set_status(socket, fd, Some(value.read_unaligned() != 0), false, &mut checked)),
+            FIOASYNC => socket::with(fd, |socket| calls::set_status(socket, fd, None, value.read_unaligned() != 0, &mut checked)),
             _ => None,
         };
         ours.map_or_else(original, to_int)
@@ -108,6 +106,6 @@ export! {
 
     fn sockatmark(fd: c_int) -> c_int {
         let at_mark = real::sockatmark(fd);
-        if at_mark == 1 && socket::with(Fd(fd), |socket| io::has_bytes_first(socket, Fd(fd))) == Some(true) { 0 } else { at_mark }
+        if at_mark == 1 && socket::with(Fd(fd), |socket| calls::has_bytes_first(socket, Fd(fd))) == Some(true) { 0 } else { at_mark }
     }
 }

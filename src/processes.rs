@@ -4,9 +4,9 @@ use super::startup;
 use libc::{FILE, c_char, c_int, c_void, pid_t, posix_spawn_file_actions_t, posix_spawnattr_t};
 use runtime::critical;
 use shared::reason::Reason;
+use socket::descriptors::handing_over;
 use socket::lifetime;
-use socket::mux::descriptors::handing_over;
-use socket::mux::process::{self, around_exec, before_spawn};
+use socket::process::{self, around_exec, before_spawn};
 use sys::real::{self, ForkHandler, Strings};
 use sys::{Fd, errno};
 
@@ -38,7 +38,7 @@ export! {
         let result = real::daemon(keep_folder, keep_stdio);
         if sys::process::owner() != parent {
             critical::section(|| {
-                lifetime::process::release_parent();
+                process::release_parent();
                 (0..=2).filter(|_| keep_stdio == 0 && result == 0).for_each(|fd| lifetime::forget(Fd(fd)));
             });
         }

@@ -6,7 +6,7 @@ use libc::{
     MSG_DONTWAIT, MSG_TRUNC, c_int, c_uint, c_void, iovec, mmsghdr, msghdr, off_t, sockaddr, socklen_t, timespec,
 };
 use runtime::critical;
-use socket::{SOCKETS, io};
+use socket::{SOCKETS, calls};
 use sys::buffer::{Buffers, Sink, is_plausible};
 use sys::clock::Deadline;
 use sys::errno::{self, check};
@@ -39,7 +39,7 @@ unsafe fn receive(fd: c_int, buffers: Buffers, flags: c_int, original: impl Fn()
 #[inline(never)]
 unsafe fn receive_quickly(fd: c_int, start: *mut u8, len: usize, flags: c_int) -> Option<usize> {
     // SAFETY: the caller vouches for the buffer.
-    io::quick::receive(Fd(fd), unsafe { Sink::new(Buffers::One(start, len)) }.ok()?, flags)
+    calls::quick::receive(Fd(fd), unsafe { Sink::new(Buffers::One(start, len)) }.ok()?, flags)
 }
 
 /// # Safety
@@ -55,10 +55,10 @@ unsafe fn receive_generally(
     let mut has_sender = false;
     let ours = socket::with(Fd(fd), |socket| {
         critical::interruption_point();
-        if let Some(datagram) = socket.datagram() {
+        if socket.is_datagram() {
             has_sender = true;
             // SAFETY: the same contract as this function's.
-            return unsafe { datagrams::receive((datagram, socket, Fd(fd)), buffers, sender, flags) };
+            return unsafe { datagrams::receive((socket, Fd(fd)), buffers, sender, flags) };
         }
         let sink = match buffers {
             Buffers::One(_, len) if flags & MSG_TRUNC != 0 => Ok(Sink::discarding(len)),
@@ -66,7 +66,7 @@ unsafe fn receive_generally(
             _ => unsafe { Sink::new(buffers) },
         };
         let sink = sink.map(|sink| if flags & MSG_TRUNC != 0 { Sink::discarding(sink.remaining()) } else { sink });
-        io::receive(socket, Fd(fd), sink, flags, &mut || {
+        calls::receive(socket, Fd(fd), sink, flags, &mut || {
             has_sender = true;
             check(original())
         })

@@ -3,9 +3,8 @@
 use super::{connections, to_int, to_size};
 use libc::{c_int, c_void, off_t};
 use rdma::verbs::Loan;
-use socket::Socket;
-use socket::origin::Api;
-use socket::report::{Path, Report};
+use socket::calls::origin::Api;
+use socket::{Path, Report, Socket, calls};
 use sys::buffer::{Buffers, Source, is_plausible};
 use sys::{Errno, Fd, Result};
 use zerocopy::{Immutable, IntoBytes};
@@ -51,22 +50,22 @@ export! {
             let length = u32::try_from(len).ok().filter(|&length| length != 0);
             let is_valid = access & !libc::PROT_WRITE == 0 && offset >= 0;
             let loan = Loan::new(buffer, length.filter(|_| is_valid).ok_or(Errno::INVAL)?);
-            socket.map(Fd(fd), loan, (access != libc::PROT_NONE).then_some(offset as u64)).map(|()| offset as usize)
+            calls::map(socket, Fd(fd), loan, (access != libc::PROT_NONE).then_some(offset as u64)).map(|()| offset as usize)
         })) as off_t
     }
 
     fn riounmap(fd: c_int, buffer: *mut c_void, len: usize) -> c_int {
-        to_int(with_socket(fd, |socket| socket.unmap(Fd(fd), buffer.addr() as u64, len).map(|()| 0)))
+        to_int(with_socket(fd, |socket| calls::unmap(socket, Fd(fd), buffer.addr() as u64, len).map(|()| 0)))
     }
 
     fn riowrite(fd: c_int, buffer: *const c_void, len: usize, offset: off_t, flags: c_int) -> usize {
         to_size(with_socket(fd, |socket| {
-            socket.place(Fd(fd), &mut Source::new(Buffers::cut(buffer, len))?, offset as u64, flags)
+            calls::place(socket, Fd(fd), Source::new(Buffers::cut(buffer, len))?, offset as u64, flags)
         })) as usize
     }
 
     fn rsrs_socket_info(fd: c_int, target: *mut u8, size: usize) -> c_int {
-        to_int(match socket::with(Fd(fd), |socket| SocketInfo::from(Report::of(socket, Fd(fd)))) {
+        to_int(match socket::with(Fd(fd), |socket| SocketInfo::from(calls::report(socket, Fd(fd)))) {
             None => Err(Errno::NOTSOCK),
             Some(_) if !is_plausible(target) => Err(Errno::FAULT),
             Some(info) => {

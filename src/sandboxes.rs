@@ -2,7 +2,7 @@
 
 use libc::{c_int, c_uint, c_void};
 use shared::reason::Reason;
-use socket::mux::process::give_up;
+use socket::process::give_up;
 use std::ffi::CStr;
 use sys::real;
 

@@ -5,8 +5,8 @@ use super::to_size;
 use libc::{c_int, c_uint, c_void, iovec, mmsghdr, msghdr, off_t, sockaddr, socklen_t};
 use runtime::{critical, thread};
 use shared::reason::Reason;
-use socket::mux::descriptors;
-use socket::{SOCKETS, io, partial};
+use socket::descriptors;
+use socket::{Payload, SOCKETS, calls};
 use std::cell::Cell;
 use sys::buffer::{Buffers, Source, is_plausible};
 use sys::clock::Ticks;
@@ -14,8 +14,10 @@ use sys::errno::{self, check};
 use sys::{Errno, Fd, Result, real};
 
 const MOST_PARTS: usize = libc::UIO_MAXIOV as usize;
+/// Stands in place of the buffers of a message with control data. It is the error that a direct rsocket gives for one.
+const HAS_CONTROL_DATA: Errno = Errno::NOTSUP;
 
-/// Serves a call on any descriptor. An error in place of the buffers leaves the call to the kernel.
+/// Serves a call on any descriptor. An error in place of the buffers says why we cannot send them ourselves.
 ///
 /// # Safety
 /// The buffers and the address must be the caller's to read.
@@ -27,7 +29,7 @@ unsafe fn transmit(
     flags: c_int,
     original: impl Fn() -> isize,
 ) -> isize {
-    // A tail call, since a return from a frame that is older than the system call is mispredicted.
+    // This compiles to a tail call. After a system call the processor mispredicts the return of each frame that we add.
     if !SOCKETS.contains(fd) {
         return pass_on(original);
     }
@@ -47,10 +49,10 @@ unsafe fn transmit(
 #[inline(never)]
 unsafe fn send_quickly(fd: c_int, start: *mut u8, len: usize, flags: c_int) -> Option<usize> {
     // SAFETY: the caller vouches for the buffer.
-    io::quick::send(Fd(fd), unsafe { Source::new(Buffers::One(start, len)) }.ok()?, flags)
+    calls::quick::send(Fd(fd), unsafe { Source::new(Buffers::One(start, len)) }.ok()?, flags)
 }
 
-/// All that leads to the kernel is inlined here, for the same reason.
+/// All that leads to the kernel is inlined here, so that as few frames as possible return after the system call.
 ///
 /// # Safety
 /// As for `transmit`.
@@ -65,13 +67,17 @@ unsafe fn send_generally(
 ) -> isize {
     let ours = socket::with(Fd(fd), |socket| {
         critical::interruption_point();
-        if let Some(datagram) = socket.datagram() {
-            // SAFETY: the same contract as this function's.
-            return unsafe { datagrams::send((datagram, socket, Fd(fd)), buffers, to, flags) };
-        }
         // SAFETY: the caller vouches for the buffers.
-        let source = buffers.and_then(|buffers| unsafe { Source::new(buffers) });
-        io::send(socket, Fd(fd), source, flags, began, Some(&mut || check(original())))
+        let payload = match buffers.and_then(|buffers| unsafe { Source::new(buffers) }) {
+            Ok(source) => Payload::Bytes(source),
+            Err(HAS_CONTROL_DATA) => Payload::KernelOnly { reason: Reason::ControlData, error: HAS_CONTROL_DATA },
+            Err(error) => Payload::Invalid(error),
+        };
+        if socket.is_datagram() {
+            // SAFETY: the caller vouches for the address.
+            return unsafe { datagrams::send((socket, Fd(fd)), payload, to, flags) };
+        }
+        calls::send(socket, Fd(fd), payload, flags, began, Some(&mut || check(original())))
     });
     ours.map_or_else(|| pass_on(original), to_size)
 }
@@ -106,7 +112,7 @@ pub fn cut_short(fd: c_int, done: c_uint, error: Errno) -> c_int {
     if done == 0 {
         return -1;
     }
-    socket::with(Fd(fd), |socket| partial::defer(socket, error));
+    socket::with(Fd(fd), |socket| calls::defer_error(socket, error));
     done as c_int
 }
 
@@ -144,7 +150,7 @@ unsafe fn send_message(fd: c_int, message: *const msghdr, flags: c_int, began: O
         let original = || real::sendmsg(fd, message, flags);
         let Some(buffers) = buffers_of(message) else { return original() };
         let to = ((*message).msg_name.cast_const().cast(), (*message).msg_namelen);
-        let buffers = if (*message).msg_controllen == 0 { Ok(buffers) } else { Err(Errno::NOTSUP) };
+        let buffers = if (*message).msg_controllen == 0 { Ok(buffers) } else { Err(HAS_CONTROL_DATA) };
         send_generally(fd, buffers, to, flags, began, &original)
     }
 }
@@ -215,9 +221,9 @@ export! {
             false if !is_plausible(offset) => None,
             // Linux reads a socket this way when the target is a pipe.
             true if SOCKETS.contains(from) && !SOCKETS.contains(to) => {
-                socket::with(Fd(from), |socket| io::splice_out(socket, Fd(from), Fd(to), len, true, &mut checked))
+                socket::with(Fd(from), |socket| calls::splice_out(socket, Fd(from), Fd(to), len, true, &mut checked))
             }
-            _ => socket::with(Fd(to), |socket| io::send_file(socket, Fd(to), Fd(from), offset.cast::<Cell<off_t>>().as_ref(), len, &mut checked)),
+            _ => socket::with(Fd(to), |socket| calls::send_file(socket, Fd(to), Fd(from), offset.cast::<Cell<off_t>>().as_ref(), len, &mut checked)),
         };
         ours.map_or_else(|| pass_on(original), to_size)
     }
@@ -228,8 +234,8 @@ export! {
         // Neither a pipe nor a socket has an offset.
         let ours = (from_offset.is_null() && to_offset.is_null()).then(|| {
             let blocks = flags & libc::SPLICE_F_NONBLOCK == 0;
-            socket::with(Fd(from), |socket| io::splice_out(socket, Fd(from), Fd(to), len, blocks, &mut checked))
-                .or_else(|| socket::with(Fd(to), |socket| io::splice_in(socket, Fd(to), Fd(from), len, blocks, &mut checked)))
+            socket::with(Fd(from), |socket| calls::splice_out(socket, Fd(from), Fd(to), len, blocks, &mut checked))
+                .or_else(|| socket::with(Fd(to), |socket| calls::splice_in(socket, Fd(to), Fd(from), len, blocks, &mut checked)))
         });
         ours.flatten().map_or_else(|| pass_on(original), to_size)
     }

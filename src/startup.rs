@@ -4,7 +4,7 @@ use libc::{c_int, c_void};
 use runtime::log::{self, Level};
 use runtime::reserve;
 use runtime::settings::settings;
-use socket::mux::process::{after_fork_in_child, after_fork_in_parent, before_exit, before_fork};
+use socket::process::{after_fork_in_child, after_fork_in_parent, before_exit, before_fork};
 use std::ptr::null_mut;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;

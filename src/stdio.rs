@@ -2,9 +2,9 @@
 
 use libc::{FILE, c_char, c_int, c_void};
 use shared::reason::Reason;
+use socket::descriptors::{closing, handing_over};
 use socket::lifetime;
-use socket::mux::descriptors::{closing, handing_over};
-use socket::mux::poll::may_concern_us;
+use socket::mux::may_concern_us;
 use sys::{Fd, errno, real};
 
 pub fn before_printing(fd: c_int) {

@@ -6,8 +6,8 @@ use libc::{c_int, epoll_event, fd_set, nfds_t, pollfd, sigset_t, timespec, timev
 use runtime::{critical, reserve, thread};
 use socket::SOCKETS;
 use socket::mux::epoll::{self, Interest};
-use socket::mux::select::{self as selecting, Sets, WORD_BITS};
-use socket::mux::{Answer, Terms, poll as polling};
+use socket::mux::select::{self as selecting, FdSets, WORD_BITS};
+use socket::mux::{self, Answer, Terms, poll as polling};
 use std::cell::Cell;
 use std::time::Duration;
 use sys::buffer::is_plausible;
@@ -86,7 +86,7 @@ impl<F: Fn() -> c_int, G: Fn(Duration)> Call<F, G> {
         // SAFETY: the caller vouches for the array.
         let entries = || unsafe { std::slice::from_raw_parts_mut(fds, count as usize) };
         let is_valid = is_plausible(fds) && fds.is_aligned() && count <= MOST_POLLED;
-        if !is_valid || !entries().iter().any(|entry| polling::concerns_us(Fd(entry.fd))) {
+        if !is_valid || !entries().iter().any(|entry| mux::concerns_us(Fd(entry.fd))) {
             return (self.original)();
         }
         // SAFETY: the caller vouches for the mask. The cells let `original` write the same array.
@@ -101,7 +101,7 @@ impl<F: Fn() -> c_int, G: Fn(Duration)> Call<F, G> {
     pub unsafe fn select(&self, count: c_int, sets: [*mut fd_set; 3]) -> c_int {
         if count <= 0
             || !sets.iter().all(|&set| set.is_null() || (is_plausible(set) && set.is_aligned()))
-            || !polling::may_concern_us()
+            || !mux::may_concern_us()
         {
             return (self.original)();
         }
@@ -112,7 +112,7 @@ impl<F: Fn() -> c_int, G: Fn(Duration)> Call<F, G> {
                 true => &[][..],
                 false => std::slice::from_raw_parts(set.cast::<Cell<u64>>(), count.div_ceil(WORD_BITS)),
             };
-            let sets = Sets { count, words: sets.map(words) };
+            let sets = FdSets { count, words: sets.map(words) };
             self.serve(|terms, original| {
                 sets.concern_us().then(|| critical::section(|| selecting::wait(&sets, terms, original)))
             })

@@ -1,8 +1,8 @@
 //! Hides the end of the RDMA connections from the other threads of a process that exits.
 //!
-//! Linux ends those threads first and closes the sockets afterwards. We have to end RDMA connections
-//! while the threads still run. One that saw `EPIPE` or the end of its stream could change the exit
-//! status, so it is stopped instead, a moment before the kernel would have ended it.
+//! Linux ends those threads first, and closes the sockets afterwards. We have to end RDMA connections while the
+//! threads still run. One that saw `EPIPE` or the end of its stream could change the exit status, so it is stopped
+//! instead, a moment before the kernel would have ended it.
 
 use runtime::thread;
 use std::sync::atomic::AtomicUsize;
@@ -17,8 +17,13 @@ pub fn begin() {
     EXITING_THREAD.store(thread::identity(), Release);
 }
 
-/// Never returns if another thread has begun to end the connections. Call it with no lock held, before
-/// a result or a SIGPIPE can reach the program.
+/// A child that another thread has forked during the exit lives on.
+pub fn reset_in_child() {
+    EXITING_THREAD.store(0, Release);
+}
+
+/// Never returns if another thread has begun to end the connections. Call it with no lock held, before a result or a
+/// SIGPIPE can reach the program.
 #[inline(always)]
 pub fn stop_if_exiting() {
     if EXITING_THREAD.load(Acquire) != 0 {
@@ -28,7 +33,7 @@ pub fn stop_if_exiting() {
 
 #[cold]
 fn stop_unless_own_exit() {
-    while EXITING_THREAD.load(Acquire) != thread::identity() {
+    while ![0, thread::identity()].contains(&EXITING_THREAD.load(Acquire)) {
         let _ = runtime::sleep((), |()| kernel::poll(&mut [], None, None));
     }
 }

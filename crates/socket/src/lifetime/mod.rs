@@ -1,11 +1,15 @@
-//! Follows a socket through its descriptors, and through fork, exec and exit.
+//! Follows a socket through its descriptors, and through fork, exec and exit. All of it runs inside critical sections.
 
-mod descriptors;
+mod give_up;
 mod handover;
-pub mod process;
-mod relay;
-mod starvation;
+mod numbers;
+pub(crate) mod process;
+mod standing;
 
-pub use descriptors::{Heritage, closing, duplicated, forget, track};
-pub use handover::{demote, give_up, hand_over, is_retired, may_have_rdma_left};
-pub use starvation::{end_meetings, give_up_links};
+pub(crate) use give_up::{give_up, shed_descriptors};
+pub use handover::demote;
+pub(crate) use handover::hand_over;
+pub use numbers::forget;
+pub(crate) use numbers::{closing, duplicated, track, track_datagram};
+pub use standing::is_retired;
+pub(crate) use standing::may_have_rdma_left;

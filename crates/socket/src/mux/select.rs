@@ -1,7 +1,9 @@
 //! `select`, in terms of `poll`.
 
-use super::{Answer, Terms, poll};
-use crate::Original;
+use super::followed::concerns_us;
+use super::poll;
+use super::terms::{Answer, Terms};
+use crate::calls::Original;
 use libc::{POLLERR, POLLHUP, POLLIN, POLLNVAL, POLLOUT, POLLPRI, POLLRDBAND, POLLWRBAND, pollfd};
 use runtime::critical;
 use smallvec::SmallVec;
@@ -12,12 +14,12 @@ use sys::{Errno, Fd, Result, kernel};
 
 pub const WORD_BITS: usize = u64::BITS as usize;
 
-/// What each of the three sets asks for, and what satisfies it.
+/// For the read, write and exception set: the `poll` events that it asks for, and those that put a descriptor into it.
 const ASKS: [i16; 3] = [POLLIN | POLLRDBAND, POLLOUT | POLLWRBAND, POLLPRI];
 const TAKES: [i16; 3] = [ASKS[0] | POLLHUP | POLLERR, ASKS[1] | POLLERR, ASKS[2]];
 
 /// The read, write and exception sets, which a program may point at the same memory.
-pub struct Sets<'a> {
+pub struct FdSets<'a> {
     pub count: usize,
     /// Empty for a set that was not given.
     pub words: [&'a [Cell<u64>]; 3],
@@ -27,7 +29,7 @@ pub struct Sets<'a> {
 /// `fd_set`, and rely on it to stop at the size of its descriptor table.
 pub fn bits_in_use(count: usize) -> usize {
     static TABLE_SIZE: AtomicUsize = AtomicUsize::new(libc::FD_SETSIZE);
-    // The table doubles when it grows.
+    // The kernel doubles its table when it grows, so only powers of two need to be tried.
     let mut size = TABLE_SIZE.load(Relaxed);
     while size < count && kernel::is_within_table(size) {
         size *= 2;
@@ -36,7 +38,7 @@ pub fn bits_in_use(count: usize) -> usize {
     count.min(size)
 }
 
-impl Sets<'_> {
+impl FdSets<'_> {
     fn word(&self, set: usize, index: usize) -> u64 {
         self.words[set].get(index).map_or(0, Cell::get)
     }
@@ -56,7 +58,7 @@ impl Sets<'_> {
     }
 
     pub fn concern_us(&self) -> bool {
-        self.entries().any(|entry| poll::concerns_us(Fd(entry.fd)))
+        self.entries().any(|entry| concerns_us(Fd(entry.fd)))
     }
 
     fn store(&self, fds: &[pollfd]) -> usize {
@@ -77,7 +79,7 @@ fn satisfies(entry: &pollfd, set: usize) -> bool {
 }
 
 /// Waits like `select`. Runs inside a critical section.
-pub fn wait(sets: &Sets, terms: &mut Terms, original: Original) -> Result<Answer> {
+pub fn wait(sets: &FdSets, terms: &mut Terms, original: Original) -> Result<Answer> {
     critical::guarded(sets.entries().collect::<SmallVec<[pollfd; 32]>>(), |fds| {
         let mut original = Some(original);
         loop {
@@ -91,7 +93,7 @@ pub fn wait(sets: &Sets, terms: &mut Terms, original: Original) -> Result<Answer
             if ready == 0 || fds.iter().any(|entry| (0..3).any(|set| satisfies(entry, set))) {
                 return Ok(Answer::Ours(sets.store(fds)));
             }
-            // poll reports a hang-up unasked, and would again at once. select keeps waiting.
+            // `poll` has reported a hang-up that no set asks for. `select` keeps waiting, so that descriptor is left out.
             fds.iter_mut().filter(|entry| entry.revents != 0).for_each(|entry| entry.fd = -1);
         }
     })

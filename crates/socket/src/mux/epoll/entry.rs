@@ -1,19 +1,25 @@
-//! One registration of a socket of ours.
+//! One registration of a socket of ours in an epoll set.
 
-use crate::Socket;
-use crate::readiness::{INPUT, Kernel, OUTPUT, Outlook, Spinning};
+use super::ready_queue::token;
+use crate::interface::{INPUT, KernelRole, OUTPUT, Readiness, SpinTarget};
+use crate::lifetime::is_retired;
+use crate::socket::{SOCKETS, Socket};
+use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, EPOLLET, EPOLLEXCLUSIVE, EPOLLONESHOT, c_int};
+use runtime::detach;
+use runtime::log::warn;
 use runtime::private::PrivateFd;
 use runtime::settings::given_spin;
 use runtime::table::Handle;
-use std::ops::{Deref, DerefMut};
-use sys::Fd;
+use rustix::io::fcntl_dupfd_cloexec;
 use sys::clock::{MILLISECOND, Ticks};
+use sys::{Errno, Fd, Result, kernel};
 
+/// An entry that has had no traffic for this long is left to the kernel.
 const IDLE_AFTER: u64 = 8 * MILLISECOND;
-/// With many busy connections one turn through them all takes longer than that, but few looks.
-const IDLE_LOOKS: u8 = 32;
+/// It must also have been checked so often. With many busy connections, one round of the program can take longer.
+const IDLE_CHECKS: u8 = 32;
 
-/// Packed, like the kernel's, since every socket in a set has two.
+/// The events and data of an `epoll_event`. It is packed like the kernel's, since every entry has two.
 #[derive(Clone, Copy, Default, PartialEq)]
 #[repr(C, packed(4))]
 pub struct Interest {
@@ -23,68 +29,96 @@ pub struct Interest {
 
 impl Interest {
     #[inline]
-    pub fn has(self, flags: libc::c_int) -> bool {
+    pub(super) fn has(self, flags: c_int) -> bool {
         self.events & flags as u32 != 0
     }
 }
 
+/// Whether the kernel may be told of this interest late. Edges and exclusive wake-ups belong to the moment of the call.
+pub fn can_be_postponed(interest: Option<Interest>) -> bool {
+    interest.is_none_or(|interest| !interest.has(EPOLLET | EPOLLEXCLUSIVE))
+}
+
 /// The state of a one-shot registration. Others are always armed.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Trigger {
+enum Trigger {
     Armed,
     SpentInKernel,
-    /// The kernel does not know, and must not report it again.
+    /// We have reported it. The kernel does not know that, and must not report it again.
     SpentByUs,
 }
 
-pub struct Entry {
-    pub socket: Handle<Socket>,
-    pub fd: Fd,
-    /// What the program has asked for. `None` after a removal that the kernel has yet to hear of.
-    pub wanted: Option<Interest>,
-    pub in_kernel: Option<Interest>,
-    pub trigger: Trigger,
-    /// The kernel's registration needs re-arming even if its flags are right.
-    pub must_modify: bool,
-    /// The kernel socket must not be registered: it is a placeholder, or about to be exchanged.
-    pub is_replaced: bool,
-    /// It was replaced at a fork, so the other process may have registered it again.
-    pub is_doubtful: bool,
-    pub is_suspended: bool,
-    /// What the socket has been told. A postponed change never withdraws it.
-    pub has_asked_for_input: bool,
-    /// The last change was postponed, and left it level-triggered.
-    pub changes_plainly: bool,
-    pub is_dirty: bool,
-    pub is_active: bool,
-    /// The current survey must take a full look.
-    pub is_stale: bool,
-    /// Reached through `Deref`, and made by the first write, so that a cold socket goes without.
-    watch: Option<Box<Watch>>,
+/// How `epoll_ctl` has served a change.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Served {
+    /// By the program's own call.
+    ByKernel,
+    /// By us. The kernel is told just before it is next asked.
+    Postponed,
+    /// By us, because the kernel's registration is not what the program thinks. The kernel is told at once.
+    ByUs,
+    /// Like `ByUs`, for a socket that must stay out of the kernel's set.
+    AsReplaced,
 }
 
-/// What an entry has once the overlay has looked at it.
-pub struct Watch {
-    pub outlook: Outlook,
+/// The keys under which the set's index can hold an entry.
+#[derive(Clone, Copy)]
+pub enum IndexKey {
+    /// The program's data.
+    Data,
+    /// The token of the socket's `wake_fd`.
+    WakeToken,
+}
+
+pub struct Entry {
+    socket: Handle<Socket>,
+    fd: Fd,
+    /// What the program has asked for. `None` after a removal that the kernel has yet to be told of.
+    wanted: Option<Interest>,
+    in_kernel: Option<Interest>,
+    trigger: Trigger,
+    /// The kernel's registration needs an `EPOLL_CTL_MOD` even if its flags are right, to arm it again.
+    must_modify: bool,
+    /// The socket has said `KernelRole::Replaced`, so it must stay out of the kernel's set.
+    is_replaced: bool,
+    /// It was replaced at a fork. The other process may have put it back into the kernel's set since.
+    may_be_in_kernel: bool,
+    /// It is out of the kernel's set while another file is put at its number, or while it lingers after its close.
+    is_suspended: bool,
+    /// What the socket has been told. A postponed change never withdraws it, which saves taking the socket's lock.
+    has_asked_for_input: bool,
+    /// The last change was postponed, and has left the entry level-triggered.
+    changes_plainly: bool,
+    is_dirty: bool,
+    is_active: bool,
+    /// The current scan must ask the socket.
+    is_stale: bool,
+    /// Made by the first write, so that a socket which never leaves TCP takes no memory for it.
+    overlay: Option<Box<Overlay>>,
+}
+
+/// What an entry has once the overlay has checked it.
+struct Overlay {
+    readiness: Readiness,
     last_busy: Ticks,
-    pub has_had_traffic: bool,
-    empty_looks: u8,
+    has_had_traffic: bool,
+    empty_checks: u8,
     /// The number of the last batch of events that included the entry.
-    pub batch: u32,
+    batch: u32,
     /// For edge triggering: the socket's counters at the last report.
     reported_edges: Option<[u64; 2]>,
-    /// The keys under which the entry is in the index: the program's data, and our token.
-    pub keys: [Option<u64>; 2],
-    /// The file that a relay has taken the place of, while it stays registered for another process.
-    pub original: Option<PrivateFd>,
+    /// By `IndexKey`.
+    keys: [Option<u64>; 2],
+    /// The real socket, after a relay has taken its number while it stays registered for another process.
+    original: Option<PrivateFd>,
 }
 
-impl Watch {
+impl Overlay {
     const NEW: Self = Self {
-        outlook: Outlook::KERNEL_ONLY,
+        readiness: Readiness::KERNEL_ONLY,
         last_busy: Ticks::ZERO,
         has_had_traffic: false,
-        empty_looks: 0,
+        empty_checks: 0,
         batch: 0,
         reported_edges: None,
         keys: [None; 2],
@@ -97,22 +131,7 @@ impl Watch {
     }
 }
 
-impl Deref for Entry {
-    type Target = Watch;
-
-    #[inline(always)]
-    fn deref(&self) -> &Watch {
-        self.watch.as_deref().unwrap_or(&Watch::NEW)
-    }
-}
-
-impl DerefMut for Entry {
-    #[inline(always)]
-    fn deref_mut(&mut self) -> &mut Watch {
-        self.watch.get_or_insert_with(Watch::boxed)
-    }
-}
-
+/// What the program has asked for.
 impl Entry {
     pub fn new(socket: Handle<Socket>, fd: Fd) -> Self {
         Self {
@@ -123,82 +142,381 @@ impl Entry {
             trigger: Trigger::Armed,
             must_modify: false,
             is_replaced: false,
-            is_doubtful: false,
+            may_be_in_kernel: false,
             is_suspended: false,
             has_asked_for_input: false,
             changes_plainly: false,
             is_dirty: false,
             is_active: false,
             is_stale: false,
-            watch: None,
+            overlay: None,
         }
     }
 
-    /// Like the kernel's, a change re-arms the trigger and forgets the edges.
-    pub fn want(&mut self, wanted: Option<Interest>) {
-        (self.wanted, self.trigger) = (wanted, Trigger::Armed);
-        self.watch.iter_mut().for_each(|watch| watch.reported_edges = None);
+    #[inline(always)]
+    fn overlay(&self) -> &Overlay {
+        self.overlay.as_deref().unwrap_or(&Overlay::NEW)
     }
 
+    #[inline(always)]
+    fn overlay_mut(&mut self) -> &mut Overlay {
+        self.overlay.get_or_insert_with(Overlay::boxed)
+    }
+
+    #[inline(always)]
+    pub fn socket(&self) -> &Handle<Socket> {
+        &self.socket
+    }
+
+    #[inline(always)]
+    pub fn fd(&self) -> Fd {
+        self.fd
+    }
+
+    #[inline(always)]
+    pub fn wanted(&self) -> Option<Interest> {
+        self.wanted
+    }
+
+    #[inline(always)]
     pub fn interest(&self) -> u32 {
         self.wanted.map_or(0, |wanted| wanted.events)
-    }
-
-    /// Whether nothing has arrived for so long that the kernel should watch the socket alone.
-    #[inline]
-    pub fn is_idle(&mut self, now: Ticks) -> bool {
-        let watch = &mut **self;
-        if std::mem::take(&mut watch.has_had_traffic) {
-            (watch.last_busy, watch.empty_looks) = (now, 0);
-        }
-        watch.empty_looks = watch.empty_looks.saturating_add(1);
-        // A spin that the user has set must find the lane still open at its end. Ticks may run fast.
-        let spin = || given_spin().map_or(0, |spin| 3 * spin.as_nanos() as u64);
-        let silence = now.since(watch.last_busy);
-        silence >= IDLE_AFTER && watch.empty_looks >= IDLE_LOOKS && silence >= IDLE_AFTER + spin()
-    }
-
-    /// Whether the last outlook still stands, as far as can be told without the socket's lock.
-    /// Whatever else could change it activates the entry, or reaches the kernel.
-    #[inline(always)]
-    pub fn is_unchanged(&self) -> bool {
-        self.outlook.kernel == Kernel::Quiet
-            && matches!(self.outlook.spinning, Spinning::OnLane { expectation, .. } if !self.socket.has_changed(expectation))
-    }
-
-    /// Makes the next survey take a full look.
-    #[inline(always)]
-    pub fn note_stirred(&mut self) {
-        let watch = &mut **self;
-        (watch.has_had_traffic, watch.outlook.spinning) = (true, Spinning::Useless);
-    }
-
-    /// Records that the batch now has the entry's events.
-    #[inline]
-    pub fn note_reported(&mut self, batch: u32) {
-        let watch = &mut **self;
-        (watch.batch, watch.has_had_traffic, watch.reported_edges) = (batch, true, Some(watch.outlook.edges));
-    }
-
-    /// Whether the last outlook has something to report.
-    #[inline]
-    pub fn fires(&self) -> bool {
-        let events = self.outlook.events;
-        let Some(wanted) = self.wanted.filter(|_| events != 0 && self.trigger == Trigger::Armed) else { return false };
-        let moved = |edge: usize| self.reported_edges.is_none_or(|reported| reported[edge] != self.outlook.edges[edge]);
-        // Beside a lane, output edges are the kernel's business.
-        !wanted.has(libc::EPOLLET)
-            || (events & !OUTPUT != 0 && moved(0))
-            || (events & OUTPUT != 0 && self.is_replaced && moved(1))
-    }
-
-    /// Whether the entry must stay active even though its next event would reach the kernel.
-    pub fn holds_events(&self) -> bool {
-        self.fires() || (self.outlook.events & INPUT != 0 && !self.is_replaced)
     }
 
     /// Whether the kernel would judge a change as the program expects.
     pub fn is_in_step(&self) -> bool {
         self.wanted == self.in_kernel && !self.is_dirty && !self.is_replaced
     }
+
+    pub fn allows_postponing(&self) -> bool {
+        can_be_postponed(self.in_kernel)
+    }
+
+    /// Records an `epoll_ctl`. Returns whether the entry wants input, if the socket must be told of that.
+    pub fn change(&mut self, wanted: Option<Interest>, served: Served) -> Option<bool> {
+        let is_postponed = served == Served::Postponed;
+        self.changes_plainly = is_postponed && !wanted.is_some_and(|wanted| wanted.has(EPOLLONESHOT));
+        if served == Served::ByKernel {
+            (self.in_kernel, self.must_modify) = (wanted, false);
+        } else {
+            self.must_modify |= self.trigger == Trigger::SpentInKernel || !can_be_postponed(wanted);
+        }
+        self.is_replaced |= served == Served::AsReplaced;
+        // Like the kernel's, a change arms the trigger again and forgets the edges.
+        (self.wanted, self.trigger) = (wanted, Trigger::Armed);
+        self.overlay.iter_mut().for_each(|overlay| overlay.reported_edges = None);
+        let wants_input = self.interest() & INPUT != 0 || (is_postponed && self.has_asked_for_input);
+        (std::mem::replace(&mut self.has_asked_for_input, wants_input) != wants_input).then_some(wants_input)
+    }
+
+    /// Event loops change a busy socket's interest several times for each message. This serves such a change without
+    /// the socket's lock, if the last one was postponed too. It returns whether it has, and the entry is dirty then.
+    #[inline(always)]
+    pub fn change_again(&mut self, operation: c_int, fd: Fd, event: Option<Interest>) -> bool {
+        // `Quiet` shows that the socket was on a fast path at the last check, and the next check comes before any report.
+        let is_fast = self.is_active && self.overlay().readiness.kernel == KernelRole::Quiet;
+        if self.fd != fd || !is_fast || !self.changes_plainly || !SOCKETS.holds(fd.0, &self.socket) {
+            return false;
+        }
+        self.wanted = match (operation, self.wanted, event) {
+            (EPOLL_CTL_DEL, Some(_), _) => None,
+            (EPOLL_CTL_ADD, None, Some(new)) | (EPOLL_CTL_MOD, Some(_), Some(new))
+                if !new.has(EPOLLET | EPOLLEXCLUSIVE | EPOLLONESHOT)
+                    && (new.events & INPUT == 0 || self.has_asked_for_input)
+                    // New data would need a new place in the index.
+                    && self.key(IndexKey::Data) == Some(new.data) =>
+            {
+                Some(new)
+            }
+            _ => return false,
+        };
+        self.note_notified();
+        true
+    }
+}
+
+/// What the overlay has found, and what it has reported.
+impl Entry {
+    #[inline(always)]
+    pub fn readiness(&self) -> &Readiness {
+        &self.overlay().readiness
+    }
+
+    /// Asks the socket with `check`, and stores the answer.
+    #[inline(always)]
+    pub fn observe(&mut self, check: impl FnOnce(&Socket, Fd, u32) -> Readiness) {
+        let readiness = check(&self.socket, self.fd, self.interest());
+        let overlay = self.overlay_mut();
+        overlay.has_had_traffic |=
+            readiness.edges[0] != overlay.readiness.edges[0] || readiness.edges[1] != overlay.readiness.edges[1];
+        overlay.readiness = readiness;
+    }
+
+    #[inline(always)]
+    pub fn is_replaced(&self) -> bool {
+        self.is_replaced
+    }
+
+    /// Follows the last answer's `KernelRole`. Returns whether the kernel's set may need a change for that.
+    pub fn follow_kernel_role(&mut self) -> bool {
+        let is_replaced = self.readiness().kernel == KernelRole::Replaced;
+        std::mem::replace(&mut self.is_replaced, is_replaced) != is_replaced || self.may_be_in_kernel
+    }
+
+    #[inline(always)]
+    pub fn key(&self, which: IndexKey) -> Option<u64> {
+        self.overlay().keys[which as usize]
+    }
+
+    /// Returns the old key.
+    pub fn set_key(&mut self, which: IndexKey, key: u64) -> Option<u64> {
+        self.overlay_mut().keys[which as usize].replace(key)
+    }
+
+    #[inline(always)]
+    pub fn is_active(&self) -> bool {
+        self.is_active
+    }
+
+    /// Returns the old value.
+    #[inline(always)]
+    pub fn set_active(&mut self, is_active: bool) -> bool {
+        std::mem::replace(&mut self.is_active, is_active)
+    }
+
+    /// Whether nothing has arrived for so long that the kernel alone should watch the socket.
+    #[inline]
+    pub fn is_idle(&mut self, now: Ticks) -> bool {
+        let overlay = self.overlay_mut();
+        if std::mem::take(&mut overlay.has_had_traffic) {
+            (overlay.last_busy, overlay.empty_checks) = (now, 0);
+        }
+        overlay.empty_checks = overlay.empty_checks.saturating_add(1);
+        // The entry must outlast a spin that the user has set. A nanosecond can have up to three ticks.
+        let spin = || given_spin().map_or(0, |spin| 3 * spin.as_nanos() as u64);
+        let silence = now.since(overlay.last_busy);
+        silence >= IDLE_AFTER && overlay.empty_checks >= IDLE_CHECKS && silence >= IDLE_AFTER + spin()
+    }
+
+    /// Finds out without the socket's lock whether the last answer may be outdated. Any change that shared memory does
+    /// not show either notifies the entry or reaches the kernel.
+    #[inline(always)]
+    pub fn check_stale(&mut self) -> bool {
+        let readiness = self.readiness();
+        self.is_stale = readiness.kernel != KernelRole::Quiet
+            || !matches!(readiness.spin_target, SpinTarget::Memory { snapshot, .. } if !self.socket.has_input_changed(snapshot));
+        self.is_stale
+    }
+
+    #[inline(always)]
+    pub fn is_stale(&self) -> bool {
+        self.is_stale
+    }
+
+    /// Makes the next scan ask the socket.
+    #[inline(always)]
+    pub fn note_notified(&mut self) {
+        let overlay = self.overlay_mut();
+        (overlay.has_had_traffic, overlay.readiness.spin_target) = (true, SpinTarget::Nothing);
+    }
+
+    /// Whether the last answer has something to report.
+    #[inline]
+    pub fn fires(&self) -> bool {
+        let Overlay { readiness, reported_edges, .. } = self.overlay();
+        let Some(wanted) = self.wanted.filter(|_| readiness.events != 0 && self.trigger == Trigger::Armed) else {
+            return false;
+        };
+        let has_moved = |edge: usize| reported_edges.is_none_or(|reported| reported[edge] != readiness.edges[edge]);
+        // While the socket is in the kernel's set, the kernel reports its output edges.
+        !wanted.has(EPOLLET)
+            || (readiness.events & !OUTPUT != 0 && has_moved(0))
+            || (readiness.events & OUTPUT != 0 && self.is_replaced && has_moved(1))
+    }
+
+    /// Whether the entry must stay active although its next event would reach the kernel. That is so while it has
+    /// unread input, which a later event from the kernel must include.
+    pub fn holds_events(&self) -> bool {
+        self.fires() || (self.readiness().events & INPUT != 0 && !self.is_replaced)
+    }
+
+    #[inline(always)]
+    pub fn is_in_batch(&self, batch: u32) -> bool {
+        self.overlay().batch == batch
+    }
+
+    /// Whether an event of this batch from the kernel can be this entry's.
+    #[inline]
+    pub fn can_have_kernel_event(&self, batch: u32) -> bool {
+        !self.is_in_batch(batch) && !self.is_replaced && self.trigger != Trigger::SpentInKernel
+    }
+
+    #[inline]
+    fn note_reported(&mut self, batch: u32) {
+        let overlay = self.overlay_mut();
+        (overlay.batch, overlay.has_had_traffic, overlay.reported_edges) = (batch, true, Some(overlay.readiness.edges));
+    }
+
+    /// Records that the kernel has reported the entry. Returns false if the event must be dropped, because another
+    /// thread has reported this one-shot entry while the event was on its way.
+    pub fn note_reported_by_kernel(&mut self, batch: u32) -> bool {
+        if self.wanted.is_some_and(|wanted| wanted.has(EPOLLONESHOT)) {
+            if self.trigger == Trigger::SpentByUs {
+                return false;
+            }
+            self.trigger = Trigger::SpentInKernel;
+        }
+        self.note_reported(batch);
+        true
+    }
+
+    /// Records that the overlay has reported the entry. Returns whether that has spent a one-shot entry, which must then
+    /// leave the kernel's set.
+    #[inline]
+    pub fn note_reported_by_us(&mut self, batch: u32) -> bool {
+        self.note_reported(batch);
+        let is_one_shot = self.wanted.is_some_and(|wanted| wanted.has(EPOLLONESHOT));
+        if is_one_shot {
+            self.trigger = Trigger::SpentByUs;
+        }
+        is_one_shot
+    }
+}
+
+/// Keeping the kernel's registration in step. `is_passive` says that this process has not used the set since a fork.
+impl Entry {
+    /// Returns the old value.
+    #[inline(always)]
+    pub fn set_dirty(&mut self) -> bool {
+        std::mem::replace(&mut self.is_dirty, true)
+    }
+
+    /// Tells the kernel of the changes that it has not had. Returns whether the entry is still needed.
+    pub fn sync(&mut self, set: Fd, is_passive: bool) -> bool {
+        self.is_dirty = false;
+        if is_passive && self.in_kernel.is_none() && self.must_stay_out() {
+            return true;
+        }
+        if self.may_be_in_kernel || self.has_original() {
+            self.remove_leftovers(set, is_passive);
+        }
+        let desired = match self.trigger {
+            _ if self.is_replaced || self.is_suspended => None,
+            Trigger::Armed => self.wanted,
+            Trigger::SpentInKernel => self.wanted.and(self.in_kernel),
+            Trigger::SpentByUs => None,
+        };
+        match (self.in_kernel, desired) {
+            (None, Some(_)) => self.tell_kernel(set, EPOLL_CTL_ADD, desired, is_passive),
+            (Some(_), None) => self.tell_kernel(set, EPOLL_CTL_DEL, desired, is_passive),
+            (Some(old), Some(new)) if old != new || self.must_modify => {
+                self.tell_kernel(set, EPOLL_CTL_MOD, desired, is_passive)
+            }
+            _ => {}
+        }
+        self.must_modify = false;
+        self.wanted.is_some()
+    }
+
+    fn tell_kernel(&mut self, set: Fd, operation: c_int, desired: Option<Interest>, is_passive: bool) {
+        let (fd, Interest { events, data }) = (self.fd, desired.unwrap_or_default());
+        let control = |operation| kernel::epoll_control(set, operation, fd, events, data);
+        let result = if self.socket.has_descriptor(fd) {
+            control(operation)
+        } else if (operation == EPOLL_CTL_ADD || self.is_replaced) && !self.is_suspended {
+            // The registration has outlived its number, because a duplicate is open. It must still follow the socket to
+            // RDMA and back, or its events would be wrong or missing.
+            with_file_at(self.socket.any_descriptor(), fd, || _ = control(operation))
+        } else {
+            return;
+        };
+        self.in_kernel = desired;
+        match result {
+            // The other process notes its edit before it makes it. So either we see the note here, or its removal comes
+            // after our addition.
+            Ok(())
+                if is_passive
+                    && operation == EPOLL_CTL_ADD
+                    && self.must_stay_out()
+                    && self.socket.has_descriptor(fd) =>
+            {
+                let _ = control(EPOLL_CTL_DEL);
+                self.in_kernel = None;
+            }
+            Err(error) if !is_passive => warn!("epoll set {}: cannot update descriptor {}: {error}", set.0, fd.0),
+            _ => {}
+        }
+    }
+
+    /// Makes the kernel wake the set's sleepers, by way of this entry's registration: a socket is nearly always
+    /// writable. Returns whether that has worked. The next `sync` puts the registration right again.
+    pub fn wake_through_kernel(&mut self, set: Fd) -> bool {
+        let events = (libc::EPOLLIN | libc::EPOLLOUT | EPOLLET) as u32;
+        let has_worked = self.socket.has_descriptor(self.fd)
+            && kernel::epoll_control(set, EPOLL_CTL_MOD, self.fd, events, token(-1)).is_ok();
+        self.must_modify |= has_worked;
+        has_worked
+    }
+
+    pub fn set_suspended(&mut self, is_suspended: bool, is_passive: bool) {
+        // A relay is about to take the number, but the other process may be waiting in the set for the real socket. So
+        // its registration stays, and we keep a copy of it for removing that later.
+        let is_needed_elsewhere = || self.in_kernel.is_some() && self.socket.has_other_holders();
+        if is_suspended && is_passive && is_needed_elsewhere() && self.socket.has_descriptor(self.fd) {
+            self.overlay_mut().original = fcntl_dupfd_cloexec(self.fd, 0).and_then(PrivateFd::new).ok();
+            self.in_kernel = self.in_kernel.filter(|_| !self.has_original());
+        }
+        self.is_suspended = is_suspended;
+    }
+
+    pub fn has_original(&self) -> bool {
+        self.overlay().original.is_some()
+    }
+
+    /// Called after the last `sync` before a fork.
+    pub fn note_fork(&mut self) {
+        self.may_be_in_kernel |= self.is_replaced && self.socket.can_return_to_kernel();
+    }
+
+    /// Whether a passive process may have put off a change of this entry.
+    pub fn may_be_out_of_step(&self) -> bool {
+        self.in_kernel.is_none() || self.may_be_in_kernel
+    }
+
+    /// Whether a passive process must not add the socket. That could bring back a registration which the other process
+    /// has removed, and whose data it has freed. And a relay's registration is one that the other could never remove.
+    fn must_stay_out(&self) -> bool {
+        let is_relayed = self.is_suspended || self.socket.is_relayed();
+        self.socket.has_foreign_epoll_edit() || (is_relayed && self.socket.has_other_holders())
+    }
+
+    /// Removes what the kernel's set may hold for this entry besides `in_kernel`.
+    fn remove_leftovers(&mut self, set: Fd, is_passive: bool) {
+        let fd = self.fd;
+        let remove = || _ = kernel::epoll_control(set, EPOLL_CTL_DEL, fd, 0, 0);
+        if let Some(original) = self.overlay().original.as_ref().map(PrivateFd::raw).filter(|_| !is_retired()) {
+            match with_file_at(Fd(original), fd, remove) {
+                Ok(()) => self.overlay_mut().original = None,
+                Err(error) => {
+                    warn!("epoll set {}: cannot start a process to update descriptor {}: {error}", set.0, fd.0)
+                }
+            }
+        }
+        // While both processes hold the socket, it stays replaced for the other for as long as it does for us.
+        let is_due = || !is_passive && (!self.is_replaced || self.wanted.is_none());
+        if self.may_be_in_kernel && (is_due() || !self.socket.has_other_holders()) && self.socket.has_descriptor(fd) {
+            remove();
+            (self.may_be_in_kernel, self.in_kernel) = (false, None);
+        }
+    }
+}
+
+/// Runs `body` with `file` at the number `fd`, since `epoll_ctl` names a registration by both. Other threads may be
+/// using that number for another file, so this happens in a short-lived copy of the process.
+fn with_file_at(file: Fd, fd: Fd, body: impl Fn()) -> Result<()> {
+    // A seccomp filter may forbid the copy.
+    if is_retired() {
+        return Err(Errno::PERM);
+    }
+    detach::run_apart(|| kernel::duplicate_onto(file, fd, true).map_or((), |()| body()))
 }

@@ -1,11 +1,12 @@
 //! The library's calls on simulated connections, made as the hooks make them.
 
+use crate::interface::{Path, Payload, Report};
+use crate::kinds::Inherited;
 use crate::mux::epoll::{self, Interest};
-use crate::mux::{Terms, descriptors, poll};
-use crate::report::{Path, Report};
-use crate::{Socket, io};
+use crate::mux::{Terms, poll};
+use crate::{calls, descriptors, lifetime};
 use libc::{c_int, epoll_event, pollfd};
-use rdma::{Options, Stream};
+use rdma::{Options, Stream, sim};
 use runtime::critical;
 use rustix::event::epoll::{CreateFlags, create};
 use rustix::fd::{AsRawFd, OwnedFd};
@@ -38,23 +39,28 @@ pub fn connect() -> (Open, Stream) {
     let near = Open(rustix::net::socket(AddressFamily::INET, SocketType::STREAM, None).unwrap());
     let options =
         Options { send_buffer: Some(SEND_BUFFER as u32), receive_buffer: Some(WINDOW as u32), ..Options::default() };
-    let far = Socket::connect_simulated(near.fd(), &options);
+    let (stream, far) = sim::pair(&options);
+    critical::section(|| {
+        let socket = lifetime::track(near.fd(), 0, Inherited { rdma: Some(options), pinned: None }).unwrap();
+        let peer = stream.peer_address();
+        assert!(socket.call(near.fd(), |kind, cx| kind.become_direct(cx, stream, peer)));
+    });
     (near, far)
 }
 
 pub fn receive(fd: Fd, bytes: &mut [u8], flags: c_int) -> Result<usize> {
     let sink = Ok(Sink::from_slice(bytes));
-    crate::with(fd, |socket| io::receive(socket, fd, sink, flags, &mut || Err(Errno::NOTCONN))).unwrap()
+    crate::with(fd, |socket| calls::receive(socket, fd, sink, flags, &mut || Err(Errno::NOTCONN))).unwrap()
 }
 
 pub fn send(fd: Fd, bytes: &[u8], flags: c_int) -> Result<usize> {
-    let source = Ok(Source::from_slice(bytes));
-    crate::with(fd, |socket| io::send(socket, fd, source, flags | libc::MSG_NOSIGNAL, None, None)).unwrap()
+    let payload = Payload::Bytes(Source::from_slice(bytes));
+    crate::with(fd, |socket| calls::send(socket, fd, payload, flags | libc::MSG_NOSIGNAL, None, None)).unwrap()
 }
 
 /// Also asserts that the connection is on RDMA, and that nothing went through the kernel.
 pub fn report(fd: Fd) -> Report {
-    let report = crate::with(fd, |socket| Report::of(socket, fd)).unwrap();
+    let report = crate::with(fd, |socket| calls::report(socket, fd)).unwrap();
     assert!(matches!(report.path, Path::Rdma) && report.tcp == [0; 2]);
     report
 }

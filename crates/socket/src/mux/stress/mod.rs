@@ -9,7 +9,7 @@ mod rig;
 use calls::{SEND_BUFFER, WINDOW};
 use libc::{POLLIN, POLLOUT, POLLPRI};
 use rdma::Stream;
-use rig::{Rig, Tally, run};
+use rig::{Rig, Totals, run};
 use std::sync::Arc;
 use sys::Errno;
 use sys::buffer::{Sink, Source};
@@ -41,18 +41,18 @@ fn drain<'a>(far: &Stream, room: &'a mut [u8]) -> &'a [u8] {
 }
 
 /// Starts the only reader of a connection, and returns the count of the bytes that it has checked.
-fn spawn_reader(rig: &mut Rig, interests: &[(usize, i16)]) -> Arc<Tally> {
-    let tally = Tally::new();
-    let read = tally.clone();
+fn spawn_reader(rig: &mut Rig, interests: &[(usize, i16)]) -> Arc<Totals> {
+    let totals = Totals::new();
+    let read = totals.clone();
     rig.spawn(interests, move |worker| {
         assert_eq!([worker.receive_byte()?], stream_at(read.get(), 1));
         read.add(1);
         Ok(())
     });
-    tally
+    totals
 }
 
-fn feed(far: &Stream, read: &Tally) {
+fn feed(far: &Stream, read: &Totals) {
     let offset = read.get();
     send_byte(far, offset);
     read.wait_for(offset + 1);
@@ -61,11 +61,11 @@ fn feed(far: &Stream, read: &Tally) {
 #[test]
 fn pollin_and_pollout_under_back_pressure() {
     run(1, 1, |rig| {
-        let (read, written) = (spawn_reader(rig, &[(0, POLLIN)]), Tally::new());
-        let tally = written.clone();
+        let (read, written) = (spawn_reader(rig, &[(0, POLLIN)]), Totals::new());
+        let totals = written.clone();
         rig.spawn(&[(0, POLLOUT)], move |worker| {
-            let bytes = stream_at(tally.get(), SEND_BUFFER);
-            worker.perform(|fd, flags| calls::send(fd, bytes, flags)).map(|count| tally.add(count as u64))
+            let bytes = stream_at(totals.get(), SEND_BUFFER);
+            worker.perform(|fd, flags| calls::send(fd, bytes, flags)).map(|count| totals.add(count as u64))
         });
         let (mut room, mut drained) = (vec![0; WINDOW], 0);
         rig.play(|rig, _| {
@@ -123,7 +123,7 @@ fn sixty_four_threads() {
 fn several_readers() {
     const READERS: u64 = 4;
     run(1, READERS, |rig| {
-        let (reads, sum) = (Tally::new(), Tally::new());
+        let (reads, sum) = (Totals::new(), Totals::new());
         for _ in 0..READERS {
             let (reads, sum) = (reads.clone(), sum.clone());
             rig.spawn(&[(0, POLLIN)], move |worker| {
@@ -152,7 +152,7 @@ fn several_writers() {
     // Together they write more than both buffers hold.
     const WRITERS: usize = 8;
     run(1, 16, |rig| {
-        let writes = Tally::new();
+        let writes = Totals::new();
         for name in 0..WRITERS {
             let (writes, block) = (writes.clone(), [name as u8; SEND_BUFFER]);
             rig.spawn(&[(0, POLLOUT)], move |worker| {
@@ -181,12 +181,12 @@ fn several_writers() {
 #[test]
 fn one_socket_twice_in_one_wait() {
     run(1, 1, |rig| {
-        let (fd, read) = (rig.near[0].fd(), Tally::new());
-        let (watch, tally) = (calls::Watch::poll_only(&[(fd, POLLIN), (fd, POLLPRI)]), read.clone());
+        let (fd, read) = (rig.near[0].fd(), Totals::new());
+        let (watch, totals) = (calls::Watch::poll_only(&[(fd, POLLIN), (fd, POLLPRI)]), read.clone());
         rig.spawn(&[(0, POLLIN)], move |_| {
             watch.poll();
             let count = calls::receive(fd, &mut [0], libc::MSG_DONTWAIT)?;
-            tally.add(count as u64);
+            totals.add(count as u64);
             if count == 0 { Err(Errno::PIPE) } else { Ok(()) }
         });
         rig.play(|rig, _| {

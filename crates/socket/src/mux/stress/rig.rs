@@ -43,12 +43,12 @@ impl Random {
 }
 
 /// A count that workers raise and the driver waits for.
-pub struct Tally {
+pub struct Totals {
     count: AtomicU64,
     driver: Thread,
 }
 
-impl Tally {
+impl Totals {
     pub fn new() -> Arc<Self> {
         Arc::new(Self { count: AtomicU64::new(0), driver: thread::current() })
     }

@@ -1,0 +1,284 @@
+//! The blocking driver. It turns attempts that never block into POSIX calls, and is the only place that knows about
+//! timeouts, signals, `MSG_WAITALL`, SIGPIPE and partial results.
+
+use super::kernel_call::{Original, kernel_call, pass_through};
+use super::wait::CallWait;
+use crate::common::Context;
+use crate::exit;
+use crate::interface::{CallState, Direction, KernelOp, Payload, Read, Step, Write};
+use crate::kinds::Kind;
+use crate::socket::{Locked, Socket};
+use libc::{MSG_DONTWAIT, MSG_NOSIGNAL, c_int, pollfd};
+use runtime::{critical, signal};
+use sys::kernel::{self, Rest};
+use sys::{Errno, Fd, Result};
+
+/// What the driver needs to know of a send or a receive.
+pub trait Transfer {
+    const DIRECTION: Direction;
+    fn call(&mut self) -> &mut CallState;
+    /// The bytes that the call would return now.
+    fn done(&self) -> usize;
+    /// The part of those that the kernel must not move again.
+    fn taken(&mut self) -> usize;
+    /// Whether the call has all that it waits for.
+    fn is_complete(&self) -> bool;
+    fn kernel_op(&self) -> KernelOp;
+    /// Lets the kernel go on after the bytes that are `taken`. It may block.
+    fn resume(&mut self, fd: Fd, flags: c_int) -> Result<usize>;
+}
+
+impl Transfer for Read<'_> {
+    const DIRECTION: Direction = Direction::Receive;
+
+    #[inline(always)]
+    fn call(&mut self) -> &mut CallState {
+        &mut self.call
+    }
+
+    #[inline(always)]
+    fn done(&self) -> usize {
+        self.done()
+    }
+
+    #[inline(always)]
+    fn taken(&mut self) -> usize {
+        self.sink().done()
+    }
+
+    #[inline(always)]
+    fn is_complete(&self) -> bool {
+        self.is_complete()
+    }
+
+    #[inline(always)]
+    fn kernel_op(&self) -> KernelOp {
+        if self.is_peek() { KernelOp::Peek } else { KernelOp::Receive }
+    }
+
+    fn resume(&mut self, fd: Fd, flags: c_int) -> Result<usize> {
+        critical::guarded(Rest::of_sink(self.sink()), |rest| rest.receive(fd, flags))
+    }
+}
+
+impl Transfer for Write<'_> {
+    const DIRECTION: Direction = Direction::Send;
+
+    #[inline(always)]
+    fn call(&mut self) -> &mut CallState {
+        &mut self.call
+    }
+
+    #[inline(always)]
+    fn done(&self) -> usize {
+        self.done()
+    }
+
+    #[inline(always)]
+    fn taken(&mut self) -> usize {
+        self.done()
+    }
+
+    #[inline(always)]
+    fn is_complete(&self) -> bool {
+        self.remaining() == 0
+    }
+
+    #[inline(always)]
+    fn kernel_op(&self) -> KernelOp {
+        KernelOp::Send
+    }
+
+    fn resume(&mut self, fd: Fd, flags: c_int) -> Result<usize> {
+        // A call that has sent bytes returns those, and raises no SIGPIPE.
+        let flags = flags | if self.done() != 0 { MSG_NOSIGNAL } else { 0 };
+        match self.payload() {
+            Payload::Bytes(source) => critical::guarded(Rest::of_source(source), |rest| rest.send(fd, flags)),
+            Payload::Invalid(error) | Payload::KernelOnly { error, .. } => Err(*error),
+        }
+    }
+}
+
+/// Serves a transfer by repeating `attempt`, and waits for `interest` in between. Without an `original`, the kernel gets
+/// a plain `sendmsg` or `recvmsg` when it is its turn.
+#[inline(always)]
+pub fn drive<T: Transfer>(
+    (socket, fd): (&Socket, Fd),
+    transfer: &mut T,
+    interest: u32,
+    original: Option<Original>,
+    mut attempt: impl FnMut(&mut Kind, &mut Context, &mut T) -> Step,
+) -> Result<usize> {
+    let mut locked = socket.lock();
+    let mut original = match original {
+        // Another thread has closed the descriptor before this call got going, so the call counts as the later one.
+        // The JVM relies on that: it replaces the descriptor and sends one signal, which may be spent by now.
+        Some(original) if !locked.common().descriptors.contains(fd) => {
+            drop(locked);
+            return pass_through(original);
+        }
+        original => original,
+    };
+    let blocks = locked.call(fd, |kind, cx| kind.blocks(cx, transfer.call().flags()));
+    transfer.call().set_blocks(blocks);
+    let mut wait = None::<CallWait>;
+    let new_wait = || CallWait::new(socket, fd, T::DIRECTION, interest);
+    let last = loop {
+        let step = locked.call(fd, |kind, cx| attempt(kind, cx, transfer));
+        match step {
+            Step::Moved if transfer.is_complete() => {
+                wait.inspect(CallWait::finish);
+                return Ok(transfer.done());
+            }
+            // A peek that wants more finds the same bytes again at once, so it has to wait for a change.
+            Step::Moved if transfer.done() == transfer.taken() => continue,
+            Step::Moved | Step::WouldBlock => {
+                drop(locked);
+                let has_moved = transfer.done() != 0;
+                let waited =
+                    if blocks { wait.get_or_insert_with(new_wait).on_gate(has_moved) } else { Err(Errno::AGAIN) };
+                if let Err(error) = waited {
+                    break Err(error);
+                }
+            }
+            Step::Spin(probe) => {
+                drop(locked);
+                let has_moved = transfer.done() != 0;
+                wait.get_or_insert_with(new_wait).on_memory(transfer.call(), probe, has_moved);
+            }
+            Step::Ended => {
+                wait.inspect(CallWait::finish);
+                return Ok(transfer.done());
+            }
+            Step::Failed(error) => {
+                drop(locked);
+                if error == Errno::PIPE && T::DIRECTION == Direction::Send {
+                    raise_broken_pipe(transfer.done(), transfer.call().flags());
+                }
+                break Err(error);
+            }
+            Step::UseKernel => match finish_in_kernel((socket, fd), locked, transfer, wait, original.as_deref_mut()) {
+                Ok(count) => return Ok(transfer.taken() + count),
+                failure => break failure,
+            },
+        }
+        locked = socket.lock();
+    };
+    match (last, original) {
+        // Our wait was ended by a handler with `SA_RESTART`, so the call starts again on whatever has the number now.
+        (Err(Errno::INTR), Some(original)) if transfer.done() == 0 && must_restart(socket, fd) => {
+            pass_through(original)
+        }
+        _ => conclude(socket, transfer.done(), last),
+    }
+}
+
+#[cold]
+fn raise_broken_pipe(done: usize, flags: c_int) {
+    if done == 0 && flags & MSG_NOSIGNAL == 0 {
+        exit::stop_if_exiting();
+        signal::raise_broken_pipe();
+    }
+}
+
+#[cold]
+fn must_restart(socket: &Socket, fd: Fd) -> bool {
+    socket.may_have_own_events() && signal::all_restart() && !socket.lock().common().descriptors.contains(fd)
+}
+
+/// Lets the kernel serve what is left of a transfer, and returns how many bytes it has moved.
+#[inline(always)]
+fn finish_in_kernel<T: Transfer>(
+    (socket, fd): (&Socket, Fd),
+    mut locked: Locked,
+    transfer: &mut T,
+    wait: Option<CallWait>,
+    original: Option<&mut (dyn FnMut() -> Result<usize> + '_)>,
+) -> Result<usize> {
+    let live = locked.common().descriptors.live(fd);
+    let last = match original.filter(|_| transfer.taken() == 0 && live == fd) {
+        Some(original) if wait.is_none() => kernel_call(socket, locked, fd, transfer.kernel_op(), original),
+        original => resume_in_kernel((socket, fd), locked, transfer, wait, original),
+    };
+    let has_input_ended =
+        T::DIRECTION == Direction::Receive && !matches!(last, Ok(1..) | Err(Errno::AGAIN | Errno::INTR));
+    if has_input_ended && socket.may_have_own_events() {
+        return socket.call(fd, |kind, cx| kind.judge_end_of_input(cx, last));
+    }
+    last
+}
+
+/// For a call that has waited or moved bytes already, neither of which the kernel knows.
+fn resume_in_kernel<T: Transfer>(
+    (socket, fd): (&Socket, Fd),
+    mut locked: Locked,
+    transfer: &mut T,
+    mut wait: Option<CallWait>,
+    original: Option<&mut (dyn FnMut() -> Result<usize> + '_)>,
+) -> Result<usize> {
+    let (live, has_moved) = (locked.common().descriptors.live(fd), transfer.done() != 0);
+    let (flags, blocks) = (transfer.call().flags(), transfer.call().blocks());
+    // A `poll` comes first where the kernel's own wait would be wrong: its timer would start afresh, or a handler would
+    // restart a read that has bytes to return or whose descriptor is gone.
+    let first_poll = match wait.as_ref().and_then(CallWait::deadline) {
+        Some(deadline) => Some(deadline.remaining()),
+        None if T::DIRECTION == Direction::Receive && blocks && (transfer.taken() != 0 || live != fd) => {
+            Some(locked.call(fd, |_, cx| cx.timeout(Direction::Receive)))
+        }
+        None => None,
+    };
+    kernel_call(socket, locked, fd, transfer.kernel_op(), || {
+        // Checked only here, because handlers that were deferred during the attempts have just run.
+        if blocks && wait.as_mut().is_some_and(|wait| wait.is_interrupted(has_moved)) {
+            return transfer
+                .resume(live, flags | MSG_DONTWAIT)
+                .map_err(|error| if error == Errno::AGAIN { Errno::INTR } else { error });
+        }
+        let entry = pollfd { fd: live.0, events: T::DIRECTION.interest() as i16, revents: 0 };
+        if first_poll.map(|timeout| kernel::poll(&mut [entry], timeout, None)).transpose()? == Some(0) {
+            return Err(Errno::AGAIN);
+        }
+        original.map_or_else(|| transfer.resume(live, flags), |original| original())
+    })
+}
+
+/// What a call returns that has moved `done` bytes before its last step.
+pub fn conclude(socket: &Socket, done: usize, last: Result<usize>) -> Result<usize> {
+    match last {
+        Ok(more) => Ok(done + more),
+        Err(error) if done == 0 => Err(error),
+        Err(error) => {
+            defer_error(socket, error);
+            Ok(done)
+        }
+    }
+}
+
+/// Keeps a connection's error for the next call, since the kernel reports it only once.
+pub fn defer_error(socket: &Socket, error: Errno) {
+    if [Errno::CONNRESET, Errno::TIMEDOUT, Errno::HOSTUNREACH, Errno::NETUNREACH].contains(&error) {
+        socket.lock().common().kernel.defer_error(error);
+    }
+}
+
+/// For a call that is all or nothing, such as `accept`. It repeats `attempt` for as long as that fails with `EAGAIN`
+/// and the call `blocks`. `attempt` is called with no lock held.
+pub fn retry<R>(
+    (socket, fd): (&Socket, Fd),
+    direction: Direction,
+    blocks: bool,
+    mut attempt: impl FnMut() -> Result<R>,
+) -> Result<R> {
+    let mut wait = None;
+    loop {
+        match attempt() {
+            Err(Errno::AGAIN) if blocks => {
+                wait.get_or_insert_with(|| CallWait::new(socket, fd, direction, direction.interest())).on_gate(false)?
+            }
+            result => {
+                wait.inspect(CallWait::finish);
+                return result;
+            }
+        }
+    }
+}

@@ -1,0 +1,30 @@
+//! The program's calls on a socket. Each runs inside a critical section.
+//!
+//! They do not know a socket's kind or route. They ask for attempts that never block, and `driver` does the waiting.
+
+mod accept;
+mod connect;
+mod driver;
+mod files;
+mod fork_mode;
+mod kernel_call;
+mod options;
+pub mod origin;
+pub mod quick;
+mod receive;
+mod rsocket;
+mod send;
+mod wait;
+
+pub use accept::{accept, listen};
+pub use connect::{addresses, bind, connect, is_native, shutdown};
+pub use driver::defer_error;
+pub use files::{send_file, splice_in, splice_out};
+pub use kernel_call::Original;
+pub use options::{get_option, has_bytes_first, report, set_option, set_status, unread, unsent};
+pub use receive::receive;
+pub use rsocket::{
+    RDMA_ROUTE, SOL_RDMA, map, place, rdma_route, rdma_size, receive_from, send_to, set_rdma_route, set_rdma_size,
+    unmap,
+};
+pub use send::send;

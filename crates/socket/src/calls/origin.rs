@@ -1,0 +1,76 @@
+//! What a new socket becomes, by the call that has made it and by the settings.
+
+use super::accept::adopt_accepted;
+use crate::kinds::Inherited;
+use crate::lifetime;
+use crate::routes::exclusion;
+use libc::c_int;
+use rdma::Options;
+use runtime::settings::settings;
+use runtime::{reserve, upstream};
+use shared::reason::Reason;
+use shared::settings::Connect;
+use shared::upstream::Kind;
+use std::net::Ipv6Addr;
+use sys::{AF_IB, Errno, Fd, Result, tcp};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Api {
+    /// `socket`, with the library preloaded.
+    Libc,
+    Rsocket,
+}
+
+impl Api {
+    fn options(self) -> Options {
+        Options::from(if self == Self::Libc { upstream::preload_defaults() } else { upstream::defaults() })
+    }
+}
+
+/// A datagram rsocket cannot talk to a plain UDP socket. So `socket` makes one only if the user has both asked for
+/// `rdma-first` and named the program's datagrams in `preload_config`.
+pub fn track_datagram(fd: Fd, api: Api, domain: c_int, flags: c_int) -> Result<()> {
+    let is_wanted = || {
+        settings().connect == Some(Connect::RdmaFirst)
+            && exclusion::allows_program() == Some(true)
+            && upstream::rules().allow(Kind::Datagram, || domain)
+    };
+    if lifetime::is_retired() || (api == Api::Libc && !is_wanted()) {
+        return Ok(());
+    }
+    // Unlike a stream, it cannot be left to the kernel when memory is short, because its packets have a header.
+    reserve::refill()?;
+    match lifetime::track_datagram(fd, flags, api.options()) {
+        Some(socket) => socket.call(fd, |_, cx| cx.make_notifier().map(drop).ok_or(Errno::MFILE)),
+        None => Ok(()),
+    }
+}
+
+/// `flags` is the whole type argument.
+pub fn track_stream(fd: Fd, api: Api, domain: c_int, flags: c_int) {
+    if lifetime::is_retired() {
+        return;
+    }
+    let options = || {
+        let native = (domain == AF_IB).then(|| (Ipv6Addr::UNSPECIFIED, 0).into());
+        Some(Options { native, ..api.options() })
+    };
+    let (rdma, pinned) = match (api, settings().connect) {
+        _ if domain != AF_IB && exclusion::allows_program() == Some(false) => (None, Some(Reason::Excluded)),
+        (Api::Libc, _) if !upstream::rules().allow(Kind::Stream, || domain) => (None, Some(Reason::PreloadConfig)),
+        (Api::Libc, Some(Connect::UpstreamFork)) if flags == libc::SOCK_STREAM => {
+            (options(), Some(Reason::UpstreamFork))
+        }
+        (Api::Libc, None) | (_, Some(Connect::TcpFirst)) if domain != AF_IB => (None, None),
+        _ => (options(), None),
+    };
+    lifetime::track(fd, flags, Inherited { rdma, pinned });
+}
+
+/// For a connection that was accepted from a listener which we do not follow, such as an inherited one.
+pub fn track_orphan(fd: Fd, flags: c_int) {
+    let domain = || tcp::integer_option(fd, libc::SOL_SOCKET, libc::SO_DOMAIN).unwrap_or(libc::AF_UNSPEC);
+    let excluded = (exclusion::allows_program() == Some(false)).then_some(Reason::Excluded);
+    let unlisted = || (!upstream::rules().allow(Kind::Stream, domain)).then_some(Reason::PreloadConfig);
+    adopt_accepted(fd, flags, Inherited { rdma: None, pinned: excluded.or_else(unlisted) });
+}

@@ -1,0 +1,133 @@
+//! What we know about the kernel socket's own connection.
+
+use super::byte_count::ByteCount;
+use crate::interface::Direction;
+use sys::tcp::{self, Addresses};
+use sys::{Errno, Fd, Result};
+
+pub struct KernelStream {
+    /// By `Direction`. A wait for input counts as a receiving call, since either may be asleep in the kernel.
+    counts: [ByteCount; 2],
+    /// This end called `connect`. The kernel then counts its SYN as a byte.
+    is_connector: bool,
+    /// Looked up on first need.
+    addresses: Option<Box<Addresses>>,
+    is_relayed: bool,
+    deferred_error: Option<Errno>,
+}
+
+impl KernelStream {
+    pub(super) const NEW: Self = Self {
+        counts: [ByteCount::ZERO; 2],
+        is_connector: false,
+        addresses: None,
+        is_relayed: false,
+        deferred_error: None,
+    };
+
+    #[inline(always)]
+    pub fn sent(&self) -> &ByteCount {
+        &self.counts[Direction::Send as usize]
+    }
+
+    #[inline(always)]
+    pub fn received(&self) -> &ByteCount {
+        &self.counts[Direction::Receive as usize]
+    }
+
+    #[inline(always)]
+    pub fn count(&mut self, direction: Direction) -> &mut ByteCount {
+        &mut self.counts[direction as usize]
+    }
+
+    /// Bytes sent and received.
+    #[inline(always)]
+    pub fn bytes(&self) -> [u64; 2] {
+        [self.sent().bytes(), self.received().bytes()]
+    }
+
+    /// In the child of a fork, which has none of the threads that were inside calls.
+    pub fn forget_calls(&mut self) {
+        self.counts.iter_mut().for_each(ByteCount::forget_calls);
+    }
+
+    /// Another process may have moved bytes.
+    pub(super) fn distrust_counts(&mut self) {
+        self.counts.iter_mut().for_each(ByteCount::distrust);
+    }
+
+    /// Makes a count exact again. `EAGAIN` means that this is not possible right now.
+    #[inline]
+    pub(super) fn recount(&mut self, fd: Fd, direction: Direction) -> Result<()> {
+        let is_connector = self.is_connector;
+        self.count(direction).recount(|| match direction {
+            Direction::Send => tcp::bytes_written(fd, is_connector),
+            Direction::Receive => tcp::bytes_read(fd),
+        })
+    }
+
+    /// Whether our counts equal the kernel's, which rules out I/O past our hooks.
+    pub fn has_seen_every_byte(&self, fd: Fd) -> Result<bool> {
+        Ok(self.sent().matches(tcp::bytes_written(fd, self.is_connector)?)?
+            && self.received().matches(tcp::bytes_read(fd)?)?)
+    }
+
+    pub fn is_connector(&self) -> bool {
+        self.is_connector
+    }
+
+    /// Returns the old value.
+    pub fn set_connector(&mut self, is_connector: bool) -> bool {
+        std::mem::replace(&mut self.is_connector, is_connector)
+    }
+
+    /// The result is kept, because the kernel no longer tells the addresses of a connection that was reset.
+    pub fn look_up_addresses(&mut self, fd: Fd) -> Option<Addresses> {
+        if self.addresses.is_none() {
+            self.addresses = Addresses::of(fd).ok().map(Box::new);
+        }
+        self.known_addresses()
+    }
+
+    pub fn known_addresses(&self) -> Option<Addresses> {
+        self.addresses.as_deref().copied()
+    }
+
+    pub fn set_addresses(&mut self, addresses: Addresses) {
+        self.addresses = Some(Box::new(addresses));
+    }
+
+    /// Whether the kernel socket now leads to a relay process, so that its addresses are not the connection's.
+    pub fn is_relayed(&self) -> bool {
+        self.is_relayed
+    }
+
+    pub fn note_relayed(&mut self) {
+        self.is_relayed = true;
+    }
+
+    /// Whether anything is known of a connection that a later one could be mixed up with.
+    pub fn has_had_peer(&self) -> bool {
+        self.addresses.is_some() || self.bytes() != [0; 2]
+    }
+
+    pub fn forget_peer(&mut self) {
+        (self.addresses, self.is_relayed, self.deferred_error) = (None, false, None);
+    }
+
+    /// Keeps an error for the next call. The kernel reports a connection's error only once, and this call has to
+    /// return the bytes that it moved instead.
+    pub fn defer_error(&mut self, error: Errno) {
+        self.deferred_error = Some(error);
+    }
+
+    #[inline(always)]
+    pub fn has_deferred_error(&self) -> bool {
+        self.deferred_error.is_some()
+    }
+
+    #[inline(always)]
+    pub fn take_deferred_error(&mut self) -> Option<Errno> {
+        self.deferred_error.take()
+    }
+}

@@ -1,0 +1,22 @@
+//! What every socket has, whatever its kind and route. Each part keeps its fields to itself.
+
+mod attachments;
+mod byte_count;
+mod context;
+mod descriptors;
+mod fork_switch;
+mod holders;
+mod kernel_stream;
+mod notifier;
+mod preferences;
+mod share;
+pub mod statistics;
+mod watchers;
+
+pub use attachments::Attachments;
+pub use context::{Common, Context};
+pub use fork_switch::{ForkRole, ForkSwitch, SwitchTurn};
+pub use notifier::Notifier;
+pub use preferences::{Preferences, keepalive};
+pub use share::Share;
+pub use watchers::{Admission, Registration, SocketId, Watcher, WatcherId};

@@ -1,0 +1,49 @@
+//! What closing, duplicating and passing a descriptor mean for sockets and epoll sets alike.
+
+use crate::mux::epoll::{self, SETS};
+use crate::socket::{SOCKETS, with};
+use crate::{lifetime, mux, routes};
+use runtime::critical;
+use shared::reason::Reason;
+use std::ops::RangeInclusive;
+use std::os::fd::RawFd;
+use sys::{Fd, process};
+
+/// Called just before `fd` is closed or replaced.
+#[inline]
+pub fn closing(fd: Fd) {
+    if mux::concerns_us(fd) {
+        critical::section(|| {
+            lifetime::closing(fd);
+            if epoll::is_set(fd) && process::owns_memory() {
+                epoll::release(fd);
+            }
+        });
+    }
+}
+
+pub fn closing_all(range: RangeInclusive<RawFd>) {
+    SETS.numbers(range.clone()).chain(SOCKETS.numbers(range)).for_each(|fd| closing(Fd(fd)));
+}
+
+/// `new` has just become another number for `fd`'s file.
+#[inline]
+pub fn duplicated(fd: Fd, new: Fd) {
+    if fd != new && with(fd, |socket| lifetime::duplicated(socket, fd, new)).is_none() && epoll::is_set(fd) {
+        critical::section(|| epoll::duplicated(fd, new));
+    }
+}
+
+/// The program has run out of descriptors. Closes some of ours that we can do without, and returns whether there were any.
+#[cold]
+pub fn make_room() -> bool {
+    let may_have_any = routes::has_search_descriptors() || lifetime::may_have_rdma_left();
+    may_have_any && !critical::is_open() && process::owns_memory() && critical::section(lifetime::shed_descriptors)
+}
+
+/// `fd` is about to go to code that knows only the kernel.
+pub fn handing_over(fd: Fd, reason: Reason) {
+    if with(fd, |socket| lifetime::hand_over(socket, fd, reason)).is_none() && epoll::is_set(fd) {
+        critical::section(|| epoll::note_polled(fd));
+    }
+}

@@ -1,0 +1,102 @@
+//! What a fork, a hand-over and the close do to each kind.
+
+use super::kind::Kind;
+use crate::common::{Context, Share};
+use crate::interface::{Event, Report};
+use runtime::log::{self, Level, info};
+use shared::reason::Reason;
+use std::any::Any;
+use sys::Result;
+
+impl Kind {
+    /// Counts the child as a holder, and takes the socket off its fast path. `new_share` fails if memory is short.
+    pub fn prepare_fork(&mut self, cx: &mut Context, new_share: impl FnOnce() -> Option<Share>) {
+        let needs_share = match self {
+            Self::Tcp(connection) => !connection.call(cx, |route, _| route.is_kernels_alone()),
+            Self::Direct(_) => true,
+            Self::Listener(_) | Self::Datagram(_) => false,
+        };
+        if needs_share && !cx.holders.is_shared() {
+            match new_share() {
+                Some(share) => cx.holders.set_share(share),
+                None => self.on(cx, Event::Demote(Reason::NoResources)),
+            }
+        }
+        cx.holders.add_child();
+        self.on(cx, Event::Fork);
+    }
+
+    /// Gives a way to take the lock that the socket shares with a background thread, for the length of a fork.
+    pub fn background_lock(&self) -> Option<impl FnOnce() -> Box<dyn Any> + use<>> {
+        match self {
+            Self::Tcp(connection) => connection.route().background_lock(),
+            // The `rdma` crate does not use their state in a child, so it may be copied half changed.
+            Self::Listener(_) | Self::Direct(_) | Self::Datagram(_) => None,
+        }
+    }
+
+    /// This process lets go of the socket, whose descriptor closes next.
+    pub fn depart(&mut self, cx: &mut Context) {
+        if cx.holders.is_departing() {
+            return;
+        }
+        let is_last = cx.holders.depart();
+        if let Some(addresses) = log::enabled(Level::Info).then(|| cx.addresses()).flatten() {
+            let Report { path, tcp, shm, rdma, .. } = cx.complete_report(self.report(cx));
+            let counts = [("tcp", tcp), ("shm", shm), ("rdma", rdma)]
+                .map(|(name, [sent, received])| format!("{name}_sent={sent} {name}_received={received}"));
+            info!("closed {addresses} {path} {}", counts.join(" "));
+        }
+        self.on(cx, Event::Close { is_last });
+    }
+
+    /// Whether the socket exists only on RDMA, in whole or in part, so that it can never be left to the kernel.
+    pub fn needs_rdma(&self) -> bool {
+        match self {
+            Self::Tcp(_) => false,
+            Self::Listener(listener) => listener.has_rdma_side(),
+            Self::Direct(_) | Self::Datagram(_) => true,
+        }
+    }
+
+    /// Whether the library could forget the socket without changing what the program sees.
+    pub fn is_kernels_alone(&mut self, cx: &mut Context) -> bool {
+        match self {
+            Self::Tcp(connection) => connection.call(cx, |route, _| route.is_kernels_alone()),
+            Self::Listener(_) | Self::Direct(_) | Self::Datagram(_) => !self.needs_rdma(),
+        }
+    }
+
+    /// See `Route::is_at_descriptor`.
+    pub fn is_at_descriptor(&self, cx: &Context) -> bool {
+        match self {
+            Self::Tcp(connection) => connection.route().is_at_descriptor(cx),
+            Self::Listener(_) | Self::Direct(_) | Self::Datagram(_) => true,
+        }
+    }
+
+    /// Follows `Event::HandOver`. Whether a reader of the kernel socket would miss bytes, or meet headers.
+    pub fn needs_relay(&mut self, cx: &mut Context) -> bool {
+        match self {
+            Self::Tcp(connection) => connection.call(cx, |route, cx| route.needs_relay(cx)),
+            Self::Listener(_) | Self::Direct(_) | Self::Datagram(_) => false,
+        }
+    }
+
+    pub fn start_relay(&mut self, cx: &mut Context) -> Result<()> {
+        let Self::Tcp(connection) = self else { return Ok(()) };
+        let started = connection.call(cx, |route, cx| route.start_relay(cx));
+        // Nothing is left to drain now.
+        connection.refresh(cx);
+        started
+    }
+
+    /// See [`crate::routes::Connection::shed_descriptors`].
+    pub fn shed_descriptors(&mut self, cx: &mut Context, may_demote: bool) -> bool {
+        match self {
+            Self::Tcp(connection) => connection.shed_descriptors(cx, may_demote),
+            // They cannot work without theirs.
+            Self::Listener(_) | Self::Direct(_) | Self::Datagram(_) => false,
+        }
+    }
+}

@@ -1,0 +1,211 @@
+//! How sockets and other threads reach an epoll set and its sleepers, without the lock of its entries.
+
+use crate::common::{Admission, WatcherId};
+use runtime::gate;
+use runtime::lock::Lock;
+use runtime::log::warn;
+use runtime::private::PrivateFd;
+use rustix::event::{EventfdFlags, eventfd};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use sys::{Fd, Result, kernel};
+
+/// The top half of the data in the registrations that we make for ourselves. No program's data looks like it, since it
+/// is neither an address nor a small number.
+const TOKEN_MARK: u64 = 0xa5c3_7273 << 32;
+
+/// The data for a registration of our own descriptor `fd`. With -1 it stands for no entry, and only wakes a sleeper.
+pub fn token(fd: i32) -> u64 {
+    TOKEN_MARK | u64::from(fd as u32)
+}
+
+pub fn is_token(data: u64) -> bool {
+    data >> 32 == TOKEN_MARK >> 32
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum SleepKind {
+    /// In the kernel's `epoll_wait`, which costs nothing extra.
+    Plain,
+    /// In a `poll` on the set and the gate.
+    Gated,
+}
+
+pub struct QueueState {
+    /// A descriptor of the set.
+    fd: Fd,
+    /// Entries that the next wait must check, and for each entry whether it is among them.
+    queued: Vec<u32>,
+    is_queued: Vec<bool>,
+    /// By `SleepKind`.
+    sleepers: [u32; 2],
+    is_waited_on: bool,
+    /// It is in the kernel's set, and wakes plain sleepers and whoever polls the set. Made on first need.
+    eventfd: Option<PrivateFd>,
+}
+
+pub struct ReadyQueue {
+    state: Lock<QueueState>,
+    has_entries: AtomicBool,
+    /// A copy of what `sleepers` says. It turns true only under the lock of the set's entries.
+    has_sleepers: AtomicBool,
+    /// Something watches the set that does not prepare our sockets for a sleep, such as a `poll` or an outer set.
+    is_exposed: AtomicBool,
+}
+
+impl QueueState {
+    fn has_sleepers(&self) -> bool {
+        self.sleepers != [0; 2]
+    }
+
+    fn signal_eventfd(&mut self) -> Result<()> {
+        if self.eventfd.is_none() {
+            let new = PrivateFd::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?)?;
+            let events = (libc::EPOLLIN | libc::EPOLLET) as u32;
+            kernel::epoll_control(self.fd, libc::EPOLL_CTL_ADD, Fd(new.raw()), events, token(-1))?;
+            self.eventfd = Some(new);
+        }
+        self.eventfd.iter().try_for_each(|eventfd| rustix::io::write(eventfd, &1u64.to_ne_bytes()).map(drop))
+    }
+}
+
+impl ReadyQueue {
+    pub fn new(fd: Fd) -> Self {
+        let state = QueueState {
+            fd,
+            queued: Vec::new(),
+            is_queued: Vec::new(),
+            sleepers: [0; 2],
+            is_waited_on: false,
+            eventfd: None,
+        };
+        Self {
+            state: Lock::new(state),
+            has_entries: false.into(),
+            has_sleepers: false.into(),
+            is_exposed: false.into(),
+        }
+    }
+
+    /// Stands for the set, whose part this is.
+    pub fn id(&self) -> WatcherId {
+        WatcherId(std::ptr::from_ref(self).addr())
+    }
+
+    /// For holding across a fork.
+    pub fn lock(&self) -> &Lock<QueueState> {
+        &self.state
+    }
+
+    fn push(&self, state: &mut QueueState, entry: u32) {
+        if state.is_queued.len() <= entry as usize {
+            state.is_queued.resize(entry as usize + 1, false);
+        }
+        if !std::mem::replace(&mut state.is_queued[entry as usize], true) {
+            state.queued.push(entry);
+            self.has_entries.store(true, Release);
+        }
+    }
+
+    /// See [`crate::common::Watcher::admit`].
+    pub fn admit(&self, entry: u32) -> Option<Admission> {
+        let mut state = self.state.lock();
+        (!state.has_sleepers() && !self.is_exposed()).then(|| {
+            self.push(&mut state, entry);
+            Admission { is_waited_on: state.is_waited_on }
+        })
+    }
+
+    /// Queues the entry, and wakes the sleepers.
+    pub fn notify(&self, entry: u32) {
+        let mut state = self.state.lock();
+        self.push(&mut state, entry);
+        if let Err(error) = self.wake_locked(&mut state) {
+            warn!("epoll set {}: cannot wake its sleepers: {error}", state.fd.0);
+        }
+    }
+
+    /// Makes the sleepers check the active entries. Fails if there is no descriptor left for the eventfd.
+    pub fn wake(&self) -> Result<()> {
+        self.wake_locked(&mut self.state.lock())
+    }
+
+    fn wake_locked(&self, state: &mut QueueState) -> Result<()> {
+        if state.sleepers[SleepKind::Gated as usize] != 0 {
+            gate::raise();
+        }
+        if state.sleepers[SleepKind::Plain as usize] != 0 || self.is_exposed() {
+            state.signal_eventfd()
+        } else {
+            Ok(())
+        }
+    }
+
+    pub fn reset_eventfd(&self) {
+        if let Some(eventfd) = &self.state.lock().eventfd {
+            let _ = rustix::io::read(eventfd, &mut [0; 8]);
+        }
+    }
+
+    #[inline(always)]
+    pub fn has_entries(&self) -> bool {
+        self.has_entries.load(Acquire)
+    }
+
+    /// Empties the queue into `take`. That must not call a socket, whose lock comes before ours.
+    pub fn drain(&self, mut take: impl FnMut(u32)) {
+        let state = &mut *self.state.lock();
+        self.has_entries.store(false, Relaxed);
+        for entry in state.queued.drain(..) {
+            state.is_queued[entry as usize] = false;
+            take(entry);
+        }
+    }
+
+    /// From here on `admit` refuses and `notify` wakes. The caller then drains the queue, and prepares the sockets.
+    pub fn begin_sleep(&self, kind: SleepKind) {
+        let mut state = self.state.lock();
+        state.sleepers[kind as usize] += 1;
+        state.is_waited_on = true;
+        self.has_sleepers.store(true, Release);
+    }
+
+    pub fn end_sleep(&self, kind: SleepKind) {
+        let state = &mut *self.state.lock();
+        // If a signal handler has forked during the sleep, the child's count is zero already.
+        state.sleepers[kind as usize] = state.sleepers[kind as usize].saturating_sub(1);
+        self.has_sleepers.store(state.has_sleepers(), Release);
+    }
+
+    #[inline(always)]
+    pub fn has_sleepers(&self) -> bool {
+        self.has_sleepers.load(Acquire)
+    }
+
+    /// Whether anybody relies on the kernel's set right now, so that it must be up to date.
+    #[inline(always)]
+    pub fn is_watched(&self) -> bool {
+        self.is_exposed() || self.has_sleepers()
+    }
+
+    /// In the child of a fork, which has none of the threads that were asleep.
+    pub fn forget_sleepers(&self) {
+        self.state.lock().sleepers = [0; 2];
+        self.has_sleepers.store(false, Release);
+    }
+
+    pub fn renumber(&self, fd: Fd) {
+        self.state.lock().fd = fd;
+    }
+
+    pub fn expose(&self) {
+        // Under the lock, so that an `admit` either sees this or has queued its entry by now.
+        let _state = self.state.lock();
+        self.is_exposed.store(true, Relaxed);
+    }
+
+    #[inline]
+    pub fn is_exposed(&self) -> bool {
+        self.is_exposed.load(Relaxed)
+    }
+}

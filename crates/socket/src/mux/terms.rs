@@ -1,0 +1,63 @@
+//! What a program asks of one wait, and who has answered it.
+
+use std::time::Duration;
+use sys::clock::Deadline;
+use sys::kernel::Mask;
+
+/// The timeout and the signal mask of one wait.
+pub struct Terms<'a> {
+    timeout: Option<Duration>,
+    mask: Mask<'a>,
+    /// Set on first need, so that a wait which is over at once reads no clock.
+    deadline: Option<Deadline>,
+}
+
+impl<'a> Terms<'a> {
+    #[inline]
+    pub fn new(timeout: Option<Duration>, mask: Mask<'a>) -> Self {
+        Self { timeout, mask, deadline: None }
+    }
+
+    #[inline]
+    pub(super) fn mask(&self) -> Mask<'a> {
+        self.mask
+    }
+
+    #[inline]
+    pub(super) fn start_clock(&mut self) {
+        if self.deadline.is_none() {
+            self.deadline = Some(Deadline::after(self.timeout));
+        }
+    }
+
+    /// `None` is for ever.
+    #[inline]
+    pub fn remaining(&self) -> Option<Duration> {
+        self.deadline.map_or(self.timeout, Deadline::remaining)
+    }
+
+    #[inline]
+    pub(super) fn timeout(&self) -> Option<Duration> {
+        self.timeout
+    }
+
+    #[inline]
+    pub(super) fn has_expired(&self) -> bool {
+        self.remaining() == Some(Duration::ZERO)
+    }
+}
+
+/// The number of ready descriptors, and who has found it.
+pub enum Answer {
+    /// The program's own call, which has filled in its arguments already.
+    Original(usize),
+    Ours(usize),
+}
+
+impl Answer {
+    #[inline]
+    pub fn count(self) -> usize {
+        let (Self::Original(count) | Self::Ours(count)) = self;
+        count
+    }
+}

@@ -1,0 +1,102 @@
+//! When a connection next looks for a fast path. Its own calls are the only clock, so an idle one costs nothing.
+
+use crate::common::Context;
+use crate::interface::Path;
+use runtime::log::{self, Level};
+use runtime::settings::settings;
+use shared::reason::Reason;
+
+/// A rendezvous costs about as much as ten round trips on TCP, so a connection must first show that it is busy.
+const BUSY_AFTER_CALLS: u64 = 128;
+/// By default a large transfer counts as one more call for each of these.
+const BYTES_PER_CALL: usize = 8 * 1024;
+/// How often one attempt is checked, at growing intervals: over about 4,000 calls in all.
+const MOST_CHECKS: u16 = 256;
+/// In calls.
+const LONGEST_PAUSE: u64 = 1 << 16;
+const NEVER: u64 = u64::MAX;
+
+#[derive(Clone, Copy)]
+pub struct Backoff {
+    calls: u64,
+    /// The count of calls at which the next step is due.
+    next_step: u64,
+    /// How often the current attempt has been checked.
+    checks: u16,
+    failures: u8,
+    /// Why the connection is still on TCP.
+    reason: Reason,
+}
+
+impl Backoff {
+    pub fn new() -> Self {
+        let (next_step, reason) = match settings().transports.shm || settings().transports.rdma {
+            true => (settings().promote_after.unwrap_or(BUSY_AFTER_CALLS), Reason::NotBusy),
+            false => (NEVER, Reason::Disabled),
+        };
+        Self { calls: 0, next_step, checks: 0, failures: 0, reason }
+    }
+
+    pub fn reason(&self) -> Reason {
+        self.reason
+    }
+
+    /// Counts a call that has moved so many bytes, and returns whether the next step is due.
+    #[inline]
+    pub(super) fn count_call(&mut self, bytes: usize) -> bool {
+        let extra = if settings().promote_after.is_none() { bytes / BYTES_PER_CALL } else { 0 };
+        self.calls += 1 + extra as u64;
+        self.calls >= self.next_step
+    }
+
+    pub(super) fn stop(&mut self) {
+        self.next_step = NEVER;
+    }
+
+    pub(super) fn failures(&self) -> u8 {
+        self.failures
+    }
+
+    /// For an obstacle that usually passes at once. The pause doubles with each failure.
+    pub(super) fn retry_soon(&mut self) {
+        self.next_step = self.calls + (1 << self.failures.min(16));
+        self.failures = self.failures.saturating_add(1);
+    }
+
+    /// Waits for as many calls again as the connection has made.
+    pub(super) fn retry_later(&mut self) {
+        self.next_step = self.calls + self.calls.clamp(BUSY_AFTER_CALLS, LONGEST_PAUSE);
+    }
+
+    /// Checks an attempt at the very next call.
+    pub(super) fn check_at_once(&mut self) {
+        self.plan_check(0);
+    }
+
+    /// Checks an attempt after a slightly longer pause than last time. Returns false once that has stopped growing.
+    pub(super) fn check_again(&mut self) -> bool {
+        let has_patience = self.checks < MOST_CHECKS;
+        self.plan_check(self.checks + u16::from(has_patience));
+        has_patience
+    }
+
+    /// Checks after the longest pause.
+    pub(super) fn check_rarely(&mut self) {
+        self.plan_check(MOST_CHECKS);
+    }
+
+    fn plan_check(&mut self, checks: u16) {
+        (self.checks, self.next_step) = (checks, self.calls + 1 + u64::from(checks / 8));
+    }
+
+    pub(super) fn set_reason(&mut self, reason: Reason) {
+        self.reason = reason;
+    }
+
+    /// Like `set_reason`, and logs a reason that is new.
+    pub(super) fn explain(&mut self, cx: &mut Context, reason: Reason) {
+        if std::mem::replace(&mut self.reason, reason) != reason && log::enabled(Level::Info) {
+            cx.log_path(Path::Tcp(reason));
+        }
+    }
+}

@@ -1,0 +1,26 @@
+//! What can move a connection from one route to another. `Connection::change_route` has the table.
+
+use shared::reason::Reason;
+use shm::Segment;
+use shm::rendezvous::Rendezvous;
+use sys::tcp::Addresses;
+
+pub enum Change {
+    /// The peer is on this host, and a rendezvous with it has begun.
+    Search(Rendezvous),
+    /// The rendezvous has ended without the peer.
+    BackOff,
+    /// Both ends have mapped this segment.
+    Met(Segment),
+    /// Both ends follow the lane's protocol.
+    Resume,
+    /// One end has stopped following it, as after a fork.
+    Pause,
+    /// The peer is not on this host, but RDMA may reach it.
+    Dial(Addresses),
+    /// A link exists, so the TCP stream may hold headers from now on.
+    Engage,
+    /// Nothing is left to read outside the kernel, and no header can come.
+    Drained,
+    Demote(Reason),
+}

@@ -1,0 +1,283 @@
+//! A TCP connection: its route, and the one function that changes it.
+
+use super::backoff::Backoff;
+use super::change::Change;
+use super::peer_search::PeerSearch;
+use super::pinned::Pinned;
+use super::rdma::RdmaPath;
+use super::route::Route;
+use super::shm::ShmPath;
+use crate::common::{Context, statistics};
+use crate::interface::{CallState, Direction, Event, KernelCall, Path, Read, Step, Write};
+use libc::{MSG_FASTOPEN, MSG_OOB};
+use shared::reason::Reason;
+use sys::{process, tcp};
+
+/// A TCP socket that is not listening. It need not be connected yet.
+pub struct Connection {
+    route: Route,
+}
+
+impl Connection {
+    /// With a reason, the connection is on TCP for good from the start.
+    pub fn new(pinned: Option<Reason>) -> Self {
+        Self { route: pinned.map_or_else(|| Route::Plain(Backoff::new()), |reason| Route::Pinned(Pinned::new(reason))) }
+    }
+
+    /// For questions, which change nothing.
+    #[inline(always)]
+    pub fn route(&self) -> &Route {
+        &self.route
+    }
+
+    /// For the calls that neither need a fresh view of the peer nor ask for a demotion.
+    #[inline(always)]
+    pub fn route_as_it_is(&mut self) -> &mut Route {
+        &mut self.route
+    }
+
+    /// Brings the route up to date, makes a call on it, and carries out a demotion that the call has asked for.
+    #[inline(always)]
+    pub fn call<R>(&mut self, cx: &mut Context, call: impl FnOnce(&mut Route, &mut Context) -> R) -> R {
+        self.refresh(cx);
+        let result = call(&mut self.route, cx);
+        self.carry_out_demotion(cx);
+        result
+    }
+
+    /// The only function that changes the route. It logs and publishes the change. A route that must wake sleepers for
+    /// it has done so already, and they cannot look at the socket before our caller has released its lock.
+    #[cold]
+    pub(super) fn change_route(&mut self, cx: &mut Context, change: Change) {
+        let old = std::mem::replace(&mut self.route, Route::Pinned(Pinned::new(Reason::Closing)));
+        let was_on_shm = matches!(old, Route::Shm(_));
+        if let Change::Demote(reason) = change {
+            cx.holders.pin(old.pinned().unwrap_or(reason));
+        }
+        self.route = match (old, change) {
+            (Route::Plain(backoff), Change::Search(rendezvous)) => {
+                Route::Rendezvous(Box::new(PeerSearch::new(backoff, rendezvous)))
+            }
+            (Route::Rendezvous(search), Change::BackOff) => Route::Plain(search.backoff()),
+            (Route::Rendezvous(_), Change::Met(segment)) => {
+                cx.read_status_flags();
+                Route::Paused(Box::new(ShmPath::new(cx.attachments().attach_segment(segment))))
+            }
+            (Route::Paused(path), Change::Resume) => Route::Shm(path),
+            (Route::Shm(path), Change::Pause) => Route::Paused(path),
+
+            (Route::Plain(backoff), Change::Dial(addresses)) => {
+                cx.read_status_flags();
+                Route::Dialling(Box::new(RdmaPath::new(cx, backoff, addresses)))
+            }
+            (Route::Dialling(path), Change::Engage) => Route::Rdma(path),
+            (Route::Rdma(path), Change::Drained) => Route::Dialling(path),
+
+            (Route::Plain(_) | Route::Rendezvous(_), Change::Demote(reason)) => Route::Pinned(Pinned::new(reason)),
+            (Route::Shm(mut path) | Route::Paused(mut path), Change::Demote(reason)) => {
+                path.detach(cx.fd());
+                match path.has_unread() {
+                    true => Route::DrainingRing(path, reason),
+                    false => Route::Pinned(Pinned::after(path.report(Path::Shm), reason)),
+                }
+            }
+            (Route::Dialling(path), Change::Demote(reason)) => {
+                path.leave(cx, reason);
+                Route::Pinned(Pinned::after(path.retire(cx), reason))
+            }
+            (Route::Rdma(path), Change::Demote(reason)) => {
+                path.leave(cx, reason);
+                Route::DrainingLink(path, reason)
+            }
+            (Route::DrainingRing(path, reason), Change::Drained) => {
+                Route::Pinned(Pinned::after(path.report(Path::Shm), reason))
+            }
+            (Route::DrainingLink(path, reason), Change::Drained) => {
+                Route::Pinned(Pinned::after(path.retire(cx), reason))
+            }
+            // A connection that a rule leaves out must not become an rsocket in fork mode either.
+            (Route::Pinned(pinned), Change::Demote(Reason::Excluded)) if pinned.reason() == Reason::UpstreamFork => {
+                Route::Pinned(Pinned::new(Reason::Excluded))
+            }
+            // A second demotion keeps the first one's reason, and a second link keeps the route `Rdma`.
+            (route, _) => route,
+        };
+        let report = self.route.report(cx);
+        // RDMA logs its changes of path itself, since they also happen between the program's calls.
+        if was_on_shm != matches!(self.route, Route::Shm(_)) {
+            cx.log_path(report.path);
+        }
+        cx.publish(report);
+    }
+
+    #[inline(always)]
+    fn carry_out_demotion(&mut self, cx: &mut Context) {
+        if let Some(reason) = cx.take_demotion() {
+            self.change_route(cx, Change::Demote(reason));
+        }
+    }
+
+    /// Catches up with the peer and with the other holders.
+    #[inline(always)]
+    pub fn refresh(&mut self, cx: &mut Context) {
+        if !self.route.is_steady() || cx.holders.is_shared() {
+            self.refresh_slowly(cx);
+        }
+    }
+
+    #[inline(never)]
+    fn refresh_slowly(&mut self, cx: &mut Context) {
+        if cx.holders.is_shared() {
+            self.follow_other_holders(cx);
+        }
+        let change = self.route.refresh(cx);
+        self.carry_out_demotion(cx);
+        if let Some(change) = change {
+            self.change_route(cx, change);
+        }
+    }
+
+    fn follow_other_holders(&mut self, cx: &mut Context) {
+        // First, so that no other holder can change the share after we have read it for the last time.
+        let is_sole = cx.holders.take_if_sole();
+        self.route.catch_up_with_holders(cx);
+        if cx.holders.has_foreign_epoll_edit() {
+            cx.watchers.keep_input_in_kernel();
+        }
+        if let Some(reason) = cx.holders.pinned_by_any().filter(|_| self.route.pinned().is_none()) {
+            self.change_route(cx, Change::Demote(reason));
+        }
+        if is_sole {
+            cx.end_sharing();
+            // Counting afresh at once lets the check before a promotion notice unseen I/O from here on.
+            if self.route.pinned().is_none() && tcp::is_established(cx.fd()) && cx.recount(Direction::Send) {
+                cx.recount(Direction::Receive);
+            }
+            statistics::share_after_fork();
+            cx.publish(self.route.report(cx));
+        }
+    }
+
+    #[inline(always)]
+    pub fn try_send(&mut self, cx: &mut Context, write: &mut Write) -> Step {
+        if write.call.flags() & (MSG_OOB | MSG_FASTOPEN) != 0 {
+            self.prepare_unusual_send(cx, &write.call);
+        }
+        let before = write.done();
+        let step = self.call(cx, |route, cx| route.try_send(cx, write));
+        self.count_attempt(cx, step, &write.call, write.done() - before);
+        step
+    }
+
+    #[cold]
+    fn prepare_unusual_send(&mut self, cx: &mut Context, call: &CallState) {
+        if call.flags() & MSG_OOB != 0 {
+            self.on(cx, Event::Demote(Reason::UrgentData));
+        } else if cx.kernel.has_had_peer() && tcp::is_unused(cx.fd()) {
+            // With `MSG_FASTOPEN` the send is also a connect, and may lead to a new peer.
+            self.on(cx, Event::Demote(Reason::Closing));
+        }
+    }
+
+    #[inline(always)]
+    pub fn try_recv(&mut self, cx: &mut Context, read: &mut Read) -> Step {
+        cx.watchers.note_wait(read.call.blocks());
+        let before = read.done();
+        let step = self.call(cx, |route, cx| route.try_recv(cx, read));
+        self.count_attempt(cx, step, &read.call, read.done().saturating_sub(before));
+        step
+    }
+
+    /// A connection whose link has failed needs its calls counted to try again, although none reaches the kernel.
+    #[inline(always)]
+    fn count_attempt(&mut self, cx: &mut Context, step: Step, call: &CallState, bytes: usize) {
+        if matches!(self.route, Route::Rdma(_)) && !(matches!(step, Step::WouldBlock) && call.blocks()) {
+            self.count_call(cx, bytes);
+        }
+    }
+
+    #[inline(always)]
+    pub fn end_kernel_call(&mut self, cx: &mut Context, call: &KernelCall) {
+        self.route.end_kernel_call(cx, call);
+        self.carry_out_demotion(cx);
+        self.refresh(cx);
+        self.count_call(cx, call.moved.unwrap_or(0));
+    }
+
+    /// Counts a call of the program's, and takes the next step towards a fast path when that is due.
+    #[inline]
+    pub fn count_call(&mut self, cx: &mut Context, bytes: usize) {
+        if bytes != 0 {
+            cx.remember_addresses_for_log();
+        }
+        if self.route.count_call(cx, bytes) && cx.holders.allow_fast_path() {
+            self.step_promotion(cx);
+        }
+        self.carry_out_demotion(cx);
+        cx.publish_call(|| self.route.report(cx));
+    }
+
+    #[cold]
+    fn step_promotion(&mut self, cx: &mut Context) {
+        // The descriptors that a vfork child made would not exist in its parent, whose memory this is.
+        if !process::owns_memory() {
+            return;
+        }
+        let Some(change) = self.route.step_promotion(cx) else { return cx.publish(self.route.report(cx)) };
+        let (begins_dialling, has_met) = (matches!(change, Change::Dial(_)), matches!(change, Change::Met(_)));
+        self.change_route(cx, change);
+        if begins_dialling {
+            self.step_promotion(cx);
+        } else if has_met {
+            self.call(cx, |route, cx| route.count_call(cx, 0));
+        }
+    }
+
+    pub fn on(&mut self, cx: &mut Context, event: Event) {
+        // A socket that has never had a peer is as good as new after a disconnect.
+        if event == Event::Disconnect && !cx.kernel.has_had_peer() {
+            return;
+        }
+        if matches!(event, Event::Shutdown(_) | Event::HandOver(_)) {
+            self.refresh(cx);
+        }
+        if let Route::Rendezvous(search) = &mut self.route
+            && let Some(change) = search.on(event)
+        {
+            self.change_route(cx, change);
+        }
+        match event {
+            Event::Demote(reason) | Event::HandOver(reason) => self.change_route(cx, Change::Demote(reason)),
+            // The kernel starts its counts again, and the old peer may still have our segment or link.
+            Event::Disconnect => self.change_route(cx, Change::Demote(Reason::Closing)),
+            _ => {}
+        }
+        self.route.on(cx, event);
+        self.carry_out_demotion(cx);
+        // These events pause a lane, or leave nothing to drain.
+        if matches!(event, Event::Fork | Event::Exec { .. } | Event::HandOver(_) | Event::Disconnect) {
+            self.refresh(cx);
+            cx.publish(self.route.report(cx));
+        }
+    }
+
+    /// Closes descriptors of ours because the program has run out, and returns whether there were any. Only if
+    /// `may_demote` does the connection give up a fast path for that.
+    pub fn shed_descriptors(&mut self, cx: &mut Context, may_demote: bool) -> bool {
+        match &mut self.route {
+            Route::Rendezvous(search) => {
+                search.close_listener(cx).map(|change| self.change_route(cx, change)).is_some()
+            }
+            Route::Dialling(path) | Route::Rdma(path) | Route::DrainingLink(path, _)
+                if may_demote && path.has_descriptors() =>
+            {
+                let had_link = path.release_link(cx);
+                // For good, because an epoll set would mistake a new `wake_fd` with the old number for the old one.
+                self.on(cx, Event::HandOver(Reason::NoResources));
+                had_link || self.route.is_kernels_alone()
+            }
+            Route::Dialling(_) | Route::Rdma(_) | Route::DrainingLink(..) => false,
+            Route::Plain(_) | Route::Shm(_) | Route::Paused(_) | Route::DrainingRing(..) | Route::Pinned(_) => false,
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! The route of a connection that waits for its peer on this host to join the rendezvous. Bytes still take TCP.
+
+use super::backoff::Backoff;
+use super::change::Change;
+use crate::common::Context;
+use crate::interface::Event;
+use runtime::log::debug;
+use shared::reason::Reason;
+use shm::rendezvous::{Failure, Progress, Rendezvous};
+
+pub struct PeerSearch {
+    backoff: Backoff,
+    /// `None` only between the end of the rendezvous and the change of route.
+    rendezvous: Option<Rendezvous>,
+}
+
+/// Plans the next try after a rendezvous has failed.
+pub fn note_failure(backoff: &mut Backoff, cx: &mut Context, failure: Failure) {
+    let reason = match failure {
+        Failure::Contended | Failure::NotLocal => return backoff.retry_soon(),
+        Failure::HungUp => Reason::PeerOnTcp,
+        Failure::Untrusted => Reason::UntrustedPeer,
+        Failure::System(error) => {
+            debug!("descriptor {}: cannot set up a fast path: {error}", cx.fd().0);
+            Reason::NoResources
+        }
+    };
+    backoff.retry_later();
+    backoff.explain(cx, reason);
+}
+
+impl PeerSearch {
+    pub fn new(backoff: Backoff, rendezvous: Rendezvous) -> Self {
+        Self { backoff, rendezvous: Some(rendezvous) }
+    }
+
+    pub fn backoff(&self) -> Backoff {
+        self.backoff
+    }
+
+    pub fn count_call(&mut self, bytes: usize) -> bool {
+        self.backoff.count_call(bytes)
+    }
+
+    /// Checks whether the peer has come.
+    pub fn step(&mut self, cx: &mut Context) -> Option<Change> {
+        match self.rendezvous.take()?.step() {
+            Ok(Progress::Met(segment)) => Some(Change::Met(segment)),
+            Ok(Progress::Waiting(rendezvous)) => {
+                self.rendezvous = Some(rendezvous);
+                if self.backoff.check_again() {
+                    return None;
+                }
+                self.backoff.retry_later();
+                Some(self.end())
+            }
+            Err(failure) => {
+                note_failure(&mut self.backoff, cx, failure);
+                Some(Change::BackOff)
+            }
+        }
+    }
+
+    /// Withdraws from the rendezvous. If the peer has just mapped our segment, the ends have met after all.
+    fn end(&mut self) -> Change {
+        self.rendezvous.take().and_then(Rendezvous::abandon).map_or(Change::BackOff, Change::Met)
+    }
+
+    /// Closes the listening socket of the rendezvous, if this end has one, because the program needs descriptors.
+    pub fn close_listener(&mut self, cx: &mut Context) -> Option<Change> {
+        self.rendezvous.take_if(|rendezvous| matches!(rendezvous, Rendezvous::Listening(_)))?;
+        self.backoff.retry_later();
+        self.backoff.explain(cx, Reason::NoResources);
+        Some(Change::BackOff)
+    }
+
+    /// If the event ends the rendezvous, the route that follows is told of it too.
+    pub fn on(&mut self, event: Event) -> Option<Change> {
+        match event {
+            Event::Shutdown(_)
+            | Event::Disconnect
+            | Event::Demote(_)
+            | Event::HandOver(_)
+            | Event::Fork
+            | Event::CloseDuringCall
+            | Event::Close { .. }
+            | Event::Exec { .. } => Some(self.end()),
+            Event::OptionSet { .. }
+            | Event::PrepareHandOver(_)
+            | Event::UnseenWait
+            | Event::SetExposed
+            | Event::Forked
+            | Event::Renumber => None,
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! The route on which every connection starts: kernel TCP, until it is busy enough to look for a fast path.
+
+use super::backoff::Backoff;
+use super::change::Change;
+use super::rdma::may_find_link;
+use super::{exclusion, peer_search};
+use crate::common::Context;
+use crate::interface::{Direction, Event};
+use runtime::settings::settings;
+use runtime::{private, reserve};
+use shared::reason::Reason;
+use shm::rendezvous::{Failure, Rendezvous};
+use std::net::Shutdown;
+use sys::Errno;
+use sys::tcp::{self, Addresses};
+
+/// A peer on this host looks remote until it has accepted the connection, so it gets a few quick tries.
+const TRIES_IF_NOT_LOCAL: u8 = 12;
+
+/// Starts to look for the peer, if the connection is fit for that.
+pub fn step(backoff: &mut Backoff, cx: &mut Context) -> Option<Change> {
+    let Some(addresses) = addresses_if_fit(cx) else {
+        backoff.retry_soon();
+        return None;
+    };
+    match begin_rendezvous(cx, addresses) {
+        Ok(rendezvous) => {
+            backoff.check_at_once();
+            backoff.set_reason(Reason::NoPeerLibrary);
+            return Some(Change::Search(rendezvous));
+        }
+        Err(Failure::NotLocal) if may_find_link(addresses) => return Some(Change::Dial(addresses)),
+        Err(Failure::NotLocal) => {
+            // The later tries are for an RDMA device that may yet appear.
+            if backoff.failures() < TRIES_IF_NOT_LOCAL {
+                backoff.retry_soon()
+            } else {
+                backoff.retry_later()
+            }
+            backoff.explain(cx, if settings().transports.shm { Reason::PeerNotLocal } else { Reason::Disabled });
+        }
+        Err(failure) => peer_search::note_failure(backoff, cx, failure),
+    }
+    None
+}
+
+/// `None` if the connection cannot leave TCP now. If it never can, it is demoted too.
+fn addresses_if_fit(cx: &mut Context) -> Option<Addresses> {
+    let fd = cx.fd();
+    if !tcp::is_established(fd) || !cx.recount(Direction::Send) || !cx.recount(Direction::Receive) {
+        return None;
+    }
+    let obstacle = match cx.kernel.has_seen_every_byte(fd) {
+        _ if exclusion::excludes_connection(cx) => Reason::Excluded,
+        Err(Errno::AGAIN | Errno::NOTCONN) => return None,
+        Ok(false) | Err(_) => Reason::UnseenIo,
+        // A listener that we did not see being made may have passed the option on.
+        Ok(true) if tcp::integer_option(fd, libc::SOL_SOCKET, libc::SO_RCVLOWAT) != Ok(1) => Reason::SocketOption,
+        // A socket can be connected to itself, and then has no peer to meet.
+        Ok(true) => return cx.addresses().filter(|addresses| addresses.local != addresses.peer),
+    };
+    cx.demote(obstacle);
+    None
+}
+
+fn begin_rendezvous(cx: &Context, addresses: Addresses) -> Result<Rendezvous, Failure> {
+    reserve::refill()?;
+    if private::is_crowded() {
+        return Err(Errno::MFILE.into());
+    }
+    if settings().transports.shm { Rendezvous::begin(cx.fd(), addresses) } else { Err(Failure::NotLocal) }
+}
+
+pub fn on(cx: &mut Context, event: Event) {
+    match event {
+        // A fast path that began later could not know of the shutdown.
+        Event::Shutdown(_) if !tcp::is_unused(cx.fd()) => cx.demote(Reason::Closing),
+        // Linux remembers the shutdown of a socket that has not connected yet.
+        Event::Shutdown(Shutdown::Read | Shutdown::Both) => cx.watchers.keep_input_in_kernel(),
+        // The kernel has all the bytes and all the state.
+        Event::Shutdown(Shutdown::Write)
+        | Event::Disconnect
+        | Event::OptionSet { .. }
+        | Event::Demote(_)
+        | Event::PrepareHandOver(_)
+        | Event::HandOver(_)
+        | Event::UnseenWait
+        | Event::SetExposed
+        | Event::Fork
+        | Event::Forked
+        | Event::Renumber
+        | Event::CloseDuringCall
+        | Event::Close { .. }
+        | Event::Exec { .. } => {}
+    }
+}

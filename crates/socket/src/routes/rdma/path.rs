@@ -1,0 +1,231 @@
+//! The answers of the RDMA routes to the calls of `Route`.
+
+use super::discovery::NextStep;
+use super::promoted::Promoted;
+use crate::common::Context;
+use crate::common::statistics::Record;
+use crate::interface::{Direction, Event, Path, Payload, Read, Readiness, RouteReport, Step, Write};
+use crate::routes::backoff::Backoff;
+use crate::routes::change::Change;
+use crate::routes::relay;
+use runtime::spin::time_arming;
+use shared::reason::Reason;
+use std::any::Any;
+use std::net::Shutdown;
+use std::os::fd::RawFd;
+use std::sync::Arc;
+use sys::tcp::Addresses;
+use sys::{Errno, Fd, Result, process};
+
+pub struct RdmaPath {
+    backoff: Backoff,
+    promoted: Arc<Promoted>,
+    /// What the last `advance` has found.
+    readiness: Readiness,
+}
+
+impl RdmaPath {
+    pub fn new(cx: &Context, backoff: Backoff, addresses: Addresses) -> Self {
+        Self { backoff, promoted: Promoted::new(cx.fd(), addresses, cx.record), readiness: Readiness::REPLACED }
+    }
+
+    pub fn count_call(&mut self, bytes: usize) -> bool {
+        self.backoff.count_call(bytes)
+    }
+
+    /// Takes the next step towards a link.
+    pub fn step(&mut self, cx: &mut Context, is_engaged: bool) -> Option<Change> {
+        let next_step = self.promoted.seek_link(cx, is_engaged);
+        match next_step {
+            NextStep::AtOnce => self.backoff.check_at_once(),
+            NextStep::Soon | NextStep::Linked => _ = self.backoff.check_again(),
+            NextStep::Rarely => self.backoff.check_rarely(),
+            NextStep::Never => self.backoff.stop(),
+        }
+        matches!(next_step, NextStep::Linked).then_some(Change::Engage)
+    }
+
+    /// Starts the handshake on a link that a test has made.
+    #[cfg(test)]
+    pub fn engage_simulated(&self, cx: &mut Context, link: rdma::promotion::QueueLink) -> Result<Change> {
+        self.promoted.engage_simulated(cx, link).map(|()| Change::Engage)
+    }
+
+    /// Gives the connection back to the kernel if nothing of ours is left in it, and returns whether it has.
+    pub fn try_disengage(&mut self, cx: &Context) -> bool {
+        self.promoted.try_disengage(cx.fd())
+    }
+
+    /// Ends the link without waiting for the peer. What RDMA has delivered stays readable.
+    pub fn leave(&self, cx: &Context, reason: Reason) {
+        self.promoted.leave(cx.fd(), reason);
+    }
+
+    /// Ends a path that is no longer engaged, and returns its last report.
+    pub fn retire(self: Box<Self>, cx: &mut Context) -> RouteReport {
+        let report = self.report(None);
+        // A vfork child would close only its own copy of the waker, and its parent would forget the number.
+        if !process::owns_memory() {
+            cx.descriptors.retire(self.promoted.clone());
+        }
+        report
+    }
+
+    pub fn try_send(&mut self, cx: &mut Context, write: &mut Write) -> Step {
+        match write.payload() {
+            Payload::Invalid(error) => Step::Failed(*error),
+            // The protocol must frame every byte that goes to TCP, which it cannot do for the kernel's own writes.
+            Payload::KernelOnly { reason, .. } => {
+                cx.demote(*reason);
+                Step::UseKernel
+            }
+            Payload::Bytes(source) if source.remaining() == 0 => Step::UseKernel,
+            Payload::Bytes(source) => {
+                let (outcome, on_tcp) = self.promoted.send(cx.fd(), source);
+                cx.kernel.count(Direction::Send).add(on_tcp);
+                outcome.map_or_else(Step::from, |()| Step::Moved)
+            }
+        }
+    }
+
+    pub fn try_recv(&mut self, cx: &mut Context, read: &mut Read) -> Step {
+        if read.is_peek() {
+            // Asked first, so that no byte can arrive between the peek and the end.
+            let has_ended = read.wants_all() && self.promoted.has_input_ended(cx.fd());
+            return self.promoted.peek(cx.fd(), read.sink()).map_or_else(Step::from, |count| {
+                read.set_peeked(count);
+                if count == 0 || has_ended { Step::Ended } else { Step::Moved }
+            });
+        }
+        self.promoted.receive(cx.fd(), read.sink()).map_or_else(Step::from, |[on_tcp, on_link]| {
+            cx.kernel.count(Direction::Receive).add(on_tcp);
+            if on_tcp + on_link == 0 { Step::Ended } else { Step::Moved }
+        })
+    }
+
+    pub fn advance(&mut self, cx: &Context, interest: u32) {
+        self.readiness = self.promoted.poll(cx.fd(), interest);
+    }
+
+    pub fn readiness(&self) -> Readiness {
+        self.readiness
+    }
+
+    pub fn prepare_sleep(&self, cx: &Context) {
+        time_arming(|| self.promoted.arm(cx.fd()));
+    }
+
+    pub fn wake_fd(&self, cx: &Context) -> Option<RawFd> {
+        self.promoted.wake_fd(cx.fd())
+    }
+
+    pub fn on(&mut self, cx: &mut Context, event: Event, is_engaged: bool) {
+        let (promoted, fd) = (&self.promoted, cx.fd());
+        match event {
+            Event::Shutdown(how) => self.shut_down(cx, how),
+            Event::Disconnect => promoted.forget_input(fd),
+            Event::PrepareHandOver(reason) => promoted.leave(fd, reason),
+            Event::HandOver(_) => _ = promoted.await_plain_stream(fd),
+            Event::UnseenWait => promoted.leave(fd, Reason::UnseenWait),
+            // Completions and headers would make the set readable with nothing to report.
+            Event::SetExposed if is_engaged => {
+                cx.demote(Reason::UnseenWait);
+                promoted.leave(fd, Reason::UnseenWait);
+                promoted.await_last_header(fd);
+            }
+            Event::Fork => promoted.prepare_fork(fd),
+            // The child makes a waker of its own, which its epoll sets must pick up.
+            Event::Forked if is_engaged => promoted.notify(),
+            Event::Renumber => promoted.renumber(fd),
+            // An exit would no longer find the socket, so the kernel must get its bytes now. And a header of the
+            // peer's that is left unread would turn our FIN into a reset.
+            Event::CloseDuringCall => {
+                promoted.leave(fd, Reason::Closing);
+                promoted.await_last_header(fd);
+            }
+            Event::Close { is_last } => {
+                let had_link = promoted.close_link(fd);
+                if is_last && is_engaged {
+                    promoted.close_stream(fd, had_link, cx.holders.are_all_counted());
+                }
+                promoted.renumber(Fd(-1));
+            }
+            Event::Exec { is_last: true } if is_engaged => promoted.prepare_exec(fd),
+            // The change of route that comes with it has ended the link.
+            Event::Demote(_) => {}
+            // `seek_link` asks about exposed sets before it makes a link.
+            Event::SetExposed => {}
+            Event::OptionSet { .. } | Event::Forked | Event::Exec { .. } => {}
+        }
+    }
+
+    fn shut_down(&mut self, cx: &mut Context, how: Shutdown) {
+        if self.promoted.shut_down(cx.fd(), how) {
+            // The other direction keeps this link, but a new one could not know of the shutdown.
+            self.backoff.stop();
+        } else {
+            self.promoted.leave(cx.fd(), Reason::Closing);
+            cx.demote(Reason::Closing);
+        }
+    }
+
+    pub fn withhold_read_shutdown(&self, cx: &Context) -> bool {
+        // Only the kernel's shutdown can end the reads of another process.
+        !cx.holders.is_shared() && self.promoted.withhold_read_shutdown(cx.fd())
+    }
+
+    /// `reason` overrules that of the search for a link.
+    pub fn report(&self, reason: Option<Reason>) -> RouteReport {
+        let path = match self.promoted.path() {
+            Path::Tcp(own) => Path::Tcp(reason.unwrap_or(own)),
+            path => path,
+        };
+        RouteReport { path, shm: [0; 2], rdma: self.promoted.carried(), publishes_own_path: reason.is_none() }
+    }
+
+    pub fn unread(&self, cx: &Context) -> usize {
+        self.promoted.unread(cx.fd())
+    }
+
+    pub fn has_bytes_first(&self, cx: &Context) -> bool {
+        self.promoted.has_bytes_first(cx.fd())
+    }
+
+    pub fn take_error(&self, cx: &Context) -> Option<Errno> {
+        self.promoted.take_reset(cx.fd())
+    }
+
+    pub fn is_at(&self, fd: Fd) -> bool {
+        process::owns_memory() || Addresses::of(fd) == Ok(self.promoted.addresses())
+    }
+
+    /// See [`Promoted::await_plain_stream`].
+    pub fn await_plain_stream(&self, cx: &Context) -> bool {
+        self.promoted.await_plain_stream(cx.fd())
+    }
+
+    pub fn start_relay(&self, cx: &mut Context) -> Result<()> {
+        self.promoted.pass_input_on(cx.fd(), |first, unframer| relay::take_over(cx, first, Some(Box::new(unframer))))
+    }
+
+    pub fn has_descriptors(&self) -> bool {
+        self.promoted.has_waker()
+    }
+
+    /// Frees the link and its descriptor now, not in the background. Returns whether there was one.
+    pub fn release_link(&self, cx: &Context) -> bool {
+        self.promoted.release_link(cx.fd())
+    }
+
+    pub fn background_lock(&self) -> impl FnOnce() -> Box<dyn Any> + use<> {
+        let promoted = self.promoted.clone();
+        || promoted.hold()
+    }
+}
+
+impl Drop for RdmaPath {
+    /// The timer thread may keep `Promoted` for longer, and the record goes to the next socket.
+    fn drop(&mut self) {
+        self.promoted.set_record(Record::unpublished());
+    }
+}

@@ -1,0 +1,145 @@
+//! From a plain TCP stream to an engaged one, and back.
+
+use super::{Promoted, PromotedState};
+use crate::common::{Context, Notifier};
+use crate::routes::rdma::discovery::NextStep;
+use crate::routes::rdma::timer_thread;
+use rdma::Observer;
+use rdma::promotion::{Handshake, QueueLink, Role, Secrets, Session};
+use runtime::critical::shielded;
+use rustix::net;
+use rustix::rand::{GetRandomFlags, getrandom};
+use shared::reason::Reason;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+use sys::{Errno, Fd, Result, process, tcp};
+
+/// Takes the link's events. The `rdma` crate may call it while `Promoted`'s lock is held, so it must not take that.
+struct LinkObserver {
+    promoted: Weak<Promoted>,
+    notifier: Arc<Notifier>,
+}
+
+impl Observer for LinkObserver {
+    fn changed(&self) {
+        self.notifier.changed();
+    }
+
+    fn lost(&self) {
+        timer_thread::set_timer(self.promoted.clone(), Duration::ZERO);
+    }
+}
+
+/// The end that has connected listens on RDMA, at its own TCP port, and the end that has accepted dials it.
+fn role(cx: &Context) -> Role {
+    if cx.kernel.is_connector() { Role::Listener } else { Role::Dialler }
+}
+
+impl Promoted {
+    /// Takes the next step towards a link. After `NextStep::Linked` the connection is engaged.
+    pub fn seek_link(&self, cx: &mut Context, is_engaged: bool) -> NextStep {
+        shielded(|| {
+            let state = &mut *self.state.lock();
+            let next_step = self.step_discovery(cx, state, is_engaged);
+            self.plan_timeout(state);
+            state.publish();
+            next_step
+        })
+    }
+
+    fn step_discovery(&self, cx: &mut Context, state: &mut PromotedState, is_engaged: bool) -> NextStep {
+        if state.session.link().is_some() {
+            return NextStep::Rarely;
+        }
+        if cx.watchers.must_input_pass_kernel() || cx.watchers.is_any_set_exposed() {
+            state.discovery.stop(Reason::UnseenWait);
+            return NextStep::Never;
+        }
+        state.fd = cx.fd();
+        match state.discovery.step(cx.fd(), role(cx), || self.start_timers(&mut state.is_timer_client)) {
+            NextStep::Linked if is_engaged || may_engage(cx, state) => {}
+            NextStep::Linked => return NextStep::Soon,
+            next_step => return next_step,
+        }
+        // A policy or a route may have been added while the link was being made.
+        if !state.discovery.check_path(cx.fd()) {
+            return NextStep::Soon;
+        }
+        match self.engage(cx, state, |state| state.discovery.take_link()) {
+            Ok(true) => return NextStep::Linked,
+            Ok(false) => {}
+            Err(error) => state.discovery.fail(error),
+        }
+        NextStep::Soon
+    }
+
+    /// Starts the handshake. Returns false, and leaves the link where it is, if the kernel's counts are moving.
+    fn engage(
+        &self,
+        cx: &mut Context,
+        state: &mut PromotedState,
+        take_link: impl FnOnce(&mut PromotedState) -> Option<(QueueLink, u16)>,
+    ) -> Result<bool> {
+        let fd = cx.fd();
+        let counts = match (tcp::bytes_written(fd, cx.kernel.is_connector()), tcp::bytes_read(fd)) {
+            (Err(Errno::AGAIN), _) | (_, Err(Errno::AGAIN)) => return Ok(false),
+            (sent, received) => [sent?, received?],
+        };
+        let notifier = cx.make_notifier().ok_or(Errno::MFILE)?;
+        let mut random = [0; _];
+        getrandom(&mut random, GetRandomFlags::NONBLOCK)?;
+        let (link, port) = take_link(state).ok_or(Errno::CONNABORTED)?;
+        state.waker.watch(fd, link.stream.wake_fd())?;
+        link.stream.observe(Arc::new(LinkObserver { promoted: self.this.clone(), notifier: notifier.clone() }));
+        let _ = self.notifier.set(Box::new(notifier.clone()));
+        // The other holders have gone, so the reading state returns from shared memory.
+        state.shared.take().inspect(|shared| shared.load(&mut state.session.inbound).store(&state.session.inbound));
+        let handshake = Handshake::new(role(cx), Secrets::new(random, port), state.discovery.class());
+        state.session.attach(link, handshake, counts);
+        state.discovery.count_attempt();
+        state.timers.begin_phase();
+        self.notify();
+        Ok(true)
+    }
+
+    #[cfg(test)]
+    pub fn engage_simulated(&self, cx: &mut Context, link: QueueLink) -> Result<()> {
+        self.engage(cx, &mut self.state.lock(), |_| Some((link, 1)))?.then_some(()).ok_or(Errno::AGAIN)
+    }
+
+    /// Returns whether the kernel alone can serve the connection again. The waker then no longer watches it.
+    pub fn try_disengage(&self, fd: Fd) -> bool {
+        if self.state.lock().is_on_rdma {
+            return false;
+        }
+        self.with(fd, |state, _| {
+            // A vfork child's descriptors are not its parent's, so the waker's entry could not be named.
+            let is_plain = state.session.is_plain() && process::owns_memory();
+            if is_plain {
+                (state.session, state.shared) = (Session::new(), None);
+                state.waker.unwatch(fd);
+                state.settle_read_shutdown(fd);
+                self.notify();
+            }
+            is_plain
+        })
+    }
+}
+
+/// Whether every reader and writer is sure to come through our hooks, and to find the connection engaged.
+fn may_engage(cx: &mut Context, state: &mut PromotedState) -> bool {
+    let are_waits_seen = cx.watchers.has_any_wait_been_seen() || cx.preferences.blocks(0);
+    if !are_waits_seen {
+        state.discovery.set_reason(Reason::UnseenWait);
+    }
+    are_waits_seen && !cx.kernel.sent().has_call_under_way() && !cx.kernel.received().has_call_under_way()
+}
+
+impl PromotedState {
+    /// Passes a withheld shutdown on to the kernel, once no more headers can come.
+    pub(super) fn settle_read_shutdown(&mut self, fd: Fd) {
+        if std::mem::take(&mut self.owes_read_shutdown) {
+            let _ = net::shutdown(fd, net::Shutdown::Read);
+        }
+    }
+}

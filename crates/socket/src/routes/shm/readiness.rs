@@ -1,0 +1,85 @@
+//! What the waits see of a lane.
+
+use super::ShmPath;
+use crate::common::{Common, Context};
+use crate::interface::{INPUT, KernelRole, OUTPUT, Purpose, Readiness, SpinTarget};
+use shm::KernelStatus;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+use sys::clock::{MILLISECOND, Ticks};
+
+static KERNEL_EVENTS: AtomicU32 = AtomicU32::new(0);
+
+/// Called when a wait has passed on events from the kernel. The program then expects its next read to find what the
+/// kernel had, such as the FIN of a killed peer, so that read must ask the kernel even if the peer announced nothing.
+pub fn note_kernel_events() {
+    KERNEL_EVENTS.fetch_add(1, Relaxed);
+}
+
+impl ShmPath {
+    /// Whether a read that finds nothing must ask the kernel, which alone knows of a peer's death.
+    pub(super) fn must_confirm_read(&mut self) -> bool {
+        let (now, events) = (Ticks::now(), KERNEL_EVENTS.load(Relaxed));
+        let is_due = events != self.read_confirmed.1 || now.since(self.read_confirmed.0) >= MILLISECOND;
+        if is_due {
+            self.read_confirmed = (now, events);
+        }
+        is_due
+    }
+
+    /// Reads from shared memory all that `readiness` reports.
+    #[inline(always)]
+    pub fn advance(&mut self, cx: &mut Context, interest: u32, purpose: Purpose) {
+        let mut is_ready = interest & OUTPUT != 0 && self.lane.is_kernel_drained();
+        if interest & INPUT != 0 {
+            if !matches!(purpose, Purpose::Check) {
+                cx.watchers.note_wait(true);
+                self.open(cx);
+            }
+            is_ready |= self.lane.has_unread();
+            if !is_ready && self.lane.is_open() {
+                self.runs_apart();
+            }
+        }
+        if is_ready {
+            self.lane.prefetch_for_reply();
+        }
+        self.must_confirm_poll = false;
+        if let Purpose::Poll(now) = purpose
+            && now.since(self.poll_confirmed) >= MILLISECOND
+        {
+            (self.poll_confirmed, self.must_confirm_poll) = (now, true);
+        }
+    }
+
+    #[inline(always)]
+    pub fn readiness(&self, common: &Common, interest: u32) -> Readiness {
+        let (lane, has_error) = (&self.lane, common.kernel.has_deferred_error());
+        let (mut events, mut spin_target) = (0, SpinTarget::Nothing);
+        let mut is_quiet = lane.is_active()
+            && !(has_error || self.must_confirm_poll || lane.has_peer_finished())
+            && !common.watchers.must_input_pass_kernel();
+        if interest & OUTPUT != 0 {
+            // With bytes still in the kernel, only the kernel knows whether it has room for more.
+            let is_writable = lane.is_active() && lane.was_kernel_drained();
+            is_quiet &= is_writable;
+            events |= if is_writable { OUTPUT } else { 0 };
+        }
+        if interest & INPUT != 0 {
+            is_quiet &= lane.is_open() && lane.kernel_status(common.kernel.received().bytes()) == KernelStatus::Nothing;
+            events |= if lane.had_unread() { INPUT } else { 0 };
+            if events == 0 && !has_error && lane.is_open() && !lane.has_peer_finished() {
+                spin_target = SpinTarget::Memory { snapshot: lane.snapshot(), runs_apart: lane.ran_apart() };
+            }
+        }
+        let kernel = if is_quiet { KernelRole::Quiet } else { KernelRole::Ask };
+        Readiness { events, kernel, edges: [lane.arrivals().into(), 0], spin_target, needs_gate: false }
+    }
+
+    /// Closes the inbound ring, so that the peer's next write goes through the kernel and wakes the sleeper.
+    pub fn prepare_sleep(&mut self, interest: u32) {
+        if interest & INPUT != 0 {
+            self.lane.close();
+        }
+    }
+}

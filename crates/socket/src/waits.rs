@@ -1,0 +1,190 @@
+//! What the waits ask of a socket: its events beyond the kernel's, and a safe way to sleep on it.
+//!
+//! A thread that is about to sleep calls `begin_sleep`, then `prepare_sleep_as`, and sleeps only if that finds no
+//! event. `end_sleep` follows in any case. An epoll set calls `prepare_sleep` alone, because the socket asks its
+//! sets before it takes input that would not wake them.
+
+use crate::common::{Registration, WatcherId};
+use crate::interface::{Direction, Event, INPUT, Purpose, Readiness};
+use crate::socket::Socket;
+use runtime::gate;
+use shm::Snapshot;
+use std::os::fd::RawFd;
+use sys::{Fd, kernel};
+
+/// What `begin_sleep` has done, for `end_sleep` to undo.
+#[derive(Clone, Copy)]
+pub struct Asleep {
+    wants_input: bool,
+    has_joined_audience: bool,
+}
+
+impl Socket {
+    /// Whether the socket may have events that the kernel does not know. If not, a wait leaves it to the kernel.
+    #[inline(always)]
+    pub(crate) fn may_have_own_events(&self) -> bool {
+        self.attachments().may_have_own_events()
+    }
+
+    /// Catches up with the peer, and returns which of the events of `interest` are ready.
+    #[inline]
+    pub(crate) fn poll_ready(&self, fd: Fd, interest: u32, purpose: Purpose) -> Readiness {
+        if !self.may_have_own_events() {
+            return Readiness::KERNEL_ONLY;
+        }
+        self.call(fd, |kind, cx| {
+            kind.advance(cx, interest, purpose);
+            kind.readiness(cx, interest)
+        })
+    }
+
+    /// What the last `poll_ready` has found. It changes nothing.
+    pub(crate) fn readiness(&self, interest: u32) -> Readiness {
+        let mut locked = self.lock();
+        let (kind, common) = locked.parts();
+        kind.readiness(common, interest)
+    }
+
+    /// Whether there may be input since `snapshot` was taken. It takes no lock, so a thread can spin on it.
+    #[inline(always)]
+    pub(crate) fn has_input_changed(&self, snapshot: Snapshot) -> bool {
+        self.attachments().has_input_changed(snapshot)
+    }
+
+    /// Makes the next `poll_ready` quicker. `readiness` is from the last one.
+    #[inline(always)]
+    pub(crate) fn prefetch(&self, readiness: &Readiness) {
+        self.attachments().prefetch(readiness.edges[0]);
+    }
+
+    /// The kernel socket's events. If another file has taken the number `fd`, the socket is asked through another.
+    pub(crate) fn kernel_events(&self, fd: Fd, interest: u32) -> u32 {
+        self.call(fd, |_, cx| kernel::events_now(cx.fd(), interest & 0xffff)) & !(libc::POLLNVAL as u32)
+    }
+
+    /// Announces a sleeper. Until `end_sleep`, the socket takes no new step towards input that would not wake it.
+    pub(crate) fn begin_sleep(&self, interest: u32) -> Asleep {
+        let (mut locked, wants_input) = (self.lock(), interest & INPUT != 0);
+        let (kind, common) = locked.parts();
+        common.watchers.count_sleep();
+        common.publish_call(|| kind.report(common));
+        if wants_input {
+            common.watchers.note_wait(true);
+            common.kernel.count(Direction::Receive).begin_call();
+        }
+        let has_joined_audience =
+            self.attachments().notifier().inspect(|notifier| notifier.audience().join()).is_some();
+        Asleep { wants_input, has_joined_audience }
+    }
+
+    /// Makes the next event reach the kernel socket or `wake_fd`, and returns the events that came before that.
+    pub(crate) fn prepare_sleep(&self, fd: Fd, interest: u32) -> Readiness {
+        if !self.may_have_own_events() {
+            return Readiness::KERNEL_ONLY;
+        }
+        self.call(fd, |kind, cx| {
+            kind.prepare_sleep(cx, interest);
+            kind.advance(cx, interest, Purpose::Check);
+            kind.readiness(cx, interest)
+        })
+    }
+
+    /// Like `prepare_sleep`, for a thread that has announced itself. Completions that it takes here do not wake itself.
+    pub(crate) fn prepare_sleep_as(&self, asleep: Asleep, fd: Fd, interest: u32) -> Readiness {
+        match self.attachments().notifier().filter(|_| asleep.has_joined_audience) {
+            Some(notifier) => gate::as_member_of(notifier.audience(), || self.prepare_sleep(fd, interest)),
+            None => self.prepare_sleep(fd, interest),
+        }
+    }
+
+    pub(crate) fn end_sleep(&self, asleep: Asleep, was_woken_by_gate: bool) {
+        if let Some(notifier) = self.attachments().notifier().filter(|_| asleep.has_joined_audience) {
+            notifier.audience().part();
+        }
+        let mut locked = self.lock();
+        let common = locked.common();
+        if was_woken_by_gate && asleep.has_joined_audience {
+            common.watchers.count_gate_wakeup();
+        }
+        common.publish_counts();
+        if asleep.wants_input {
+            common.kernel.count(Direction::Receive).end_call(Some(0));
+        }
+    }
+
+    /// What a sleeper polls in place of a kernel socket that is replaced. Ask again before each sleep.
+    pub(crate) fn wake_fd(&self) -> Option<RawFd> {
+        self.lock().call_on_any(|kind, cx| kind.wake_fd(cx))
+    }
+}
+
+/// What only epoll needs.
+impl Socket {
+    pub(crate) fn entry_in(&self, watcher: WatcherId, fd: Fd) -> Option<u32> {
+        self.lock().common().watchers.entry_in(watcher, fd)
+    }
+
+    pub(crate) fn register(&self, registration: Registration) {
+        self.lock().call_on_any(|_, cx| cx.register(registration));
+    }
+
+    pub(crate) fn unregister(&self, watcher: WatcherId, entry: u32) {
+        self.lock().call_on_any(|_, cx| cx.unregister(watcher, entry));
+    }
+
+    pub(crate) fn set_wants_input(&self, watcher: WatcherId, entry: u32, wants_input: bool) {
+        self.lock().common().watchers.set_wants_input(watcher, entry, wants_input);
+    }
+
+    /// Counts a sleep of an epoll set that was watching the socket.
+    pub(crate) fn count_sleep(&self) {
+        let mut locked = self.lock();
+        let (kind, common) = locked.parts();
+        common.watchers.count_sleep();
+        common.publish_call(|| kind.report(common));
+    }
+
+    pub(crate) fn note_set_exposed(&self, fd: Fd) {
+        if self.may_have_own_events() {
+            self.call(fd, |kind, cx| kind.on(cx, Event::SetExposed));
+        }
+    }
+
+    pub(crate) fn has_descriptor(&self, fd: Fd) -> bool {
+        self.lock().common().descriptors.numbers().contains(&fd)
+    }
+
+    /// A number that refers to the socket, or -1 if none is left.
+    pub(crate) fn any_descriptor(&self) -> Fd {
+        self.lock().common().descriptors.any()
+    }
+
+    /// Whether the kernel may be told of an `epoll_ctl` late, because events seldom pass through it.
+    pub(crate) fn allows_late_epoll_ctl(&self) -> bool {
+        self.may_have_own_events() && self.lock().kind().allows_late_epoll_ctl()
+    }
+
+    /// Whether a kernel socket that is replaced now can serve the connection again later.
+    pub(crate) fn can_return_to_kernel(&self) -> bool {
+        self.lock().kind().can_return_to_kernel()
+    }
+
+    /// Whether another file has been put at the socket's numbers, which leads to a relay process.
+    pub(crate) fn is_relayed(&self) -> bool {
+        self.lock().common().kernel.is_relayed()
+    }
+
+    pub(crate) fn has_other_holders(&self) -> bool {
+        self.lock().common().holders.has_others()
+    }
+
+    /// Tells the other holders that this process is changing the socket's registration in a set that they have too.
+    pub(crate) fn note_epoll_edit(&self) {
+        self.lock().common().holders.note_epoll_edit();
+    }
+
+    /// Whether another process has changed a registration of the socket in a set that was forked.
+    pub(crate) fn has_foreign_epoll_edit(&self) -> bool {
+        self.lock().common().holders.has_foreign_epoll_edit()
+    }
+}
