@@ -26,7 +26,7 @@ pub unsafe fn bytes<'a, T>(start: *const T, len: socklen_t) -> Result<&'a [u8]> 
 pub unsafe fn read_native(address: *const sockaddr, len: socklen_t) -> Result<SocketAddr> {
     // SAFETY: the same contract as this function's.
     let (native, _) = NativeAddress::read_from_prefix(unsafe { bytes(address, len) }?).map_err(|_| Errno::INVAL)?;
-    native.carried().ok_or(Errno::AFNOSUPPORT)
+    native.to_socket_address().ok_or(Errno::AFNOSUPPORT)
 }
 
 /// # Safety

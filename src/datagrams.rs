@@ -8,7 +8,7 @@ use sys::{Errno, Fd, Result};
 
 /// Where a call wants to be told about the sender.
 #[derive(Clone, Copy)]
-pub enum Sender {
+pub enum SenderSlot {
     Unwanted,
     Address(*mut sockaddr, *mut socklen_t),
     Message(*mut msghdr),
@@ -36,15 +36,20 @@ pub unsafe fn send((socket, fd): (&Socket, Fd), payload: Payload, (to, len): Rec
 /// # Safety
 /// The buffers, and what `sender` points to, must be the caller's to write.
 #[cold]
-pub unsafe fn receive((socket, fd): (&Socket, Fd), buffers: Buffers, sender: Sender, flags: c_int) -> Result<usize> {
+pub unsafe fn receive(
+    (socket, fd): (&Socket, Fd),
+    buffers: Buffers,
+    sender: SenderSlot,
+    flags: c_int,
+) -> Result<usize> {
     // SAFETY: the caller vouches for all of these pointers.
     unsafe {
         let mut sink = Sink::new(buffers)?;
         let arrival = calls::receive_from(socket, fd, &mut sink, flags)?;
         let (name, len) = match sender {
-            Sender::Unwanted => (std::ptr::null_mut(), std::ptr::null_mut()),
-            Sender::Address(name, len) => (name, len),
-            Sender::Message(message) => {
+            SenderSlot::Unwanted => (std::ptr::null_mut(), std::ptr::null_mut()),
+            SenderSlot::Address(name, len) => (name, len),
+            SenderSlot::Message(message) => {
                 (*message).msg_controllen = 0;
                 (*message).msg_flags = if sink.done() < arrival.length { MSG_TRUNC } else { 0 };
                 ((*message).msg_name.cast(), &raw mut (*message).msg_namelen)

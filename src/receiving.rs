@@ -1,6 +1,6 @@
 //! Calls that receive.
 
-use super::datagrams::{self, Sender};
+use super::datagrams::{self, SenderSlot};
 use super::{check_room, sending, to_size, waits};
 use libc::{
     MSG_DONTWAIT, MSG_TRUNC, c_int, c_uint, c_void, iovec, mmsghdr, msghdr, off_t, sockaddr, socklen_t, timespec,
@@ -17,7 +17,13 @@ use sys::{Fd, kernel, real};
 /// # Safety
 /// The buffers, and what `sender` points to, must be the caller's to write.
 #[inline(always)]
-unsafe fn receive(fd: c_int, buffers: Buffers, flags: c_int, original: impl Fn() -> isize, sender: Sender) -> isize {
+unsafe fn receive(
+    fd: c_int,
+    buffers: Buffers,
+    flags: c_int,
+    original: impl Fn() -> isize,
+    sender: SenderSlot,
+) -> isize {
     // A tail call, as in `sending`.
     if !SOCKETS.contains(fd) {
         return original();
@@ -50,7 +56,7 @@ unsafe fn receive_generally(
     buffers: Buffers,
     flags: c_int,
     original: &dyn Fn() -> isize,
-    sender: Sender,
+    sender: SenderSlot,
 ) -> isize {
     let mut has_sender = false;
     let ours = socket::with(Fd(fd), |socket| {
@@ -84,12 +90,12 @@ unsafe fn receive_generally(
 /// # Safety
 /// What `sender` points to must be the caller's to write.
 #[inline(always)]
-unsafe fn report_no_sender(sender: Sender, flags: c_int) {
+unsafe fn report_no_sender(sender: SenderSlot, flags: c_int) {
     // SAFETY: the same contract as this function's.
     unsafe {
         match sender {
-            Sender::Address(name, len) if !name.is_null() && is_plausible(len) => len.write_unaligned(0),
-            Sender::Message(message) => {
+            SenderSlot::Address(name, len) if !name.is_null() && is_plausible(len) => len.write_unaligned(0),
+            SenderSlot::Message(message) => {
                 if !(*message).msg_name.is_null() {
                     (*message).msg_namelen = 0;
                 }
@@ -110,7 +116,7 @@ unsafe fn read_into(fd: c_int, buffers: Buffers, flags: c_int, original: impl Fn
         if SOCKETS.contains(fd) && Sink::new(buffers).is_ok_and(|sink| sink.remaining() == 0) {
             return original();
         }
-        receive(fd, buffers, flags, original, Sender::Unwanted)
+        receive(fd, buffers, flags, original, SenderSlot::Unwanted)
     }
 }
 
@@ -137,7 +143,7 @@ export! {
     }
 
     fn recv | rrecv(fd: c_int, buffer: *mut c_void, len: usize, flags: c_int) -> isize {
-        receive(fd, Buffers::cut(buffer, len), flags, move || real::recv(fd, buffer, len, flags), Sender::Unwanted)
+        receive(fd, Buffers::clamped(buffer, len), flags, move || real::recv(fd, buffer, len, flags), SenderSlot::Unwanted)
     }
 
     fn __recv_chk(fd: c_int, buffer: *mut c_void, len: usize, room: usize, flags: c_int) -> isize {
@@ -149,7 +155,7 @@ export! {
         fd: c_int, buffer: *mut c_void, len: usize, flags: c_int, from: *mut sockaddr, from_len: *mut socklen_t,
     ) -> isize {
         let original = move || real::recvfrom(fd, buffer, len, flags, from, from_len);
-        receive(fd, Buffers::cut(buffer, len), flags, original, Sender::Address(from, from_len))
+        receive(fd, Buffers::clamped(buffer, len), flags, original, SenderSlot::Address(from, from_len))
     }
 
     fn __recvfrom_chk(
@@ -162,7 +168,7 @@ export! {
     fn recvmsg | rrecvmsg(fd: c_int, message: *mut msghdr, flags: c_int) -> isize {
         let original = || real::recvmsg(fd, message, flags);
         let Some(buffers) = SOCKETS.contains(fd).then(|| sending::buffers_of(message)).flatten() else { return original() };
-        receive(fd, buffers, flags, original, Sender::Message(message))
+        receive(fd, buffers, flags, original, SenderSlot::Message(message))
     }
 
     fn recvmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int, timeout: *mut timespec) -> c_int {

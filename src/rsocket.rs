@@ -2,7 +2,7 @@
 
 use super::{connections, to_int, to_size};
 use libc::{c_int, c_void, off_t};
-use rdma::verbs::Loan;
+use rdma::verbs::UserBuffer;
 use socket::calls::origin::Api;
 use socket::{Path, Report, Socket, calls};
 use sys::buffer::{Buffers, Source, is_plausible};
@@ -49,8 +49,8 @@ export! {
         to_size(with_socket(fd, |socket| {
             let length = u32::try_from(len).ok().filter(|&length| length != 0);
             let is_valid = access & !libc::PROT_WRITE == 0 && offset >= 0;
-            let loan = Loan::new(buffer, length.filter(|_| is_valid).ok_or(Errno::INVAL)?);
-            calls::map(socket, Fd(fd), loan, (access != libc::PROT_NONE).then_some(offset as u64)).map(|()| offset as usize)
+            let user_buffer = UserBuffer::new(buffer, length.filter(|_| is_valid).ok_or(Errno::INVAL)?);
+            calls::map(socket, Fd(fd), user_buffer, (access != libc::PROT_NONE).then_some(offset as u64)).map(|()| offset as usize)
         })) as off_t
     }
 
@@ -60,7 +60,7 @@ export! {
 
     fn riowrite(fd: c_int, buffer: *const c_void, len: usize, offset: off_t, flags: c_int) -> usize {
         to_size(with_socket(fd, |socket| {
-            calls::place(socket, Fd(fd), Source::new(Buffers::cut(buffer, len))?, offset as u64, flags)
+            calls::place(socket, Fd(fd), Source::new(Buffers::clamped(buffer, len))?, offset as u64, flags)
         })) as usize
     }
 

@@ -173,13 +173,13 @@ export! {
     }
 
     fn send | rsend(fd: c_int, buffer: *const c_void, len: usize, flags: c_int) -> isize {
-        transmit(fd, Ok(Buffers::cut(buffer, len)), CONNECTED_PEER, flags, move || real::send(fd, buffer, len, flags))
+        transmit(fd, Ok(Buffers::clamped(buffer, len)), CONNECTED_PEER, flags, move || real::send(fd, buffer, len, flags))
     }
 
     fn sendto | rsendto(fd: c_int, buffer: *const c_void, len: usize, flags: c_int, to: *const sockaddr, to_len: socklen_t) -> isize {
         // A connected socket ignores the address, once the kernel has copied it.
         let buffers = match to.is_null() || to_len as usize <= size_of::<libc::sockaddr_storage>() {
-            true => Ok(Buffers::cut(buffer, len)),
+            true => Ok(Buffers::clamped(buffer, len)),
             false => Err(Errno::INVAL),
         };
         transmit(fd, buffers, (to, to_len), flags, move || real::sendto(fd, buffer, len, flags, to, to_len))

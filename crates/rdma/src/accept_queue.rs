@@ -58,7 +58,8 @@ impl AcceptQueue {
     /// Linux, it admits one more than the backlog.
     pub fn reserve(&self) -> Option<BacklogSlot> {
         let taken = Arc::strong_count(&self.slots) - 1;
-        (taken <= self.backlog && self.observer.is_welcoming()).then(|| BacklogSlot { _counted: self.slots.clone() })
+        (taken <= self.backlog && self.observer.accepts_requests())
+            .then(|| BacklogSlot { _counted: self.slots.clone() })
     }
 
     pub fn ask_for_channel(&self) {

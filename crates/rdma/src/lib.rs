@@ -31,12 +31,12 @@ mod tests;
 mod transport;
 pub mod verbs;
 
-pub use connection::{Readiness, Status};
-pub use datagram::{Arrival, Datagrams, Way};
+pub use connection::{RdmaReadiness, Status};
+pub use datagram::{Arrival, DatagramPath, Datagrams};
 pub use host::{finish, forget_after_fork, has_device, is_iwarp};
 pub use listener::Listener;
 pub use observer::Observer;
-pub use options::{Options, Probing};
+pub use options::{KeepaliveTimes, Options};
 #[cfg(feature = "fuzz")]
 pub use protocol::fuzz;
 pub use service::freeze;

@@ -9,7 +9,7 @@ pub trait Observer: Send + Sync {
     fn lost(&self) {}
 
     /// Asked for each connect request to a listener. If it returns false, the request is rejected.
-    fn is_welcoming(&self) -> bool {
+    fn accepts_requests(&self) -> bool {
         true
     }
 }

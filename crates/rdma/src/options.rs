@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use super::protocol::{IomapSize, PromotionTag};
-use crate::verbs::Path;
+use crate::verbs::PathRecord;
 use shared::upstream::Defaults;
 
 /// Receives posted beyond the credits granted, for the messages that cost no credit.
@@ -22,7 +22,7 @@ const INLINE: RangeInclusive<u32> = 16..=65_534;
 
 /// When to send keepalives.
 #[derive(Clone, Copy, Debug)]
-pub struct Probing {
+pub struct KeepaliveTimes {
     pub period: Duration,
     /// How long a keepalive may stay unanswered. An adapter times out by itself, but Soft-RoCE retries for ever.
     pub patience: Duration,
@@ -42,9 +42,9 @@ pub struct Options {
     /// Set for the link of a promoted TCP connection.
     pub promotion_tag: Option<PromotionTag>,
     pub reuse_address: bool,
-    pub keepalive: Option<Probing>,
+    pub keepalive: Option<KeepaliveTimes>,
     /// Replaces route resolution. Once connected, it is the path in use.
-    pub route: Option<Path>,
+    pub route: Option<PathRecord>,
     /// The local address of an `AF_IB` socket.
     pub native: Option<SocketAddr>,
 }

@@ -9,8 +9,8 @@ use rustix::event::PollFlags;
 use super::connection::{ConnectionInfo, Health, RdmaConnection};
 use super::host::Host;
 use super::service::{Service, ServiceHandle};
-use super::{Observer, Options, Probing, Readiness, Status, cm};
-use crate::verbs::Loan;
+use super::{KeepaliveTimes, Observer, Options, RdmaReadiness, Status, cm};
+use crate::verbs::UserBuffer;
 use sys::buffer::{Sink, Source};
 use sys::{Errno, Result, clock};
 
@@ -83,7 +83,7 @@ impl Stream {
     }
 
     /// `riomap`. With an `offset`, the peer may write to the buffer at that offset, until `unmap` or the close.
-    pub fn map(&self, user_buffer: Loan, offset: Option<u64>) -> Result<()> {
+    pub fn map(&self, user_buffer: UserBuffer, offset: Option<u64>) -> Result<()> {
         let connection = self.own().ok_or(Errno::OPNOTSUPP)?;
         match connection.map(user_buffer, offset) {
             Err(Errno::NOMEM) if self.service.free_idle_memory() => connection.map(user_buffer, offset),
@@ -100,8 +100,8 @@ impl Stream {
         self.own().ok_or(Errno::OPNOTSUPP)?.place(source, offset)
     }
 
-    pub fn readiness(&self) -> Readiness {
-        let inherited = Readiness { events: PollFlags::ERR, input_edge: u64::MAX, output_edge: u64::MAX };
+    pub fn readiness(&self) -> RdmaReadiness {
+        let inherited = RdmaReadiness { events: PollFlags::ERR, input_edge: u64::MAX, output_edge: u64::MAX };
         self.own().map_or(inherited, RdmaConnection::readiness)
     }
 
@@ -149,7 +149,7 @@ impl Stream {
     }
 
     /// Turns keepalives on or off. If the peer's device leaves one unanswered, the stream ends with ETIMEDOUT.
-    pub fn set_keepalive(&self, probing: Option<Probing>) -> Result<()> {
+    pub fn set_keepalive(&self, probing: Option<KeepaliveTimes>) -> Result<()> {
         self.own().ok_or(Errno::OPNOTSUPP).map(|connection| connection.set_keepalive(probing))
     }
 

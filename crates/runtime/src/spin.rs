@@ -85,13 +85,13 @@ impl SpinPolicy {
     pub fn spin_succeeded(&mut self, spin: &Spin, events: usize) {
         self.failures = self.failures.saturating_sub(1);
         self.earn(events);
-        self.pay_for(spin);
+        self.deduct_spin_time(spin);
     }
 
     /// Takes the time that `spin` has used from the credit. Call it also when a signal or a kernel descriptor has
     /// ended the spin. Otherwise frequent signals would let every wait spin at full length, without ever failing.
     #[inline]
-    pub fn pay_for(&mut self, spin: &Spin) {
+    pub fn deduct_spin_time(&mut self, spin: &Spin) {
         self.credit_us = self.credit_us.saturating_sub(spin.spent.as_micros().try_into().unwrap_or(u16::MAX));
     }
 
@@ -116,14 +116,14 @@ impl SpinPolicy {
     }
 
     /// Records a wait that went without a spin, which brings the next spin one wait closer.
-    pub fn abstained(&mut self) {
+    pub fn spin_skipped(&mut self) {
         self.waits_to_skip = self.waits_to_skip.saturating_sub(1);
     }
 
     /// Records a sleep that began at `start`. Only a short one counts towards `waits_to_skip`.
     pub fn slept(&mut self, start: Ticks) {
         if Ticks::now().since(start) < SHORT_WAIT {
-            self.abstained();
+            self.spin_skipped();
         }
     }
 }
@@ -175,7 +175,7 @@ impl Spin {
 
     /// Call it between two polls of a completion queue. It yields the processor once the spin has lasted
     /// `YIELD_AFTER`.
-    pub fn make_way(&self) {
+    pub fn yield_if_due(&self) {
         if self.spent >= YIELD_AFTER {
             rustix::thread::sched_yield();
         }
@@ -229,7 +229,7 @@ mod tests {
         policy.spin_failed();
         policy.slept(Ticks::default());
         assert_eq!(policy.budget(true), Duration::ZERO);
-        policy.abstained();
+        policy.spin_skipped();
         assert_eq!(policy.budget(true), USUAL_BUDGET);
     }
 

@@ -34,7 +34,7 @@ pub enum KernelStatus {
     Nothing,
     /// The peer is inside a kernel write, which may yet send nothing. Until the kernel socket is seen to be
     /// readable, more records may arrive in the ring.
-    Perhaps,
+    WriteInProgress,
     /// Bytes are in the kernel socket or on their way. The peer adds no record until we have read them.
     Bytes,
     Finished,
@@ -188,7 +188,7 @@ impl Lane {
         match self.peer_status {
             peer_status if peer_status >> COUNT_SHIFT > kernel_received => KernelStatus::Bytes,
             peer_status if peer_status & FINISHED != 0 => KernelStatus::Finished,
-            peer_status if peer_status & WRITING != 0 => KernelStatus::Perhaps,
+            peer_status if peer_status & WRITING != 0 => KernelStatus::WriteInProgress,
             _ => KernelStatus::Nothing,
         }
     }

@@ -71,7 +71,7 @@ pub struct ReaderCounters {
 
 /// One direction of a connection.
 #[repr(C)]
-pub struct Direction {
+pub struct RingHeader {
     /// The open flag in bit 63, the epoch below it, and the tail in the low half. It is the only word that both
     /// ends write.
     pub control: CachePadded<AtomicU64>,
@@ -86,7 +86,7 @@ pub struct SegmentHeader {
     /// compare-and-swap, so only one of the last two happens.
     pub attachment: CachePadded<AtomicU32>,
     /// The direction from the segment's creator, and the one towards it.
-    pub directions: [Direction; 2],
+    pub directions: [RingHeader; 2],
 }
 
 pub const HEADER_BYTES: usize = 36 * 1024;

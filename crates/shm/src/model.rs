@@ -110,7 +110,7 @@ impl Receiver {
         self.take_from_ring();
         let asks_kernel = match self.lane.kernel_status(self.kernel_received) {
             KernelStatus::Nothing => false,
-            KernelStatus::Perhaps => self.kernel.queue.lock().unwrap().is_readable(),
+            KernelStatus::WriteInProgress => self.kernel.queue.lock().unwrap().is_readable(),
             KernelStatus::Bytes | KernelStatus::Finished => true,
         };
         if asks_kernel {

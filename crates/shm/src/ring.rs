@@ -7,7 +7,7 @@
 //! tail that covers every stamp that it has seen. The first of the two swaps wins. So a record is either in the
 //! ring, where the reader will find it, or refused, and then its stamp has an old epoch and is ignored.
 
-use super::layout::{BULK_BYTES, Direction, INLINE_BYTES, SLOTS, Slot};
+use super::layout::{BULK_BYTES, INLINE_BYTES, RingHeader, SLOTS, Slot};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use sys::buffer::{Sink, Source};
 use sys::memory::Span;
@@ -27,7 +27,7 @@ const LOOK_AHEAD: u32 = 16;
 
 #[derive(Clone, Copy)]
 pub struct Ring<'a> {
-    pub shared: &'a Direction,
+    pub shared: &'a RingHeader,
     pub bulk: Span<'a>,
 }
 

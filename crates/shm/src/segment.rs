@@ -141,7 +141,7 @@ impl Segment {
 
 #[cfg(loom)]
 fn modelled_header() -> std::sync::Arc<SegmentHeader> {
-    let direction = |_| super::layout::Direction {
+    let direction = |_| super::layout::RingHeader {
         control: Default::default(),
         writer: Default::default(),
         progress: Default::default(),

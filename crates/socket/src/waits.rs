@@ -99,7 +99,7 @@ impl Socket {
 
     pub(crate) fn end_sleep(&self, asleep: Asleep, was_woken_by_gate: bool) {
         if let Some(notifier) = self.attachments().notifier().filter(|_| asleep.has_joined_audience) {
-            notifier.audience().part();
+            notifier.audience().leave();
         }
         let mut locked = self.lock();
         let common = locked.common();

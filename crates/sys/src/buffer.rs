@@ -98,7 +98,7 @@ pub enum Buffers {
 impl Buffers {
     /// The buffer of a `send` or `recv`. The kernel shortens an oversized length for those calls, whereas `read`
     /// and `write` fail.
-    pub fn cut(start: *const libc::c_void, len: usize) -> Self {
+    pub fn clamped(start: *const libc::c_void, len: usize) -> Self {
         Self::One(start.cast_mut().cast(), len.min(MOST_BYTES))
     }
 }

@@ -25,7 +25,7 @@ pub struct NetlinkHeader {
 /// `struct inet_diag_sockid`.
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-struct SocketId {
+struct DiagSocketId {
     local_port: U16,
     peer_port: U16,
     local: [u8; 16],
@@ -43,7 +43,7 @@ struct DiagRequest {
     protocol: u8,
     extensions: u16,
     states: u32,
-    id: SocketId,
+    id: DiagSocketId,
 }
 
 /// `struct inet_diag_msg`.
@@ -53,7 +53,7 @@ struct DiagReply {
     family: u8,
     state: u8,
     _timers: [u8; 2],
-    id: SocketId,
+    id: DiagSocketId,
     _queues: [u32; 3],
     uid: u32,
     inode: u32,
@@ -126,7 +126,7 @@ fn look_up(kernel: &OwnedFd, local: SocketAddr, peer: SocketAddr) -> Result<Opti
         protocol: libc::IPPROTO_TCP as u8,
         extensions: 0,
         states: u32::MAX,
-        id: SocketId {
+        id: DiagSocketId {
             local_port: local.port().into(),
             peer_port: peer.port().into(),
             local: encode(local.ip()),

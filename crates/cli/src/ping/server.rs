@@ -6,7 +6,7 @@ use super::link::wait;
 use super::session::{self, Signals};
 use super::summary::Latencies;
 use crate::output::{self, Context, Outcome};
-use rdma::verbs::{Event, EventChannel, EventKind, Id};
+use rdma::verbs::{CmEvent, EventChannel, EventKind, Id};
 use rustix::event::{EventfdFlags, eventfd};
 use std::collections::HashMap;
 use std::net::SocketAddr;
@@ -107,10 +107,10 @@ impl Server<'_, '_> {
                 self.join(token);
             }
             match channel.next_event() {
-                Some(Event { kind: EventKind::Request(request), .. }) => self.admit(request),
-                Some(Event { kind: EventKind::DeviceRemoved, .. }) => return Err("the device was removed".into()),
-                None | Some(Event { kind: EventKind::Established | EventKind::Other, .. }) => {}
-                Some(Event { token, .. }) => {
+                Some(CmEvent { kind: EventKind::Request(request), .. }) => self.admit(request),
+                Some(CmEvent { kind: EventKind::DeviceRemoved, .. }) => return Err("the device was removed".into()),
+                None | Some(CmEvent { kind: EventKind::Established | EventKind::Other, .. }) => {}
+                Some(CmEvent { token, .. }) => {
                     self.sessions.get(&token).iter().for_each(|session| session.disconnected.notify())
                 }
             }

@@ -19,7 +19,7 @@ use crate::protocol::Hello;
 use crate::registry::Registry;
 use crate::scheduler::Token;
 use crate::transport::Transport;
-use crate::verbs::{Event, EventChannel, EventKind, Id, Library, SpareChannel};
+use crate::verbs::{CmEvent, EventChannel, EventKind, Id, Library, SpareChannel};
 use runtime::lock::Lock;
 use runtime::log::{debug, info};
 use sys::{Errno, Result, clock};
@@ -162,7 +162,7 @@ impl Manager {
             self.answer(request).unwrap_or_else(|error| reject(&id, error));
             return Some(Outcome::Nothing);
         }
-        let Event { token, kind, private_data } = self.channel.next_event()?;
+        let CmEvent { token, kind, private_data } = self.channel.next_event()?;
         Some(match (kind, self.connections.get_mut(&token)) {
             (EventKind::Request(id), _) => {
                 let id = Arc::new(id);

@@ -2,12 +2,12 @@
 
 use super::RdmaConnection;
 use crate::transport::{Batching, Transport};
-use crate::verbs::Loan;
+use crate::verbs::UserBuffer;
 use sys::buffer::Source;
 use sys::{Errno, Result};
 
 impl RdmaConnection {
-    pub fn map(&self, user_buffer: Loan, offset: Option<u64>) -> Result<()> {
+    pub fn map(&self, user_buffer: UserBuffer, offset: Option<u64>) -> Result<()> {
         self.with_transport(|transport| transport.map(user_buffer, offset))
     }
 

@@ -3,19 +3,19 @@
 use std::time::Instant;
 
 use super::state::StreamState;
-use crate::Probing;
+use crate::KeepaliveTimes;
 use crate::transport::Batching;
 use sys::clock;
 
 pub(super) struct Keepalive {
-    probing: Probing,
+    probing: KeepaliveTimes,
     pub due: Instant,
     /// When the last keepalive was sent.
     sent_at: Option<Instant>,
 }
 
 impl Keepalive {
-    pub fn new(probing: Probing) -> Self {
+    pub fn new(probing: KeepaliveTimes) -> Self {
         Self { probing, due: clock::now() + probing.period, sent_at: None }
     }
 

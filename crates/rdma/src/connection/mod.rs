@@ -21,12 +21,12 @@ pub use link::Health;
 use once_cell::race::OnceBox;
 use rustix::event::PollFlags;
 use state::StreamState;
-pub use state::{Readiness, Status};
+pub use state::{RdmaReadiness, Status};
 
 use super::scheduler::{Scheduler, Token};
 use super::transport::{Batching, Transport};
-use super::{Observer, Probing};
-use crate::verbs::Path;
+use super::{KeepaliveTimes, Observer};
+use crate::verbs::PathRecord;
 use runtime::lock::Lock;
 use sys::buffer::{Sink, Source};
 use sys::{Errno, Result};
@@ -36,7 +36,7 @@ pub struct RdmaConnection {
     pub token: Token,
     requested: ConnectionInfo,
     established: OnceBox<ConnectionInfo>,
-    pub route: OnceBox<Path>,
+    pub route: OnceBox<PathRecord>,
     observer: OnceBox<Arc<dyn Observer>>,
     /// Set by each call of the application's that leaves a backlog, and cleared by the service thread in `serve`.
     is_application_active: AtomicBool,
@@ -118,14 +118,14 @@ impl RdmaConnection {
         self.call(|state| state.receive(sink, peek)).unwrap_or_else(|| Err(self.error_at_exit()))
     }
 
-    pub fn readiness(&self) -> Readiness {
+    pub fn readiness(&self) -> RdmaReadiness {
         let polled = self.call(|state| {
             state.progress(Batching::Coalesce);
             state.readiness()
         });
         polled.unwrap_or_else(|| {
             let events = if self.scheduler.is_exiting_thread() { PollFlags::ERR } else { PollFlags::empty() };
-            Readiness { events, ..self.inner.lock().state.readiness() }
+            RdmaReadiness { events, ..self.inner.lock().state.readiness() }
         })
     }
 
@@ -197,7 +197,7 @@ impl RdmaConnection {
         self.observer.get().inspect(|observer| observer.lost());
     }
 
-    pub fn set_keepalive(&self, probing: Option<Probing>) {
+    pub fn set_keepalive(&self, probing: Option<KeepaliveTimes>) {
         self.inner.lock().keepalive = probing.map(Keepalive::new);
         self.scheduler.request_service(self.token);
     }

@@ -18,7 +18,7 @@ pub enum Status {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Readiness {
+pub struct RdmaReadiness {
     /// IN, OUT, RDHUP, HUP and ERR as Linux TCP reports them. Empty while connecting. After the first `riowrite`,
     /// WRBAND says that another one would not block.
     pub events: PollFlags,
@@ -198,7 +198,7 @@ impl StreamState {
         if self.input_ended() { Ok(0) } else { Err(Errno::AGAIN) }
     }
 
-    pub fn readiness(&self) -> Readiness {
+    pub fn readiness(&self) -> RdmaReadiness {
         let mut events = PollFlags::empty();
         events.set(PollFlags::IN, self.input_ended() || self.unread() > 0);
         events.set(PollFlags::OUT, self.is_writable());
@@ -206,7 +206,7 @@ impl StreamState {
         events.set(PollFlags::RDHUP, self.input_ended());
         events.set(PollFlags::HUP, self.input_ended() && self.output_ended());
         events.set(PollFlags::ERR, self.error.is_some());
-        Readiness { events, input_edge: self.input_edge, output_edge: self.output_edge }
+        RdmaReadiness { events, input_edge: self.input_edge, output_edge: self.output_edge }
     }
 
     pub fn shutdown(&mut self, how: Shutdown) -> Result<()> {

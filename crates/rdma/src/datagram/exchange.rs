@@ -14,13 +14,13 @@ use super::port;
 use crate::cm::{in_family_of, unmapped, wildcard_in_family_of};
 use crate::protocol::datagram::{PACKET_SIZE, UdpHeader, decode_source, encode_source, max_payload};
 use crate::verbs::Uninherited;
-use crate::{Options, Readiness};
+use crate::{Options, RdmaReadiness};
 use sys::buffer::{Sink, Source};
 use sys::memory::Span;
 use sys::{Errno, Fd, Result, kernel};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Way {
+pub enum DatagramPath {
     Udp,
     Rdma,
 }
@@ -29,7 +29,7 @@ pub enum Way {
 pub struct Arrival {
     /// `None` after a shutdown, when there is no datagram.
     pub source: Option<SocketAddr>,
-    pub way: Way,
+    pub way: DatagramPath,
     /// The length of the whole datagram, even if the receive buffer was shorter.
     pub length: usize,
 }
@@ -43,7 +43,7 @@ const QUEUED_PER_SLOT: usize = 8;
 
 struct Queued {
     source: SocketAddr,
-    way: Way,
+    way: DatagramPath,
     payload: Vec<u8>,
 }
 
@@ -126,7 +126,7 @@ impl Exchange {
         payload.copy_to(Span::from_slice(&mut self.packet[start..]));
     }
 
-    pub fn send(&mut self, payload: &Source, destination: Option<SocketAddr>) -> Result<Way> {
+    pub fn send(&mut self, payload: &Source, destination: Option<SocketAddr>) -> Result<DatagramPath> {
         let destination = destination.or(self.connected).ok_or(Errno::DESTADDRREQ)?;
         let peer = unmapped(destination);
         if destination.is_ipv6() && self.local.is_ipv4() {
@@ -148,19 +148,19 @@ impl Exchange {
         result
     }
 
-    fn transmit(&mut self, payload: &Source, destination: SocketAddr, peer: SocketAddr) -> Result<Way> {
+    fn transmit(&mut self, payload: &Source, destination: SocketAddr, peer: SocketAddr) -> Result<DatagramPath> {
         let (source, _) = self.fabric.record_peer(unmapped(self.local), peer, &self.options, self.set.as_fd());
         self.packet.clear();
         encode_source(SocketAddr::new(source, self.local.port()), &mut self.packet);
         self.append(payload.clone());
         if self.fabric.send(peer, &self.packet)? {
-            return Ok(Way::Rdma);
+            return Ok(DatagramPath::Rdma);
         }
         self.begin_udp(peer, false);
         self.append(payload.clone());
         let sent = net::sendto(&self.udp, &self.packet, SendFlags::DONTWAIT | SendFlags::NOSIGNAL, &destination);
         (self.udp_is_full, self.calls_until_udp) = (sent == Err(Errno::AGAIN), 0);
-        sent.map(|_| Way::Udp)
+        sent.map(|_| DatagramPath::Udp)
     }
 
     pub fn receive(&mut self, sink: &mut Sink, peek: bool) -> Result<Arrival> {
@@ -173,7 +173,7 @@ impl Exchange {
         self.error.take().map_or(Ok(()), Err)?;
         let Some(Queued { source, way, payload }) = self.queue.front_mut() else {
             return if self.read_shut {
-                Ok(Arrival { source: None, way: Way::Udp, length: 0 })
+                Ok(Arrival { source: None, way: DatagramPath::Udp, length: 0 })
             } else {
                 Err(Errno::AGAIN)
             };
@@ -197,14 +197,14 @@ impl Exchange {
         self.progress(true);
     }
 
-    pub fn readiness(&mut self) -> Readiness {
+    pub fn readiness(&mut self) -> RdmaReadiness {
         self.progress(self.queue.is_empty());
         let mut events = PollFlags::empty();
         events.set(PollFlags::IN, !self.queue.is_empty() || self.read_shut);
         events.set(PollFlags::OUT, self.has_room());
         events.set(PollFlags::RDHUP, self.read_shut);
         events.set(PollFlags::ERR, self.error.is_some());
-        Readiness { events, input_edge: self.edges[0], output_edge: self.edges[1] }
+        RdmaReadiness { events, input_edge: self.edges[0], output_edge: self.edges[1] }
     }
 
     fn has_room(&self) -> bool {
@@ -241,7 +241,7 @@ impl Exchange {
             let source = in_family_of(*local, source);
             let is_wanted = connected.is_none_or(|peer| (peer.ip(), peer.port()) == (source.ip(), source.port()));
             if is_wanted && source.is_ipv4() == local.is_ipv4() && queue.len() < *capacity {
-                queue.push_back(Queued { source, way: Way::Rdma, payload: payload.to_vec() });
+                queue.push_back(Queued { source, way: DatagramPath::Rdma, payload: payload.to_vec() });
                 last = Some(source);
             }
         });
@@ -285,7 +285,7 @@ impl Exchange {
             if header.queue_pair.is_some() {
                 let _ = net::sendto(&self.udp, &self.packet, SendFlags::DONTWAIT | SendFlags::NOSIGNAL, &source);
             }
-            self.queue.push_back(Queued { source, way: Way::Udp, payload: payload.to_vec() });
+            self.queue.push_back(Queued { source, way: DatagramPath::Udp, payload: payload.to_vec() });
         }
     }
 }

@@ -25,7 +25,7 @@ const RESOLVE_LIMIT: Duration = Duration::from_secs(2);
 /// new queue pair, and we learn its number only from the reply to a UDP packet.
 const CONFIRM_AFTER: Duration = Duration::from_secs(1);
 
-enum Route {
+enum DatagramRoute {
     Unknown,
     /// Being resolved, or failed.
     Asked,
@@ -39,7 +39,7 @@ struct Peer {
     /// The local address from which we send to this peer.
     source: IpAddr,
     queue_pair: Option<u32>,
-    route: Route,
+    route: DatagramRoute,
     confirmed: Instant,
 }
 
@@ -69,7 +69,7 @@ impl Fabric {
         let new_peer = || Peer {
             source: source_towards(peer, local),
             queue_pair: None,
-            route: Route::Unknown,
+            route: DatagramRoute::Unknown,
             confirmed: clock::now(),
         };
         let source = self.peers.entry(peer).or_insert_with(new_peer).source;
@@ -123,14 +123,14 @@ impl Fabric {
     pub fn learn(&mut self, address: SocketAddr, queue_pair: Option<u32>, traffic_class: Option<u8>) {
         let Some(peer) = self.peers.get_mut(&address) else { return };
         if std::mem::replace(&mut peer.queue_pair, queue_pair) != queue_pair {
-            peer.route = Route::Unknown;
+            peer.route = DatagramRoute::Unknown;
         }
         let has_port = self.ports.get(&peer.source).is_some_and(Option::is_some);
-        let is_due = matches!(peer.route, Route::Unknown) && queue_pair.is_some() && has_port;
+        let is_due = matches!(peer.route, DatagramRoute::Unknown) && queue_pair.is_some() && has_port;
         let Some(channel) = self.channel.as_ref().filter(|_| is_due && self.resolutions.len() < MAX_RESOLUTIONS) else {
             return;
         };
-        (peer.route, self.last_token) = (Route::Asked, self.last_token + 1);
+        (peer.route, self.last_token) = (DatagramRoute::Asked, self.last_token + 1);
         let resolve = |id: Id| {
             traffic_class.map_or(Ok(()), |class| id.set_traffic_class(class))?;
             id.resolve_address(Some(SocketAddr::new(peer.source, 0)), address, RESOLVE_LIMIT).map(|()| id)
@@ -167,7 +167,7 @@ impl Fabric {
     fn adopt_route(&mut self, id: &Id, address: SocketAddr) -> Option<()> {
         let (path, source) = (id.route()?, self.peers.get(&address)?.source);
         let handle = Arc::new(self.port(source)?.queue_pair.address_handle(&path).ok()?);
-        self.peers.get_mut(&address)?.route = Route::Known { handle, mtu: path.mtu() };
+        self.peers.get_mut(&address)?.route = DatagramRoute::Known { handle, mtu: path.mtu() };
         info!("datagrams {source} -> {address} path=rdma");
         Some(())
     }
@@ -175,7 +175,7 @@ impl Fabric {
     /// False means that the packet must go over UDP.
     pub fn send(&mut self, address: SocketAddr, packet: &[u8]) -> Result<bool> {
         let Some(peer) = self.peers.get_mut(&address) else { return Ok(false) };
-        let (Route::Known { handle, mtu }, Some(queue_pair), Some(Some(port))) =
+        let (DatagramRoute::Known { handle, mtu }, Some(queue_pair), Some(Some(port))) =
             (&peer.route, peer.queue_pair, self.ports.get_mut(&peer.source))
         else {
             return Ok(false);

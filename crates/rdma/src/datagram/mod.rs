@@ -10,10 +10,10 @@ use std::os::fd::RawFd;
 use std::sync::Arc;
 
 use exchange::Exchange;
-pub use exchange::{Arrival, Way};
+pub use exchange::{Arrival, DatagramPath};
 
 use super::host::Host;
-use super::{Observer, Options, Readiness};
+use super::{Observer, Options, RdmaReadiness};
 use runtime::lock::Lock;
 use sys::buffer::{Sink, Source};
 use sys::{Errno, Fd, Result};
@@ -44,7 +44,7 @@ impl Datagrams {
     }
 
     /// Without a destination it goes to the connected peer.
-    pub fn send(&self, payload: &Source, destination: Option<SocketAddr>) -> Result<Way> {
+    pub fn send(&self, payload: &Source, destination: Option<SocketAddr>) -> Result<DatagramPath> {
         self.call(|exchange| exchange.send(payload, destination))?
     }
 
@@ -56,7 +56,7 @@ impl Datagrams {
         self.call(Exchange::next_length)
     }
 
-    pub fn readiness(&self) -> Result<Readiness> {
+    pub fn readiness(&self) -> Result<RdmaReadiness> {
         self.call(Exchange::readiness)
     }
 

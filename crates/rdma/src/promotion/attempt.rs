@@ -20,7 +20,7 @@ struct PermitOnRequest(Lock<Option<Permit>>);
 impl Observer for PermitOnRequest {
     fn changed(&self) {}
 
-    fn is_welcoming(&self) -> bool {
+    fn accepts_requests(&self) -> bool {
         let mut permit = self.0.lock();
         *permit = permit.take().or_else(Permit::take);
         permit.is_some()
@@ -119,6 +119,14 @@ pub struct QueueLink {
 }
 
 impl QueueLink {
+    /// Both ends of a link on simulated verbs.
+    #[cfg(feature = "sim")]
+    pub fn simulated_pair() -> [Self; 2] {
+        let options = Options { send_buffer: Some(RING), receive_buffer: Some(RING), ..Options::default() };
+        let streams: [Stream; 2] = crate::sim::pair(&options).into();
+        streams.map(|stream| Self { stream, _permit: Permit::simulated(), is_closing: false })
+    }
+
     /// Frees the queue pair and its descriptor now, and not in the background.
     pub fn release(self) {
         self.stream.release();

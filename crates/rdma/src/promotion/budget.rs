@@ -13,6 +13,14 @@ pub const RING: u32 = 120 * 1024;
 pub struct Permit(&'static Host);
 
 impl Permit {
+    /// Simulated verbs pin no memory, so this is granted whatever the limit.
+    #[cfg(feature = "sim")]
+    pub fn simulated() -> Self {
+        let host = Host::current();
+        host.promoted_links.fetch_add(1, Relaxed);
+        Self(host)
+    }
+
     pub fn take() -> Option<Self> {
         let host = Host::own().next().unwrap_or_else(Host::current);
         let limit = getrlimit(Resource::Memlock).current.unwrap_or(u64::MAX);

@@ -2,7 +2,7 @@
 //! separate step.
 
 use crate::promotion::wire::{KEY_SIZE, SIZE};
-use crate::promotion::{Glimpse, Health, Link, Tcp, TcpInput};
+use crate::promotion::{Health, Link, Peeked, Tcp, TcpInput};
 use sys::buffer::{Sink, Source};
 use sys::memory::Span;
 use sys::{Errno, Result};
@@ -14,7 +14,7 @@ fn take_all(source: &mut Source) -> Vec<u8> {
 }
 
 #[derive(Clone, Debug, Default, Hash)]
-pub struct Socket {
+pub struct ModelSocket {
     /// Segments that were written and have not reached the peer yet.
     pub flight: Vec<Vec<u8>>,
     pub received: Vec<u8>,
@@ -29,10 +29,10 @@ pub struct Socket {
     pub read: u64,
 }
 
-impl TcpInput for Socket {
-    fn peek(&mut self, bytes: &mut [u8]) -> Glimpse {
+impl TcpInput for ModelSocket {
+    fn peek(&mut self, bytes: &mut [u8]) -> Peeked {
         let len = Sink::from_slice(bytes).copy_from(Span::from_slice(&mut self.received));
-        Glimpse { len, has_ended: self.has_fin || self.is_reset }
+        Peeked { len, has_ended: self.has_fin || self.is_reset }
     }
 
     fn read(&mut self, sink: &mut Sink) -> Result<usize> {
@@ -56,7 +56,7 @@ impl TcpInput for Socket {
     }
 }
 
-impl Tcp for Socket {
+impl Tcp for ModelSocket {
     fn write(&mut self, source: &mut Source) -> Result<usize> {
         if self.is_full {
             return Err(Errno::AGAIN);

@@ -1,6 +1,6 @@
 //! Private data, and a session whose peer may send any message and any header.
 
-use super::channels::{Queue, Socket};
+use super::channels::{ModelSocket, Queue};
 use super::wire::{Control, FrameHeader, KEY_SIZE, Key, ProofToken, SIZE};
 use super::{Handshake, Role, Secrets, Session};
 use crate::protocol::fuzz::{any_end, maybe_corrupted};
@@ -43,7 +43,7 @@ fn number(input: &mut Unstructured, expected: u64) -> Result<u64> {
 
 struct Harness {
     session: Session<Queue>,
-    tcp: Socket,
+    tcp: ModelSocket,
     /// What the peer has sent on TCP and on the link, and what the application has read of each.
     given: [u64; 2],
     taken: [u64; 2],
@@ -152,7 +152,8 @@ impl Harness {
 
 /// The application gets no more than was sent, and nothing from a link that was not proven.
 pub fn session(input: &mut Unstructured) -> Result<()> {
-    let (session, tcp, role) = (Session::new(), Socket::default(), *input.choose(&[Role::Dialler, Role::Listener])?);
+    let (session, tcp, role) =
+        (Session::new(), ModelSocket::default(), *input.choose(&[Role::Dialler, Role::Listener])?);
     let mut harness = Harness { session, tcp, given: [0; 2], taken: [0; 2], has_had_proof: false, has_had_echo: false };
     let is_honest_at_first = input.arbitrary()?;
     harness.attach(role, if is_honest_at_first { 0 } else { input.int_in_range(0..=1)? });

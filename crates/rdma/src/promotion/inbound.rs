@@ -4,7 +4,7 @@
 //! continue from a copy.
 
 use super::wire::{FrameHeader, KEY_SIZE, Key, ProofToken, SIZE};
-use super::{Glimpse, TcpInput};
+use super::{Peeked, TcpInput};
 use sys::buffer::Sink;
 use sys::memory::Span;
 use sys::{Errno, Result};
@@ -118,7 +118,7 @@ pub(super) fn at_most(len: u64) -> usize {
 impl Inbound {
     /// Makes the next read report a reset, unless the stream is plain. Call it when the counts may be wrong: a
     /// process that shares them was killed in the middle of a read, or they could not be shared across a fork.
-    pub fn break_off(&mut self) {
+    pub fn mark_broken(&mut self) {
         if !self.is_plain() {
             self.phase = BROKEN;
         }
@@ -195,7 +195,7 @@ impl Inbound {
                 _ => {}
             }
             let mut bytes = [0; SIZE];
-            let Glimpse { len, has_ended } = tcp.peek(&mut bytes);
+            let Peeked { len, has_ended } = tcp.peek(&mut bytes);
             let fits_key = bytes[..len.min(KEY_SIZE)] == self.key[..len.min(KEY_SIZE)];
             let is_certain = self.phase == FAST || self.skip != 0;
             match len {

@@ -29,7 +29,7 @@ use sys::Result;
 use sys::buffer::{Sink, Source};
 
 /// The result of `TcpInput::peek`.
-pub struct Glimpse {
+pub struct Peeked {
     pub len: usize,
     /// Nothing more will arrive.
     pub has_ended: bool,
@@ -38,7 +38,7 @@ pub struct Glimpse {
 /// The receiving side of the TCP socket. No call blocks.
 pub trait TcpInput {
     /// Copies the first unread bytes. It consumes neither them nor a pending socket error.
-    fn peek(&mut self, bytes: &mut [u8]) -> Glimpse;
+    fn peek(&mut self, bytes: &mut [u8]) -> Peeked;
     fn read(&mut self, sink: &mut Sink) -> Result<usize>;
     /// Whether the socket was empty at the last read, and no wait has reported it readable since. The reader may then
     /// skip a system call.

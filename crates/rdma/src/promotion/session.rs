@@ -4,7 +4,7 @@ use super::handshake::{Failed, Handshake};
 use super::inbound::{Available, FastInput, Inbound, Leftover, NextInput};
 use super::outbound::Outbound;
 use super::wire::FrameHeader;
-use super::{Glimpse, Health, Link, Tcp, TcpInput};
+use super::{Health, Link, Peeked, Tcp, TcpInput};
 use sys::buffer::{Sink, Source};
 use sys::memory::Span;
 use sys::{Errno, Result};
@@ -69,8 +69,8 @@ impl<L: Link> FastInput for Fast<'_, L> {
 struct Copied<'a>(&'a mut [u8]);
 
 impl TcpInput for Copied<'_> {
-    fn peek(&mut self, bytes: &mut [u8]) -> Glimpse {
-        Glimpse { len: Sink::from_slice(bytes).copy_from(Span::from_slice(self.0)), has_ended: false }
+    fn peek(&mut self, bytes: &mut [u8]) -> Peeked {
+        Peeked { len: Sink::from_slice(bytes).copy_from(Span::from_slice(self.0)), has_ended: false }
     }
 
     fn read(&mut self, sink: &mut Sink) -> Result<usize> {
@@ -217,7 +217,7 @@ impl<L: Link> Session<L> {
             && self.inbound.is_plain()
             && !std::mem::replace(&mut self.outbound.has_probed_for_close, true)
         {
-            self.exercise_tcp(tcp);
+            self.send_back_header(tcp);
         }
         let (outbound, link) = self.output();
         outbound.send(tcp, link, source)
@@ -239,13 +239,13 @@ impl<L: Link> Session<L> {
 
     /// Sends over TCP until the link has delivered its bytes. Call it when the link has made no progress for a while.
     pub fn bypass(&mut self, tcp: &mut impl Tcp) {
-        self.exercise_tcp(tcp);
+        self.send_back_header(tcp);
         self.outbound.is_stalled = self.is_promoted();
     }
 
     /// Writes a `Back` header if we are sending on the link, so that TCP carries some traffic. The next send returns to
     /// the link.
-    pub fn exercise_tcp(&mut self, tcp: &mut impl Tcp) {
+    pub fn send_back_header(&mut self, tcp: &mut impl Tcp) {
         if let (outbound, Some(link)) = self.output() {
             outbound.return_to_tcp(tcp, link);
         }
@@ -269,7 +269,7 @@ impl<L: Link> Session<L> {
     /// Ends the link. Afterwards TCP has every byte that we sent and the link has not confirmed, and `leftover` has the
     /// unread bytes that the link delivered.
     pub fn leave(&mut self, tcp: &mut impl Tcp) {
-        self.surrender(tcp);
+        self.leave_and_take_link(tcp);
     }
 
     /// Returns whether the peer has closed, and if so stops our headers, which its kernel would answer with a reset. It
@@ -277,7 +277,7 @@ impl<L: Link> Session<L> {
     fn stop_headers_if_peer_closed(&mut self, tcp: &mut impl Tcp) -> bool {
         let Some(Linked { link, handshake }) = &mut self.linked else { return false };
         let mut is_ahead = || {
-            if !matches!(tcp.peek(&mut [0]), Glimpse { len: 1, has_ended: true }) {
+            if !matches!(tcp.peek(&mut [0]), Peeked { len: 1, has_ended: true }) {
                 return false;
             }
             let mut unread = vec![0; LOOK_AHEAD];
@@ -295,7 +295,7 @@ impl<L: Link> Session<L> {
     /// between the two steps would keep bytes from the peer that `send` has already accepted.
     fn sever(&mut self, tcp: &mut impl Tcp) {
         if self.link().is_some_and(|link| link.health().is_up) && !self.stop_headers_if_peer_closed(tcp) {
-            self.exercise_tcp(tcp);
+            self.send_back_header(tcp);
         }
         self.link().into_iter().for_each(Link::sever);
     }
@@ -307,7 +307,7 @@ impl<L: Link> Session<L> {
     }
 
     /// Like `leave`, but returns the severed link, so that the caller decides when to free it.
-    pub fn surrender(&mut self, tcp: &mut impl Tcp) -> Option<L> {
+    pub fn leave_and_take_link(&mut self, tcp: &mut impl Tcp) -> Option<L> {
         self.sever(tcp);
         self.unlink(tcp, FrameHeader::End)
     }

@@ -64,13 +64,14 @@ pub fn messages(input: &mut Unstructured) -> Result<()> {
             }
             _ => {
                 let (ready, table) = (input.arbitrary::<Option<u32>>()?.unwrap_or(0), peer.table);
-                match protocol.poll_transmit(ready as usize, ready).map_or(Payload::None, |transmit| transmit.payload) {
-                    Payload::None => {}
-                    Payload::Data { target } => {
+                match protocol.poll_transmit(ready as usize, ready).map_or(SendData::None, |transmit| transmit.payload)
+                {
+                    SendData::None => {}
+                    SendData::Data { target } => {
                         assert!(target.length <= ready);
                         assert!(offered.iter().any(|buffer| is_inside(target, buffer.address, buffer.length.into())));
                     }
-                    Payload::Advertisement { target, .. } | Payload::IomapEntry { target, .. } => {
+                    SendData::Advertisement { target, .. } | SendData::IomapEntry { target, .. } => {
                         assert!(is_inside(target, table.address, table.iomap_offset(table.iomap.entries())));
                     }
                 }

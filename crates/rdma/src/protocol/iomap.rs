@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Buffer, ByteOrder, IOMAP_ENTRY_SIZE, Payload, SLOT_SIZE, TableLayout, Violation};
+use super::{Buffer, ByteOrder, IOMAP_ENTRY_SIZE, SLOT_SIZE, SendData, TableLayout, Violation};
 
 const OFFSET_SIZE: usize = IOMAP_ENTRY_SIZE - SLOT_SIZE;
 
@@ -60,10 +60,10 @@ impl Iomap {
         !self.owed.is_empty()
     }
 
-    pub(super) fn next_owed(&mut self, is_announced: bool) -> Option<(u32, Payload)> {
+    pub(super) fn next_owed(&mut self, is_announced: bool) -> Option<(u32, SendData)> {
         let (index, entry) = self.owed.pop_first()?;
         let (bytes, target) = (entry.encode(self.peer_table.order), self.peer_table.iomap_entry(index));
-        Some((index, Payload::IomapEntry { bytes, target, is_announced }))
+        Some((index, SendData::IomapEntry { bytes, target, is_announced }))
     }
 
     /// Checks and records an entry that the peer has written into our table.

@@ -28,7 +28,7 @@ pub use receiver::LocalOffer;
 use receiver::Receiver;
 use sender::Sender;
 pub use sender::SlotTable;
-pub use transmit::{Payload, Transmit};
+pub use transmit::{SendData, Transmit};
 pub use violation::Violation;
 
 /// How far one end has gone in ending the connection.
@@ -117,7 +117,7 @@ impl Protocol {
         }
         if waiting > 0 {
             let target = self.sender.place(ready)?;
-            return Some(Transmit { message: Message::Data(target.length), payload: Payload::Data { target } });
+            return Some(Transmit { message: Message::Data(target.length), payload: SendData::Data { target } });
         }
         if self.iomap.owes_entry() && self.wanted != Ending::Disconnected {
             if self.announces_entries && !self.sender.spend_credit() {
@@ -131,7 +131,7 @@ impl Protocol {
         }
         self.announced = self.wanted;
         let message = if self.wanted == Ending::Shutdown { Message::Shutdown } else { Message::Disconnect };
-        Some(Transmit { message, payload: Payload::None })
+        Some(Transmit { message, payload: SendData::None })
     }
 
     /// Whether a message other than data has yet to be sent.

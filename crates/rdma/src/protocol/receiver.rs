@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Buffer, Hello, Message, Payload, TableLayout, Transmit, Violation};
+use super::{Buffer, Hello, Message, SendData, TableLayout, Transmit, Violation};
 
 /// What this end offers: at least one credit, two slots and two bytes of ring.
 #[derive(Clone, Copy, Debug)]
@@ -102,16 +102,16 @@ impl Receiver {
 
     pub fn update(&mut self) -> Transmit {
         self.limit = self.arrived.wrapping_add(self.grant);
-        let payload = if self.half_is_free() { self.advertise() } else { Payload::None };
+        let payload = if self.half_is_free() { self.advertise() } else { SendData::None };
         Transmit { message: Message::Update(self.limit), payload }
     }
 
-    fn advertise(&mut self) -> Payload {
+    fn advertise(&mut self) -> SendData {
         let (half, target) = (self.next_half, self.peer_table.slot(self.next_slot));
         self.open += self.halves[half].length as usize;
         self.next_half ^= 1;
         self.next_slot = (self.next_slot + 1) % self.peer_table.slots;
-        Payload::Advertisement { half, bytes: self.halves[half].encode(self.peer_table.order), target }
+        SendData::Advertisement { half, bytes: self.halves[half].encode(self.peer_table.order), target }
     }
 
     fn half_is_free(&self) -> bool {

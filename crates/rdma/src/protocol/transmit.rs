@@ -6,11 +6,11 @@ use super::{Buffer, IOMAP_ENTRY_SIZE, Message, SLOT_SIZE};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Transmit {
     pub message: Message,
-    pub payload: Payload,
+    pub payload: SendData,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Payload {
+pub enum SendData {
     None,
     /// The next `target.length` bytes of the stream.
     Data {

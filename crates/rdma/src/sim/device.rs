@@ -10,7 +10,7 @@ use rustix::event::{EventfdFlags, eventfd};
 
 use crate::protocol::Mode;
 use crate::transport::QueuePair;
-use crate::verbs::{BATCH, Capacity, Completion, Extent, Loan, Operation, ReceiveRequest, Remote, SendRequest};
+use crate::verbs::{BATCH, Capacity, Completion, Extent, Operation, ReceiveRequest, Remote, SendRequest, UserBuffer};
 use sys::Errno;
 use sys::memory::{Mapping, Span};
 
@@ -361,7 +361,7 @@ impl QueuePair for Simulated {
     }
 
     /// Not simulated: `riomap` is tested on real devices only.
-    fn expose(&mut self, _: Loan) -> Result<u32, Errno> {
+    fn expose(&mut self, _: UserBuffer) -> Result<u32, Errno> {
         Err(Errno::NOTSUP)
     }
 

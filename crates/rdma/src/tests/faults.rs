@@ -1,7 +1,7 @@
 //! Verbs that fail, and peers that flood or fall silent.
 
 use super::*;
-use crate::Probing;
+use crate::KeepaliveTimes;
 use crate::protocol::PromotionTag;
 use crate::sim::Verb;
 use crate::verbs::{Operation, Remote};
@@ -38,7 +38,8 @@ fn keepalives_go_on_while_the_application_polls_a_backlog() {
     let (a, _b, fabric) = connect();
     overfill(&a);
     fabric.pause(0, true);
-    a.set_keepalive(Some(Probing { period: Duration::from_millis(5), patience: Duration::from_millis(5) })).unwrap();
+    a.set_keepalive(Some(KeepaliveTimes { period: Duration::from_millis(5), patience: Duration::from_millis(5) }))
+        .unwrap();
     let start = Instant::now();
     while !a.readiness().events.contains(PollFlags::ERR) {
         assert!(start.elapsed() < HANG_LIMIT);
@@ -59,7 +60,7 @@ fn on_iwarp_a_keepalive_finds_out_that_a_silent_client_has_vanished() {
     let (_client, server, fabric) = connect_a_silent_iwarp_client();
     fabric.wire.lock().fail(0);
     let waker = EventWaker::on(&server);
-    server.set_keepalive(Some(Probing { period: Duration::from_millis(5), patience: HANG_LIMIT })).unwrap();
+    server.set_keepalive(Some(KeepaliveTimes { period: Duration::from_millis(5), patience: HANG_LIMIT })).unwrap();
     assert_eq!(waker.drain(&server, 1), (0, Err(Errno::TIMEDOUT)));
 }
 

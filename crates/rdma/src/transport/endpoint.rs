@@ -7,7 +7,7 @@ use super::memory::StreamMemory;
 use super::queue_pair::QueuePair;
 use super::send_queue::SendQueue;
 use crate::options::{SPARE_RECEIVES, Sizes};
-use crate::protocol::{Buffer, Hello, IOMAP_ENTRY_SIZE, LocalOffer, Message, Mode, Payload, Transmit, Violation};
+use crate::protocol::{Buffer, Hello, IOMAP_ENTRY_SIZE, LocalOffer, Message, Mode, SendData, Transmit, Violation};
 use crate::verbs::{Capacity, Completion, Extent, Operation, ReceiveRequest, Remote, SendRequest};
 use sys::Errno;
 use sys::memory::Mapping;
@@ -107,17 +107,17 @@ impl Endpoint {
 
     pub(super) fn transmit(&mut self, Transmit { message, payload }: Transmit) -> Result<(), Errno> {
         let (bytes, target, data) = match payload {
-            Payload::None => (0..0, Buffer::default(), 0),
-            Payload::Data { target } => {
+            SendData::None => (0..0, Buffer::default(), 0),
+            SendData::Data { target } => {
                 let (start, length) = (self.memory.send_ring + self.sends.next_piece().start, target.length as usize);
                 (start..start + length, target, length)
             }
-            Payload::Advertisement { half, bytes, target } => {
+            SendData::Advertisement { half, bytes, target } => {
                 let place = self.memory.advertisement(half);
                 self.memory.span(&place).write(&bytes);
                 (place, target, 0)
             }
-            Payload::IomapEntry { bytes, target, is_announced } => {
+            SendData::IomapEntry { bytes, target, is_announced } => {
                 let piece = self.sends.append_whole(bytes.len());
                 let place = self.memory.send_ring + piece.start..self.memory.send_ring + piece.end;
                 self.memory.span(&place).write(&bytes);

@@ -2,7 +2,7 @@
 //! copies those that the peer may not have.
 
 use super::{Phase, Transport};
-use crate::protocol::{Message, Payload, Transmit};
+use crate::protocol::{Message, SendData, Transmit};
 use std::time::Duration;
 use sys::clock::Deadline;
 
@@ -46,7 +46,7 @@ impl Transport {
     /// Posts a keepalive message, which the peer counts. Returns whether that could be done now.
     pub fn mark(&mut self) -> bool {
         let can_post = self.phase == Phase::Running && self.end.can_transmit();
-        let transmit = Transmit { message: Message::Ignored, payload: Payload::None };
+        let transmit = Transmit { message: Message::Ignored, payload: SendData::None };
         can_post && self.end.transmit(transmit).map_err(|error| self.fail(error)).is_ok()
     }
 

@@ -2,14 +2,14 @@
 
 use super::{Batching, COPY_PIECE, Mappings, Transport};
 use crate::protocol::{Buffer, IomapEntry};
-use crate::verbs::Loan;
+use crate::verbs::UserBuffer;
 use sys::buffer::Source;
 use sys::{Errno, Result};
 
 impl Transport {
     /// Registers the buffer and lets the peer write it at `offset`. Without an offset it is only recorded, so that
     /// `unmap` finds it.
-    pub fn map(&mut self, user_buffer: Loan, offset: Option<u64>) -> Result<()> {
+    pub fn map(&mut self, user_buffer: UserBuffer, offset: Option<u64>) -> Result<()> {
         let (address, length) = (user_buffer.address(), user_buffer.length());
         let Some(offset) = offset else {
             self.mappings.unexposed.push((address, length));

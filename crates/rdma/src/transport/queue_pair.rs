@@ -2,7 +2,7 @@
 
 use std::os::fd::BorrowedFd;
 
-use crate::verbs::{self, Completion, Loan, ReceiveRequest, SendRequest};
+use crate::verbs::{self, Completion, ReceiveRequest, SendRequest, UserBuffer};
 use sys::Result;
 
 /// A queue pair with one completion queue, one completion channel and its registered memory.
@@ -19,7 +19,7 @@ pub trait QueuePair: Send {
     fn request_event(&mut self) -> Result<()>;
     fn channel(&self) -> BorrowedFd<'_>;
     /// Lets the peer write the buffer under the returned key, until `withdraw`.
-    fn expose(&mut self, user_buffer: Loan) -> Result<u32>;
+    fn expose(&mut self, user_buffer: UserBuffer) -> Result<u32>;
     fn withdraw(&mut self, key: u32);
     /// Moves the queue pair to the error state, which flushes its requests, and tells the peer's connection manager.
     /// Returns false if the device was removed, so that no flushed completions will come.
@@ -59,7 +59,7 @@ impl QueuePair for verbs::QueuePair {
         self.channel()
     }
 
-    fn expose(&mut self, user_buffer: Loan) -> Result<u32> {
+    fn expose(&mut self, user_buffer: UserBuffer) -> Result<u32> {
         self.expose(user_buffer)
     }
 

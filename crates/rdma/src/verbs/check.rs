@@ -81,7 +81,7 @@ fn fields_inside_unions_match() {
     assert_eq!(offset_of!(rdma_cm_id, dst_addr), offset_of!(c::rdma_cm_id, route.addr.dst_addr_union));
     assert_eq!(offset_of!(rdma_cm_id, path_rec), offset_of!(c::rdma_cm_id, route.path_rec));
     assert_eq!(offset_of!(rdma_cm_id, num_paths), offset_of!(c::rdma_cm_id, route.num_paths));
-    assert_eq!(size_of::<super::Path>(), size_of::<c::ibv_path_data>());
+    assert_eq!(size_of::<super::PathRecord>(), size_of::<c::ibv_path_data>());
     assert_eq!(offset_of!(rdma_cm_event, param), offset_of!(c::rdma_cm_event, param.conn));
 }
 

@@ -15,7 +15,7 @@ use rustix::net::SocketAddrAny;
 use super::declarations::*;
 use super::descriptor::Adopted;
 use super::native::REQUEST_PREFIX;
-use super::{Library, NativeAddress, Path, check, created};
+use super::{Library, NativeAddress, PathRecord, check, created};
 use runtime::lock::Lock;
 use sys::AF_IB;
 use sys::{Fd, errno};
@@ -37,7 +37,7 @@ unsafe impl Send for EventChannel {}
 // SAFETY: `calls` serialises its use.
 unsafe impl Sync for EventChannel {}
 
-pub struct Event {
+pub struct CmEvent {
     /// The token of the id; for a request, that of the listener.
     pub token: usize,
     pub kind: EventKind,
@@ -72,7 +72,7 @@ impl EventChannel {
     }
 
     /// The event is copied and acknowledged, so destroying an id never waits for it.
-    pub fn next_event(self: &Arc<Self>) -> Option<Event> {
+    pub fn next_event(self: &Arc<Self>) -> Option<CmEvent> {
         let _exclusive = self.calls.lock();
         let mut raw = ptr::null_mut();
         // SAFETY: the channel is alive and non-blocking.
@@ -82,7 +82,7 @@ impl EventChannel {
             let event = &*raw;
             let data = NonNull::new(event.param.private_data.cast_mut().cast::<u8>());
             let length = event.param.private_data_len.into();
-            let mut copy = Event {
+            let mut copy = CmEvent {
                 token: (*event.id).context.addr(),
                 kind: self.classify(event),
                 private_data: data
@@ -252,7 +252,7 @@ impl Id {
         let read = |storage: *const libc::sockaddr_storage| {
             if self.is_native {
                 // SAFETY: the storage is aligned and large enough, and any bytes are a valid address.
-                return unsafe { storage.cast::<NativeAddress>().read() }.carried();
+                return unsafe { storage.cast::<NativeAddress>().read() }.to_socket_address();
             }
             // SAFETY: librdmacm zeroes the storage, and it has room for either family.
             let address = unsafe { SocketAddrAny::read(storage.cast(), size_of::<libc::sockaddr_in6>() as u32) };
@@ -263,9 +263,9 @@ impl Id {
     }
 
     /// The primary path, once it is known. iWARP has none.
-    pub fn route(&self) -> Option<Path> {
+    pub fn route(&self) -> Option<PathRecord> {
         // SAFETY: the id is alive, and owns as many records as it says.
-        self.with(|_, id| unsafe { (*id).path_rec.as_ref().filter(|_| (*id).num_paths > 0).map(Path::from) })
+        self.with(|_, id| unsafe { (*id).path_rec.as_ref().filter(|_| (*id).num_paths > 0).map(PathRecord::from) })
     }
 
     fn address(&self, address: SocketAddr) -> Address {
@@ -291,7 +291,7 @@ impl Id {
     }
 
     /// Takes the place of `resolve_route`, and causes the same event.
-    pub fn set_route(&self, path: Path) -> Result<(), Errno> {
+    pub fn set_route(&self, path: PathRecord) -> Result<(), Errno> {
         self.set_option(RDMA_OPTION_IB, RDMA_OPTION_IB_PATH, path)
     }
 

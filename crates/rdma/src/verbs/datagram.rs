@@ -13,7 +13,7 @@ use rustix::io::Errno;
 use super::completion_queue::CompletionQueue;
 use super::declarations::*;
 use super::domain::Region;
-use super::{Completion, Domain, Id, Path, check, created};
+use super::{Completion, Domain, Id, PathRecord, check, created};
 use sys::memory::Mapping;
 
 /// The work request id of every send. A receive's id is the offset of its buffer.
@@ -108,7 +108,7 @@ impl DatagramQueuePair {
         Ok(index)
     }
 
-    pub fn address_handle(&mut self, path: &Path) -> Result<AddressHandle, Errno> {
+    pub fn address_handle(&mut self, path: &PathRecord) -> Result<AddressHandle, Errno> {
         let mut attributes = path.address(self.id.port_number());
         if attributes.is_global != 0 {
             attributes.grh.sgid_index = self.index_of(path.sgid)?;

@@ -21,7 +21,7 @@ mod user_buffer;
 mod work;
 
 pub use block::{Extent, RegisteredBlock};
-pub use cm::{Event, EventChannel, EventKind, Id};
+pub use cm::{CmEvent, EventChannel, EventKind, Id};
 pub use completion_channel::SpareChannel;
 pub use datagram::{AddressHandle, DatagramQueuePair};
 pub use descriptor::{Uninherited, close_inherited};
@@ -30,7 +30,7 @@ pub use domain::uninherited_mapping;
 use errors::{check, created};
 pub use library::{Library, freeze};
 pub use native::NativeAddress;
-pub use path::Path;
+pub use path::PathRecord;
 pub use queue_pair::QueuePair;
-pub use user_buffer::Loan;
+pub use user_buffer::UserBuffer;
 pub use work::{BATCH, Capacity, Completion, Operation, ReceiveRequest, Remote, SendRequest};

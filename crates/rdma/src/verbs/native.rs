@@ -34,7 +34,7 @@ pub struct NativeAddress {
 impl NativeAddress {
     /// The IPv6 socket address that encodes this one. `None` for another family, or a service id outside the port space
     /// of rsockets.
-    pub fn carried(&self) -> Option<SocketAddr> {
+    pub fn to_socket_address(&self) -> Option<SocketAddr> {
         let service = self.service.get() & self.service_mask.get();
         let is_ours = c_int::from(self.family) == AF_IB && [0, PORT_SPACE].contains(&(service & !PORT_BITS));
         let (port, partition) = ((service & PORT_BITS) as u16, self.partition.get().into());
@@ -76,9 +76,9 @@ mod tests {
         bytes[23..32].copy_from_slice(&[9, 0, 0, 0, 0, 0x01, 0x06, 0x1d, 0x2f]);
         bytes[32..40].fill(0xff);
         let native: NativeAddress = zerocopy::transmute!(bytes);
-        let carried = native.carried().unwrap();
+        let carried = native.to_socket_address().unwrap();
         assert_eq!((carried.ip(), carried.port()), ("fe80::9".parse().unwrap(), 7471));
         assert_eq!(NativeAddress::from(carried), native);
-        assert_eq!(NativeAddress { service: 0x0111_0001.into(), ..native }.carried(), None);
+        assert_eq!(NativeAddress { service: 0x0111_0001.into(), ..native }.to_socket_address(), None);
     }
 }

@@ -12,7 +12,7 @@ const VALUE_BITS: u8 = 6;
 
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, PartialEq)]
 #[repr(C)]
-pub struct Path {
+pub struct PathRecord {
     flags: u32,
     reserved: u32,
     service_id: [u8; 8],
@@ -32,7 +32,7 @@ pub struct Path {
     padding: [u8; 6],
 }
 
-impl Path {
+impl PathRecord {
     /// Picks the entry that the kernel would use from an array of `ibv_path_data`. `None` if the array is empty or has
     /// a partial entry.
     pub fn choose(array: &[u8]) -> Option<Self> {
@@ -68,7 +68,7 @@ fn value_of(selected: u8) -> u8 {
     selected & ((1 << VALUE_BITS) - 1)
 }
 
-impl From<&ibv_sa_path_rec> for Path {
+impl From<&ibv_sa_path_rec> for PathRecord {
     fn from(record: &ibv_sa_path_rec) -> Self {
         let selected = |selector: u8, value| selector << VALUE_BITS | value_of(value);
         Self {

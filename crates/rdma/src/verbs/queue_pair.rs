@@ -11,7 +11,7 @@ use rustix::io::Errno;
 
 use super::completion_queue::CompletionQueue;
 use super::declarations::*;
-use super::user_buffer::{Loan, UserRegion};
+use super::user_buffer::{UserBuffer, UserRegion};
 use super::{
     BATCH, Capacity, Completion, Id, Operation, ReceiveRequest, RegisteredBlock, Remote, SendRequest, SpareChannel,
     check,
@@ -150,7 +150,7 @@ impl QueuePair {
         &self.block.local.domain
     }
 
-    pub fn expose(&mut self, user_buffer: Loan) -> Result<u32, Errno> {
+    pub fn expose(&mut self, user_buffer: UserBuffer) -> Result<u32, Errno> {
         Ok(self.user_regions.push_mut(UserRegion::new(self.domain(), user_buffer)?).key())
     }
 

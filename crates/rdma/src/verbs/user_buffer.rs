@@ -15,12 +15,12 @@ use super::{Domain, created, freeze};
 
 /// A buffer that the program has passed to `riomap`.
 #[derive(Clone, Copy)]
-pub struct Loan {
+pub struct UserBuffer {
     start: *mut c_void,
     length: u32,
 }
 
-impl Loan {
+impl UserBuffer {
     /// # Safety
     /// The bytes may change at any moment until their registration ends, so nothing may assume otherwise.
     pub unsafe fn new(start: *mut c_void, length: u32) -> Self {
@@ -42,7 +42,7 @@ pub(super) struct UserRegion {
 }
 
 impl UserRegion {
-    pub fn new(domain: &Arc<Domain>, Loan { start, length }: Loan) -> Result<Self, Errno> {
+    pub fn new(domain: &Arc<Domain>, UserBuffer { start, length }: UserBuffer) -> Result<Self, Errno> {
         let (register, access) = (domain.library.call.ibv_reg_mr, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE);
         let _no_fork = freeze();
         // SAFETY: the kernel checks the range, and the creator of the buffer has allowed the writes.

@@ -122,7 +122,7 @@ impl Process {
     }
 
     fn count_out(&self, index: GenerationIndex) {
-        self.audience.part();
+        self.audience.leave();
         self.gate.leave(index);
     }
 

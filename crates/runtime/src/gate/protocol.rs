@@ -146,7 +146,7 @@ impl Audience {
         self.sleepers.fetch_add(1, Relaxed);
     }
 
-    pub fn part(&self) {
+    pub fn leave(&self) {
         self.sleepers.fetch_sub(1, Relaxed);
     }
 

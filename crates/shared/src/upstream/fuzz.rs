@@ -1,7 +1,7 @@
 //! The configuration files, with any content.
 
 use super::text::Config;
-use super::{Kind, Rules};
+use super::{RuleKind, Rules};
 use crate::fuzz::text;
 use arbitrary::{Result, Unstructured};
 
@@ -43,6 +43,6 @@ pub fn config_files(input: &mut Unstructured) -> Result<()> {
         content.iter().map(|&byte| if byte == b'\n' { b'\r' } else { byte.to_ascii_uppercase() }).collect();
     let outcome = read(&content);
     assert_eq!(outcome, read(&respelled));
-    assert!(!outcome.0.allow(Kind::Datagram, || libc::AF_INET) || outcome.0 != Rules::default());
+    assert!(!outcome.0.allow(RuleKind::Datagram, || libc::AF_INET) || outcome.0 != Rules::default());
     Ok(())
 }

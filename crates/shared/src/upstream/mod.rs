@@ -7,7 +7,7 @@ mod rules;
 mod tests;
 mod text;
 
-pub use rules::{Kind, Rules};
+pub use rules::{RuleKind, Rules};
 
 use crate::settings;
 use std::path::PathBuf;

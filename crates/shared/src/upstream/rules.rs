@@ -6,11 +6,11 @@ use libc::c_int;
 use sys::AF_IB;
 
 const DOMAINS: [(&str, c_int); 3] = [("INET", libc::AF_INET), ("INET6", libc::AF_INET6), ("IB", AF_IB)];
-const TYPES: [(&str, Kind); 2] = [("STREAM", Kind::Stream), ("DGRAM", Kind::Datagram)];
-const PROTOCOLS: [(&str, Kind); 2] = [("TCP", Kind::Stream), ("UDP", Kind::Datagram)];
+const TYPES: [(&str, RuleKind); 2] = [("STREAM", RuleKind::Stream), ("DGRAM", RuleKind::Datagram)];
+const PROTOCOLS: [(&str, RuleKind); 2] = [("TCP", RuleKind::Stream), ("UDP", RuleKind::Datagram)];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Kind {
+pub enum RuleKind {
     Stream,
     Datagram,
 }
@@ -19,7 +19,7 @@ pub enum Kind {
 #[derive(Debug, PartialEq)]
 struct PreloadRule {
     domain: Option<c_int>,
-    kind: Option<Kind>,
+    kind: Option<RuleKind>,
 }
 
 #[derive(Debug, Default, PartialEq)]
@@ -65,11 +65,11 @@ impl Rules {
 
     /// Whether a socket of this kind and domain may leave the kernel. A datagram socket needs a rule that names its
     /// kind, because a datagram rsocket cannot talk to a plain UDP peer such as a DNS server.
-    pub fn allow(&self, kind: Kind, domain: impl Fn() -> c_int) -> bool {
+    pub fn allow(&self, kind: RuleKind, domain: impl Fn() -> c_int) -> bool {
         let matches = |rule: &PreloadRule| {
-            rule.kind.unwrap_or(Kind::Stream) == kind && rule.domain.is_none_or(|wanted| wanted == domain())
+            rule.kind.unwrap_or(RuleKind::Stream) == kind && rule.domain.is_none_or(|wanted| wanted == domain())
         };
-        (kind == Kind::Stream && !self.restricts) || self.own.iter().any(matches)
+        (kind == RuleKind::Stream && !self.restricts) || self.own.iter().any(matches)
     }
 }
 

@@ -37,7 +37,7 @@ fn the_way_a_file_was_saved_does_not_matter() {
 #[test]
 fn rules_name_programs_by_prefix_and_datagrams_by_name() {
     let allowed = |text| {
-        let sockets = [(Kind::Stream, AF_INET), (Kind::Stream, AF_INET6), (Kind::Datagram, AF_INET)];
+        let sockets = [(RuleKind::Stream, AF_INET), (RuleKind::Stream, AF_INET6), (RuleKind::Datagram, AF_INET)];
         sockets.map(|(kind, domain)| rules(text).0.allow(kind, || domain))
     };
     assert_eq!(allowed("# nothing"), [true, true, false]);

@@ -10,7 +10,7 @@ use runtime::settings::settings;
 use runtime::{reserve, upstream};
 use shared::reason::Reason;
 use shared::settings::Connect;
-use shared::upstream::Kind;
+use shared::upstream::RuleKind;
 use std::net::Ipv6Addr;
 use sys::{AF_IB, Errno, Fd, Result, tcp};
 
@@ -33,7 +33,7 @@ pub fn track_datagram(fd: Fd, api: Api, domain: c_int, flags: c_int) -> Result<(
     let is_wanted = || {
         settings().connect == Some(Connect::RdmaFirst)
             && exclusion::allows_program() == Some(true)
-            && upstream::rules().allow(Kind::Datagram, || domain)
+            && upstream::rules().allow(RuleKind::Datagram, || domain)
     };
     if lifetime::is_retired() || (api == Api::Libc && !is_wanted()) {
         return Ok(());
@@ -57,7 +57,7 @@ pub fn track_stream(fd: Fd, api: Api, domain: c_int, flags: c_int) {
     };
     let (rdma, pinned) = match (api, settings().connect) {
         _ if domain != AF_IB && exclusion::allows_program() == Some(false) => (None, Some(Reason::Excluded)),
-        (Api::Libc, _) if !upstream::rules().allow(Kind::Stream, || domain) => (None, Some(Reason::PreloadConfig)),
+        (Api::Libc, _) if !upstream::rules().allow(RuleKind::Stream, || domain) => (None, Some(Reason::PreloadConfig)),
         (Api::Libc, Some(Connect::UpstreamFork)) if flags == libc::SOCK_STREAM => {
             (options(), Some(Reason::UpstreamFork))
         }
@@ -71,6 +71,6 @@ pub fn track_stream(fd: Fd, api: Api, domain: c_int, flags: c_int) {
 pub fn track_orphan(fd: Fd, flags: c_int) {
     let domain = || tcp::integer_option(fd, libc::SOL_SOCKET, libc::SO_DOMAIN).unwrap_or(libc::AF_UNSPEC);
     let excluded = (exclusion::allows_program() == Some(false)).then_some(Reason::Excluded);
-    let unlisted = || (!upstream::rules().allow(Kind::Stream, domain)).then_some(Reason::PreloadConfig);
+    let unlisted = || (!upstream::rules().allow(RuleKind::Stream, domain)).then_some(Reason::PreloadConfig);
     adopt_accepted(fd, flags, Inherited { rdma: None, pinned: excluded.or_else(unlisted) });
 }

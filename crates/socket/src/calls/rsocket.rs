@@ -7,7 +7,7 @@ use crate::interface::{Direction, Event, Payload, Write};
 use crate::kinds::Kind;
 use crate::socket::Socket;
 use libc::{MSG_NOSIGNAL, MSG_OOB, MSG_PEEK, c_int};
-use rdma::verbs::{Loan, Path};
+use rdma::verbs::{PathRecord, UserBuffer};
 use rdma::{Arrival, Options};
 use std::net::SocketAddr;
 use sys::buffer::{Sink, Source};
@@ -63,14 +63,14 @@ pub fn rdma_size(socket: &Socket, fd: Fd, name: c_int) -> Result<c_int> {
 
 /// After an empty array, the connection manager resolves the route again.
 pub fn set_rdma_route(socket: &Socket, fd: Fd, array: &[u8]) -> Result<usize> {
-    let route = if array.is_empty() { None } else { Some(Path::choose(array).ok_or(Errno::INVAL)?) };
+    let route = if array.is_empty() { None } else { Some(PathRecord::choose(array).ok_or(Errno::INVAL)?) };
     change_options(socket, fd, RDMA_ROUTE, |options| {
         options.route = route;
         Ok(())
     })
 }
 
-pub fn rdma_route(socket: &Socket, fd: Fd) -> Result<Option<Path>> {
+pub fn rdma_route(socket: &Socket, fd: Fd) -> Result<Option<PathRecord>> {
     rdma_options(socket, fd).map(|options| options.route)
 }
 
@@ -92,7 +92,7 @@ fn await_connect(socket: &Socket, fd: Fd) -> Result<()> {
 }
 
 /// `riomap`. With an `offset`, the peer may write the buffer there.
-pub fn map(socket: &Socket, fd: Fd, buffer: Loan, offset: Option<u64>) -> Result<()> {
+pub fn map(socket: &Socket, fd: Fd, buffer: UserBuffer, offset: Option<u64>) -> Result<()> {
     await_connect(socket, fd)?;
     socket.call(fd, |kind, cx| kind.try_map(cx, buffer, offset))
 }

@@ -126,11 +126,11 @@ impl<'a> CallWait<'a> {
             self.deadline = Some(Deadline::after(socket.call(fd, |_, cx| cx.timeout(self.direction))));
         }
         if is_interrupted || self.deadline.is_some_and(Deadline::has_passed) {
-            learn(|policy| policy.pay_for(spin));
+            learn(|policy| policy.deduct_spin_time(spin));
             return Err(if is_interrupted { Errno::INTR } else { Errno::AGAIN });
         }
         if can_spin {
-            spin.make_way();
+            spin.yield_if_due();
             spin.round(|| true);
             if spin.is_over() {
                 learn(SpinPolicy::spin_failed);

@@ -43,7 +43,7 @@ impl ForkSwitch {
             match self.0.load(Acquire) {
                 SETTLED => return Ok(()),
                 UNDER_WAY => {
-                    drop(runtime::sleep((), |()| futex::wait(&self.0, futex::Flags::PRIVATE, UNDER_WAY, None)))
+                    let _ = runtime::sleep((), |()| futex::wait(&self.0, futex::Flags::PRIVATE, UNDER_WAY, None));
                 }
                 due if self.0.compare_exchange(due, UNDER_WAY, Acquire, Acquire).is_ok() => {
                     let role = if due == ForkRole::Server as u32 { ForkRole::Server } else { ForkRole::Client };

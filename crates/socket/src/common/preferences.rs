@@ -5,7 +5,7 @@ use libc::{
     IPPROTO_TCP, MSG_DONTWAIT, SO_KEEPALIVE, SO_RCVBUF, SO_REUSEADDR, SO_SNDBUF, SOL_SOCKET, TCP_KEEPCNT, TCP_KEEPIDLE,
     TCP_KEEPINTVL, c_int,
 };
-use rdma::{Options, Probing};
+use rdma::{KeepaliveTimes, Options};
 use rustix::net::sockopt::{self, Timeout};
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -105,10 +105,10 @@ pub mod keepalive {
     }
 
     /// Reads them from the kernel socket, which has checked the values and knows the system's defaults.
-    pub(super) fn of(fd: Fd) -> Option<Probing> {
+    pub(super) fn of(fd: Fd) -> Option<KeepaliveTimes> {
         tcp::integer_option(fd, SOL_SOCKET, SO_KEEPALIVE).ok().filter(|&on| on != 0)?;
         let value = |name| tcp::integer_option(fd, IPPROTO_TCP, name).ok().map(|value| value.max(1) as u64);
         let patience = Duration::from_secs(value(TCP_KEEPCNT)? * value(TCP_KEEPINTVL)?);
-        Some(Probing { period: Duration::from_secs(value(TCP_KEEPIDLE)?), patience })
+        Some(KeepaliveTimes { period: Duration::from_secs(value(TCP_KEEPIDLE)?), patience })
     }
 }

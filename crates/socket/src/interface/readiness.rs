@@ -61,8 +61,8 @@ impl Readiness {
     pub const REPLACED: Self = Self { kernel: KernelRole::Replaced, needs_gate: true, ..Self::KERNEL_ONLY };
 }
 
-impl From<rdma::Readiness> for Readiness {
-    fn from(readiness: rdma::Readiness) -> Self {
+impl From<rdma::RdmaReadiness> for Readiness {
+    fn from(readiness: rdma::RdmaReadiness) -> Self {
         let events = u32::from(readiness.events.bits());
         // The kernel reports POLLRDNORM with POLLIN, and POLLWRNORM with POLLOUT.
         let with_twin = |bits: u32| if events & bits != 0 { bits } else { 0 };

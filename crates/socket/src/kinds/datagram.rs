@@ -2,7 +2,7 @@
 
 use crate::common::Context;
 use crate::interface::{Direction, Event, Path, Readiness, RouteReport};
-use rdma::{Arrival, Datagrams, Options, Way};
+use rdma::{Arrival, DatagramPath, Datagrams, Options};
 use runtime::critical::shielded;
 use runtime::settings::settings;
 use runtime::spin::time_arming;
@@ -44,13 +44,13 @@ impl Datagram {
         self.started.is_some()
     }
 
-    fn count(&mut self, cx: &mut Context, way: Way, direction: Direction, bytes: usize) {
+    fn count(&mut self, cx: &mut Context, way: DatagramPath, direction: Direction, bytes: usize) {
         match way {
-            Way::Udp => {
+            DatagramPath::Udp => {
                 cx.kernel.count(direction).add(bytes);
                 cx.publish_counts();
             }
-            Way::Rdma => {
+            DatagramPath::Rdma => {
                 self.carried[direction as usize] += bytes as u64;
                 cx.record.set_route(self.report());
             }

@@ -6,7 +6,7 @@ use crate::common::{Common, Context, keepalive};
 use crate::interface::{Direction, Event, Path, Payload, Read, Readiness, RouteReport, Step, Write};
 use crate::routes::Backoff;
 use libc::MSG_OOB;
-use rdma::verbs::Loan;
+use rdma::verbs::UserBuffer;
 use rdma::{Options, Status, Stream};
 use runtime::critical::shielded;
 use runtime::log::warn;
@@ -157,7 +157,7 @@ impl Direct {
     }
 
     /// With an `offset`, the peer may write the buffer there.
-    pub fn map(&self, buffer: Loan, offset: Option<u64>) -> Result<()> {
+    pub fn map(&self, buffer: UserBuffer, offset: Option<u64>) -> Result<()> {
         self.call(|stream| stream.map(buffer, offset))
     }
 

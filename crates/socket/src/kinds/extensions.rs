@@ -6,7 +6,7 @@ use super::kind::Kind;
 use crate::common::Context;
 use crate::interface::{Step, Write};
 use rdma::Arrival;
-use rdma::verbs::Loan;
+use rdma::verbs::UserBuffer;
 use std::net::SocketAddr;
 use sys::buffer::{Sink, Source};
 use sys::{Errno, Result};
@@ -22,7 +22,7 @@ impl Kind {
         }
     }
 
-    pub fn try_map(&mut self, cx: &mut Context, buffer: Loan, offset: Option<u64>) -> Result<()> {
+    pub fn try_map(&mut self, cx: &mut Context, buffer: UserBuffer, offset: Option<u64>) -> Result<()> {
         self.connected_direct(cx)?.map(buffer, offset)
     }
 

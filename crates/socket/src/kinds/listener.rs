@@ -48,7 +48,7 @@ impl Observer for Acceptors {
         self.notifier.changed();
     }
 
-    fn is_welcoming(&self) -> bool {
+    fn accepts_requests(&self) -> bool {
         self.is_served_here.load(Acquire) || self.served_by_child.words()[0].load(Acquire) == 0
     }
 }

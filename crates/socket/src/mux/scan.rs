@@ -118,7 +118,7 @@ impl WaitState {
 
     /// For a wait that a signal, the timeout or the kernel's events have ended.
     pub fn note_other_end(&self, policy: &mut SpinPolicy) {
-        self.spin.iter().for_each(|spin| policy.pay_for(spin));
+        self.spin.iter().for_each(|spin| policy.deduct_spin_time(spin));
     }
 
     /// Spins until `changed`, or for `pause` ticks. Returns whether the pause has run out.
@@ -133,7 +133,7 @@ impl WaitState {
         let (Some(spin), start) = (&mut self.spin, Ticks::now()) else { return Ok(false) };
         let scans_again = scan.has_queue || scan.must_ask_kernel;
         if scan.has_queue {
-            spin.make_way();
+            spin.yield_if_due();
         }
         loop {
             let is_first = !spin.has_begun();

@@ -5,7 +5,7 @@
 
 mod world;
 
-use super::channels::{Queue, Socket};
+use super::channels::{ModelSocket, Queue};
 use super::wire::{Control, FrameHeader};
 use super::{Handshake, Link, NextInput, Role, Secrets, Session};
 use std::collections::HashSet;
@@ -197,8 +197,8 @@ fn headers_may_arrive_in_pieces() {
 }
 
 /// A listener that a third party has dialled and sent `messages`, while the real TCP peer sends `stream`.
-fn deceived_listener(messages: &[Control], stream: &[u8]) -> (Session<Queue>, Socket) {
-    let (mut session, mut tcp) = (Session::new(), Socket { received: stream.to_vec(), ..Socket::default() });
+fn deceived_listener(messages: &[Control], stream: &[u8]) -> (Session<Queue>, ModelSocket) {
+    let (mut session, mut tcp) = (Session::new(), ModelSocket { received: stream.to_vec(), ..ModelSocket::default() });
     let link = Queue { ring: messages.iter().flat_map(|message| message.encode()).collect(), ..Queue::default() };
     session.attach(link, Handshake::new(Role::Listener, Secrets::new([9; _], 7), 0), [0, 0]);
     session.refresh(&mut tcp);

@@ -1,6 +1,6 @@
 //! Two ends, and every step that either application, either channel or a timer can take.
 
-use crate::promotion::channels::{Queue, Socket};
+use crate::promotion::channels::{ModelSocket, Queue};
 use crate::promotion::wire::SIZE;
 use crate::promotion::{Handshake, Role, Secrets, Session, TcpInput};
 use sys::Errno;
@@ -53,7 +53,7 @@ enum Life {
 #[derive(Clone, Debug, Hash)]
 pub struct End {
     pub session: Session<Queue>,
-    pub tcp: Socket,
+    pub tcp: ModelSocket,
     life: Life,
     /// The application sends up to this many bytes, one at a time.
     pub goal: u8,
@@ -81,7 +81,7 @@ fn byte(side: usize, index: u8) -> u8 {
 
 impl World {
     pub fn new() -> Self {
-        let (session, tcp) = (Session::new(), Socket::default());
+        let (session, tcp) = (Session::new(), ModelSocket::default());
         let end = End {
             session,
             tcp,
@@ -191,7 +191,7 @@ impl World {
             WindowShuts => end.session.is_promoted().then(|| end.session.link())??.is_shut = true,
             WindowOpens => end.session.link()?.is_shut = false,
             Stalls => end.session.bypass(&mut end.tcp),
-            Exercise => end.session.exercise_tcp(&mut end.tcp),
+            Exercise => end.session.send_back_header(&mut end.tcp),
             TcpFills => end.tcp.is_full = true,
             TcpDrains => end.tcp.is_full = false,
             OfferTimesOut => end.session.retry_offer(true),

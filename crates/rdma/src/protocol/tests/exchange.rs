@@ -15,7 +15,7 @@ struct Ours {
 }
 
 impl End for Ours {
-    fn transmit(&mut self, waiting: usize, ready: u32) -> Option<([u8; 4], Payload)> {
+    fn transmit(&mut self, waiting: usize, ready: u32) -> Option<([u8; 4], SendData)> {
         let transmit = self.protocol.poll_transmit(waiting, ready)?;
         Some((self.mode.encode(transmit.message), transmit.payload))
     }
@@ -74,9 +74,9 @@ impl Host {
             return false;
         };
         match payload {
-            Payload::IomapEntry { .. } => unreachable!("nothing is mapped"),
-            Payload::None => {}
-            Payload::Data { target } => {
+            SendData::IomapEntry { .. } => unreachable!("nothing is mapped"),
+            SendData::None => {}
+            SendData::Data { target } => {
                 assert_eq!(target.key, 9);
                 for byte in &mut peer.ring[(target.address - RING_ADDRESS) as usize..][..target.length as usize] {
                     assert_eq!(byte.replace(self.sent), None, "overwrote an unread byte");
@@ -84,14 +84,14 @@ impl Host {
                     self.waiting -= 1;
                 }
             }
-            Payload::Advertisement { bytes, target, .. } => {
+            SendData::Advertisement { bytes, target, .. } => {
                 assert_eq!(target.key, 7);
                 let slot = &mut peer.end.slots().0[(target.address - TABLE_ADDRESS) as usize / SLOT_SIZE];
                 assert_eq!(slot[SLOT_LENGTH_OFFSET..], [0; 4], "overwrote a slot in use");
                 *slot = bytes;
             }
         }
-        peer.completions.push_back((word, payload != Payload::None));
+        peer.completions.push_back((word, payload != SendData::None));
         true
     }
 

@@ -14,7 +14,7 @@ fn end(peer_order: ByteOrder, peer_is_ours: bool) -> Protocol {
 
 fn offer(protocol: &mut Protocol, index: u32, entry: IomapEntry) -> ([u8; IOMAP_ENTRY_SIZE], Buffer, bool) {
     protocol.iomap.offer(index, entry);
-    let Some(Transmit { message, payload: Payload::IomapEntry { bytes, target, is_announced } }) =
+    let Some(Transmit { message, payload: SendData::IomapEntry { bytes, target, is_announced } }) =
         protocol.poll_transmit(0, 0)
     else {
         unreachable!("the entry was held back")

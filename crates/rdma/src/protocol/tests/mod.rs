@@ -27,7 +27,7 @@ fn local(ring: u32, credits: u16, slots: u32, order: ByteOrder) -> LocalOffer {
 
 /// One end of a simulated pair, seen from the wire and from its application.
 trait End {
-    fn transmit(&mut self, waiting: usize, ready: u32) -> Option<([u8; 4], Payload)>;
+    fn transmit(&mut self, waiting: usize, ready: u32) -> Option<([u8; 4], SendData)>;
     fn deliver(&mut self, word: [u8; 4], wrote: bool);
     fn slots(&mut self) -> &mut Slots;
     /// Reads at most `limit` bytes, and returns their place in the ring.

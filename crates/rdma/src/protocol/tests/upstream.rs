@@ -49,15 +49,15 @@ impl Upstream {
         if self.mode == Mode::Send { word.to_ne_bytes() } else { word.to_be_bytes() }
     }
 
-    fn update(&mut self) -> Option<(u32, Payload)> {
-        let (ring, mut payload) = (self.local.ring, Payload::None);
+    fn update(&mut self) -> Option<(u32, SendData)> {
+        let (ring, mut payload) = (self.local.ring, SendData::None);
         let length = ring.length / 2;
         if self.free >= length {
             let half = self.advertised % 2;
             let buffer = Buffer { address: ring.address + u64::from(half * length), length, ..ring };
             let target = self.peer_table.slot(self.advertised % self.peer_table.slots);
             payload =
-                Payload::Advertisement { half: half as usize, bytes: buffer.encode(self.peer_table.order), target };
+                SendData::Advertisement { half: half as usize, bytes: buffer.encode(self.peer_table.order), target };
             self.free -= length;
             self.advertised += 1;
         } else if self.consumed.wrapping_sub(self.consumed_at_update) < self.local.credits / 2 {
@@ -68,7 +68,7 @@ impl Upstream {
         Some((0x8000_0000 + u32::from(self.consumed) + u32::from(self.local.credits), payload))
     }
 
-    fn data(&mut self, ready: u32) -> Option<(u32, Payload)> {
+    fn data(&mut self, ready: u32) -> Option<(u32, SendData)> {
         let order = self.local.table.order;
         let slot = &mut self.slots.0[self.current_slot];
         let buffer = Buffer::decode(*slot, order);
@@ -79,14 +79,14 @@ impl Upstream {
         *slot = rest.encode(order);
         self.current_slot ^= usize::from(rest.length == 0);
         self.sent = self.sent.wrapping_add(1);
-        Some((target.length, Payload::Data { target }))
+        Some((target.length, SendData::Data { target }))
     }
 }
 
 impl End for Upstream {
-    fn transmit(&mut self, waiting: usize, ready: u32) -> Option<([u8; 4], Payload)> {
+    fn transmit(&mut self, waiting: usize, ready: u32) -> Option<([u8; 4], SendData)> {
         let (word, payload) = self.update().or_else(|| self.data(ready)).or_else(|| {
-            (waiting == 0 && std::mem::take(&mut self.shutdown_due)).then_some((0xE000_0002, Payload::None))
+            (waiting == 0 && std::mem::take(&mut self.shutdown_due)).then_some((0xE000_0002, SendData::None))
         })?;
         Some((self.bytes(word), payload))
     }

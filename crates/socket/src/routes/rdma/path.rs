@@ -62,7 +62,7 @@ impl RdmaPath {
     }
 
     /// Ends a path that is no longer engaged, and returns its last report.
-    pub fn retire(self: Box<Self>, cx: &mut Context) -> RouteReport {
+    pub fn retire(self, cx: &mut Context) -> RouteReport {
         let report = self.report(None);
         // A vfork child would close only its own copy of the waker, and its parent would forget the number.
         if !process::owns_memory() {
@@ -150,12 +150,17 @@ impl RdmaPath {
                 }
                 promoted.renumber(Fd(-1));
             }
-            Event::Exec { is_last: true } if is_engaged => promoted.prepare_exec(fd),
+            Event::Exec { is_last } => {
+                promoted.leave(fd, Reason::Exec);
+                if is_last && is_engaged {
+                    promoted.prepare_exec(fd);
+                }
+            }
             // The change of route that comes with it has ended the link.
             Event::Demote(_) => {}
             // `seek_link` asks about exposed sets before it makes a link.
             Event::SetExposed => {}
-            Event::OptionSet { .. } | Event::Forked | Event::Exec { .. } => {}
+            Event::OptionSet { .. } | Event::Forked => {}
         }
     }
 

@@ -49,7 +49,7 @@ impl SharedInbound {
         self.state().read(inbound.as_mut_bytes());
         // A process that died with the lock may have read from TCP without recording it.
         if expected != 0 {
-            inbound.break_off();
+            inbound.mark_broken();
         }
         InboundGuard(self.clone())
     }

@@ -1,7 +1,7 @@
 //! The kernel socket, as the promotion protocol uses it during one call.
 
 use libc::{IPPROTO_TCP, MSG_EOR, MSG_MORE, MSG_PEEK, MSG_TRUNC, SO_SNDBUF, SOL_SOCKET, c_int};
-use rdma::promotion::{Glimpse, Inbound, NextInput, Tcp, TcpInput};
+use rdma::promotion::{Inbound, NextInput, Peeked, Tcp, TcpInput};
 use runtime::log::warn;
 use rustix::net::sockopt;
 use sys::buffer::{Sink, Source};
@@ -116,7 +116,7 @@ impl TcpChannel {
 }
 
 impl TcpInput for TcpChannel {
-    fn peek(&mut self, bytes: &mut [u8]) -> Glimpse {
+    fn peek(&mut self, bytes: &mut [u8]) -> Peeked {
         // The end of the stream is asked for first. Otherwise bytes that arrive after the peek would seem to be missing.
         let events = if self.is_empty { 0 } else { kernel::events_now(self.fd, libc::POLLIN as u32 | ENDED) };
         self.was_empty = events == 0;
@@ -124,7 +124,7 @@ impl TcpInput for TcpChannel {
         // A peek at an empty socket would take its error, which the program has yet to see.
         let has_bytes = events != 0 && (events & libc::POLLERR as u32 == 0 || tcp::unread(self.fd) != 0);
         let peeked = has_bytes.then(|| kernel::receive_now(self.fd, &mut Sink::from_slice(bytes), MSG_PEEK));
-        Glimpse { len: peeked.and_then(Result::ok).unwrap_or(0), has_ended: events & ENDED != 0 && !self.is_read_shut }
+        Peeked { len: peeked.and_then(Result::ok).unwrap_or(0), has_ended: events & ENDED != 0 && !self.is_read_shut }
     }
 
     fn read(&mut self, sink: &mut Sink) -> Result<usize> {

@@ -23,7 +23,7 @@ struct Arrivals {
 
 /// An epoll set that holds the TCP socket, edge-triggered, and the link's completion channel.
 #[derive(Default)]
-pub struct Waker {
+pub struct LinkWaker {
     set: Option<PrivateFd>,
     /// The process that made the set. A forked child needs its own, or it would take its parent's edges.
     owner: i32,
@@ -33,7 +33,7 @@ pub struct Waker {
     awaits_room: bool,
 }
 
-impl Waker {
+impl LinkWaker {
     pub fn watch(&mut self, fd: Fd, channel: Option<RawFd>) -> Result<()> {
         if self.set.is_none() || self.owner != process::owner() {
             // The new set is made before the old one closes, so that the program's epoll sets see a new number.

@@ -43,7 +43,7 @@ impl ShmPath {
     pub fn try_recv(&mut self, cx: &mut Context, read: &mut Read) -> Step {
         // A peek cannot go on in the middle of the kernel's bytes. One that waits for all must ask for them only once.
         if !read.call.may_spin() || (read.is_peek() && read.wants_all()) {
-            read.call.spin().inspect(|spin| self.receive_policy.pay_for(spin));
+            read.call.spin().inspect(|spin| self.receive_policy.deduct_spin_time(spin));
             return self.leave_to_kernel(cx, read);
         }
         if read.call.blocks() && read.call.spin().is_none() && self.lane.has_caught_up_with_stream() {
@@ -121,8 +121,10 @@ impl ShmPath {
                 (has_nothing && may_confirm && self.must_confirm_read() && is_readable(), Pass::Drained)
             }
             // The peer is inside a kernel write and we will not spin, so the next step is a kernel read in any case.
-            KernelStatus::Perhaps if has_nothing && self.would_not_spin() => (false, Pass::KernelIsNext),
-            KernelStatus::Perhaps => (if has_nothing { is_readable() } else { tcp::unread(fd) != 0 }, Pass::Drained),
+            KernelStatus::WriteInProgress if has_nothing && self.would_not_spin() => (false, Pass::KernelIsNext),
+            KernelStatus::WriteInProgress => {
+                (if has_nothing { is_readable() } else { tcp::unread(fd) != 0 }, Pass::Drained)
+            }
             KernelStatus::Bytes => (true, Pass::KernelIsNext),
             KernelStatus::Finished => (has_nothing, Pass::KernelIsNext),
         };

@@ -73,7 +73,7 @@ impl ShmPath {
             let runs_apart = self.runs_apart();
             let spin = Spin::new((4 * self.send_policy.budget(runs_apart)).min(LONGEST_STANDSTILL));
             if spin.is_over() {
-                self.send_policy.abstained();
+                self.send_policy.spin_skipped();
                 return false;
             }
             write.call.start_spin(spin);

@@ -34,7 +34,7 @@ impl Promoted {
     pub fn release_link(&self, fd: Fd) -> bool {
         self.with(fd, |state, tcp| {
             state.discovery.stop(Reason::NoResources);
-            state.session.surrender(tcp).map(QueueLink::release).is_some()
+            state.session.leave_and_take_link(tcp).map(QueueLink::release).is_some()
         })
     }
 
@@ -44,7 +44,7 @@ impl Promoted {
         let state = &mut *self.state.lock();
         // Without shared memory the two would take each other's headers for data. A reset is the lesser harm.
         if !state.session.is_plain() && state.share_inbound().is_err() {
-            state.session.inbound.break_off();
+            state.session.inbound.mark_broken();
         }
     }
 

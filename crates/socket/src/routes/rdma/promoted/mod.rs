@@ -12,7 +12,7 @@ use super::tcp_channel::TcpChannel;
 use super::timer_thread::{self, TimerClient};
 use super::timers::{Awaiting, Delivery, Timers};
 use super::unframer::Unframer;
-use super::waker::Waker;
+use super::waker::LinkWaker;
 use crate::common::Notifier;
 use crate::common::statistics::Record;
 use crate::interface::Path;
@@ -49,7 +49,7 @@ struct PromotedState {
     discovery: Discovery,
     timers: Timers,
     is_timer_client: bool,
-    waker: Waker,
+    waker: LinkWaker,
     /// The program's bytes on RDMA, sent and received.
     carried: [u64; 2],
     /// What the log and the statistics have last said.
@@ -78,7 +78,7 @@ impl Promoted {
             discovery: Discovery::new(addresses),
             timers: Timers::new(),
             is_timer_client: false,
-            waker: Waker::default(),
+            waker: LinkWaker::default(),
             carried: [0; 2],
             is_on_rdma: false,
             shared: None,
@@ -209,7 +209,7 @@ impl Promoted {
             self.notify();
         }
         if !is_idle && timers.take_tcp_keepalive() {
-            session.exercise_tcp(tcp);
+            session.send_back_header(tcp);
         }
         match session.link().map(|link| timers.check_delivery(link, carried[0], is_idle)) {
             Some(Delivery::Dead) => {
