@@ -6,7 +6,8 @@ mod pace;
 pub mod poll;
 mod scan;
 pub mod select;
-#[cfg(all(test, not(loom)))]
+#[cfg(test)]
+#[cfg(not(loom))]
 mod stress;
 mod terms;
 

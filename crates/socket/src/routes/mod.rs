@@ -14,7 +14,8 @@ mod rdma;
 mod relay;
 mod route;
 mod shm;
-#[cfg(all(test, not(loom)))]
+#[cfg(test)]
+#[cfg(not(loom))]
 mod tests;
 
 pub use backoff::Backoff;
