@@ -35,9 +35,7 @@ unsafe fn transmit(
     }
     // SAFETY: the same contract as this function's.
     unsafe {
-        if let Ok(Buffers::One(start, len)) = buffers
-            && let Some(count) = send_quickly(fd, start, len, flags)
-        {
+        if let Some(count) = buffers.ok().and_then(|buffers| send_quickly(fd, buffers, flags)) {
             return count as isize;
         }
         send_generally(fd, buffers, to, flags, None, &{ original })
@@ -46,10 +44,26 @@ unsafe fn transmit(
 
 /// # Safety
 /// As for `transmit`.
-#[inline(never)]
-unsafe fn send_quickly(fd: c_int, start: *mut u8, len: usize, flags: c_int) -> Option<usize> {
-    // SAFETY: the caller vouches for the buffer.
-    calls::quick::send(Fd(fd), unsafe { Source::new(Buffers::One(start, len)) }.ok()?, flags)
+#[inline(always)]
+unsafe fn send_quickly(fd: c_int, buffers: Buffers, flags: c_int) -> Option<usize> {
+    // One copy of the code for each form of buffers, so that the usual form carries no loop over parts.
+    #[inline(never)]
+    unsafe fn send_one(fd: c_int, start: *mut u8, len: usize, flags: c_int) -> Option<usize> {
+        // SAFETY: the caller vouches for the buffer.
+        calls::quick::send(Fd(fd), unsafe { Source::new(Buffers::One(start, len)) }.ok()?, flags)
+    }
+    #[inline(never)]
+    unsafe fn send_many(fd: c_int, parts: *const iovec, count: usize, flags: c_int) -> Option<usize> {
+        // SAFETY: the caller vouches for the buffers.
+        calls::quick::send(Fd(fd), unsafe { Source::new(Buffers::Many(parts, count)) }.ok()?, flags)
+    }
+    // SAFETY: the same contract as this function's.
+    unsafe {
+        match buffers {
+            Buffers::One(start, len) => send_one(fd, start, len, flags),
+            Buffers::Many(parts, count) => send_many(fd, parts, count, flags),
+        }
+    }
 }
 
 /// All that leads to the kernel is inlined here, so that as few frames as possible return after the system call.

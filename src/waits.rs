@@ -133,9 +133,12 @@ impl<F: Fn() -> c_int, G: Fn(Duration)> Call<F, G> {
         // SAFETY: the caller vouches for the array and the mask. The cells let `original` write it too.
         unsafe {
             let events = std::slice::from_raw_parts(events.cast::<Cell<epoll_event>>(), room as usize);
-            self.serve(|terms, original| {
-                epoll::with(Fd(fd), |set| epoll::wait(set, events, terms, precise, original).map(Answer::Ours))
-            })
+            self.serve(
+                #[inline(always)]
+                |terms, original| {
+                    epoll::with(Fd(fd), |set| epoll::wait(set, events, terms, precise, original).map(Answer::Ours))
+                },
+            )
         }
     }
 }

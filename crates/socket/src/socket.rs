@@ -92,11 +92,19 @@ impl Drop for Socket {
 }
 
 impl Locked<'_> {
-    /// Makes a call on the socket's kind. Its context has `fd`, unless another thread has closed that and a different
-    /// file may have the number. It then has another of the socket's descriptors.
+    /// The socket's kind, and the context for a call on it. The context has `fd`, unless another thread has closed that
+    /// and a different file may have the number. It then has another of the socket's descriptors.
+    #[inline(always)]
+    pub fn enter(&mut self, fd: Fd) -> (&mut Kind, Context<'_>) {
+        let SocketState { kind, common } = &mut *self.state;
+        (kind, Context::new(common.descriptors.live(fd), common, self.attachments))
+    }
+
+    /// Makes one call with the result of `enter`.
     #[inline(always)]
     pub fn call<R>(&mut self, fd: Fd, call: impl FnOnce(&mut Kind, &mut Context) -> R) -> R {
-        self.call_exactly(self.state.common.descriptors.live(fd), call)
+        let (kind, mut cx) = self.enter(fd);
+        call(kind, &mut cx)
     }
 
     /// For a caller that has no descriptor in mind.

@@ -27,15 +27,15 @@ impl Socket {
     }
 
     /// Catches up with the peer, and returns which of the events of `interest` are ready.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn poll_ready(&self, fd: Fd, interest: u32, purpose: Purpose) -> Readiness {
         if !self.may_have_own_events() {
             return Readiness::KERNEL_ONLY;
         }
-        self.call(fd, |kind, cx| {
-            kind.advance(cx, interest, purpose);
-            kind.readiness(cx, interest)
-        })
+        let mut locked = self.lock();
+        let (kind, mut cx) = locked.enter(fd);
+        kind.advance(&mut cx, interest, purpose);
+        kind.readiness(&cx, interest)
     }
 
     /// What the last `poll_ready` has found. It changes nothing.

@@ -124,10 +124,11 @@ pub fn drive<T: Transfer>(
     let mut wait = None::<CallWait>;
     let new_wait = || CallWait::new(socket, fd, T::DIRECTION, interest);
     let last = loop {
-        let step = locked.call(fd, |kind, cx| attempt(kind, cx, transfer));
+        let (kind, mut cx) = locked.enter(fd);
+        let step = attempt(kind, &mut cx, transfer);
         match step {
             Step::Moved if transfer.is_complete() => {
-                wait.inspect(CallWait::finish);
+                wait.as_ref().inspect(|wait| wait.finish());
                 return Ok(transfer.done());
             }
             // A peek that wants more finds the same bytes again at once, so it has to wait for a change.
@@ -147,7 +148,7 @@ pub fn drive<T: Transfer>(
                 wait.get_or_insert_with(new_wait).on_memory(transfer.call(), probe, has_moved);
             }
             Step::Ended => {
-                wait.inspect(CallWait::finish);
+                wait.as_ref().inspect(|wait| wait.finish());
                 return Ok(transfer.done());
             }
             Step::Failed(error) => {
@@ -157,10 +158,12 @@ pub fn drive<T: Transfer>(
                 }
                 break Err(error);
             }
-            Step::UseKernel => match finish_in_kernel((socket, fd), locked, transfer, wait, original.as_deref_mut()) {
-                Ok(count) => return Ok(transfer.taken() + count),
-                failure => break failure,
-            },
+            Step::UseKernel => {
+                match finish_in_kernel((socket, fd), locked, transfer, wait.as_mut(), original.as_deref_mut()) {
+                    Ok(count) => return Ok(transfer.taken() + count),
+                    failure => break failure,
+                }
+            }
         }
         locked = socket.lock();
     };
@@ -192,7 +195,7 @@ fn finish_in_kernel<T: Transfer>(
     (socket, fd): (&Socket, Fd),
     mut locked: Locked,
     transfer: &mut T,
-    wait: Option<CallWait>,
+    wait: Option<&mut CallWait>,
     original: Option<&mut (dyn FnMut() -> Result<usize> + '_)>,
 ) -> Result<usize> {
     let live = locked.common().descriptors.live(fd);
@@ -209,18 +212,19 @@ fn finish_in_kernel<T: Transfer>(
 }
 
 /// For a call that has waited or moved bytes already, neither of which the kernel knows.
+#[inline(never)]
 fn resume_in_kernel<T: Transfer>(
     (socket, fd): (&Socket, Fd),
     mut locked: Locked,
     transfer: &mut T,
-    mut wait: Option<CallWait>,
+    wait: Option<&mut CallWait>,
     original: Option<&mut (dyn FnMut() -> Result<usize> + '_)>,
 ) -> Result<usize> {
     let (live, has_moved) = (locked.common().descriptors.live(fd), transfer.done() != 0);
     let (flags, blocks) = (transfer.call().flags(), transfer.call().blocks());
     // A `poll` comes first where the kernel's own wait would be wrong: its timer would start afresh, or a handler would
     // restart a read that has bytes to return or whose descriptor is gone.
-    let first_poll = match wait.as_ref().and_then(CallWait::deadline) {
+    let first_poll = match wait.as_deref().and_then(CallWait::deadline) {
         Some(deadline) => Some(deadline.remaining()),
         None if T::DIRECTION == Direction::Receive && blocks && (transfer.taken() != 0 || live != fd) => {
             Some(locked.call(fd, |_, cx| cx.timeout(Direction::Receive)))
@@ -229,7 +233,7 @@ fn resume_in_kernel<T: Transfer>(
     };
     kernel_call(socket, locked, fd, transfer.kernel_op(), || {
         // Checked only here, because handlers that were deferred during the attempts have just run.
-        if blocks && wait.as_mut().is_some_and(|wait| wait.is_interrupted(has_moved)) {
+        if blocks && wait.is_some_and(|wait| wait.is_interrupted(has_moved)) {
             return transfer
                 .resume(live, flags | MSG_DONTWAIT)
                 .map_err(|error| if error == Errno::AGAIN { Errno::INTR } else { error });
@@ -269,14 +273,14 @@ pub fn retry<R>(
     blocks: bool,
     mut attempt: impl FnMut() -> Result<R>,
 ) -> Result<R> {
-    let mut wait = None;
+    let mut wait = None::<CallWait>;
     loop {
         match attempt() {
             Err(Errno::AGAIN) if blocks => {
                 wait.get_or_insert_with(|| CallWait::new(socket, fd, direction, direction.interest())).on_gate(false)?
             }
             result => {
-                wait.inspect(CallWait::finish);
+                wait.as_ref().inspect(|wait| wait.finish());
                 return result;
             }
         }

@@ -17,7 +17,9 @@ struct CallUnderWay<'a> {
 
 impl Drop for CallUnderWay<'_> {
     fn drop(&mut self) {
-        self.socket.call(self.fd, |kind, cx| kind.end_kernel_call(cx, &self.call));
+        let mut locked = self.socket.lock();
+        let (kind, mut cx) = locked.enter(self.fd);
+        kind.end_kernel_call(&mut cx, &self.call);
     }
 }
 
@@ -30,7 +32,8 @@ pub fn kernel_call(
     op: KernelOp,
     transfer: impl FnOnce() -> Result<usize>,
 ) -> Result<usize> {
-    let call = locked.call(fd, |kind, cx| kind.begin_kernel_call(cx, op));
+    let (kind, mut cx) = locked.enter(fd);
+    let call = kind.begin_kernel_call(&mut cx, op);
     drop(locked);
     exit::stop_if_exiting();
     runtime::sleep(CallUnderWay { socket, fd, call }, |under_way| {

@@ -15,13 +15,20 @@ use sys::buffer::{Sink, Source};
 #[inline(always)]
 fn with_kind(fd: Fd, call: impl FnOnce(&mut Kind, &Common) -> Option<usize>) -> Option<usize> {
     critical::cancellation_point();
-    critical::section(|| {
-        // Sockets without shared memory have no short way, and are spared the lock.
-        let socket = SOCKETS.get(fd.0).filter(|socket| socket.attachments().has_segment())?;
-        let mut locked = socket.lock();
-        let (kind, common) = locked.parts();
-        if common.descriptors.contains(fd) && !common.kernel.has_deferred_error() { call(kind, common) } else { None }
-    })
+    critical::section(
+        #[inline(always)]
+        || {
+            // Sockets without shared memory have no short way, and are spared the lock.
+            let socket = SOCKETS.get(fd.0).filter(|socket| socket.attachments().has_segment())?;
+            let mut locked = socket.lock();
+            let (kind, common) = locked.parts();
+            if common.descriptors.contains(fd) && !common.kernel.has_deferred_error() {
+                call(kind, common)
+            } else {
+                None
+            }
+        },
+    )
 }
 
 #[inline(always)]
@@ -30,7 +37,11 @@ pub fn send(fd: Fd, source: Source, flags: c_int) -> Option<usize> {
     if flags & !(MSG_DONTWAIT | MSG_NOSIGNAL | MSG_MORE) != 0 || !(1..=RECORD_BYTES).contains(&source.remaining()) {
         return None;
     }
-    with_kind(fd, |kind, common| kind.send_at_once(common, source))
+    with_kind(
+        fd,
+        #[inline(always)]
+        |kind, common| kind.send_at_once(common, source),
+    )
 }
 
 #[inline(always)]

@@ -66,10 +66,15 @@ impl Common {
 
     /// Like `publish_counts`, at a call of the program's. The first call in a forked child finds the record blank,
     /// and writes all of it.
-    #[inline]
+    #[inline(always)]
     pub fn publish_call(&self, report: impl FnOnce() -> RouteReport) {
         statistics::share_after_fork();
-        if self.record.is_blank() { self.publish(report()) } else { self.publish_counts() }
+        if self.record.is_blank() { self.publish_first_call(report) } else { self.publish_counts() }
+    }
+
+    #[cold]
+    fn publish_first_call(&self, report: impl FnOnce() -> RouteReport) {
+        self.publish(report());
     }
 }
 

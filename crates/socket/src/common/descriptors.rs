@@ -9,6 +9,8 @@ use sys::{Fd, process};
 pub struct Descriptors {
     /// The program's numbers for the socket.
     numbers: SmallVec<[Fd; 2]>,
+    /// A copy of the first of them, which is the only one that most calls need to compare. -1 if none is left.
+    first: Fd,
     /// Keeps the socket open for calls that were under way at its last close, as Linux does. A forked child has
     /// none of those calls, so it must not inherit this.
     keeper: Option<Box<Uninherited>>,
@@ -24,7 +26,7 @@ pub struct Descriptors {
 impl Descriptors {
     pub(super) fn new(fd: Fd) -> Self {
         let numbers = SmallVec::from_elem(fd, 1);
-        Self { numbers, keeper: None, orphaned_handles: 0, closed_in_vfork_of: 0, retired: None }
+        Self { numbers, first: fd, keeper: None, orphaned_handles: 0, closed_in_vfork_of: 0, retired: None }
     }
 
     pub fn numbers(&self) -> &[Fd] {
@@ -33,10 +35,12 @@ impl Descriptors {
 
     pub fn add(&mut self, fd: Fd) {
         self.numbers.push(fd);
+        self.first = self.numbers[0];
     }
 
     pub fn remove(&mut self, fd: Fd) {
         self.numbers.retain(|known| *known != fd);
+        self.first = self.numbers.first().copied().unwrap_or(Fd(-1));
     }
 
     /// Whether `fd` still refers to this socket for the caller, who may be a vfork child.
@@ -48,16 +52,22 @@ impl Descriptors {
             }
             self.closed_in_vfork_of = 0;
         }
+        fd == self.first || self.is_duplicate(fd)
+    }
+
+    #[cold]
+    fn is_duplicate(&self, fd: Fd) -> bool {
         self.numbers.contains(&fd)
     }
 
     /// A number that refers to this socket: `fd`, unless another thread has closed that.
     #[inline(always)]
     pub fn live(&self, fd: Fd) -> Fd {
-        if self.numbers.contains(&fd) { fd } else { self.any() }
+        if fd == self.first || self.is_duplicate(fd) { fd } else { self.any() }
     }
 
     /// A number that refers to this socket, or -1 if none is left.
+    #[cold]
     pub fn any(&self) -> Fd {
         let kept = || self.keeper.as_ref().map(|keeper| Fd(keeper.as_fd().as_raw_fd()));
         self.numbers.first().copied().or_else(kept).unwrap_or(Fd(-1))

@@ -19,6 +19,8 @@ use std::os::fd::RawFd;
 use sys::buffer::{Sink, Source};
 use sys::{Errno, Fd, Result};
 
+// With a tag of its own, each `match` is one comparison or jump.
+#[repr(u8)]
 pub enum Kind {
     /// A TCP socket that is not listening. Its route says where its bytes travel.
     Tcp(Connection),
@@ -186,7 +188,7 @@ impl Kind {
     pub fn advance(&mut self, cx: &mut Context, interest: u32, purpose: Purpose) {
         self.follow_connect(cx);
         match self {
-            Self::Tcp(connection) => connection.call(cx, |route, cx| route.advance(cx, interest, purpose)),
+            Self::Tcp(connection) => connection.advance(cx, interest, purpose),
             Self::Listener(listener) => listener.advance(cx),
             Self::Direct(direct) => direct.advance(),
             Self::Datagram(datagram) => datagram.advance(cx),

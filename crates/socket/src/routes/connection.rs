@@ -8,7 +8,7 @@ use super::rdma::RdmaPath;
 use super::route::Route;
 use super::shm::ShmPath;
 use crate::common::{Context, statistics};
-use crate::interface::{CallState, Direction, Event, KernelCall, Path, Read, Step, Write};
+use crate::interface::{CallState, Direction, Event, KernelCall, Path, Purpose, Read, Step, Write};
 use libc::{MSG_FASTOPEN, MSG_OOB};
 use shared::reason::Reason;
 use sys::{process, tcp};
@@ -159,12 +159,21 @@ impl Connection {
     }
 
     #[inline(always)]
+    pub fn advance(&mut self, cx: &mut Context, interest: u32, purpose: Purpose) {
+        self.refresh(cx);
+        self.route.advance(cx, interest, purpose);
+        self.carry_out_demotion(cx);
+    }
+
+    #[inline(always)]
     pub fn try_send(&mut self, cx: &mut Context, write: &mut Write) -> Step {
         if write.call.flags() & (MSG_OOB | MSG_FASTOPEN) != 0 {
             self.prepare_unusual_send(cx, &write.call);
         }
         let before = write.done();
-        let step = self.call(cx, |route, cx| route.try_send(cx, write));
+        self.refresh(cx);
+        let step = self.route.try_send(cx, write);
+        self.carry_out_demotion(cx);
         self.count_attempt(cx, step, &write.call, write.done() - before);
         step
     }
@@ -183,7 +192,9 @@ impl Connection {
     pub fn try_recv(&mut self, cx: &mut Context, read: &mut Read) -> Step {
         cx.watchers.note_wait(read.call.blocks());
         let before = read.done();
-        let step = self.call(cx, |route, cx| route.try_recv(cx, read));
+        self.refresh(cx);
+        let step = self.route.try_recv(cx, read);
+        self.carry_out_demotion(cx);
         self.count_attempt(cx, step, &read.call, read.done().saturating_sub(before));
         step
     }
@@ -199,13 +210,12 @@ impl Connection {
     #[inline(always)]
     pub fn end_kernel_call(&mut self, cx: &mut Context, call: &KernelCall) {
         self.route.end_kernel_call(cx, call);
-        self.carry_out_demotion(cx);
         self.refresh(cx);
         self.count_call(cx, call.moved.unwrap_or(0));
     }
 
     /// Counts a call of the program's, and takes the next step towards a fast path when that is due.
-    #[inline]
+    #[inline(always)]
     pub fn count_call(&mut self, cx: &mut Context, bytes: usize) {
         if bytes != 0 {
             cx.remember_addresses_for_log();

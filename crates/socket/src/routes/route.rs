@@ -29,6 +29,8 @@ use std::os::fd::RawFd;
 use sys::buffer::{Sink, Source};
 use sys::{Errno, Result};
 
+// With a tag of its own, each `match` is one comparison or jump.
+#[repr(u8)]
 pub enum Route {
     /// On TCP, counting its calls until it is busy.
     Plain(Backoff),

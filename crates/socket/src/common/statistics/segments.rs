@@ -106,10 +106,16 @@ pub fn give_back(record: Record) {
 }
 
 /// A forked child gets its segments at its first use of a socket, so one that only execs pays nothing.
-#[inline]
+#[inline(always)]
 pub fn share_after_fork() {
-    if OFFERED.load(Relaxed) == 0 && settings().stats {
-        FREE.lock().share();
+    #[cold]
+    fn share() {
+        if settings().stats {
+            FREE.lock().share();
+        }
+    }
+    if OFFERED.load(Relaxed) == 0 {
+        share();
     }
 }
 

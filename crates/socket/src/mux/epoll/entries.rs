@@ -178,7 +178,7 @@ impl Entries {
     }
 
     /// Activates the entries whose sockets have notified the set.
-    #[inline]
+    #[inline(always)]
     pub fn take_notified(&mut self, queue: &ReadyQueue) {
         if queue.has_entries() {
             queue.drain(|id| self.activate(id));

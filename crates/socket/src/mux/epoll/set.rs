@@ -103,12 +103,17 @@ impl Set {
     }
 
     /// Makes the kernel's view of each inner set true, before this one is waited on.
-    #[inline]
+    #[inline(always)]
     pub(super) fn update_inner_sets(&self) {
         if self.has_inner_sets.load(Relaxed) {
-            let inner_sets = self.state.lock().inner_sets.clone();
-            inner_sets.iter().filter_map(Weak::upgrade).for_each(|inner| inner.expose());
+            self.expose_inner_sets();
         }
+    }
+
+    #[cold]
+    fn expose_inner_sets(&self) {
+        let inner_sets = self.state.lock().inner_sets.clone();
+        inner_sets.iter().filter_map(Weak::upgrade).for_each(|inner| inner.expose());
     }
 }
 

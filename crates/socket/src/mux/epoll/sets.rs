@@ -21,7 +21,10 @@ pub fn with<R>(fd: Fd, body: impl FnOnce(&Arc<Set>) -> R) -> Option<R> {
     if !is_set(fd) {
         return None;
     }
-    critical::section(|| SETS.get(fd.0).map(|set| critical::guarded(set, |set| body(set))))
+    critical::section(
+        #[inline(always)]
+        || Some(critical::guarded(SETS.get(fd.0)?, |set| body(set))),
+    )
 }
 
 /// Starts to follow a set.

@@ -62,6 +62,7 @@ impl Drop for SetSleeper<'_> {
 }
 
 /// Waits like `epoll_wait`. `is_precise` keeps the nanoseconds of a timeout, as `epoll_pwait2` does.
+#[inline(never)]
 pub fn wait(
     set: &Set,
     events: &[Cell<epoll_event>],
@@ -208,7 +209,11 @@ fn scan(entries: &mut Entries, purpose: Purpose, now: Ticks) -> Scan {
     while let Some(&id) = entries.active().get(position) {
         position += 1;
         if entries.get(id).is_some_and(Entry::is_stale) {
-            entries.observe(id, |socket, fd, interest| socket.poll_ready(fd, interest, purpose));
+            entries.observe(
+                id,
+                #[inline(always)]
+                |socket, fd, interest| socket.poll_ready(fd, interest, purpose),
+            );
         }
         let Some(entry) = entries.get_mut(id) else { continue };
         let (fires, readiness) = (entry.fires(), entry.readiness());
