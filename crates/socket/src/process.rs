@@ -110,6 +110,7 @@ pub fn before_exit() {
             }
             sockets::before_exit();
             critical::shielded(rdma::finish);
+            exit::finish();
         });
     }
 }

@@ -62,3 +62,44 @@ DIRECT_REGRESSION(exit_shows_other_threads_no_error)
     CHECK_OK(close(remote.end.fd));
     await_success(remote.process);
 }
+
+static pthread_mutex_t output_lock = PTHREAD_MUTEX_INITIALIZER;
+
+static void *write_under_the_lock(void *fd)
+{
+    for (;;) {
+        CHECK_EQ(pthread_mutex_lock(&output_lock), 0);
+        send((intptr_t)fd, "w", 1, MSG_NOSIGNAL);
+        CHECK_EQ(pthread_mutex_unlock(&output_lock), 0);
+        usleep(1);
+    }
+    return NULL;
+}
+
+static ssize_t flush_under_the_lock(void *unused, const char *bytes, size_t length)
+{
+    flush_slowly(unused, bytes, length);
+    CHECK_EQ(pthread_mutex_lock(&output_lock), 0);
+    return length;
+}
+
+static void exit_beside_a_thread_that_holds_a_lock(struct end *end)
+{
+    end_receive(end, UNREAD);
+    CHECK_PATH(end->fd);
+    void *fd = (void *)(intptr_t)end->fd;
+    CHECK_EQ(pthread_create(&(pthread_t){0}, NULL, write_under_the_lock, fd), 0);
+    FILE *stream = fopencookie(NULL, "w", (cookie_io_functions_t){.write = flush_under_the_lock});
+    CHECK(stream && fputc('x', stream) == 'x');
+}
+
+DIRECT_REGRESSION(exit_ends_although_its_flush_needs_a_thread_that_is_in_a_send)
+{
+    static char buffer[64 * 1024];
+    struct remote remote = remote_start(exit_beside_a_thread_that_holds_a_lock);
+    end_receive(&remote.end, UNREAD);
+    while (read(remote.end.fd, buffer, sizeof buffer) > 0) {
+    }
+    CHECK_OK(close(remote.end.fd));
+    await_success(remote.process);
+}

@@ -258,9 +258,12 @@ pub fn conclude(socket: &Socket, done: usize, last: Result<usize>) -> Result<usi
     }
 }
 
-/// Keeps a connection's error for the next call, since the kernel reports it only once.
+/// Keeps a connection's error for the next call, since the kernel reports it only once. A datagram socket's error
+/// concerns one message only.
 pub fn defer_error(socket: &Socket, error: Errno) {
-    if [Errno::CONNRESET, Errno::TIMEDOUT, Errno::HOSTUNREACH, Errno::NETUNREACH].contains(&error) {
+    if !socket.is_datagram()
+        && [Errno::CONNRESET, Errno::TIMEDOUT, Errno::HOSTUNREACH, Errno::NETUNREACH].contains(&error)
+    {
         socket.lock().common().kernel.defer_error(error);
     }
 }

@@ -18,11 +18,10 @@ fn own_registrations(locked: &mut Locked) -> Vec<Registration> {
 pub fn demote(socket: &Socket, fd: Fd, reason: Reason) {
     let mut locked = socket.lock();
     let has_returned_to_kernel = locked.call_exactly(fd, |kind, cx| {
-        let was_replaced = kind.readiness(cx, 0).kernel == KernelRole::Replaced;
         if kind.is_at_descriptor(cx) {
             kind.on(cx, Event::HandOver(reason));
         }
-        was_replaced && kind.readiness(cx, 0).kernel != KernelRole::Replaced
+        cx.attachments().notifier().is_some() && kind.readiness(cx, 0).kernel != KernelRole::Replaced
     });
     // The kernel socket goes back into its epoll sets now, because we may never see them waited on again.
     if has_returned_to_kernel {
