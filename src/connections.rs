@@ -11,7 +11,7 @@ use sys::AF_IB;
 use sys::errno::check;
 use sys::{Errno, Fd, process, real, tcp};
 
-/// Makes a socket, and follows it if it can leave the kernel.
+/// Makes a socket, and tracks it if it could use a fast path.
 pub fn open(domain: c_int, flags: c_int, protocol: c_int, api: Api) -> c_int {
     let kind = flags & !(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC);
     let is_stream = kind == libc::SOCK_STREAM && [0, libc::IPPROTO_TCP].contains(&protocol);

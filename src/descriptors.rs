@@ -24,7 +24,8 @@ fn duplicate_onto(fd: c_int, target: c_int, original: impl FnOnce() -> c_int) ->
     let is_open = || rustix::io::fcntl_getfd(Fd(fd)).is_ok();
     if fd != target && private::is_private(target) && process::owns_memory() {
         let Ok(old) = private::vacate(target) else { return to_int(Err(Errno::BUSY)) };
-        // A poll looks its numbers up again at each wake-up, so sleepers must leave before the change.
+        // `poll` looks its descriptors up again at each wake-up. So the gate's sleepers must leave `poll` before
+        // `target` becomes the program's file.
         gate::clear();
         let result = original();
         if result >= 0 {
@@ -65,7 +66,7 @@ export! {
 
     fn close_range(first: c_uint, last: c_uint, flags: c_int) -> c_int {
         let closes = first <= last && flags & !(libc::CLOSE_RANGE_UNSHARE as c_int) == 0;
-        // A range beyond all descriptors tells whether the kernel has the call at all.
+        // A range that closes nothing shows whether the kernel supports `close_range`.
         if !closes || real::close_range(c_uint::MAX, c_uint::MAX, 0) < 0 {
             return real::close_range(first, last, flags);
         }

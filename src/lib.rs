@@ -4,6 +4,8 @@
 //!
 //! An r* call is another name for its libc hook, so both work on any descriptor. For one that is
 //! not ours, a hook takes no lock and allocates nothing.
+//!
+//! A pointer is *plausible* if it passes `sys::buffer::is_plausible`. The hooks answer `EFAULT` for any other.
 #![allow(unsafe_code)]
 // A test build exports no hooks, so most of the code is out of its reach.
 #![cfg_attr(test, allow(dead_code))]

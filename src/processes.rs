@@ -90,7 +90,7 @@ export! {
         real::posix_spawnp(pid, file, actions, attributes, arguments, environment)
     }
 
-    // The list of actions is opaque, so the hand-over happens as it is written.
+    // `posix_spawn` cannot read the list of actions, so the socket is handed over now, when the action is added.
     fn posix_spawn_file_actions_adddup2(actions: *mut posix_spawn_file_actions_t, fd: c_int, target: c_int) -> c_int {
         handing_over(Fd(fd), Reason::Exec);
         real::posix_spawn_file_actions_adddup2(actions, fd, target)

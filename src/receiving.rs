@@ -24,7 +24,7 @@ unsafe fn receive(
     original: impl Fn() -> isize,
     sender: SenderSlot,
 ) -> isize {
-    // A tail call, as in `sending`.
+    // Keep this a tail call: each extra frame costs a mispredicted return after the system call.
     if !SOCKETS.contains(fd) {
         return original();
     }

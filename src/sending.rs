@@ -14,7 +14,8 @@ use sys::errno::{self, check};
 use sys::{Errno, Fd, Result, real};
 
 const MOST_PARTS: usize = libc::UIO_MAXIOV as usize;
-/// Stands in place of the buffers of a message with control data. It is the error that a direct rsocket gives for one.
+/// Passed as `Err` instead of the buffers when a message has control data. A direct rsocket returns this error to the
+/// program.
 const HAS_CONTROL_DATA: Errno = Errno::NOTSUP;
 
 /// Serves a call on any descriptor. An error in place of the buffers says why we cannot send them ourselves.
@@ -121,7 +122,8 @@ pub unsafe fn buffers_of(message: *const msghdr) -> Option<Buffers> {
     (message.msg_iovlen <= MOST_PARTS).then_some(Buffers::Many(message.msg_iov, message.msg_iovlen))
 }
 
-/// Ends a batch of messages at an error, which the kernel keeps for later once one has gone.
+/// Ends a batch of messages after an error. Returns -1 if none was transferred. Otherwise it returns their count, and
+/// keeps a connection's error for the next call.
 pub fn cut_short(fd: c_int, done: c_uint, error: Errno) -> c_int {
     if done == 0 {
         return -1;
@@ -233,7 +235,7 @@ export! {
         let mut checked = || check(original());
         let ours = match offset.is_null() {
             false if !is_plausible(offset) => None,
-            // Linux reads a socket this way when the target is a pipe.
+            // Linux allows `sendfile` from a socket into a pipe, which is a splice.
             true if SOCKETS.contains(from) && !SOCKETS.contains(to) => {
                 socket::with(Fd(from), |socket| calls::splice_out(socket, Fd(from), Fd(to), len, true, &mut checked))
             }

@@ -64,9 +64,9 @@ extern "C" fn register_exit_handler() {
     unsafe { __cxa_atexit(at_exit, null_mut(), null_mut()) };
 }
 
-/// Fork handlers that are registered before ours run while we hold our locks. The allocator's must,
-/// since a thread that we wait for may be in a verbs call that allocates. All others must not, or they
-/// could not use a socket.
+/// Registers our fork handlers before any others except the allocator's. Handlers that were registered earlier run
+/// while we hold our locks, so they cannot use sockets. The allocator must lock after us, because a thread that we wait
+/// for may be allocating in a verbs call.
 pub fn before_registering(prepare: ForkHandler) {
     if !HAS_FORK_HANDLERS.load(Relaxed) && prepare.is_none_or(|handler| file_of(handler as _) != allocator()) {
         register_fork_handlers();
@@ -83,7 +83,8 @@ fn file_of(code: *const c_void) -> *mut c_void {
     }
 }
 
-/// Not by `malloc`, whose address may be a stub in the program.
+/// Where the allocator's library is loaded. It asks for `malloc_usable_size`, because `malloc` may resolve to a stub in
+/// the executable.
 fn allocator() -> *mut c_void {
     file_of(libc::malloc_usable_size as _)
 }

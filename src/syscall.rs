@@ -18,7 +18,7 @@ unsafe fn as_hook(number: c_long, [a, b, c, d, e, f]: [usize; 6]) -> Option<c_lo
     let fd = a as c_int;
     // SAFETY: the same contract as this function's.
     unsafe {
-        // These matter whatever their first argument is.
+        // These go to our hooks even if the first argument is not one of our sockets.
         let result = match number {
             libc::SYS_close => descriptors::close(fd).into(),
             libc::SYS_close_range => descriptors::close_range(a as _, b as _, c as _).into(),
@@ -65,7 +65,8 @@ unsafe fn as_hook(number: c_long, [a, b, c, d, e, f]: [usize; 6]) -> Option<c_lo
     }
 }
 
-/// The waits that differ from libc's: they name the mask's size, and most update their timeout.
+/// The raw waits, which unlike libc's take the size of the signal mask. `ppoll` and `pselect6` also write the remaining
+/// timeout back.
 ///
 /// # Safety
 /// The arguments must be valid for the system call.

@@ -43,12 +43,12 @@ pub unsafe fn read_timespec(timeout: *const timespec) -> Timeout {
     }
 }
 
-/// The parts of a wait that all three families have.
+/// The arguments that the waits of poll, select and epoll share.
 pub struct Call<F, G> {
     pub timeout: Timeout,
     pub mask: *const sigset_t,
     pub original: F,
-    /// Told the time left after a wait that `original` did not serve.
+    /// Called with the remaining timeout if we served the wait without calling `original`.
     pub write_back: G,
 }
 
@@ -146,7 +146,7 @@ impl<F: Fn() -> c_int, G: Fn(Duration)> Call<F, G> {
 fn note_set(fd: c_int) -> c_int {
     if fd >= 0 {
         startup::ensure();
-        // A set that is left out is taken on with its first socket of ours.
+        // If memory is short, we do not track the set. `epoll_ctl` starts to when one of our sockets is added.
         critical::section(|| reserve::refill().map(|()| epoll::track(Fd(fd)))).ok();
     }
     fd

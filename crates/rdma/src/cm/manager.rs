@@ -198,7 +198,8 @@ impl Manager {
         let info = ConnectionInfo { local, peer, options };
         let request = PendingRequest { id: id.clone(), token, info, hello, queue: queue.clone(), slot, channel: None };
         // A direct listener must complete connections even while its program makes no calls, so it answers at once. A
-        // promotion advances only in the program's calls anyway, so it lets one of those make the channel.
+        // promotion waits for a thread of the program's to make the completion channel: made here, the channel could
+        // take a descriptor number that the program expects.
         if request.info.options.promotion_tag.is_none() {
             return self.answer(request);
         }

@@ -14,7 +14,7 @@ pub enum FrameHeader {
     Proof(ProofToken),
     /// This many bytes of the application's follow on TCP.
     Slow(u32),
-    /// The stream goes on over RDMA, and the next bytes on TCP are `Back`.
+    /// The following data travels over RDMA. The next thing on TCP in this direction is a `Back` header.
     Fast,
     /// RDMA has delivered its first `delivered` bytes. The `repeated` ones after those follow here.
     Back {

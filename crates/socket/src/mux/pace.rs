@@ -3,9 +3,10 @@
 use runtime::thread::kernel_calls;
 use sys::clock::{MICROSECOND, MILLISECOND, Ticks};
 
-/// A wait skips the kernel only after so many answers in a row that held no news. Until then it is exact.
+/// Every wait polls the kernel, until this many polls in a row have found no event that we did not know already.
 const EMPTY_ANSWERS_BEFORE_SKIPPING: u8 = 16;
-/// While our sockets have work, asking the kernel takes at most one part in so many of the time.
+/// While our sockets are busy, the pause between two polls of the kernel is this many times as long as the last poll
+/// took, and between 50 µs and 1 ms.
 const BUSY_SHARE: u64 = 24;
 const SHORTEST_BUSY_PAUSE: u64 = 50 * MICROSECOND;
 /// While the wait spins it asks more often, so that it sees an event sooner than a sleeper would have woken.
@@ -15,10 +16,11 @@ const SHORTEST_IDLE_PAUSE: u64 = 5 * MICROSECOND;
 #[derive(Clone, Copy)]
 pub struct Pace {
     last_asked: Ticks,
-    /// How long the last question took.
+    /// How long the last poll of the kernel took.
     cost: u64,
     empty_answers: u8,
-    /// The thread's count of system calls at the last question. A later one may have made a descriptor ready.
+    /// `kernel_calls()` at the last poll of the kernel. If it has changed, this thread may have made a descriptor
+    /// ready, as by a write to a pipe.
     kernel_calls: u32,
 }
 
@@ -42,7 +44,7 @@ impl Pace {
         self.last_asked = Ticks::ZERO;
     }
 
-    /// Records a question that began at `start`, and whether the kernel knew more than we did.
+    /// Records a poll of the kernel that began at `start`, and whether it found an event that we did not know.
     pub fn asked(&mut self, start: Ticks, had_news: bool) {
         self.last_asked = Ticks::now();
         self.cost = self.last_asked.since(start).min(MILLISECOND);

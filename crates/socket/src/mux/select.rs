@@ -14,7 +14,8 @@ use sys::{Errno, Fd, Result, kernel};
 
 pub const WORD_BITS: usize = u64::BITS as usize;
 
-/// For the read, write and exception set: the `poll` events that it asks for, and those that put a descriptor into it.
+/// Indexed by set: read, write, exception. `ASKS` has the `poll` events to ask for, and `TAKES` the `revents` that mark
+/// a descriptor as ready.
 const ASKS: [i16; 3] = [POLLIN | POLLRDBAND, POLLOUT | POLLWRBAND, POLLPRI];
 const TAKES: [i16; 3] = [ASKS[0] | POLLHUP | POLLERR, ASKS[1] | POLLERR, ASKS[2]];
 

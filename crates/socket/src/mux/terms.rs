@@ -49,7 +49,7 @@ impl<'a> Terms<'a> {
 
 /// The number of ready descriptors, and who has found it.
 pub enum Answer {
-    /// The program's own call, which has filled in its arguments already.
+    /// libc's call has produced this count, and has written its results into the program's buffers.
     Original(usize),
     Ours(usize),
 }

@@ -99,8 +99,22 @@ impl Connection {
             (Route::Pinned(pinned), Change::Demote(Reason::Excluded)) if pinned.reason() == Reason::UpstreamFork => {
                 Route::Pinned(Pinned::new(Reason::Excluded))
             }
-            // A second demotion keeps the first one's reason, and a second link keeps the route `Rdma`.
-            (route, _) => route,
+            // A second demotion keeps the first one's reason.
+            (route @ (Route::DrainingRing(..) | Route::DrainingLink(..) | Route::Pinned(_)), Change::Demote(_)) => {
+                route
+            }
+            // These concern one route each, and leave any other as it is. A second link keeps the route `Rdma`.
+            (
+                route,
+                Change::Search(_)
+                | Change::BackOff
+                | Change::Met(_)
+                | Change::Resume
+                | Change::Pause
+                | Change::Dial(_)
+                | Change::Engage
+                | Change::Drained,
+            ) => route,
         };
         let report = self.route.report(cx);
         // RDMA logs its changes of path itself, since they also happen between the program's calls.
@@ -149,7 +163,8 @@ impl Connection {
         }
         if is_sole {
             cx.end_sharing();
-            // Counting afresh at once lets the check before a promotion notice unseen I/O from here on.
+            // Other holders may have moved bytes that we did not count. Reload the kernel's counts now, so that the
+            // check before promotion catches any later I/O that bypasses our hooks.
             if self.route.pinned().is_none() && tcp::is_established(cx.fd()) && cx.recount(Direction::Send) {
                 cx.recount(Direction::Receive);
             }

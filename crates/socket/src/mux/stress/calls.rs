@@ -34,7 +34,7 @@ impl Drop for Open {
     }
 }
 
-/// The far end is a bare stream. Like another process, it never raises our gate and so rescues nobody.
+/// The far end is a bare `Stream`. Like a remote peer it never raises our gate, so it cannot hide a lost wake-up.
 pub fn connect() -> (Open, Stream) {
     let near = Open(rustix::net::socket(AddressFamily::INET, SocketType::STREAM, None).unwrap());
     let options =

@@ -98,7 +98,8 @@ fn a_waiter_beside_a_sender() {
     });
 }
 
-/// Each thread reads one connection, and takes the next one's completions without any use for them.
+/// Each thread reads one connection and also waits for `POLLPRI` on the next, so it can take completions that the next
+/// reader is waiting for.
 fn overlap(rig: &mut Rig) {
     let count = rig.near.len();
     let reads: Vec<_> =

@@ -32,7 +32,8 @@ impl Random {
         (mixed ^ mixed >> 31) % limit
     }
 
-    /// Mostly shifts a thread by nanoseconds, and sometimes lets the others outlast their spin.
+    /// Usually does nothing. About one call in 4 spins briefly, and one in 512 sleeps long enough for the other threads
+    /// to stop spinning and block.
     pub fn jitter(&mut self) {
         match self.below(512) {
             0 => thread::sleep(given_spin().unwrap_or(BEYOND_ADAPTIVE_SPIN) + Duration::from_micros(100)),
@@ -145,7 +146,8 @@ impl Rig {
         }));
     }
 
-    /// `round` must wait for all that it sets off, so that no later traffic can rescue a sleeper.
+    /// Runs the rounds. Each must wait for all the work that it causes, or the next round's traffic could hide a lost
+    /// wake-up.
     pub fn play(&mut self, mut round: impl FnMut(&mut Self, u64)) {
         for number in 1..=self.rounds {
             self.random.jitter();
@@ -181,7 +183,7 @@ impl Rig {
     }
 }
 
-/// Drives `scenario` on so many `connections`, for the chosen number of rounds divided by their `cost`.
+/// Runs `scenario` on this many `connections`, for `STRESS_ROUNDS / cost` rounds.
 pub fn run(connections: usize, cost: u64, scenario: fn(&mut Rig)) {
     // The gate is the process's, so another test's traffic would rescue this one's sleepers.
     static ALONE: Mutex<()> = Mutex::new(());

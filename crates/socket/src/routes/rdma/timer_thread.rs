@@ -23,7 +23,7 @@ pub struct TimerQueue {
     /// By due time, and then by a serial number.
     timers: BTreeMap<(Instant, u64), Weak<dyn TimerClient>>,
     serial: u64,
-    /// By address. The thread runs while there are any.
+    /// Keyed by each client's pointer. The thread ends when there are none.
     clients: BTreeMap<usize, Arc<dyn TimerClient>>,
     thread: Option<JoinHandle<()>>,
     is_running: bool,

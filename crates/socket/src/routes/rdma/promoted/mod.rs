@@ -160,7 +160,7 @@ impl Promoted {
         })
     }
 
-    /// Called when the link has been proven, or has ended.
+    /// Called when a link appears, is proven, or ends.
     #[cold]
     fn follow_link(&self, state: &mut PromotedState) {
         let is_promoted = state.session.is_promoted();
