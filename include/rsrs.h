@@ -193,7 +193,8 @@ enum { RSRS_PATH_TCP = 0, RSRS_PATH_SHM = 1, RSRS_PATH_RDMA = 2 };
 struct rsrs_socket_info {
   uint32_t path;   /* the RSRS_PATH_* in force now */
   char reason[28]; /* why it is on TCP, as a stable code such as "not-busy"; "" on a fast path */
-  /* Bytes on each path. On shared memory some still go over TCP, as when the reader sleeps. */
+  /* Bytes on each path. On shared memory some still go over TCP, as when the reader sleeps.
+   * Those that the writer takes back out of the ring count as shm_sent, and as tcp_received. */
   uint64_t tcp_sent, tcp_received;
   uint64_t shm_sent, shm_received;
   uint64_t rdma_sent, rdma_received;

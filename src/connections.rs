@@ -1,6 +1,6 @@
 //! Calls that make, name and end connections.
 
-use super::opening::with_room;
+use super::opening::{note_new, with_room, with_room_for_socket};
 use super::{address, startup, to_int};
 use libc::{c_int, sockaddr, socklen_t};
 use runtime::{critical, thread};
@@ -52,7 +52,7 @@ unsafe fn accept_with(
     call: impl Fn(c_int) -> c_int,
 ) -> c_int {
     let accept = |listener: &_| calls::accept(listener, Fd(fd), flags, &mut |fd| check(call(fd.0)));
-    with_room(|| match socket::with(Fd(fd), |listener| accept(listener)) {
+    with_room_for_socket(|| match socket::with(Fd(fd), |listener| accept(listener)) {
         Some(Ok((new, Some(address)))) if !peer.is_null() => {
             // SAFETY: the caller vouches for the pointers.
             to_int(match unsafe { address::write_for(new, address, peer, len) } {
@@ -63,7 +63,7 @@ unsafe fn accept_with(
         Some(result) => to_int(result.map(|(new, _)| new.0 as usize)),
         // The listener was inherited, but the connection starts its life here.
         None => {
-            let new = call(fd);
+            let new = note_new(call(fd));
             let is_tcp = || tcp::integer_option(Fd(new), libc::SOL_SOCKET, libc::SO_PROTOCOL) == Ok(libc::IPPROTO_TCP);
             if new >= 0 && !lifetime::is_retired() && process::is_preloaded() && is_tcp() {
                 startup::ensure();

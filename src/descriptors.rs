@@ -6,6 +6,8 @@ use libc::{c_int, c_uint};
 use runtime::{gate, private, thread};
 use socket::descriptors::{closing, closing_all, duplicated, make_room};
 use socket::mux::concerns_us;
+use socket::process::before_unsharing_descriptors;
+use std::ops::RangeInclusive;
 use sys::{Errno, Fd, process, real};
 
 /// Passes on the result of a call that duplicates `fd`.
@@ -41,11 +43,18 @@ fn duplicate_onto(fd: c_int, target: c_int, original: impl FnOnce() -> c_int) ->
 
 /// Closes the program's descriptors in a range, and spares ours.
 fn close_around_ours(first: c_uint, last: c_uint, close: impl Fn(c_uint, c_uint) -> c_int) -> c_int {
+    closing_all(to_range(first, last));
+    close_all_but_ours(first, last, close)
+}
+
+fn to_range(first: c_uint, last: c_uint) -> RangeInclusive<c_int> {
+    first.min(c_int::MAX as c_uint) as c_int..=last.min(c_int::MAX as c_uint) as c_int
+}
+
+fn close_all_but_ours(first: c_uint, last: c_uint, close: impl Fn(c_uint, c_uint) -> c_int) -> c_int {
     thread::note_kernel_call();
-    let range = first.min(c_int::MAX as c_uint) as c_int..=last.min(c_int::MAX as c_uint) as c_int;
-    closing_all(range.clone());
     let mut next = first;
-    for spared in private::within(range).map(|fd| fd as c_uint) {
+    for spared in private::within(to_range(first, last)).map(|fd| fd as c_uint) {
         if next < spared && close(next, spared - 1) < 0 {
             return -1;
         }
@@ -69,6 +78,10 @@ export! {
         // A range that closes nothing shows whether the kernel supports `close_range`.
         if !closes || real::close_range(c_uint::MAX, c_uint::MAX, 0) < 0 {
             return real::close_range(first, last, flags);
+        }
+        // The other threads keep their sockets, so we go on tracking those.
+        if flags != 0 && !before_unsharing_descriptors() {
+            return close_all_but_ours(first, last, |first, last| real::close_range(first, last, flags));
         }
         close_around_ours(first, last, |first, last| real::close_range(first, last, flags))
     }

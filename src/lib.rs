@@ -42,13 +42,16 @@ macro_rules! export {
 }
 
 mod address;
+mod bypasses;
 mod connections;
 mod datagrams;
 mod descriptors;
 mod opening;
 mod options;
+mod privileges;
 mod processes;
 mod receiving;
+mod rights;
 mod rsocket;
 mod sandboxes;
 mod sending;

@@ -1,26 +1,53 @@
 //! Calls that start, replace and end processes.
 
-use super::startup;
+use super::{opening, startup};
 use libc::{FILE, c_char, c_int, c_void, pid_t, posix_spawn_file_actions_t, posix_spawnattr_t};
 use runtime::critical;
 use shared::reason::Reason;
 use socket::descriptors::handing_over;
 use socket::lifetime;
 use socket::process::{self, around_exec, before_spawn};
-use sys::real::{self, ForkHandler, Strings};
-use sys::{Fd, errno};
+use sys::Fd;
+use sys::real::{self, ForkHandler, Strings, symbols};
 
-/// For the ways to fork that run no `pthread_atfork` handlers.
+/// For the ways to fork that return twice, and run no `pthread_atfork` handlers.
 pub fn around_bare_fork(fork: impl FnOnce() -> i64) -> i64 {
-    process::before_fork();
-    let (pid, saved_errno) = (fork(), errno::get());
-    if pid == 0 {
-        process::after_fork_in_child()
-    } else {
-        process::after_fork_in_parent()
+    let fork = |start_child: &dyn Fn()| {
+        let pid = fork();
+        if pid == 0 {
+            start_child();
+        }
+        pid
+    };
+    process::around_bare_fork(fork, |&pid| pid == 0)
+}
+
+/// Prepares for a `clone` with these flags. Returns whether it is a fork, whose child gets a copy of everything.
+pub fn before_clone(flags: c_int) -> bool {
+    real::resolve_rare();
+    match (flags & libc::CLONE_VM != 0, flags & libc::CLONE_FILES != 0) {
+        (false, true) => process::give_up(Reason::OwnDescriptors),
+        (true, false) => process::replace_sockets_of_dead_peers(),
+        _ => {}
     }
-    errno::set(saved_errno);
-    pid
+    flags & (libc::CLONE_VM | libc::CLONE_FILES | libc::CLONE_SETTLS) == 0
+}
+
+type CloneBody = unsafe extern "C-unwind" fn(usize) -> c_int;
+
+struct CloneStart<'a> {
+    start_child: &'a dyn Fn(),
+    body: CloneBody,
+    argument: usize,
+}
+
+/// Runs in the child of `clone`, which ends without passing a hook when this returns.
+unsafe extern "C-unwind" fn run_clone(start: &CloneStart) -> c_int {
+    (start.start_child)();
+    // SAFETY: the program has passed this function and its argument to `clone`.
+    let status = unsafe { (start.body)(start.argument) };
+    process::before_exit();
+    status
 }
 
 export! {
@@ -31,6 +58,20 @@ export! {
 
     fn _Fork() -> pid_t {
         around_bare_fork(|| real::_Fork().into()) as pid_t
+    }
+
+    // The last three arguments are variadic, but passed like fixed ones.
+    fn clone(body: Option<CloneBody>, stack: usize, flags: c_int, argument: usize, a: usize, b: usize, c: usize) -> c_int {
+        let call = |body: usize, argument| symbols::clone.call([body, stack, flags as usize, argument, a, b, c]) as c_int;
+        match body {
+            Some(body) if before_clone(flags) => {
+                let fork = |start_child: &dyn Fn()| {
+                    call(run_clone as *const () as usize, std::ptr::from_ref(&CloneStart { start_child, body, argument }) as usize)
+                };
+                process::around_bare_fork(fork, |_| false)
+            }
+            _ => call(body.map_or(0, |body| body as usize), argument),
+        }
     }
 
     fn daemon(keep_folder: c_int, keep_stdio: c_int) -> c_int {
@@ -103,6 +144,6 @@ export! {
 
     fn popen(command: *const c_char, mode: *const c_char) -> *mut FILE {
         before_spawn();
-        real::popen(command, mode)
+        opening::note_stream(real::popen(command, mode))
     }
 }

@@ -1,7 +1,7 @@
 //! Calls that receive.
 
 use super::datagrams::{self, SenderSlot};
-use super::{check_room, sending, to_size, waits};
+use super::{check_room, rights, sending, to_size, waits};
 use libc::{
     MSG_DONTWAIT, MSG_TRUNC, c_int, c_uint, c_void, iovec, mmsghdr, msghdr, off_t, sockaddr, socklen_t, timespec,
 };
@@ -30,9 +30,7 @@ unsafe fn receive(
     }
     // SAFETY: the same contract as this function's.
     unsafe {
-        if let Buffers::One(start, len) = buffers
-            && let Some(count) = receive_quickly(fd, start, len, flags)
-        {
+        if let Some(count) = receive_quickly(fd, buffers, flags) {
             report_no_sender(sender, flags);
             return count as isize;
         }
@@ -42,10 +40,26 @@ unsafe fn receive(
 
 /// # Safety
 /// As for `receive`.
-#[inline(never)]
-unsafe fn receive_quickly(fd: c_int, start: *mut u8, len: usize, flags: c_int) -> Option<usize> {
-    // SAFETY: the caller vouches for the buffer.
-    calls::quick::receive(Fd(fd), unsafe { Sink::new(Buffers::One(start, len)) }.ok()?, flags)
+#[inline(always)]
+unsafe fn receive_quickly(fd: c_int, buffers: Buffers, flags: c_int) -> Option<usize> {
+    // One copy of the code for each form of buffers, so that the usual form carries no loop over parts.
+    #[inline(never)]
+    unsafe fn receive_one(fd: c_int, start: *mut u8, len: usize, flags: c_int) -> Option<usize> {
+        // SAFETY: the caller vouches for the buffer.
+        calls::quick::receive(Fd(fd), unsafe { Sink::new(Buffers::One(start, len)) }.ok()?, flags)
+    }
+    #[inline(never)]
+    unsafe fn receive_many(fd: c_int, parts: *const iovec, count: usize, flags: c_int) -> Option<usize> {
+        // SAFETY: the caller vouches for the buffers.
+        calls::quick::receive(Fd(fd), unsafe { Sink::new(Buffers::Many(parts, count)) }.ok()?, flags)
+    }
+    // SAFETY: the same contract as this function's.
+    unsafe {
+        match buffers {
+            Buffers::One(start, len) => receive_one(fd, start, len, flags),
+            Buffers::Many(parts, count) => receive_many(fd, parts, count, flags),
+        }
+    }
 }
 
 /// # Safety
@@ -167,14 +181,22 @@ export! {
 
     fn recvmsg | rrecvmsg(fd: c_int, message: *mut msghdr, flags: c_int) -> isize {
         let original = || real::recvmsg(fd, message, flags);
-        let Some(buffers) = SOCKETS.contains(fd).then(|| sending::buffers_of(message)).flatten() else { return original() };
+        let Some(buffers) = SOCKETS.contains(fd).then(|| sending::buffers_of(message)).flatten() else {
+            let result = original();
+            if result >= 0 {
+                rights::note_received(message);
+            }
+            return result;
+        };
         receive(fd, buffers, flags, original, SenderSlot::Message(message))
     }
 
     fn recvmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int, timeout: *mut timespec) -> c_int {
         let limit = SOCKETS.contains(fd).then(|| waits::read_timespec(timeout).ok()).flatten();
         let Some(limit) = limit.filter(|_| is_plausible(messages)) else {
-            return real::recvmmsg(fd, messages, count, flags, timeout);
+            let received = real::recvmmsg(fd, messages, count, flags, timeout);
+            (0..received as isize).for_each(|index| rights::note_received(&raw const (*messages.offset(index)).msg_hdr));
+            return received;
         };
         let deadline = Deadline::after(limit);
         for index in 0..count.min(c_int::MAX as c_uint) {

@@ -1,5 +1,6 @@
 //! seccomp and io_uring: set-ups after which we cannot follow the program.
 
+use super::privileges;
 use libc::{c_int, c_uint, c_void};
 use shared::reason::Reason;
 use socket::process::give_up;
@@ -40,6 +41,7 @@ export! {
         if option == libc::PR_SET_SECCOMP {
             before_seccomp(a as c_uint == libc::SECCOMP_MODE_STRICT, a as c_uint == libc::SECCOMP_MODE_FILTER, b);
         }
+        privileges::before_prctl(option, a);
         real::prctl(option, a, b, c, d)
     }
 

@@ -1,11 +1,10 @@
 //! Calls that send, and those that move bytes between descriptors.
 
 use super::datagrams::{self, CONNECTED_PEER, Recipient};
-use super::to_size;
+use super::{rights, to_size};
 use libc::{c_int, c_uint, c_void, iovec, mmsghdr, msghdr, off_t, sockaddr, socklen_t};
 use runtime::{critical, thread};
 use shared::reason::Reason;
-use socket::descriptors;
 use socket::{Payload, SOCKETS, calls};
 use std::cell::Cell;
 use sys::buffer::{Buffers, Source, is_plausible};
@@ -132,30 +131,6 @@ pub fn cut_short(fd: c_int, done: c_uint, error: Errno) -> c_int {
     done as c_int
 }
 
-/// # Safety
-/// A plausible `message` must be readable, with its control data.
-unsafe fn hand_over_rights(message: *const msghdr) {
-    // SAFETY: the caller vouches for the message, and every read stays inside its control data.
-    unsafe {
-        if !is_plausible(message) || !is_plausible((*message).msg_control) {
-            return;
-        }
-        let end = (*message).msg_control.addr().saturating_add((*message).msg_controllen);
-        let mut header = libc::CMSG_FIRSTHDR(message);
-        while !header.is_null() {
-            let libc::cmsghdr { cmsg_len, cmsg_level, cmsg_type } = header.read_unaligned();
-            if (cmsg_level, cmsg_type) == (libc::SOL_SOCKET, libc::SCM_RIGHTS) && cmsg_len <= end - header.addr() {
-                let count = cmsg_len.saturating_sub(libc::CMSG_LEN(0) as usize) / size_of::<c_int>();
-                let fds = libc::CMSG_DATA(header).cast::<c_int>();
-                (0..count).for_each(|index| {
-                    descriptors::handing_over(Fd(fds.add(index).read_unaligned()), Reason::HandedOver)
-                });
-            }
-            header = libc::CMSG_NXTHDR(message, header);
-        }
-    }
-}
-
 /// `began` is the start of the batch that the message belongs to.
 ///
 /// # Safety
@@ -203,7 +178,7 @@ export! {
 
     fn sendmsg | rsendmsg(fd: c_int, message: *const msghdr, flags: c_int) -> isize {
         if !SOCKETS.contains(fd) {
-            hand_over_rights(message);
+            rights::hand_over(message);
             return pass_on(|| real::sendmsg(fd, message, flags));
         }
         send_message(fd, message, flags, None)
@@ -212,7 +187,7 @@ export! {
     fn sendmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int) -> c_int {
         let usable = if is_plausible(messages) { count.min(MOST_PARTS as c_uint) } else { 0 };
         if usable == 0 || !SOCKETS.contains(fd) {
-            (0..usable as usize).for_each(|index| hand_over_rights(&raw const (*messages.add(index)).msg_hdr));
+            (0..usable as usize).for_each(|index| rights::hand_over(&raw const (*messages.add(index)).msg_hdr));
             return pass_on(|| real::sendmmsg(fd, messages, count, flags));
         }
         let began = Some(Ticks::now());

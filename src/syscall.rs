@@ -1,7 +1,7 @@
 //! `syscall()`, for programs that use it in place of a libc function.
 
 use super::waits::{self, Call, Timeout, milliseconds, read_timespec};
-use super::{connections, descriptors, options, processes, receiving, sandboxes, sending};
+use super::{connections, descriptors, opening, options, privileges, processes, receiving, sandboxes, sending};
 use libc::{c_int, c_long, timespec};
 use shared::reason::Reason;
 use socket::mux::concerns_us;
@@ -26,6 +26,7 @@ unsafe fn as_hook(number: c_long, [a, b, c, d, e, f]: [usize; 6]) -> Option<c_lo
             libc::SYS_epoll_create1 => waits::epoll_create1(fd).into(),
             libc::SYS_epoll_ctl => waits::epoll_ctl(fd, b as _, c as _, d as _).into(),
             libc::SYS_sendmsg => sending::sendmsg(fd, b as _, c as _) as c_long,
+            libc::SYS_recvmsg => receiving::recvmsg(fd, b as _, c as _) as c_long,
             libc::SYS_sendfile => sending::sendfile(fd, b as _, c as _, d) as c_long,
             libc::SYS_splice => sending::splice(fd, b as _, c as _, d as _, e, f as _) as c_long,
             libc::SYS_prctl => sandboxes::prctl(fd, b, c, d, e).into(),
@@ -40,7 +41,6 @@ unsafe fn as_hook(number: c_long, [a, b, c, d, e, f]: [usize; 6]) -> Option<c_lo
             libc::SYS_readv => receiving::readv(fd, b as _, c as _) as c_long,
             libc::SYS_preadv2 => receiving::preadv2(fd, b as _, c as _, d as _, f as _) as c_long,
             libc::SYS_recvfrom => receiving::recvfrom(fd, b as _, c, d as _, e as _, f as _) as c_long,
-            libc::SYS_recvmsg => receiving::recvmsg(fd, b as _, c as _) as c_long,
             libc::SYS_recvmmsg => receiving::recvmmsg(fd, b as _, c as _, d as _, e as _).into(),
             libc::SYS_write => sending::write(fd, b as _, c) as c_long,
             libc::SYS_writev => sending::writev(fd, b as _, c as _) as c_long,
@@ -105,7 +105,7 @@ export! {
     fn syscall(number: c_long, a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> c_long {
         let (original, arguments) = (|| real::syscall(number, a, b, c, d, e, f), [a, b, c, d, e, f]);
         match number {
-            libc::SYS_futex => {}
+            libc::SYS_futex => return original(),
             libc::SYS_io_uring_setup => process::give_up(Reason::IoUring),
             libc::SYS_seccomp => {
                 let is_strict = a as u32 == libc::SECCOMP_SET_MODE_STRICT && b as u32 == 0 && c == 0;
@@ -115,15 +115,29 @@ export! {
             libc::SYS_execve | libc::SYS_execveat => return process::around_exec(original),
             #[cfg(target_arch = "x86_64")]
             libc::SYS_fork => return processes::around_bare_fork(original),
-            libc::SYS_clone if a as c_int & (libc::CLONE_VM | libc::CLONE_FILES) == 0 && b == 0 => {
+            // With a stack of its own the child would not return here.
+            libc::SYS_clone if processes::before_clone(a as c_int) && b == 0 => {
                 return processes::around_bare_fork(original);
             }
+            libc::SYS_clone3 if is_plausible(a as *const u8) && b >= size_of::<[u64; 6]>() => {
+                let [flags, _, _, _, _, stack] = (a as *const [u64; 6]).read_unaligned();
+                if processes::before_clone(flags as c_int) && stack == 0 {
+                    return processes::around_bare_fork(original);
+                }
+            }
+            libc::SYS_unshare => privileges::before_unshare(a as c_int),
+            libc::SYS_setns => return privileges::setns(a as c_int, b as c_int).into(),
+            _ if privileges::changes_thread(number) => process::stop_service_thread(),
             _ => {
                 if let Some(result) = as_wait(number, arguments, &original).map(c_long::from).or_else(|| as_hook(number, arguments)) {
                     return result;
                 }
             }
         }
-        original()
+        let result = original();
+        if opening::returns_descriptor(number) {
+            opening::note_new(result as c_int);
+        }
+        result
     }
 }

@@ -1,5 +1,6 @@
-//! Hooks with variable arguments, which stable Rust can write only in assembly.
+//! Hooks that stable Rust can write only in assembly: those with variable arguments, and those that must leave no frame.
 
+use super::bypasses::{prepare_dlmopen, prepare_dlopen};
 use super::{processes, stdio};
 use libc::{c_char, c_int, c_void};
 use std::arch::naked_asm;
@@ -38,7 +39,7 @@ macro_rules! gathering {
     };
 }
 
-/// Exports `$name`, which shows `$prepare` its first argument and then jumps, with all arguments
+/// Exports `$name`, which shows `$prepare` its first arguments and then jumps, with all arguments
 /// as they were, to the address that `$prepare` returns.
 macro_rules! forwarding {
     ($name:ident => $prepare:ident) => {
@@ -78,6 +79,10 @@ macro_rules! forwarding {
 gathering!(execl => execl_gathered);
 gathering!(execlp => execlp_gathered);
 gathering!(execle => execle_gathered);
+forwarding!(vfork => prepare_vfork);
+// These two look at their return address to find the module that has called them.
+forwarding!(dlopen => prepare_dlopen);
+forwarding!(dlmopen => prepare_dlmopen);
 forwarding!(dprintf => prepare_dprintf);
 forwarding!(__dprintf_chk => prepare_dprintf_chk);
 
@@ -110,4 +115,9 @@ extern "C" fn prepare_dprintf(fd: c_int) -> *mut c_void {
 extern "C" fn prepare_dprintf_chk(fd: c_int) -> *mut c_void {
     stdio::before_printing(fd);
     symbols::__dprintf_chk.address()
+}
+
+extern "C" fn prepare_vfork() -> *mut c_void {
+    socket::process::replace_sockets_of_dead_peers();
+    symbols::vfork.address()
 }

@@ -41,6 +41,12 @@ def test_on_shared_memory(host, ipv6):
     run(host, SUITE.cases, "shm", host.preload().env, ipv6=ipv6)
 
 
+@FAMILIES
+@pytest.mark.parametrize("path", ["tcp", "shm"])
+def test_recall_and_what_the_hooks_do_not_see(host, ipv6, path):
+    run(host, SUITE.tagged("lane"), path, host.preload().env if path == "shm" else {}, ipv6=ipv6)
+
+
 def test_with_the_fast_paths_switched_off(host):
     run(host, SUITE.cases, "tcp", host.preload(RSRS_TRANSPORTS="none").env)
 

@@ -23,7 +23,7 @@ def test_a_fork_locks_the_allocator_after_the_library(host, start):
     link = ["-Wl,--no-as-needed", "-L.", "-lallocator", f"-Wl,-rpath,{host.folder}"]
     host.run(["gcc", *WARNINGS, PROGRAMS / "forker.c", *link, "-o", "forker"])
     output = host.run(["./forker"], {"LD_PRELOAD": host.library, "RSRS_LOG": "info"})
-    steps = ["path=shm", "reason=shared-after-fork", "the allocator is locked"]
+    steps = ["path=shm", "the allocator is locked with threads=1"]
     assert sorted(steps, key=output.index) == steps, output
 
 

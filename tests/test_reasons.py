@@ -30,6 +30,7 @@ CAUSES = {
     "urgent-data": ("urgent", {}),
     "socket-option": ("low_water_mark", {}),
     "io-uring": ("io_uring", {}),
+    "own-descriptors": ("own_descriptors", {}),
     "closing": ("shut_down", {}),
     "corrupt-ring": ("corrupt_ring", {}),
     "upstream-fork": ("unused", {"RSRS_CONNECT": "upstream-fork"}),

@@ -48,6 +48,21 @@ def test_generated_on_shared_memory(run_seeds):
 
 
 @pytest.mark.parametrize("path", ["tcp", "shm"])
+def test_generated_with_unseen_calls_and_kills(host, full, path):
+    # Several processes, because each spends most of its time waiting for timed recalls.
+    processes, first = 10, 1_000_000
+    count = (50_000 if full else SHARE) // processes
+    env = {"TEST_PATH": path, "TEST_ADDRESS": host.address}
+    if path != "tcp":
+        env |= host.preload(RSRS_PROMOTE_AFTER=12, RSRS_LOG="warn").env
+    commands = [["--role", "seeds", first + index * count, count] for index in range(processes)]
+    for process in [host.start([SUITE.binary, *command], env) for command in commands]:
+        assert process.wait(timeout=1800 if full else 300) == 0, process.output
+        print(process.output)
+        assert f"{count} sequences" in process.output
+
+
+@pytest.mark.parametrize("path", ["tcp", "shm"])
 @pytest.mark.parametrize("seed", failed_seeds())
 def test_seed_that_has_failed(host, seed, path):
     env = host.preload(RSRS_PROMOTE_AFTER=0).env if path == "shm" else {}

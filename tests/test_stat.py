@@ -115,7 +115,7 @@ def test_parent_and_child_have_counts_of_their_own(host):
 
 
 def test_idle_child_makes_no_segment_and_is_listed_all_the_same(host):
-    staged = scene(host, "forked")
+    staged = scene(host, "idle_child")
     child = int(host.read(f"/proc/{staged.pid}/task/{staged.pid}/children"))
     wait_until(lambda: "SYSV" not in host.read(f"/proc/{child}/maps"), "the child's start")
     assert not segments_made_by(host, child)

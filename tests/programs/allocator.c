@@ -2,10 +2,16 @@
 #include <malloc.h>
 #include <pthread.h>
 #include <stdio.h>
+#include <sys/stat.h>
 
 void *__libc_malloc(size_t size);
 
-static void lock_for_fork(void) { fputs("the allocator is locked\n", stderr); }
+// The library's own handler ends its service thread.
+static void lock_for_fork(void) {
+  struct stat tasks;
+  if (stat("/proc/self/task", &tasks) == 0)
+    fprintf(stderr, "the allocator is locked with threads=%d\n", (int)tasks.st_nlink - 2);
+}
 
 void *malloc(size_t size) {
   static int is_started;

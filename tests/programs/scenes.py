@@ -12,12 +12,14 @@ import signal
 import socket
 import struct
 import sys
+import threading
 
 HOOKED, LIBC = ctypes.CDLL(None), ctypes.CDLL("libc.so.6")
 PATHS = ["tcp", "shm", "rdma"]
 COUNTS = [f"{path}_{way}" for path in PATHS for way in ("sent", "received")]
 COUNTS += ["sleeps", "gate_wakeups"]
 BUSY = 400
+CLONE_FILES = 0x400
 ADDRESS = sys.argv[2]
 kept = []
 
@@ -69,11 +71,6 @@ def send_alone(end, times=BUSY):
         end.send(b".")
 
 
-def fork_idle_child():
-    if os.fork() == 0:
-        signal.pause()
-
-
 def cold():
     client, server = pair()
     exchange(client, server, 3)
@@ -123,7 +120,7 @@ def unsound_offer():
     send_alone(client, 130)
     first, second = sorted([client.getsockname()[1], client.getpeername()[1]])
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as caller:
-        caller.connect(f"\0rsrs1 {ADDRESS}:{first} {ADDRESS}:{second}")
+        caller.connect(f"\0rsrs2 {ADDRESS}:{first} {ADDRESS}:{second}")
         caller.send(b"no segment")
         send_alone(client, 20)
     return client
@@ -136,9 +133,28 @@ def out_of_descriptors():
     return client
 
 
-def forked():
+def idle_child():
     client, _ = fast_pair()
-    fork_idle_child()
+    if os.fork() == 0:
+        signal.pause()
+    return client
+
+
+def forked():
+    """The parent keeps its lane until the child uses the socket."""
+    client, server = fast_pair()
+    if os.fork() == 0:
+        client.send(b"!")
+        signal.pause()
+    assert server.recv(1) == b"!"
+    return client
+
+
+def own_descriptors():
+    client, _ = fast_pair()
+    thread = threading.Thread(target=HOOKED.unshare, args=[CLONE_FILES])
+    thread.start()
+    thread.join()
     return client
 
 
@@ -217,11 +233,11 @@ def mapping(name):
 
 
 def corrupt_ring():
-    client, server = fast_pair()
-    server.send(b"the next record")
-    start, size = mapping("/memfd:rsrs")
-    length_field = start + ctypes.string_at(start, size).index(b"the next record") - 8
-    ctypes.memset(length_field, 0xFF, 4)
+    client, _ = fast_pair()
+    start, _ = mapping("/memfd:rsrs")
+    # The high half of each direction's first word is the position of its tail.
+    for tail in start + 128, start + 4 * 128:
+        ctypes.c_uint32.from_address(tail + 4).value += 1 << 30
     with contextlib.suppress(ConnectionResetError):
         client.recv(100)
     return client

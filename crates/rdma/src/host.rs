@@ -105,6 +105,7 @@ impl Host {
         }
         // The previous service thread, if any, has decided to stop, so this join does not wait for long.
         service_thread.join();
+        runtime::sole::end();
         let (service_handle, thread) = service::start(&self.destinations)?;
         (service_thread.service, service_thread.thread) = (Arc::downgrade(&service_handle.service), Some(thread));
         Ok(service_handle)

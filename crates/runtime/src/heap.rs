@@ -4,7 +4,7 @@
 //! entered. This heap takes its pages from the kernel, and its lock defers signal handlers.
 #![allow(unsafe_code)]
 
-use crate::lock::{Guard, Lock};
+use crate::lock::{AtomicGuard, AtomicLock};
 use crate::pages;
 use dlmalloc::Dlmalloc;
 use std::alloc::{GlobalAlloc, Layout};
@@ -44,10 +44,10 @@ unsafe impl dlmalloc::Allocator for Pages {
     }
 }
 
-static HEAP: Lock<Dlmalloc<Pages>> = Lock::new(Dlmalloc::new_with_allocator(Pages));
+static HEAP: AtomicLock<Dlmalloc<Pages>> = AtomicLock::new(Dlmalloc::new_with_allocator(Pages));
 
 pub struct Held {
-    _guard: Guard<'static, Dlmalloc<Pages>>,
+    _guard: AtomicGuard<'static, Dlmalloc<Pages>>,
 }
 
 /// Locks the heap. No other lock may be taken, and nothing may allocate, until the result is dropped.

@@ -4,6 +4,7 @@
 #[cfg(all(feature = "mute-gate", not(any(test, debug_assertions))))]
 compile_error!("the feature mute-gate makes programs hang, and is for tests only");
 
+pub mod background;
 pub mod critical;
 pub mod detach;
 pub mod gate;
@@ -12,12 +13,14 @@ pub mod lock;
 pub mod log;
 mod pages;
 pub mod private;
+pub mod process_mark;
 pub mod reserve;
 pub mod semaphore;
 pub mod settings;
 pub mod signal;
 mod sleep;
 pub mod slots;
+pub mod sole;
 pub mod spin;
 pub mod sync;
 pub mod table;

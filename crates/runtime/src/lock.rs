@@ -5,7 +5,7 @@
 //! defers signal handlers while it is held.
 #![allow(unsafe_code)]
 
-use crate::critical;
+use crate::{critical, sole};
 use crossbeam_utils::Backoff;
 use parking_lot::lock_api;
 use rustix::thread::futex;
@@ -16,8 +16,12 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use sys::process;
 
-pub type Lock<T> = lock_api::Mutex<RawLock, T>;
-pub type Guard<'a, T> = lock_api::MutexGuard<'a, RawLock, T>;
+pub type Lock<T> = lock_api::Mutex<RawLock<false>, T>;
+pub type Guard<'a, T> = lock_api::MutexGuard<'a, RawLock<false>, T>;
+
+/// For state that the service thread uses for a lane. See [`sole`].
+pub type AtomicLock<T> = lock_api::Mutex<RawLock<true>, T>;
+pub type AtomicGuard<'a, T> = lock_api::MutexGuard<'a, RawLock<true>, T>;
 
 /// Takes a lock inside `owner`, and keeps both until the result is dropped.
 pub fn hold<T: 'static, U: 'static>(owner: Arc<T>, lock: fn(&T) -> &Lock<U>) -> Box<dyn Any> {
@@ -30,17 +34,22 @@ const FREE: u32 = 0;
 const HELD: u32 = 1;
 const CONTENDED: u32 = 2;
 
-pub struct RawLock(AtomicU32);
+pub struct RawLock<const IS_ALWAYS_ATOMIC: bool>(AtomicU32);
 
 /// Makes a guard not `Send`: unlocking ends a critical section, which must happen on the thread that began it.
 pub struct OnThisThread(PhantomData<*const ()>);
 
-impl RawLock {
+impl<const IS_ALWAYS_ATOMIC: bool> RawLock<IS_ALWAYS_ATOMIC> {
+    #[inline(always)]
+    fn is_uncontended() -> bool {
+        if IS_ALWAYS_ATOMIC { process::is_single_threaded() } else { sole::is_sole() }
+    }
+
     #[inline(always)]
     fn take(&self) -> bool {
         // An atomic compare-and-swap costs as much as the rest of a small send, so a process with one thread uses a
-        // plain store. A second thread can only be started by this one, and will see the store.
-        if process::is_single_threaded() && self.0.load(Relaxed) == FREE {
+        // plain store. A second thread sees the store before it first takes a lock.
+        if Self::is_uncontended() && self.0.load(Relaxed) == FREE {
             self.0.store(HELD, Relaxed);
             return true;
         }
@@ -64,7 +73,7 @@ impl RawLock {
 
 // SAFETY: only the thread that moves the word away from `FREE` proceeds, with acquire and release
 // ordering on the way in and out.
-unsafe impl lock_api::RawMutex for RawLock {
+unsafe impl<const IS_ALWAYS_ATOMIC: bool> lock_api::RawMutex for RawLock<IS_ALWAYS_ATOMIC> {
     const INIT: Self = Self(AtomicU32::new(FREE));
     type Guard = OnThisThread;
 
@@ -88,7 +97,7 @@ unsafe impl lock_api::RawMutex for RawLock {
 
     #[inline(always)]
     unsafe fn unlock(&self, _: OnThisThread) {
-        if process::is_single_threaded() {
+        if Self::is_uncontended() {
             self.0.store(FREE, Relaxed);
         } else if self.0.swap(FREE, Release) == CONTENDED {
             let _ = futex::wake(&self.0, futex::Flags::PRIVATE, 1);

@@ -91,12 +91,16 @@ unsafe extern "C-unwind" fn wrapper(signal: c_int, info: *mut siginfo_t, context
         // SAFETY: the caller of `PollBreaker::new` keeps the descriptor field valid until the breaker is dropped.
         unsafe { breaker.write_volatile(c_int::MAX) };
     }
+    let (running, frame) = &local.running_handler;
+    let outer = (running.swap(signal as u32, Relaxed), frame.swap((&raw const breaker).addr(), Relaxed));
     // SAFETY: the program installed this address as a handler. One that takes only the signal
     // number ignores the other two registers.
     unsafe {
         type Function = unsafe extern "C-unwind" fn(c_int, *mut siginfo_t, *mut c_void);
         std::mem::transmute::<sighandler_t, Function>(handler.address())(signal, info, context);
     }
+    running.store(outer.0, Relaxed);
+    frame.store(outer.1, Relaxed);
     local.handlers_run.fetch_add(1, Relaxed);
     local.handled.fetch_or(bit(signal), Relaxed);
     if !handler.has(Handler::RESTART) {
@@ -308,6 +312,18 @@ impl Drop for PollBreaker {
         local().poll_entry_to_break.store(ptr::null_mut(), Relaxed);
         compiler_fence(SeqCst);
     }
+}
+
+/// Whether the calling thread is inside a signal handler, where it must not call anything that allocates.
+pub fn is_in_handler() -> bool {
+    let (running, frame) = &local().running_handler;
+    let signal = running.load(Relaxed) as c_int;
+    // After a `siglongjmp` out of the handler, its frame is gone and its signal is unblocked.
+    let is_unblocked = || {
+        change_mask(libc::SIG_BLOCK, 0) & bit(signal) == 0
+            && exchange(signal, None).is_ok_and(|action| action.sa_flags & libc::SA_NODEFER == 0)
+    };
+    signal != 0 && (&raw const signal).addr() < frame.load(Relaxed) && !is_unblocked()
 }
 
 /// How many signal handlers have run on this thread, modulo 2^32.

@@ -3,9 +3,9 @@
 #[cfg(not(loom))]
 pub use crate::lock::Lock;
 #[cfg(loom)]
-pub use loom::sync::atomic::{AtomicU32, AtomicU64};
+pub use loom::sync::atomic::{AtomicU32, AtomicU64, fence};
 #[cfg(not(loom))]
-pub use std::sync::atomic::{AtomicU32, AtomicU64};
+pub use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 
 #[cfg(loom)]
 pub struct Lock<T>(loom::sync::Mutex<T>);

@@ -6,9 +6,9 @@
 //! with one thread counts without atomic instructions.
 #![allow(unsafe_code)]
 
-use crate::heap;
 use crate::lock::{Guard, Lock};
 use crate::slots::Slots;
+use crate::{heap, sole};
 use std::any::Any;
 use std::cell::UnsafeCell;
 use std::mem::MaybeUninit;
@@ -17,7 +17,6 @@ use std::os::fd::RawFd;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicUsize};
-use sys::process;
 
 struct Cell<T: 'static> {
     handles: AtomicUsize,
@@ -84,7 +83,7 @@ impl<T: Send + Sync> Table<T> {
             let cell = NonNull::new(slot.load(Acquire))?;
             // SAFETY: cells live for ever.
             let handles = unsafe { &cell.as_ref().handles };
-            if process::is_single_threaded() {
+            if sole::is_sole() {
                 handles.store(handles.load(Relaxed) + 1, Relaxed);
                 return Some(Handle(cell));
             }
@@ -185,7 +184,7 @@ impl<T> Drop for Handle<T> {
     #[inline(always)]
     fn drop(&mut self) {
         let handles = &self.cell().handles;
-        let before = if process::is_single_threaded() {
+        let before = if sole::is_sole() {
             let count = handles.load(Relaxed);
             handles.store(count - 1, Relaxed);
             count

@@ -31,6 +31,9 @@ pub struct ThreadState {
     pub(super) handlers_run: AtomicU32,
     /// The `fd` field of a `pollfd` that the next signal handler must make invalid, or null. See `poll_unless`.
     pub(super) poll_entry_to_break: AtomicPtr<c_int>,
+    /// The signal whose handler is running, or zero, and an address in the frame that has called it. A handler that
+    /// jumps away leaves them set.
+    pub(super) running_handler: (AtomicU32, AtomicUsize),
     kernel_calls: AtomicU32,
     /// The details of the first deferred signal.
     pub(super) deferred_info: UnsafeCell<MaybeUninit<libc::siginfo_t>>,

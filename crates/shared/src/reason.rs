@@ -95,6 +95,8 @@ reasons! {
     SpecialFile = "special-file",
     /// `sendmsg` was given control data, which only the kernel can act on.
     ControlData = "control-data",
+    /// A thread of the process has a descriptor table of its own, or another process shares the table.
+    OwnDescriptors = "own-descriptors",
     /// A further link would not fit into half of `RLIMIT_MEMLOCK`.
     Memlock = "memlock",
     /// The program waits for input where the library cannot see it, and RDMA could not wake it.

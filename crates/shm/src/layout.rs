@@ -1,60 +1,66 @@
 //! The memory that the two ends share. Any change here needs a new `VERSION`.
 //!
-//! It holds no pointers, all-zero bytes are its initial state, and the peer may write anything to
-//! any of it at any time.
-#![allow(unsafe_code)]
+//! It holds no pointers, all-zero bytes are its initial state, and the peer may write anything to any of it at any
+//! time. A *position* counts the bytes that have entered a ring, modulo 2^32. A word that has a position keeps it in
+//! its high half, and flags in its low half.
 
 use crossbeam_utils::CachePadded;
 use runtime::sync::{AtomicU32, AtomicU64};
-use std::cell::UnsafeCell;
-use sys::memory::{Span, prefetch};
 
-pub const VERSION: u8 = 1;
+pub const VERSION: u8 = 2;
 
-pub const SLOTS: u32 = if cfg!(loom) { 2 } else { 128 };
-/// Messages up to this size travel in their slot, next to the stamp that the reader watches.
-pub const INLINE_BYTES: usize = 112;
-/// The size of each direction's area for larger messages.
-pub const BULK_BYTES: u32 = 512 * 1024;
+/// The size of each direction's ring. It must divide 2^32.
+pub const RING_BYTES: u32 = if cfg!(loom) { 4 } else { 512 * 1024 };
 
-/// One record.
-#[repr(C, align(128))]
-#[cfg_attr(loom, derive(Default))]
-pub struct Slot {
-    /// The ring's epoch in the high half and the record's number in the low half. The writer stores it after the
-    /// other fields, and the reader takes the record when it sees the stamp that it expects.
-    pub stamp: AtomicU64,
-    pub len: AtomicU32,
-    /// Where the bytes are in the bulk area, if they do not fit here.
-    pub position: AtomicU32,
-    inline: UnsafeCell<[[u8; 16]; INLINE_BYTES / 16]>,
+/// The flags of `WriterLine::tail`. The writer adds bytes by a compare-and-swap that expects exactly `WRITABLE`, so
+/// whoever changes a flag stops it at once.
+pub mod tail {
+    /// The reader is sure to check the ring before it sleeps.
+    pub const OPEN: u64 = 1;
+    /// The writer reports each of its kernel writes in `status`. Without this, bytes may appear in the kernel socket
+    /// unannounced.
+    pub const WRITER_ATTACHED: u64 = 2;
+    /// The reader reports its kernel reads in `kernel_bytes`.
+    pub const READER_ATTACHED: u64 = 4;
+    /// The writer's service thread will recall bytes that stay unread.
+    pub const WATCHED: u64 = 8;
+    /// A recall has begun, whose bytes the count in `status` does not include yet.
+    pub const RECALLING: u64 = 16;
+    /// The writer's end has returned to TCP, and will never use the lane again.
+    pub const DETACHED: u64 = 32;
+    /// The reader's socket is shut down, and would answer recalled bytes with a reset. So they stay in the ring.
+    pub const KEPT: u64 = 64;
+
+    pub const ATTACHED: u64 = WRITER_ATTACHED | READER_ATTACHED;
+    pub const WRITABLE: u64 = OPEN | ATTACHED | WATCHED;
 }
 
-// SAFETY: the only field that is not atomic is reached through a `Span`, which allows for races.
-unsafe impl Sync for Slot {}
+/// In `ReaderLine::head`: the bytes from the head to the tail belong to a recall, and come through the kernel.
+pub const RECALLED: u64 = 1;
+/// In `RecallLine::sent`: no `send` of the recall is under way, so the position is exact.
+pub const EXACT: u64 = 1;
 
-impl Slot {
-    /// Prefetches both cache lines of the slot, so that the two misses overlap.
-    #[inline(always)]
-    pub fn prefetch(&self, for_writing: bool) {
-        prefetch(self, for_writing);
-        prefetch(self.inline().as_ptr().wrapping_add(INLINE_BYTES - 1), for_writing);
-    }
-
-    #[inline(always)]
-    pub fn inline(&self) -> Span<'_> {
-        // SAFETY: the cell holds this many bytes, and no reference to them is ever made.
-        unsafe { Span::from_raw(self.inline.get().cast(), INLINE_BYTES) }
-    }
+#[inline(always)]
+pub fn position_of(word: u64) -> u32 {
+    (word >> 32) as u32
 }
 
-/// What the writer tells the reader. It changes rarely, so the reader can poll it from its own cache.
+#[inline(always)]
+pub fn word_at(position: u32) -> u64 {
+    u64::from(position) << 32
+}
+
+/// What a waiting reader watches.
 #[repr(C)]
 #[cfg_attr(loom, derive(Default))]
-pub struct WriterStatus {
+pub struct WriterLine {
+    /// The position after the last byte, and the flags of [`tail`].
+    pub tail: AtomicU64,
     /// How many bytes the writer has sent through the kernel socket, shifted left past the flags that `lane.rs`
     /// defines.
     pub status: AtomicU64,
+    /// A position that lies at the start of the ring's memory. It changes only while the ring is empty.
+    pub origin: AtomicU32,
     /// The processor on which the writer last ran.
     pub cpu: AtomicU32,
 }
@@ -62,25 +68,38 @@ pub struct WriterStatus {
 /// How far the reader has got. The writer reads it only when it needs to, as when it runs out of room.
 #[repr(C)]
 #[cfg_attr(loom, derive(Default))]
-pub struct ReaderCounters {
+pub struct ReaderLine {
+    /// The position of the first unread byte, and `RECALLED`.
+    pub head: AtomicU64,
     /// How many bytes the reader has read from the kernel socket.
     pub kernel_bytes: AtomicU64,
-    /// The number of the first record that it has not finished reading.
-    pub head: AtomicU32,
+}
+
+/// What any holder of the writer's socket needs to make or to finish a recall.
+#[repr(C)]
+#[cfg_attr(loom, derive(Default))]
+pub struct RecallLine {
+    /// How many bytes of the kernel's stream come before the ring's unread ones.
+    pub kernel_offset: AtomicU64,
+    /// The position up to which recalled bytes are in the kernel, and `EXACT`.
+    pub sent: AtomicU64,
+    /// Not zero if the reader asks for a recall. The writer's service thread waits on it as a futex.
+    pub request: std::sync::atomic::AtomicU32,
+    /// Not zero while the writer's socket has a `TCP_NODELAY` that its program has not asked for.
+    pub is_nodelay_forced: AtomicU32,
 }
 
 /// One direction of a connection.
 #[repr(C)]
+#[cfg_attr(loom, derive(Default))]
 pub struct RingHeader {
-    /// The open flag in bit 63, the epoch below it, and the tail in the low half. It is the only word that both
-    /// ends write.
-    pub control: CachePadded<AtomicU64>,
-    pub writer: CachePadded<WriterStatus>,
-    pub progress: CachePadded<ReaderCounters>,
-    pub slots: [Slot; SLOTS as usize],
+    pub writer: CachePadded<WriterLine>,
+    pub reader: CachePadded<ReaderLine>,
+    pub recall: CachePadded<RecallLine>,
 }
 
 #[repr(C)]
+#[cfg_attr(loom, derive(Default))]
 pub struct SegmentHeader {
     /// Whether the segment is offered, attached by the peer, or withdrawn by its creator. Both change it by
     /// compare-and-swap, so only one of the last two happens.
@@ -89,8 +108,8 @@ pub struct SegmentHeader {
     pub directions: [RingHeader; 2],
 }
 
-pub const HEADER_BYTES: usize = 36 * 1024;
-pub const SEGMENT_BYTES: usize = HEADER_BYTES + 2 * BULK_BYTES as usize;
+pub const HEADER_BYTES: usize = 4096;
+pub const SEGMENT_BYTES: usize = HEADER_BYTES + 2 * RING_BYTES as usize;
 
 #[cfg(not(loom))]
-const _: () = assert!(size_of::<Slot>() == 128 && size_of::<SegmentHeader>() == 128 + 2 * 131 * 128);
+const _: () = assert!(size_of::<SegmentHeader>() == 7 * 128);

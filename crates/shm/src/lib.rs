@@ -7,12 +7,15 @@ mod lane;
 mod layout;
 #[cfg(all(test, loom))]
 mod model;
+mod recall;
 pub mod rendezvous;
 mod ring;
 mod segment;
 #[cfg(all(test, not(loom)))]
 mod tests;
 
-pub use lane::{KernelStatus, Lane, ReaderProgress, Snapshot, WriteError};
-pub use ring::RECORD_BYTES;
+pub use lane::{KernelStatus, Lane, ReaderProgress, Recalled, Snapshot, WriteError};
+pub use layout::RING_BYTES;
+pub use recall::{KernelWriter, Positions, Recall};
+pub use ring::{Corrupt, PIECE_BYTES, Unread};
 pub use segment::Segment;

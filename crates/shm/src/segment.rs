@@ -1,7 +1,7 @@
 //! The sealed memory file behind one connection's lane.
 #![allow(unsafe_code)]
 
-use super::layout::{BULK_BYTES, HEADER_BYTES, SEGMENT_BYTES, SegmentHeader};
+use super::layout::{HEADER_BYTES, RING_BYTES, SEGMENT_BYTES, SegmentHeader};
 use super::ring::Ring;
 use once_cell::race::OnceBool;
 use rustix::fd::{AsFd, OwnedFd};
@@ -51,7 +51,7 @@ impl Segment {
             mapping,
             side,
             #[cfg(loom)]
-            header: modelled_header(),
+            header: Default::default(),
         })
     }
 
@@ -111,10 +111,10 @@ impl Segment {
 
     #[inline(always)]
     fn ring(&self, direction: usize) -> Ring<'_> {
-        let start = self.mapping.span().as_ptr().wrapping_add(HEADER_BYTES + (direction & 1) * BULK_BYTES as usize);
-        // SAFETY: the two bulk areas follow the header inside the mapping.
-        let bulk = unsafe { Span::from_raw(start, BULK_BYTES as usize) };
-        Ring { shared: &self.header().directions[direction & 1], bulk }
+        let start = self.mapping.span().as_ptr().wrapping_add(HEADER_BYTES + (direction & 1) * RING_BYTES as usize);
+        // SAFETY: the two rings follow the header inside the mapping.
+        let bytes = unsafe { Span::from_raw(start, RING_BYTES as usize) };
+        Ring { shared: &self.header().directions[direction & 1], bytes }
     }
 
     #[inline(always)]
@@ -137,17 +137,6 @@ impl Segment {
         peer.header.clone_from(&creator.header);
         Ok((creator, peer))
     }
-}
-
-#[cfg(loom)]
-fn modelled_header() -> std::sync::Arc<SegmentHeader> {
-    let direction = |_| super::layout::RingHeader {
-        control: Default::default(),
-        writer: Default::default(),
-        progress: Default::default(),
-        slots: Default::default(),
-    };
-    SegmentHeader { attachment: Default::default(), directions: std::array::from_fn(direction) }.into()
 }
 
 impl Drop for Segment {

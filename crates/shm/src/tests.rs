@@ -1,9 +1,8 @@
-//! The ring and the segment, with both ends on one thread.
+//! The lane and the segment, with both ends on one thread.
 #![allow(clippy::unwrap_used)]
 
-use super::layout::{BULK_BYTES, HEADER_BYTES, INLINE_BYTES, SEGMENT_BYTES, SLOTS};
-use super::ring::{Corrupt, Reader, Refusal, Writer};
-use super::{Lane, Segment, WriteError};
+use super::layout::{RING_BYTES, SEGMENT_BYTES, word_at};
+use super::{Corrupt, KernelWriter, Lane, PIECE_BYTES, Recall, Segment, WriteError};
 use once_cell::sync::Lazy;
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -13,221 +12,237 @@ use rustix::fs::{self, MemfdFlags, SealFlags};
 use std::sync::atomic::Ordering::Relaxed;
 use sys::Errno;
 use sys::buffer::{Sink, Source};
-use sys::clock::Ticks;
-use sys::memory::Mapping;
+use sys::memory::{Mapping, Span};
 
-const BULK: usize = BULK_BYTES as usize;
-/// A prime, so that a byte from the wrong lap or slot differs from the right one.
+const RING: usize = RING_BYTES as usize;
+/// A prime, so that a byte from the wrong lap differs from the right one.
 const PERIOD: usize = 65_521;
 
 fn stream_at(offset: usize, len: usize) -> &'static [u8] {
     static BYTES: Lazy<Vec<u8>> = Lazy::new(|| {
         let period: Vec<_> = (0..PERIOD as u32).map(|at| (at.wrapping_mul(0x9e37_79b1) >> 24) as u8).collect();
-        period.repeat(2 * BULK / PERIOD + 2)
+        period.repeat(2 * RING / PERIOD + 2)
     });
     &BYTES[offset % PERIOD..][..len]
 }
 
-/// One direction, which checks every byte that it delivers.
-struct Pipe {
-    segment: Segment,
-    writer: Writer,
-    reader: Reader,
-    written: usize,
-    read: usize,
-}
-
-impl Pipe {
-    fn open() -> Self {
-        let (segment, mut reader) = (Segment::create().unwrap().0, Reader::NEW);
-        reader.open(segment.outbound());
-        Self { segment, writer: Writer::NEW, reader, written: 0, read: 0 }
-    }
-
-    fn write(&mut self, len: usize) -> Result<(), Refusal> {
-        let mut source = Source::from_slice(stream_at(self.written, len));
-        let outcome = self.writer.write(self.segment.outbound(), &mut source);
-        assert_eq!(outcome.is_ok(), source.remaining() == 0);
-        self.written += source.done();
-        outcome
-    }
-
-    fn read(&mut self, room: usize) {
-        let mut bytes = vec![0; room];
-        let mut sink = Sink::from_slice(&mut bytes);
-        self.reader.read(self.segment.outbound(), &mut sink, true).unwrap();
-        let len = sink.done();
-        assert_eq!(len, room.min(self.written - self.read));
-        assert!(bytes[..len] == *stream_at(self.read, len), "wrong bytes after {}", self.read);
-        self.read += len;
-    }
-
-    fn last_position(&self) -> u32 {
-        self.segment.outbound().slot(self.writer.tail().wrapping_sub(1)).position.load(Relaxed)
-    }
-}
-
-#[test]
-fn every_size_across_the_inline_limit_arrives() {
-    let mut pipe = Pipe::open();
-    for len in 1..=3 * INLINE_BYTES {
-        pipe.write(len).unwrap();
-        pipe.read(len / 2);
-        pipe.read(len);
-    }
-}
-
-#[test]
-fn a_full_ring_takes_one_record_for_each_that_is_wholly_read() {
-    let mut pipe = Pipe::open();
-    (0..SLOTS).for_each(|_| pipe.write(2).unwrap());
-    pipe.read(1);
-    assert_eq!(pipe.write(2), Err(Refusal::Full));
-    pipe.read(1);
-    assert_eq!([pipe.write(2), pipe.write(2)], [Ok(()), Err(Refusal::Full)]);
-    pipe.read(BULK);
-}
-
-#[test]
-fn a_full_bulk_area_still_lets_small_records_in() {
-    let mut pipe = Pipe::open();
-    assert_eq!((pipe.write(BULK + 1000), pipe.written), (Err(Refusal::Full), BULK));
-    assert_eq!([pipe.write(INLINE_BYTES + 1), pipe.write(INLINE_BYTES)], [Err(Refusal::Full), Ok(())]);
-    pipe.read(2 * BULK);
-}
-
-#[test]
-fn the_bulk_area_wraps_around_unread_records() {
-    let (mut pipe, len, mut laps) = (Pipe::open(), 30_001, 0);
-    for _ in 0..100 {
-        while pipe.write(len).is_ok() {
-            laps += usize::from(pipe.last_position() == 0);
-        }
-        assert!(pipe.written - pipe.read > BULK - 3 * len, "room was wasted");
-        pipe.read(len);
-    }
-    assert!(laps > 5);
-}
-
-#[test]
-fn a_drained_bulk_area_rewinds() {
-    let mut pipe = Pipe::open();
-    for _ in 0..100 {
-        pipe.write(1000).unwrap();
-        assert!(pipe.last_position() < 16 * 1024);
-        pipe.read(1000);
-    }
-}
-
-#[test]
-fn bulk_positions_wrap_at_32_bits() {
-    let mut pipe = Pipe::open();
-    // When the writer restarts at offset zero, its position advances to the start of the next lap.
-    for _ in 0..(1 << 32) / BULK - 2 {
-        pipe.write(8192).unwrap();
-        pipe.read(8192);
-    }
-    for _ in 0..16 {
-        assert_eq!(pipe.write(2 * BULK), Err(Refusal::Full));
-        assert!(pipe.written - pipe.read >= BULK - 64 * 1024);
-        pipe.read(BULK / 2);
-    }
-}
-
-#[test]
-fn record_numbers_wrap_at_32_bits() {
-    let mut pipe = Pipe::open();
-    (pipe.writer, pipe.reader) = super::ring::ends_after(u32::MAX - 2 * SLOTS);
-    for _ in 0..3 * SLOTS {
-        pipe.reader.open(pipe.segment.outbound());
-        while pipe.write(200).is_ok() {}
-        assert_eq!(pipe.written - pipe.read, 200 * SLOTS as usize);
-        pipe.reader.close(pipe.segment.outbound());
-        pipe.read(200);
-    }
-    assert_eq!(pipe.writer.tail(), 2 * SLOTS - 2);
-    pipe.read(BULK);
-}
-
-#[test]
-fn a_closed_ring_refuses_records_and_keeps_those_inside() {
-    let mut pipe = Pipe::open();
-    pipe.write(5).unwrap();
-    pipe.reader.close(pipe.segment.outbound());
-    assert_eq!(pipe.write(5), Err(Refusal::Closed));
-    pipe.read(100);
-    assert_eq!(pipe.read, 5);
-}
-
-#[test]
-fn a_record_outside_the_bulk_area_or_without_bytes_is_corrupt() {
-    for (len, position) in [(0, 0), (200, BULK_BYTES - 199), (u32::MAX, 0), (200, u32::MAX)] {
-        let mut pipe = Pipe::open();
-        pipe.write(200).unwrap();
-        let ring = pipe.segment.outbound();
-        ring.slot(0).len.store(len, Relaxed);
-        ring.slot(0).position.store(position, Relaxed);
-        assert_eq!(pipe.reader.read(ring, &mut Sink::from_slice(&mut [0; 8]), true), Err(Corrupt));
-    }
-}
-
 fn active_lane(segment: Segment) -> Lane {
+    segment.set_watched(true);
     let mut lane = Lane::new(segment.into());
     lane.attach(0, false);
     lane.open();
     lane
 }
 
-#[test]
-fn no_record_overtakes_unread_kernel_bytes() {
-    let [mut writer, mut reader] = <[_; 2]>::from(Segment::pair().unwrap()).map(active_lane);
-    writer.announce_kernel(3, false);
-    for (received, outcome) in [(2, Err(WriteError::Behind)), (3, Ok(()))] {
-        assert!(reader.acknowledge_kernel(received));
-        assert_eq!(writer.write(&mut Source::from_slice(b"x"), Ticks::ZERO), outcome);
+/// A kernel socket that takes `room` bytes at a time.
+#[derive(Default)]
+struct Socket {
+    written: u64,
+    room: usize,
+    unread: Vec<u8>,
+}
+
+impl KernelWriter for Socket {
+    fn written(&mut self) -> Option<u64> {
+        Some(self.written)
     }
-    assert!(!reader.acknowledge_kernel(4), "a write that the peer did not count went unnoticed");
+
+    fn send(&mut self, parts: [Span; 2]) -> usize {
+        let mut bytes = vec![0; parts[0].len() + parts[1].len()];
+        parts[0].read(&mut bytes);
+        parts[1].read(&mut bytes[parts[0].len()..]);
+        bytes.truncate(self.room);
+        self.written += bytes.len() as u64;
+        self.unread.extend(&bytes);
+        bytes.len()
+    }
+}
+
+/// One direction, which checks every byte that it delivers.
+struct Pipe {
+    writer: Lane,
+    reader: Lane,
+    socket: Socket,
+    written: usize,
+    read: usize,
+}
+
+impl Pipe {
+    /// Its ring has carried `position` bytes already.
+    fn at(position: u32) -> Self {
+        let (creator, peer) = Segment::pair().unwrap();
+        creator.outbound().shared.writer.tail.store(word_at(position), Relaxed);
+        creator.outbound().shared.reader.head.store(word_at(position), Relaxed);
+        Self { writer: active_lane(creator), reader: active_lane(peer), socket: Socket::default(), written: 0, read: 0 }
+    }
+
+    fn write(&mut self, len: usize) -> Result<(), WriteError> {
+        let mut source = Source::from_slice(stream_at(self.written, len));
+        let outcome = self.writer.write(&mut source);
+        assert_eq!(outcome.is_ok(), source.remaining() == 0);
+        self.written += source.done();
+        outcome
+    }
+
+    fn expect(&mut self, bytes: &[u8]) {
+        assert!(bytes == stream_at(self.read, bytes.len()), "wrong bytes after {}", self.read);
+        self.read += bytes.len();
+    }
+
+    fn read(&mut self, room: usize) {
+        let mut bytes = vec![0; room];
+        let mut sink = Sink::from_slice(&mut bytes);
+        self.reader.refresh();
+        self.reader.read(&mut sink).unwrap();
+        let len = sink.done();
+        assert_eq!(len, room.min(self.written - self.read));
+        self.expect(&bytes[..len]);
+    }
+
+    fn recall(&mut self, room: usize) -> Recall {
+        self.socket.room = room;
+        self.writer.segment().recall(&mut self.socket)
+    }
+
+    /// Recalls in parts of `room` bytes, and reads those from the kernel.
+    fn recall_and_read(&mut self, room: usize) {
+        while self.recall(room) == Recall::Short {}
+        self.writer.end_recall(self.socket.written, false);
+        let bytes = std::mem::take(&mut self.socket.unread);
+        self.expect(&bytes);
+        assert!(self.read == self.written && self.reader.acknowledge_kernel(self.socket.written));
+    }
 }
 
 #[test]
-fn records_that_a_dead_peer_has_left_do_not_keep_it_alive() {
-    let [mut server, mut dead] = <[_; 2]>::from(Segment::pair().unwrap()).map(active_lane);
-    assert!(server.acknowledge_kernel(0) && dead.acknowledge_kernel(0));
-    (0..100).for_each(|_| dead.write(&mut Source::from_slice(b"?"), Ticks::ZERO).unwrap());
-    let answer = |_: &u32| {
-        // A tick may be longer than a nanosecond, so the pause is longer than the lane's millisecond.
-        std::thread::sleep(std::time::Duration::from_millis(10));
-        server.read(&mut Sink::discarding(1)).unwrap();
-        server.write(&mut Source::from_slice(b"!"), Ticks::now()).is_ok()
-    };
-    assert_eq!((0..100).take_while(answer).count(), 1);
+fn a_ring_holds_its_size_in_bytes_however_small_the_writes() {
+    let mut pipe = Pipe::at(0);
+    (0..RING / 2).for_each(|_| pipe.write(2).unwrap());
+    pipe.read(1);
+    assert_eq!(pipe.write(2), Err(WriteError::Behind));
+    pipe.read(1);
+    assert_eq!([pipe.write(2), pipe.write(1)], [Ok(()), Err(WriteError::Behind)]);
+    pipe.read(2 * RING);
+}
+
+#[test]
+fn the_capacity_bounds_the_unread_bytes() {
+    let mut pipe = Pipe::at(0);
+    pipe.writer.set_capacity(3000);
+    assert_eq!((pipe.write(10_000), pipe.written), (Err(WriteError::Behind), 3000));
+}
+
+#[test]
+fn bytes_wrap_around_the_memory_and_positions_around_32_bits() {
+    let (mut pipe, len) = (Pipe::at(u32::MAX - 2 * RING_BYTES), 30_001);
+    for _ in 0..100 {
+        while pipe.write(len).is_ok() {}
+        assert!(pipe.written - pipe.read > RING - len, "room was wasted");
+        pipe.read(len);
+    }
+    pipe.recall_and_read(100_000);
+}
+
+#[test]
+fn a_ring_that_is_drained_stays_in_its_first_pages() {
+    let mut pipe = Pipe::at(0);
+    for _ in 0..1000 {
+        pipe.write(100).unwrap();
+        pipe.read(100);
+    }
+    let mut later_pages = vec![1; RING - 8192];
+    pipe.writer.segment().outbound().bytes.split_at(8192).1.read(&mut later_pages);
+    assert!(later_pages.iter().all(|&byte| byte == 0));
+}
+
+#[test]
+fn a_ring_that_is_closed_paused_or_unwatched_refuses_bytes_and_keeps_those_inside() {
+    let stops: [fn(&mut Pipe); 3] =
+        [|pipe| pipe.reader.close(), |pipe| pipe.reader.pause(), |pipe| pipe.writer.segment().set_watched(false)];
+    for stop in stops {
+        let mut pipe = Pipe::at(0);
+        pipe.write(5).unwrap();
+        stop(&mut pipe);
+        assert_eq!(pipe.write(5), Err(WriteError::NoReader));
+        pipe.read(100);
+        assert_eq!(pipe.read, 5);
+    }
+}
+
+#[test]
+fn a_tail_too_far_from_the_head_is_corrupt() {
+    let mut pipe = Pipe::at(0);
+    pipe.writer.segment().outbound().shared.writer.tail.store(word_at(RING_BYTES + 1), Relaxed);
+    pipe.reader.refresh();
+    assert_eq!(pipe.reader.read(&mut Sink::discarding(8)), Err(Corrupt));
+}
+
+#[test]
+fn no_byte_overtakes_unread_kernel_bytes() {
+    let mut pipe = Pipe::at(0);
+    pipe.writer.announce_kernel(3, false);
+    for (received, outcome) in [(2, Err(WriteError::Behind)), (3, Ok(()))] {
+        assert!(pipe.reader.acknowledge_kernel(received));
+        assert_eq!(pipe.write(1), outcome);
+    }
+    assert!(!pipe.reader.acknowledge_kernel(4), "a write that the peer did not count went unnoticed");
+}
+
+#[test]
+fn bytes_stay_in_the_ring_if_the_kernel_has_later_ones() {
+    let mut pipe = Pipe::at(0);
+    pipe.write(5).unwrap();
+    pipe.socket.written += 1;
+    assert_eq!((pipe.recall(RING), pipe.socket.unread.len()), (Recall::Refused, 0));
+    pipe.read(100);
+}
+
+#[test]
+fn a_write_between_two_parts_of_a_recall_is_noticed() {
+    let mut pipe = Pipe::at(0);
+    pipe.write(5).unwrap();
+    assert_eq!(pipe.recall(2), Recall::Short);
+    pipe.socket.written += 1;
+    assert_eq!(pipe.recall(RING), Recall::Interleaved);
+}
+
+#[test]
+fn the_rest_of_a_short_recall_is_read_at_the_end_of_the_stream() {
+    let mut pipe = Pipe::at(0);
+    pipe.write(5).unwrap();
+    assert!(pipe.recall(2) == Recall::Short && pipe.reader.is_peer_recalling());
+    let bytes = std::mem::take(&mut pipe.socket.unread);
+    pipe.expect(&bytes);
+    assert!(!pipe.reader.reclaim_rest(3), "a byte that was not recalled went unnoticed");
+    assert!(pipe.reader.reclaim_rest(2));
+    pipe.read(100);
+    assert_eq!(pipe.read, 5);
 }
 
 #[derive(Clone, Debug)]
 enum Step {
     Write(usize),
     Read(usize),
+    Recall(usize),
     Close,
     Open,
 }
 
 fn step() -> impl Strategy<Value = Step> {
-    let size = || prop_oneof![4 => 1..2 * INLINE_BYTES, 3 => 1..40_000usize, 1 => 1..BULK];
+    let size = || prop_oneof![4 => 1..200usize, 3 => 1..40_000usize, 1 => 1..RING];
     prop_oneof![
         8 => size().prop_map(Step::Write),
         6 => size().prop_map(Step::Read),
+        1 => (1000..RING).prop_map(Step::Recall),
         1 => Just(Step::Close),
         3 => Just(Step::Open),
     ]
 }
 
-/// Values to write into the header. Small ones pass for valid stamps, lengths and control words far more often than
-/// random ones.
+/// Values to write into the header. Small ones pass for valid positions and flags far more often than random ones.
 fn corruptions() -> impl Strategy<Value = Vec<(usize, u32)>> {
-    // In each direction's cache lines, the fields that steer the ring come first.
-    let place = (0..2usize, 0..8usize, 0..4usize).prop_map(|(side, line, word)| (1 + side * 131 + line) * 32 + word);
-    let word = prop_oneof![0..4u32, 0..300u32, (0..4u32).prop_map(|epoch| 1 << 31 | epoch), any::<u32>()];
-    vec((prop_oneof![4 => place, 1 => 0..HEADER_BYTES / 4], word), 0..8)
+    let place = (0..7usize, 0..6usize).prop_map(|(line, word)| line * 32 + word);
+    vec((place, prop_oneof![0..4u32, 0..300u32, any::<u32>()]), 0..8)
 }
 
 proptest! {
@@ -235,22 +250,23 @@ proptest! {
 
     #[test]
     fn any_steps_deliver_the_stream_in_order(steps in vec(step(), 0..400)) {
-        let mut pipe = Pipe::open();
+        let mut pipe = Pipe::at(0);
         for step in steps {
             match step {
                 Step::Write(len) => {
-                    let (is_open, is_empty) = (pipe.reader.is_open(), pipe.written == pipe.read);
+                    let (is_open, unread) = (pipe.reader.is_open(), pipe.written - pipe.read);
                     let outcome = pipe.write(len);
-                    prop_assert_eq!(outcome == Err(Refusal::Closed), !is_open);
-                    prop_assert!(!(is_open && is_empty && len <= BULK / 2) || outcome.is_ok());
+                    prop_assert_eq!(outcome == Err(WriteError::NoReader), !is_open);
+                    prop_assert_eq!(outcome.is_ok(), is_open && unread + len <= RING);
+                    prop_assert!(!is_open || outcome.is_ok() || pipe.written - pipe.read > RING - PIECE_BYTES);
                 }
                 Step::Read(room) => pipe.read(room),
-                Step::Close => pipe.reader.close(pipe.segment.outbound()),
-                Step::Open if !pipe.reader.is_open() => pipe.reader.open(pipe.segment.outbound()),
-                Step::Open => {}
+                Step::Recall(room) => pipe.recall_and_read(room),
+                Step::Close => pipe.reader.close(),
+                Step::Open => pipe.reader.open(),
             }
         }
-        pipe.read(2 * BULK);
+        pipe.read(2 * RING);
     }
 
     #[test]
@@ -261,7 +277,7 @@ proptest! {
         let (segment, file) = Segment::create().unwrap();
         let (mut lane, peer) = (active_lane(segment), Mapping::of_file(file, SEGMENT_BYTES).unwrap());
         if let Some(offset) = noise {
-            peer.span().write(&stream_at(offset, BULK).repeat(3));
+            peer.span().write(&stream_at(offset, RING).repeat(3));
         }
         for (corruptions, step) in steps {
             corruptions.into_iter().for_each(|(place, word)| peer.words()[place].store(word, Relaxed));
@@ -269,18 +285,23 @@ proptest! {
             match step {
                 Step::Write(len) => {
                     let mut source = Source::from_slice(stream_at(0, len));
-                    let outcome = lane.write(&mut source, Ticks::now());
-                    prop_assert_eq!(outcome.is_ok(), source.remaining() == 0);
-                    let _ = (lane.is_behind(len), lane.was_abandoned());
+                    prop_assert_eq!(lane.write(&mut source).is_ok(), source.remaining() == 0);
+                    lane.is_behind(len);
                 }
                 Step::Read(room) => {
-                    let mut bytes = vec![0; room];
+                    let (mut bytes, unread) = (vec![0; room], lane.show_unread());
                     let (mut peeked, mut sink) = (Sink::discarding(room), Sink::from_slice(&mut bytes));
-                    let (peek, read) = (lane.peek(0, &mut peeked), lane.read(&mut sink));
+                    let (peek, read) = (lane.peek(unread, &mut peeked), lane.read(&mut sink));
                     prop_assert_eq!((&peek, peeked.done()), (&read, sink.done()));
                     if read.is_err() {
                         lane.discard_unread();
                     }
+                }
+                Step::Recall(room) => {
+                    let mut socket = Socket { room, ..Socket::default() };
+                    lane.segment().recall(&mut socket);
+                    prop_assert!(socket.unread.len() <= RING);
+                    lane.reclaim_rest(room as u64);
                 }
                 Step::Close => lane.close(),
                 Step::Open => lane.open(),

@@ -1,5 +1,6 @@
 //! What closing, duplicating and passing a descriptor mean for sockets and epoll sets alike.
 
+use crate::interface::Event;
 use crate::mux::epoll::{self, SETS};
 use crate::socket::{SOCKETS, with};
 use crate::{lifetime, mux, routes};
@@ -24,6 +25,29 @@ pub fn closing(fd: Fd) {
 
 pub fn closing_all(range: RangeInclusive<RawFd>) {
     SETS.numbers(range.clone()).chain(SOCKETS.numbers(range)).for_each(|fd| closing(Fd(fd)));
+}
+
+/// The kernel has just handed out the number `fd`. If we know a socket or a set by it, that was closed past our hooks.
+#[inline(always)]
+pub fn opened(fd: Fd) {
+    if mux::concerns_us(fd) {
+        forget_closed(fd);
+    }
+}
+
+#[cold]
+fn forget_closed(fd: Fd) {
+    if !critical::is_open() && !lifetime::are_tables_split() && process::owns_memory() {
+        critical::section(|| {
+            lifetime::forget(fd);
+            epoll::forget(fd);
+        });
+    }
+}
+
+/// Announces that `fd` is one of several that are about to be handed over, so that the waits for their peers overlap.
+pub fn prepare_hand_over(fd: Fd, reason: Reason) {
+    with(fd, |socket| socket.call(fd, |kind, cx| kind.on(cx, Event::PrepareHandOver(reason))));
 }
 
 /// `new` has just become another number for `fd`'s file.

@@ -3,7 +3,7 @@
 use crate::common::statistics;
 use crate::lifetime::{self, process as sockets};
 use crate::mux::epoll::{self, SETS};
-use crate::routes::timer_thread;
+use crate::routes::service_thread;
 use crate::socket::SOCKETS;
 use crate::{exit, mux};
 use rdma::verbs;
@@ -12,8 +12,9 @@ use shared::reason::Reason;
 use std::any::Any;
 use std::cell::Cell;
 use std::mem::ManuallyDrop;
-use sys::process;
+use sys::{errno, process};
 
+pub use crate::routes::check_every_call;
 pub use sockets::release_parent;
 
 /// Every lock of the library, so that the child gets no half-made change. They are released in the order of the fields.
@@ -41,6 +42,13 @@ pub fn before_fork() {
     if critical::is_open() {
         return;
     }
+    critical::section(|| {
+        sockets::replace_sockets_of_dead_peers();
+        // Some programs warn of a fork beside other threads, or refuse it.
+        if service_thread::may_exist() && process::owns_memory() && service_thread::is_caller_alone() == Some(true) {
+            service_thread::stop();
+        }
+    });
     let mut held = LockStack(vec![Box::new((SOCKETS.freeze(), SETS.freeze()))]);
     let (all_sockets, sets) = (SOCKETS.objects(), SETS.objects());
     sockets::prepare_fork(&all_sockets);
@@ -48,7 +56,7 @@ pub fn before_fork() {
     held.0.extend(sets.iter().map(epoll::hold_entries));
     held.0.extend(sockets::hold_sockets(&all_sockets));
     held.0.push(Box::new(rdma::freeze()));
-    held.0.push(Box::new(timer_thread::freeze()));
+    held.0.push(Box::new(service_thread::freeze()));
     held.0.extend(sockets::hold_notifiers(&all_sockets));
     held.0.extend(sets.iter().map(epoll::hold_ready_queue));
     #[cfg(not(loom))]
@@ -77,6 +85,58 @@ pub fn after_fork_in_child() {
         sockets::reset_in_child();
         epoll::reset_in_child();
     });
+}
+
+/// Wraps a way to fork that runs no `pthread_atfork` handlers. `fork` is given what its child must call first.
+pub fn around_bare_fork<R>(fork: impl FnOnce(&dyn Fn()) -> R, is_child: impl FnOnce(&R) -> bool) -> R {
+    let is_alone = critical::is_open() || is_only_thread();
+    before_fork();
+    let result = fork(&|| {
+        after_fork_in_child();
+        // Another thread may have held a lock of the allocator's, which `pthread_create` needs.
+        if !is_alone {
+            service_thread::finish();
+        }
+    });
+    if !is_child(&result) {
+        let saved_errno = errno::get();
+        after_fork_in_parent();
+        errno::set(saved_errno);
+    }
+    result
+}
+
+/// Comes before a `vfork`, whose child must not change its parent's sockets, and before a thread leaves its network
+/// namespace, outside which no socket could stand in for a dead peer's.
+pub fn replace_sockets_of_dead_peers() {
+    if !SOCKETS.is_empty() && !critical::is_open() {
+        critical::section(sockets::replace_sockets_of_dead_peers);
+    }
+}
+
+/// Comes before a call that fails beside another thread, or that changes the calling thread alone: its namespaces, its
+/// privileges or its sandbox. Our next thread then inherits the change.
+pub fn stop_service_thread() {
+    if !critical::is_open() && service_thread::may_exist() && process::owns_memory() {
+        critical::section(service_thread::stop);
+    }
+}
+
+/// Whether the program has no thread but the caller. Under a seccomp filter we must not ask, and no longer need to know.
+fn is_only_thread() -> bool {
+    lifetime::is_retired() || service_thread::is_caller_alone() == Some(true)
+}
+
+/// Comes before the calling thread gets a descriptor table of its own. Returns whether our table of sockets goes on
+/// describing the caller's. If not, all connections are on TCP by now.
+pub fn before_unsharing_descriptors() -> bool {
+    stop_service_thread();
+    // A vfork child has a table of its own already.
+    let is_still_shared = critical::is_open() || !process::owns_memory() || is_only_thread();
+    if !is_still_shared {
+        give_up(Reason::OwnDescriptors);
+    }
+    is_still_shared
 }
 
 /// Wraps a call that replaces the program, and undoes the preparations if it returns.

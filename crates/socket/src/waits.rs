@@ -6,7 +6,7 @@
 
 use crate::common::{Registration, WatcherId};
 use crate::interface::{Direction, Event, INPUT, Purpose, Readiness};
-use crate::socket::Socket;
+use crate::socket::{Locked, Socket};
 use runtime::gate;
 use shm::Snapshot;
 use std::os::fd::RawFd;
@@ -51,10 +51,16 @@ impl Socket {
         self.attachments().has_input_changed(snapshot)
     }
 
-    /// Makes the next `poll_ready` quicker. `readiness` is from the last one.
+    /// Makes the next `poll_ready` quicker.
     #[inline(always)]
-    pub(crate) fn prefetch(&self, readiness: &Readiness) {
-        self.attachments().prefetch(readiness.edges[0]);
+    pub(crate) fn prefetch(&self) {
+        self.attachments().prefetch();
+    }
+
+    /// Like `poll_ready`, after the kernel has reported `events` for the socket.
+    #[inline(never)]
+    pub(crate) fn poll_after_kernel_event(&self, fd: Fd, interest: u32, events: u32) -> Readiness {
+        self.poll_ready(fd, interest, Purpose::KernelEvent(events))
     }
 
     /// The kernel socket's events. If another file has taken the number `fd`, the socket is asked through another.
@@ -161,7 +167,9 @@ impl Socket {
 
     /// Whether the kernel may be told of an `epoll_ctl` late, because events seldom pass through it.
     pub(crate) fn allows_late_epoll_ctl(&self) -> bool {
-        self.may_have_own_events() && self.lock().kind().allows_late_epoll_ctl()
+        let is_fast_and_alone =
+            |mut locked: Locked| locked.kind().allows_late_epoll_ctl() && !locked.common().holders.is_shared();
+        self.may_have_own_events() && is_fast_and_alone(self.lock())
     }
 
     /// Whether a kernel socket that is replaced now can serve the connection again later.

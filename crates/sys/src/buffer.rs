@@ -61,6 +61,11 @@ impl<'a> Cursor<'a> {
     #[inline(always)]
     fn advance(&mut self, len: usize, mut visit: impl FnMut(*mut u8, usize, usize)) -> usize {
         let (len, mut moved) = (len.min(self.remaining), 0);
+        // For a single buffer the compiler knows that no parts follow, and leaves the loop out.
+        if self.rest.is_empty() && len != 0 {
+            visit(self.next, 0, len);
+            (self.next, self.room, moved) = (self.next.wrapping_add(len), self.room - len, len);
+        }
         while moved < len {
             if self.room == 0 {
                 let Some((part, rest)) = self.rest.split_first() else { break };
@@ -159,7 +164,7 @@ impl<'a> Source<'a> {
     }
 
     /// Copies as many bytes as both sides have, and returns how many.
-    #[inline]
+    #[inline(always)]
     pub fn copy_to(&mut self, target: Span) -> usize {
         // SAFETY: `advance` stays inside the buffers and inside the span's length.
         let copy = |from: *mut u8, at, len| unsafe { ptr::copy_nonoverlapping(from, target.as_ptr().add(at), len) };
@@ -208,6 +213,17 @@ impl<'a> Sink<'a> {
         result
     }
 
+    /// Runs `fill`, and returns its result. If that is false, the sink moves back as after `tentatively`.
+    #[inline(always)]
+    pub fn keep_if(&mut self, fill: impl FnOnce(&mut Self) -> bool) -> bool {
+        let bookmark = self.cursor;
+        let keeps = fill(self);
+        if !keeps {
+            self.cursor = bookmark;
+        }
+        keeps
+    }
+
     /// Runs `body` with no more than `len` bytes remaining.
     #[inline]
     pub fn at_most<R>(&mut self, len: usize, body: impl FnOnce(&mut Self) -> R) -> R {
@@ -231,7 +247,7 @@ impl<'a> Sink<'a> {
     }
 
     /// Copies as many bytes as both sides have, and returns how many.
-    #[inline]
+    #[inline(always)]
     pub fn copy_from(&mut self, origin: Span) -> usize {
         let discards = self.discards;
         self.cursor.advance(origin.len(), |to, at, len| {

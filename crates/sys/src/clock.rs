@@ -54,6 +54,23 @@ impl Ticks {
     pub fn since(self, earlier: Self) -> u64 {
         self.0.wrapping_sub(earlier.0)
     }
+
+    pub fn after(self, ticks: u64) -> Self {
+        Self(self.0.wrapping_add(ticks))
+    }
+}
+
+impl From<u64> for Ticks {
+    #[inline(always)]
+    fn from(count: u64) -> Self {
+        Self(count)
+    }
+}
+
+impl From<Ticks> for u64 {
+    fn from(ticks: Ticks) -> Self {
+        ticks.0
+    }
 }
 
 pub const MICROSECOND: u64 = 1_000;

@@ -4,9 +4,12 @@
 //! `pthread_cancel` works in them, and may be called only inside `runtime::sleep`. No function changes `errno`.
 #![allow(unsafe_code)]
 
-use crate::buffer::{Parts, Sink, Source};
+use crate::buffer::{Buffers, Parts, Sink, Source};
+use crate::clock::Deadline;
+use crate::memory::Span;
 use crate::{Errno, Fd, Result, errno, real};
 use libc::{c_int, c_long, epoll_event, msghdr, pollfd, sigset_t, timespec};
+use rustix::event::{PollFd, PollFlags};
 use std::cell::Cell;
 use std::ptr;
 use std::time::Duration;
@@ -37,6 +40,15 @@ pub fn to_timespec(duration: Duration) -> timespec {
     timespec { tv_sec: duration.as_secs().min(i64::MAX as u64) as _, tv_nsec: duration.subsec_nanos().into() }
 }
 
+/// `CLOCK_MONOTONIC` after `pause`, for calls that take an absolute time. It asks the kernel, because another preloaded
+/// library may have replaced libc's clock.
+pub fn monotonic_time_after(pause: Duration) -> Result<Duration> {
+    let mut now = to_timespec(Duration::ZERO);
+    // SAFETY: the pointer is to a live record.
+    unsafe { raw(libc::SYS_clock_gettime, [libc::CLOCK_MONOTONIC as usize, &raw mut now as usize, 0, 0, 0]) }?;
+    Ok(Duration::new(now.tv_sec as u64, now.tv_nsec as u32) + pause)
+}
+
 fn message(parts: &Parts) -> msghdr {
     // SAFETY: all-zero bytes are a valid, empty message.
     let mut message: msghdr = unsafe { std::mem::zeroed() };
@@ -65,6 +77,33 @@ pub fn send_now(fd: Fd, source: &mut Source, flags: c_int) -> Result<usize> {
     let count = unsafe { raw(libc::SYS_sendmsg, [fd.0 as usize, &raw const message as usize, flags, 0, 0]) }?;
     source.skip(count);
     Ok(count)
+}
+
+/// Like `send_now`, for memory that others may be writing.
+pub fn send_spans_now(fd: Fd, spans: [Span; 2], flags: c_int) -> Result<usize> {
+    let parts = spans.map(|span| libc::iovec { iov_base: span.as_ptr().cast(), iov_len: span.len() });
+    // SAFETY: a span is readable, and only the kernel reads these.
+    send_now(fd, &mut unsafe { Source::new(Buffers::Many(parts.as_ptr(), parts.len())) }?, flags)
+}
+
+/// Waits until a read of `fd` would not block, and returns false if the deadline comes first. It is no cancellation
+/// point, and no signal ends it.
+pub fn await_input(fd: Fd, deadline: Deadline) -> bool {
+    let poll = || {
+        let timeout = deadline.remaining().and_then(|left| left.try_into().ok());
+        rustix::event::poll(&mut [PollFd::new(&fd, PollFlags::IN)], timeout.as_ref())
+    };
+    rustix::io::retry_on_intr(poll) == Ok(1)
+}
+
+/// Takes or releases a POSIX record lock on a byte of the file that no program would lock. Fails with `EAGAIN` if another
+/// process has it.
+pub fn set_process_lock(fd: Fd, is_locked: bool) -> Result<()> {
+    let kind = if is_locked { libc::F_WRLCK } else { libc::F_UNLCK };
+    let lock =
+        libc::flock { l_type: kind as _, l_whence: libc::SEEK_SET as _, l_start: i64::MAX - 1, l_len: 1, l_pid: 0 };
+    // SAFETY: the pointer is to a live record.
+    unsafe { raw(libc::SYS_fcntl, [fd.0 as usize, libc::F_SETLK as usize, &raw const lock as usize, 0, 0]) }.map(drop)
 }
 
 /// The unused rest of a buffer, ready for a call that may block.

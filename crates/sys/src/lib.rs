@@ -10,6 +10,7 @@ pub mod process;
 pub mod real;
 pub mod routing;
 pub mod sysv;
+pub mod tasks;
 pub mod tcp;
 pub mod tunnel;
 

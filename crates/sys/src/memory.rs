@@ -27,6 +27,13 @@ impl Mapping {
         Self::anonymous(len, MapFlags::PRIVATE)
     }
 
+    /// Zeroed pages that are zero again in every forked child, however it was made.
+    pub fn wiped_on_fork(len: usize) -> Result<Self> {
+        let mapping = Self::private(len)?;
+        // SAFETY: the pages are ours, and zero is valid for all that they hold.
+        unsafe { mm::madvise(mapping.start.cast(), len, mm::Advice::LinuxWipeOnFork) }.map(|()| mapping)
+    }
+
     /// Zeroed pages that stay shared with forked children, and so are never copied on write.
     pub fn shared(len: usize) -> Result<Self> {
         Self::anonymous(len, MapFlags::SHARED)
@@ -97,6 +104,13 @@ impl<'a> Span<'a> {
     #[inline]
     pub fn part(self, offset: usize, len: usize) -> Option<Self> {
         (offset.checked_add(len)? <= self.len).then(|| Self { start: self.start.wrapping_add(offset), len, ..self })
+    }
+
+    /// The first `len` bytes, or all if there are fewer, and the rest.
+    #[inline(always)]
+    pub fn split_at(self, len: usize) -> (Self, Self) {
+        let len = len.min(self.len);
+        (Self { len, ..self }, Self { start: self.start.wrapping_add(len), len: self.len - len, ..self })
     }
 
     /// Copies out as many bytes as both sides have.

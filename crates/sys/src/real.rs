@@ -32,6 +32,16 @@ impl Symbol {
         if address.is_null() { self.resolve() } else { address }
     }
 
+    /// Calls a function that takes at most seven integers or pointers, and returns one.
+    ///
+    /// # Safety
+    /// As for the C function. The arguments that it does not have may be anything.
+    pub unsafe fn call(&self, [a, b, c, d, e, f, g]: [usize; 7]) -> usize {
+        type Function = unsafe extern "C-unwind" fn(usize, usize, usize, usize, usize, usize, usize) -> usize;
+        // SAFETY: on both supported architectures the caller removes the arguments, and the callee ignores extra ones.
+        unsafe { std::mem::transmute::<*mut c_void, Function>(self.address())(a, b, c, d, e, f, g) }
+    }
+
     #[cold]
     fn resolve(&self) -> *mut c_void {
         // SAFETY: the macro below ends every name with a NUL.
@@ -48,22 +58,33 @@ extern "C" fn missing() -> isize {
     -1
 }
 
+/// The names after `rarely` and the functions in brackets are looked up at their first use, to keep start-up short.
 macro_rules! next_definitions {
-    (variadic: $($bare:ident)*; $(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty;)*) => {
+    (
+        variadic: $($bare:ident)*;
+        rarely: $($rare:ident)*;
+        [$(fn $late:ident $late_arguments:tt -> $late_result:ty;)*]
+        $(fn $name:ident $arguments:tt -> $result:ty;)*
+    ) => {
         #[allow(non_upper_case_globals)]
         pub mod symbols {
             use super::*;
-            next_definitions!(@symbols $($bare)* $($name)*);
+            next_definitions!(@symbols $($bare)* $($rare)* $($late)* $($name)*);
         }
 
-        /// Looks up every symbol, at start-up. A first use might come in a signal handler or a `vfork` child, where
-        /// `dlsym` is not safe.
+        /// Called at start-up. A first use might come in a signal handler or a `vfork` child, where `dlsym` is not safe.
         pub fn resolve_all() {
-            for symbol in [$(&symbols::$bare,)* $(&symbols::$name),*] {
-                symbol.address();
-            }
+            [$(&symbols::$bare,)* $(&symbols::$name),*].iter().for_each(|symbol| _ = symbol.address());
         }
 
+        /// Called before a `clone`, whose child may find the loader's lock held for ever.
+        pub fn resolve_rare() {
+            [$(&symbols::$rare,)* $(&symbols::$late),*].iter().for_each(|symbol| _ = symbol.address());
+        }
+
+        next_definitions!(@functions $(fn $late $late_arguments -> $late_result;)* $(fn $name $arguments -> $result;)*);
+    };
+    (@functions $(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty;)*) => {
         $(
             /// # Safety
             /// As for the C function.
@@ -83,7 +104,20 @@ macro_rules! next_definitions {
 }
 
 next_definitions! {
-    variadic: dprintf __dprintf_chk;
+    variadic: dprintf __dprintf_chk vfork;
+    rarely: dlopen dlmopen aio_read aio_write lio_listio mkstemp mkostemp mkstemps mkostemps tmpfile freopen shm_open
+        mq_open posix_openpt openpty memfd_create timerfd_create signalfd inotify_init inotify_init1 pidfd_open
+        pidfd_getfd open_by_handle_at fanotify_init unshare setns capset setuid setgid seteuid setegid setreuid setregid
+        setresuid setresgid setgroups clone;
+    [
+        fn daemon(keep_folder: c_int, keep_stdio: c_int) -> c_int;
+        fn posix_spawn(pid: *mut pid_t, path: *const c_char, actions: *const posix_spawn_file_actions_t, attributes: *const posix_spawnattr_t, arguments: Strings, environment: Strings) -> c_int;
+        fn posix_spawnp(pid: *mut pid_t, file: *const c_char, actions: *const posix_spawn_file_actions_t, attributes: *const posix_spawnattr_t, arguments: Strings, environment: Strings) -> c_int;
+        fn posix_spawn_file_actions_adddup2(actions: *mut posix_spawn_file_actions_t, fd: c_int, target: c_int) -> c_int;
+        fn system(command: *const c_char) -> c_int;
+        fn popen(command: *const c_char, mode: *const c_char) -> *mut FILE;
+        fn opendir(path: *const c_char) -> *mut libc::DIR;
+    ]
 
     fn socket(domain: c_int, kind: c_int, protocol: c_int) -> c_int;
     fn bind(fd: c_int, address: *const sockaddr, len: socklen_t) -> c_int;
@@ -134,7 +168,6 @@ next_definitions! {
     fn __openat_2(folder: c_int, path: *const c_char, flags: c_int) -> c_int;
     fn creat(path: *const c_char, mode: libc::mode_t) -> c_int;
     fn fopen(path: *const c_char, mode: *const c_char) -> *mut FILE;
-    fn opendir(path: *const c_char) -> *mut libc::DIR;
     fn pipe(fds: *mut c_int) -> c_int;
     fn pipe2(fds: *mut c_int, flags: c_int) -> c_int;
     fn socketpair(domain: c_int, kind: c_int, protocol: c_int, fds: *mut c_int) -> c_int;
@@ -152,7 +185,6 @@ next_definitions! {
 
     fn __register_atfork(prepare: ForkHandler, parent: ForkHandler, child: ForkHandler, library: *mut c_void) -> c_int;
     fn _Fork() -> pid_t;
-    fn daemon(keep_folder: c_int, keep_stdio: c_int) -> c_int;
     fn _exit(status: c_int) -> ();
     fn execv(path: *const c_char, arguments: Strings) -> c_int;
     fn execve(path: *const c_char, arguments: Strings, environment: Strings) -> c_int;
@@ -160,11 +192,6 @@ next_definitions! {
     fn execvpe(file: *const c_char, arguments: Strings, environment: Strings) -> c_int;
     fn fexecve(fd: c_int, arguments: Strings, environment: Strings) -> c_int;
     fn execveat(folder: c_int, path: *const c_char, arguments: Strings, environment: Strings, flags: c_int) -> c_int;
-    fn posix_spawn(pid: *mut pid_t, path: *const c_char, actions: *const posix_spawn_file_actions_t, attributes: *const posix_spawnattr_t, arguments: Strings, environment: Strings) -> c_int;
-    fn posix_spawnp(pid: *mut pid_t, file: *const c_char, actions: *const posix_spawn_file_actions_t, attributes: *const posix_spawnattr_t, arguments: Strings, environment: Strings) -> c_int;
-    fn posix_spawn_file_actions_adddup2(actions: *mut posix_spawn_file_actions_t, fd: c_int, target: c_int) -> c_int;
-    fn system(command: *const c_char) -> c_int;
-    fn popen(command: *const c_char, mode: *const c_char) -> *mut FILE;
 
     fn sigaction(signal: c_int, new: *const libc::sigaction, old: *mut libc::sigaction) -> c_int;
     fn signal(signal: c_int, handler: sighandler_t) -> sighandler_t;

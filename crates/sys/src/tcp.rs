@@ -16,6 +16,8 @@ const CLOSED: u8 = 7;
 const CLOSE_WAIT: u8 = 8;
 const LAST_ACK: u8 = 9;
 const CLOSING: u8 = 11;
+const RECEIVING: [u8; 3] = [ESTABLISHED, FIN_WAIT1, FIN_WAIT2];
+const AFTER_PEERS_FIN: [u8; 3] = [CLOSE_WAIT, LAST_ACK, CLOSING];
 
 /// The two ends of a connection, seen from here.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -130,6 +132,64 @@ pub fn has_sent_fin(fd: Fd) -> bool {
     info(fd).is_ok_and(|info| [FIN_WAIT1, FIN_WAIT2, CLOSED, LAST_ACK, CLOSING].contains(&info.tcpi_state))
 }
 
+/// Whether the peer's FIN has arrived, and no reset since.
+pub fn has_received_fin(fd: Fd) -> bool {
+    info(fd).is_ok_and(|info| AFTER_PEERS_FIN.contains(&info.tcpi_state))
+}
+
+/// Whether more bytes can arrive.
+pub fn is_receiving(fd: Fd) -> bool {
+    info(fd).is_ok_and(|info| RECEIVING.contains(&info.tcpi_state))
+}
+
+pub struct SendingState {
+    /// The bytes that have been written. The count is too high once this host has dropped an outgoing segment.
+    pub offered: u64,
+    pub has_fin: bool,
+}
+
+/// Takes one system call. Fails with `ENOTCONN` if the socket takes no more bytes.
+pub fn sending_state(fd: Fd) -> Result<SendingState> {
+    let info = info(fd)?;
+    let state = SendingState { offered: bytes_offered(&info), has_fin: info.tcpi_state == CLOSE_WAIT };
+    [ESTABLISHED, CLOSE_WAIT].contains(&info.tcpi_state).then_some(state).ok_or(Errno::NOTCONN)
+}
+
+/// How many bytes have ever reached the socket. Fails with `ENOTCONN` if no more can.
+pub fn bytes_arrived(fd: Fd) -> Result<u64> {
+    let info = info(fd)?;
+    RECEIVING.contains(&info.tcpi_state).then_some(info.tcpi_bytes_received).ok_or(Errno::NOTCONN)
+}
+
+/// The same for a connection that is closed. If a FIN has come first, that counts as a byte.
+pub fn bytes_before_reset(fd: Fd) -> Option<u64> {
+    info(fd).ok().filter(|info| info.tcpi_state == CLOSED).map(|info| info.tcpi_bytes_received)
+}
+
+/// How many bytes came before the peer's FIN. Fails with `EAGAIN` before that, and with `ENOTCONN` once the connection is
+/// closed, because the kernel's count then does not show whether it includes a FIN.
+pub fn length_of_input(fd: Fd) -> Result<u64> {
+    match info(fd)? {
+        info if AFTER_PEERS_FIN.contains(&info.tcpi_state) => Ok(info.tcpi_bytes_received.wrapping_sub(1)),
+        info => Err(if RECEIVING.contains(&info.tcpi_state) { Errno::AGAIN } else { Errno::NOTCONN }),
+    }
+}
+
+/// Gives the socket the largest send buffer that it may have.
+pub fn enlarge_send_buffer(fd: impl rustix::fd::AsFd) {
+    let _ = sockopt::set_socket_send_buffer_size(fd, c_int::MAX as usize);
+}
+
+/// Runs `send` with `TCP_NOTSENT_LOWAT` out of the way.
+pub fn without_unsent_limit<R>(fd: Fd, send: impl FnOnce() -> R) -> R {
+    let set = |limit: c_int| set_option(fd, libc::IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT, &limit.to_ne_bytes());
+    let old =
+        integer_option(fd, libc::IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT).and_then(|old| set(c_int::MAX).map(|()| old));
+    let result = send();
+    let _ = old.and_then(set);
+    result
+}
+
 /// Copies the options that a program is likely to rely on from `from` to the socket that will replace it.
 pub fn copy_options(from: Fd, to: &impl rustix::fd::AsRawFd) {
     const OPTIONS: [(c_int, c_int); 9] = [
@@ -177,7 +237,7 @@ pub fn bytes_read(fd: Fd) -> Result<u64> {
     let before = info(fd)?.tcpi_bytes_received;
     let unread = rustix::io::ioctl_fionread(fd)?;
     let info = info(fd)?;
-    if ![ESTABLISHED, FIN_WAIT1, FIN_WAIT2].contains(&info.tcpi_state) {
+    if !RECEIVING.contains(&info.tcpi_state) {
         return Err(Errno::NOTCONN);
     }
     if info.tcpi_bytes_received == before { Ok(before.wrapping_sub(unread)) } else { Err(Errno::AGAIN) }

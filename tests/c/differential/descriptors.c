@@ -51,7 +51,7 @@ static void expect_closed_cleanly(struct end *peer)
 {
     end_receive(peer, UNREAD);
     expect_end_of_file(peer->fd);
-    CHECK_CARRIED(peer->fd, UNREAD, UNREAD);
+    CHECK_CARRIED_UNTIL_RECALL(peer->fd, UNREAD);
 }
 
 DIRECT_CASE(dup2_over_a_socket_closes_it)

@@ -7,7 +7,7 @@ static void expect_unread_then_end(struct end *end, size_t length)
     end_receive(end, length);
     expect_end_of_file(end->fd);
     expect_end_of_file(end->fd);
-    CHECK_CARRIED(end->fd, UNREAD, UNREAD);
+    CHECK_CARRIED_UNTIL_RECALL(end->fd, UNREAD);
 }
 
 DIRECT_CASE(half_close_leaves_the_other_direction_open)

@@ -160,7 +160,7 @@ CASE(epoll_reports_a_reset_unasked)
     CHECK_OK(close(pair.client.fd));
     AWAIT_EVENT(set, fd, EPOLLERR | EPOLLHUP);
     end_receive(&pair.server, UNREAD);
-    CHECK_CARRIED(fd, UNREAD, UNREAD);
+    CHECK_CARRIED_UNTIL_RECALL(fd, UNREAD);
 }
 
 DIRECT_CASE(one_shot_is_silent_until_rearmed)

@@ -230,7 +230,7 @@ CASE(close_on_exec_ends_the_stream)
     struct remote remote = remote_start(send_and_exec_a_sleeper);
     end_receive(&remote.end, UNREAD + MESSAGE);
     expect_end_of_file(remote.end.fd);
-    CHECK_CARRIED(remote.end.fd, UNREAD, UNREAD);
+    CHECK_CARRIED_UNTIL_RECALL(remote.end.fd, UNREAD);
     CHECK_OK(kill(remote.process, SIGKILL));
     await_killed(remote.process, SIGKILL);
 }

@@ -27,6 +27,9 @@
 #define REGRESSION(name) TAGGED_CASE(name, "regression")
 #define DIRECT_REGRESSION(name) TAGGED_CASE(name, "direct regression")
 
+/* A case that holds for the kernel and for shared memory, but not for RDMA. */
+#define LANE_CASE(name) TAGGED_CASE(name, "on-request lane")
+
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 
 enum {

@@ -130,7 +130,7 @@ CASE(shutdown_in_the_child_reaches_the_parent)
     CHECK_ERRNO(send(pair.server.fd, "x", 1, MSG_NOSIGNAL), EPIPE);
     pair_drain(&pair);
     expect_end_of_file(pair.client.fd);
-    CHECK_CARRIED(pair.client.fd, UNREAD, UNREAD);
+    CHECK_CARRIED_UNTIL_RECALL(pair.client.fd, UNREAD);
 }
 
 CASE(blocking_mode_set_in_the_child_reaches_the_parent)

@@ -82,6 +82,8 @@ static int nodelay_in_the_kernel(int fd)
 CASE(small_writes_that_stay_in_the_kernel_keep_nagle)
 {
     struct pair pair = pair_fast();
+    /* A reader that has slept takes no bytes from the ring until its next call. */
+    CHECK_EQ(poll_one(pair.server.fd, POLLIN, SHORT_WAIT_MS), 0);
     for (int write = 0; write < 1000; write++)
         end_send(&pair.client, 4);
     CHECK(path_expected() == PATH_RDMA || !nodelay_in_the_kernel(pair.client.fd));

@@ -47,7 +47,7 @@ void successor_meet(struct end *peer)
     end_receive(peer, UNREAD + MESSAGE);
     end_send(peer, MESSAGE);
     end_receive(peer, MESSAGE);
-    CHECK_CARRIED(peer->fd, UNREAD, UNREAD);
+    CHECK_CARRIED_UNTIL_RECALL(peer->fd, UNREAD);
 }
 
 void check_succession(void (*hand_over)(struct end *))

@@ -19,8 +19,8 @@
 
 #define LANE_CASE(name) TAGGED_CASE(name, "on-request lane")
 
-/* Layout version 1. */
-enum { VERSION = 1, LINE = 128, LINES = 1 + 2 * 131, SEGMENT = (36 + 2 * 512) * 1024, ATTACHED = 1 };
+/* Layout version 2. */
+enum { VERSION = 2, LINE = 128, LINES = 1 + 2 * 3, SEGMENT = (4 + 2 * 512) * 1024, ATTACHED = 1 };
 enum { SEALS = F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL, STRANGER = 54321, MOST_FILES = 200 };
 
 static struct address rendezvous_name(int fd, int version)
@@ -293,13 +293,12 @@ struct scribbler {
     atomic_bool stops;
 };
 
-/* Mostly hits the lane's control fields, with values close to the valid ones. */
+/* Hits the lane's control fields, mostly with values close to the valid ones. */
 static void scribble(struct scribbler *scribbler)
 {
     struct random *random = &scribbler->random;
-    size_t line = random_one_in(random, 2) ? random_below(random, LINES)
-                                           : 1 + 131 * random_below(random, 2) + random_below(random, 16);
-    volatile uint32_t *word = (uint32_t *)(scribbler->segment + line * LINE) + random_below(random, 4);
+    size_t line = random_below(random, LINES);
+    volatile uint32_t *word = (uint32_t *)(scribbler->segment + line * LINE) + random_below(random, 6);
     uint32_t values[] = {0, UINT32_MAX, random_next(random), *word + random_between(random, 0, 8) - 4,
                          *word ^ 1u << random_below(random, 32)};
     *word = values[random_below(random, sizeof values / sizeof *values)];

@@ -89,10 +89,9 @@ TAGGED_CASE(no_new_threads, "starving")
     refuse_threads_and_processes();
     struct pair pair = pair_connect();
     chatter(&pair, BUSY_ROUNDS);
+    CHECK_EQ(path_fast_sent(pair.client.fd), 0);
     if (path_expected() == PATH_RDMA)
         CHECK_REASON(pair.client.fd, "no-resources");
-    else
-        pair_warm_up(&pair);
 }
 
 TAGGED_CASE(hand_over_without_a_relay_leaves_no_gap, "starving")
@@ -106,7 +105,7 @@ TAGGED_CASE(hand_over_without_a_relay_leaves_no_gap, "starving")
     stream_produce(&pair.client.out, bytes, PING);
     send(pair.client.fd, bytes, PING, MSG_NOSIGNAL);
     size_t count = fread(bytes, 1, PING, input);
-    if (path_expected() == PATH_TCP)
+    if (path_expected() != PATH_RDMA)
         CHECK_EQ(count, PING);
     CHECK(count == PING || (ferror(input) && errno == ECONNRESET));
     stream_consume(&pair.server.in, bytes, count);

@@ -1,6 +1,10 @@
 /* Other users, other network namespaces, and NAT. Each namespace is the case's own. */
 #include <arpa/inet.h>
+#include <fcntl.h>
+#include <poll.h>
+#include <pthread.h>
 #include <sched.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -124,4 +128,51 @@ ROOT_CASE(segments_that_the_host_dropped_do_not_count)
     end_send(&pair.client, 1);
     end_receive(&pair.server, 1);
     pair_warm_up(&pair);
+}
+
+static void *stream_for_ever(void *end)
+{
+    for (;;)
+        end_send(end, PING);
+    return NULL;
+}
+
+/* Whether a byte arrives within a second. */
+static bool still_flows(struct end *end)
+{
+    char bytes[4096];
+    if (!poll(&(struct pollfd){end->fd, POLLIN, 0}, 1, 1000))
+        return false;
+    stream_consume(&end->in, bytes, CHECK_OK(read(end->fd, bytes, sizeof bytes)));
+    return true;
+}
+
+/* It would otherwise run into the limit on hangs. */
+ROOT_CASE(later_firewall_rule_stops_a_busy_connection)
+{
+    enter_new_network();
+    CHECK_EQ(setvbuf(stdout, NULL, _IONBF, 0), 0);
+    for (int is_one_way = 0; is_one_way < 2; is_one_way++) {
+        static struct pair pair;
+        pair = pair_fast();
+        /* Or the connection would leave the lane because nft inherits it. */
+        CHECK(fcntl(pair.client.fd, F_SETFD, FD_CLOEXEC) == 0 && fcntl(pair.server.fd, F_SETFD, FD_CLOEXEC) == 0);
+        if (is_one_way)
+            CHECK_EQ(pthread_create(&(pthread_t){0}, NULL, stream_for_ever, &pair.client), 0);
+        CHECK_EQ(system("nft 'table ip f { chain input { type filter hook input priority 0; "
+                        "ip protocol tcp drop; }; }'"),
+                 0);
+        int64_t start = now_ms(), last_byte;
+        uint64_t before = path_fast_received(pair.server.fd);
+        do {
+            last_byte = now_ms();
+            if (!is_one_way)
+                end_send(&pair.client, PING);
+        } while (still_flows(&pair.server));
+        printf("stopped after %lld ms, and %llu more bytes on the lane\n", (long long)(last_byte - start),
+               (unsigned long long)(path_fast_received(pair.server.fd) - before));
+        CHECK_PATH(pair.server.fd);
+        CHECK_EQ(system("nft delete table ip f"), 0);
+        CHECK(poll(&(struct pollfd){pair.server.fd, POLLIN, 0}, 1, -1) && still_flows(&pair.server));
+    }
 }

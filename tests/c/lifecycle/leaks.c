@@ -64,6 +64,10 @@ static bool is_back(const struct holdings *now, const struct holdings *then)
  * for a moment more. */
 static struct holdings settled_holdings(void)
 {
+    /* The service thread ends once its lanes have closed. */
+    for (int64_t deadline = now_ms() + RELEASE_LIMIT_MS;
+         path_expected() == PATH_SHM && holdings().threads > 1; usleep(10000))
+        CHECK_LT(now_ms(), deadline);
     struct holdings held = holdings();
     for (int64_t deadline = now_ms() + RELEASE_LIMIT_MS; path_expected() == PATH_RDMA;) {
         usleep(500000);

@@ -64,6 +64,19 @@ static struct step draw_step(struct random *random)
     return step;
 }
 
+/* A step that waits may take 200 ms, so those are rare. */
+static void add_unseen_steps(struct random *random, struct step *steps, size_t count)
+{
+    for (struct step *step = steps; step < steps + count; step++) {
+        unsigned ticket = random_below(random, 1000);
+        if (ticket >= 110)
+            continue;
+        step->action = ticket < 2 ? DO_unseen_poll : ticket < 17 ? DO_unseen_close : ticket < 32 ? DO_kill : DO_unseen_read;
+        step->size = draw_size(random, odds[step->action].sizing);
+        step->wait &= step->action != DO_unseen_read || random_one_in(random, 16);
+    }
+}
+
 struct sequence sequence_generate(uint64_t seed)
 {
     struct random random = random_seeded(seed);
@@ -73,5 +86,7 @@ struct sequence sequence_generate(uint64_t seed)
     /* Before this point, the calls so far decide whether and when promotion starts. */
     size_t point = random_below(&random, sequence.length / 2);
     sequence.steps[point] = (struct step){.action = DO_promote, .pieces = 1};
+    if (seed >= FIRST_SEED_WITH_UNSEEN_STEPS)
+        add_unseen_steps(&random, sequence.steps + point + 1, sequence.length - point - 1);
     return sequence;
 }

@@ -47,8 +47,9 @@ void do_shutdown(const struct step *step)
     model_saw_shutdown(&world->model, step->end, result < 0 ? -errno : result);
 }
 
-static void close_descriptors(struct holder holder)
+void world_close_descriptors(unsigned end)
 {
+    struct holder holder = world->holders[end];
     for (int slot = 0; slot < SLOTS; slot++)
         replace(&holder.fds[slot], -1);
 }
@@ -57,7 +58,7 @@ void do_close(const struct step *step)
 {
     if (descriptors_are_fixed())
         return;
-    close_descriptors(world->holders[step->end]);
+    world_close_descriptors(step->end);
     model_close(&world->model, step->end);
     world->must_be_fast = false;
 }
@@ -96,7 +97,7 @@ void do_move_to_child(const struct step *step)
     }
     for (unsigned end = 0; end < 2; end++)
         if (!world->model.sides[end].closed)
-            close_descriptors(world->holders[end]);
+            world_close_descriptors(end);
     CHECK_EQ(write(parent_done[1], "x", 1), 1);
     await_success(child);
     CHECK_OK(close(parent_done[0]));

@@ -129,6 +129,22 @@ void model_saw_receive(struct model *model, unsigned end, size_t size, int flags
     }
 }
 
+/* Bytes that only the library has shown reach such a call later, as after a lost packet. */
+void model_saw_unseen_receive(struct model *model, unsigned end, size_t size, bool blocking,
+                              ssize_t result)
+{
+    struct flow *flow = INBOUND;
+    uint64_t arrived = flow->arrived;
+    struct watch watch = model->sides[end].watch;
+    if (path_expected() != PATH_TCP && result != 0)
+        flow->arrived = flow->received;
+    model_saw_receive(model, end, size, 0, blocking, result);
+    if (!is_reset_error(result))
+        flow->arrived = MAX(flow->arrived, arrived);
+    if (flow->arrived > flow->received)
+        model->sides[end].watch = watch;
+}
+
 void model_saw_shutdown(struct model *model, unsigned end, int result)
 {
     bool may_be_over = model->may_be_reset || (INBOUND->finished && OUTBOUND->finished);
@@ -202,7 +218,13 @@ void model_close(struct model *model, unsigned end)
     OUTBOUND->finished = true;
 }
 
-/* A relay may now stand between the end and its bytes, so they have to arrive once more. */
+void model_vanish(struct model *model, unsigned end)
+{
+    model_close(model, end);
+    model->sides[end].has_vanished = true;
+}
+
+/* Unread bytes now have to reach the kernel socket, and so to arrive once more. */
 void model_hand_over(struct model *model, unsigned end)
 {
     INBOUND->arrived = INBOUND->received;

@@ -30,6 +30,7 @@ struct side {
     struct flow in;
     struct watch watch;
     bool closed;
+    bool has_vanished; /* by a kill, or a close that the library did not see */
     bool may_have_taken_error;
 };
 
@@ -53,6 +54,8 @@ bool model_epoll_returns(const struct model *model, unsigned end);
 void model_saw_send(struct model *model, unsigned end, size_t size, ssize_t result);
 void model_saw_receive(struct model *model, unsigned end, size_t size, int flags, bool blocking,
                        ssize_t result);
+void model_saw_unseen_receive(struct model *model, unsigned end, size_t size, bool blocking,
+                              ssize_t result);
 void model_saw_shutdown(struct model *model, unsigned end, int result);
 void model_saw_fionread(struct model *model, unsigned end, int count);
 
@@ -62,4 +65,5 @@ void model_saw_epoll(struct model *model, unsigned end, unsigned events);
 
 void model_watch(struct model *model, unsigned end, enum trigger trigger);
 void model_close(struct model *model, unsigned end);
+void model_vanish(struct model *model, unsigned end);
 void model_hand_over(struct model *model, unsigned end);

@@ -31,3 +31,13 @@ REGRESSION(registration_is_made_anew_after_a_childs_wait,
 REGRESSION(registration_reports_once_after_a_childs_wait,
            "epoll_level a; promote a; epoll_wait a; fork a size=1; epoll_wait a; promote a; "
            "send b size=600000; settle a; epoll_wait a wait; drain a; epoll_wait a")
+
+REGRESSION(killed_peers_end_stays_reported, "promote b; kill a size=1 slot=1; poll b; poll b")
+
+REGRESSION(recalled_bytes_come_before_a_dead_peers_reset,
+           "promote a; write b size=1; write b; peek a size=1; sendmsg a size=1; "
+           "unseen_close b wait; select a")
+
+REGRESSION(bytes_that_were_seen_outlast_a_reset_in_mid_recall,
+           "promote a; send b size=131058; sendmsg a size=1; fionread a; close b; fionread a; "
+           "peek a size=131058; recv a size=100000")

@@ -54,6 +54,10 @@ enum sizing { NO_SIZE, BYTES, REPEATS, STEPS };
     X(chatter, 10, REPEATS)        \
     X(promote, 5, NO_SIZE)         \
     X(idle, 4, NO_SIZE)            \
+    X(unseen_read, 0, BYTES)       \
+    X(unseen_poll, 0, NO_SIZE)     \
+    X(unseen_close, 0, NO_SIZE)    \
+    X(kill, 0, BYTES)              \
     X(steal, 0, NO_SIZE)
 
 #define AS_ENUM(name, weight, sizing) DO_##name,
@@ -74,6 +78,9 @@ struct sequence {
     size_t length;
     struct step steps[MAX_STEPS];
 };
+
+/* From this seed on, sequences also have the steps of unseen_steps.c, which RDMA does not serve. */
+enum { FIRST_SEED_WITH_UNSEEN_STEPS = 1000000 };
 
 struct sequence sequence_generate(uint64_t seed);
 

@@ -124,7 +124,7 @@ void do_epoll_wait(const struct step *step)
     model_saw_epoll(&world->model, step->end, ready ? events[0].events : 0);
 }
 
-/* Long enough for a writer to suspect that a reader with unread bytes has died. */
+/* Long enough for the next call to ask the kernel whether the peer has died. */
 void do_idle(const struct step *step)
 {
     (void)step;

@@ -36,6 +36,9 @@ extern struct world *world;
 int world_fd(const struct step *step);
 void world_set_nonblocking(unsigned end, bool nonblocking);
 
+/* In this process only, so the holder keeps its numbers. */
+void world_close_descriptors(unsigned end);
+
 /* The streams at the model's positions. */
 struct stream world_outbound(unsigned end);
 struct stream world_inbound(unsigned end);

@@ -8,3 +8,4 @@
 #include "process.h"
 #include "random.h"
 #include "stream.h"
+#include "unseen.h"

@@ -65,8 +65,14 @@ impl Scan {
     /// Fills in the reason for a socket that a process has inherited or received, and not used since. That process
     /// has no record of it, but another process that holds the same socket may have one.
     fn ask_other_holders(&mut self) {
-        let knows = |row: &&Connection| row.counts.is_some() && matches!(row.path, Path::Tcp(_));
-        let known: HashMap<_, _> = self.connections.iter().filter(knows).map(|row| (row.inode, row.path)).collect();
+        let for_others = |row: &Connection| match row.path {
+            Path::Tcp(_) => Some((row.inode, row.path)),
+            // Only a forked child can hold a socket beside the owner of its lane.
+            Path::Shm => Some((row.inode, Path::Tcp(Some(Reason::SharedAfterFork)))),
+            Path::Rdma | Path::Unknown => None,
+        };
+        let known: HashMap<_, _> =
+            self.connections.iter().filter(|row| row.counts.is_some()).filter_map(for_others).collect();
         for row in self.connections.iter_mut().filter(|row| row.counts.is_none()) {
             row.path = known.get(&row.inode).copied().unwrap_or(row.path);
         }

@@ -142,6 +142,15 @@ pub fn drive<T: Transfer>(
                     break Err(error);
                 }
             }
+            Step::KernelFull => {
+                drop(locked);
+                let has_moved = transfer.done() != 0;
+                let waited =
+                    if blocks { wait.get_or_insert_with(new_wait).on_kernel(has_moved) } else { Err(Errno::AGAIN) };
+                if let Err(error) = waited {
+                    break Err(error);
+                }
+            }
             Step::Spin(probe) => {
                 drop(locked);
                 let has_moved = transfer.done() != 0;
@@ -160,8 +169,9 @@ pub fn drive<T: Transfer>(
             }
             Step::UseKernel => {
                 match finish_in_kernel((socket, fd), locked, transfer, wait.as_mut(), original.as_deref_mut()) {
-                    Ok(count) => return Ok(transfer.taken() + count),
-                    failure => break failure,
+                    Some(Ok(count)) => return Ok(transfer.taken() + count),
+                    Some(failure) => break failure,
+                    None => {}
                 }
             }
         }
@@ -189,7 +199,8 @@ fn must_restart(socket: &Socket, fd: Fd) -> bool {
     socket.may_have_own_events() && signal::all_restart() && !socket.lock().common().descriptors.contains(fd)
 }
 
-/// Lets the kernel serve what is left of a transfer, and returns how many bytes it has moved.
+/// Lets the kernel serve what is left of a transfer, and returns how many bytes it has moved. `None` means that
+/// it has reported the end of the stream, and that the route has bytes which come before that.
 #[inline(always)]
 fn finish_in_kernel<T: Transfer>(
     (socket, fd): (&Socket, Fd),
@@ -197,18 +208,22 @@ fn finish_in_kernel<T: Transfer>(
     transfer: &mut T,
     wait: Option<&mut CallWait>,
     original: Option<&mut (dyn FnMut() -> Result<usize> + '_)>,
-) -> Result<usize> {
+) -> Option<Result<usize>> {
     let live = locked.common().descriptors.live(fd);
     let last = match original.filter(|_| transfer.taken() == 0 && live == fd) {
         Some(original) if wait.is_none() => kernel_call(socket, locked, fd, transfer.kernel_op(), original),
         original => resume_in_kernel((socket, fd), locked, transfer, wait, original),
     };
-    let has_input_ended =
-        T::DIRECTION == Direction::Receive && !matches!(last, Ok(1..) | Err(Errno::AGAIN | Errno::INTR));
-    if has_input_ended && socket.may_have_own_events() {
+    if T::DIRECTION == Direction::Receive { judge_kernel_read((socket, fd), last) } else { Some(last) }
+}
+
+/// Lets the route correct the result of a kernel read. See `Kind::judge_end_of_input`.
+#[inline(always)]
+pub fn judge_kernel_read((socket, fd): (&Socket, Fd), last: Result<usize>) -> Option<Result<usize>> {
+    if !matches!(last, Ok(1..) | Err(Errno::AGAIN | Errno::INTR)) && socket.may_have_own_events() {
         return socket.call(fd, |kind, cx| kind.judge_end_of_input(cx, last));
     }
-    last
+    Some(last)
 }
 
 /// For a call that has waited or moved bytes already, neither of which the kernel knows.

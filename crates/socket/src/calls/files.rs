@@ -5,6 +5,7 @@ use super::fork_mode;
 use super::kernel_call::{Original, pass_through};
 use super::receive::await_input;
 use super::send::send;
+use crate::common::Context;
 use crate::interface::{Copying, KernelOp, Payload, Read, Step};
 use crate::kinds::Kind;
 use crate::socket::Socket;
@@ -17,13 +18,16 @@ use rustix::pipe::{PipeFlags, SpliceFlags, pipe_with, tee};
 use shared::reason::Reason;
 use std::cell::Cell;
 use std::io::IoSlice;
+use std::time::Duration;
 use sys::buffer::{Sink, Source};
-use sys::clock::Ticks;
+use sys::clock::{Deadline, Ticks};
 use sys::{Errno, Fd, Result, kernel};
 
 const FILE_CHUNK: usize = 64 * 1024;
 /// A writable pipe takes this much without blocking.
 const PIPE_BUF: usize = 4096;
+/// A recall takes microseconds, unless its process is stopped in the middle.
+const LONGEST_RECALL: Duration = Duration::from_secs(2);
 
 fn copying(socket: &Socket, fd: Fd) -> Result<Copying> {
     fork_mode::switch_if_due(socket, fd)?;
@@ -147,31 +151,59 @@ pub fn splice_out(socket: &Socket, fd: Fd, pipe: Fd, len: usize, blocks: bool, o
 /// between our peek and our taking of the bytes that the pipe has accepted.
 fn copy_to_pipe(socket: &Socket, fd: Fd, pipe: Fd, len: usize) -> Result<usize> {
     let (mut locked, mut bytes, mut done) = (socket.lock(), [0; PIPE_BUF], 0);
-    let mut try_read = |sink: Sink, flags| {
-        let mut read = Read::new(sink, flags);
-        read.call.forbid_spin();
-        match locked.call(fd, |kind, cx| kind.try_recv(cx, &mut read)) {
-            Step::Failed(error) => Err(error),
-            _ => Ok(read.done()),
-        }
-    };
     let last = loop {
         if done == len || !has_room(pipe) {
             break Ok(0);
         }
-        let peeked = try_read(Sink::from_slice(&mut bytes[..PIPE_BUF.min(len - done)]), MSG_PEEK);
-        let mut left = match peeked.and_then(|count| write_now(pipe, &bytes[..count])) {
+        let mut peek = Read::new(Sink::from_slice(&mut bytes[..PIPE_BUF.min(len - done)]), MSG_PEEK);
+        peek.call.forbid_spin();
+        let peeked = match locked.call(fd, |kind, cx| kind.try_recv(cx, &mut peek)) {
+            Step::Failed(error) => Err(error),
+            _ => Ok(peek.done()),
+        };
+        let written = match peeked.and_then(|count| write_now(pipe, &bytes[..count])) {
             Ok(0) | Err(Errno::AGAIN) => break Ok(0),
             Ok(written) => written,
             failure => break failure,
         };
-        done += left;
-        while let Some(Ok(count @ 1..)) = (left != 0).then(|| try_read(Sink::discarding(left), MSG_TRUNC)) {
-            left -= count;
+        done += written;
+        if let Err(error) = locked.call(fd, |kind, cx| skip_peeked(kind, cx, written)) {
+            break Err(error);
         }
     };
     drop(locked);
     conclude(socket, done, last)
+}
+
+/// Takes `len` bytes that a peek has shown. The peer may have recalled them into the kernel socket since.
+fn skip_peeked(kind: &mut Kind, cx: &mut Context, mut len: usize) -> Result<()> {
+    let mut deadline = None;
+    while len != 0 {
+        let mut read = Read::new(Sink::discarding(len), MSG_TRUNC);
+        read.call.forbid_spin();
+        if let Step::Failed(error) = kind.try_recv(cx, &mut read) {
+            return Err(error);
+        }
+        if read.done() == 0 {
+            let mut call = kind.begin_kernel_call(cx, KernelOp::Receive);
+            let taken = kernel::receive_now(cx.fd(), read.sink(), MSG_TRUNC);
+            call.moved = Some(taken.unwrap_or(0));
+            kind.end_kernel_call(cx, &call);
+            let deadline = *deadline.get_or_insert_with(|| Deadline::after(Some(LONGEST_RECALL)));
+            let goes_on = match taken {
+                Ok(1..) => true,
+                Err(Errno::AGAIN) => kernel::await_input(cx.fd(), deadline) && !deadline.has_passed(),
+                last => kind.judge_end_of_input(cx, last).is_none() && !deadline.has_passed(),
+            };
+            if !goes_on {
+                // The bytes have not come in time. They are in the pipe already, and must not be read again.
+                let _ = rustix::net::connect_unspec(cx.fd());
+                return Err(Errno::CONNRESET);
+            }
+        }
+        len -= read.done();
+    }
+    Ok(())
 }
 
 fn is_pipe(fd: Fd) -> bool {

@@ -1,7 +1,7 @@
 //! Socket options, status flags and `ioctl`s that a fast path must know of, or must correct.
 
 use super::kernel_call::Original;
-use crate::interface::{Event, Report};
+use crate::interface::{ALWAYS, Event, Purpose, Report};
 use crate::kinds::Kind;
 use crate::lifetime::hand_over;
 use crate::socket::Socket;
@@ -51,7 +51,7 @@ pub fn set_option(
         if needs_later_bytes(level, name) && value.is_ok_and(|value| value != 0) {
             kind.on(cx, Event::Demote(Reason::SocketOption));
         }
-        if value.is_ok_and(|value| kind.intercept_option(level, name, value)) {
+        if value.is_ok_and(|value| kind.intercept_option(cx, level, name, value)) {
             return Ok(0);
         }
         original().inspect(|_| kind.on(cx, Event::OptionSet { level, name, value: value.unwrap_or(0) }))
@@ -63,6 +63,9 @@ pub fn get_option(socket: &Socket, fd: Fd, level: c_int, name: c_int, original: 
     socket.call(fd, |kind, cx| {
         // A direct connect that has failed starts its TCP connect here, whose state the caller is asking for.
         kind.follow_connect(cx);
+        if (level, name) == (SOL_SOCKET, libc::SO_ERROR) && cx.attachments().has_segment() {
+            kind.advance(cx, 0, Purpose::KernelEvent(ALWAYS));
+        }
         original().map(|_| kind.option(cx, level, name))
     })
 }
@@ -83,7 +86,7 @@ pub fn set_status(
     })
 }
 
-/// What `FIONREAD` reports. The kernel must be asked first: once it has bytes, the ring cannot grow.
+/// What `FIONREAD` reports. The kernel must be asked first, or bytes that are recalled in between would count twice.
 pub fn unread(socket: &Socket, fd: Fd, in_kernel: usize) -> Result<usize> {
     socket.call(fd, |kind, cx| kind.unread(cx, in_kernel))
 }

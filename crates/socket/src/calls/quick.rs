@@ -8,7 +8,7 @@ use crate::kinds::Kind;
 use crate::socket::SOCKETS;
 use libc::{MSG_DONTWAIT, MSG_MORE, MSG_NOSIGNAL, c_int};
 use runtime::critical;
-use shm::RECORD_BYTES;
+use shm::PIECE_BYTES;
 use sys::Fd;
 use sys::buffer::{Sink, Source};
 
@@ -33,8 +33,8 @@ fn with_kind(fd: Fd, call: impl FnOnce(&mut Kind, &Common) -> Option<usize>) -> 
 
 #[inline(always)]
 pub fn send(fd: Fd, source: Source, flags: c_int) -> Option<usize> {
-    // A write of up to one record goes whole or not at all.
-    if flags & !(MSG_DONTWAIT | MSG_NOSIGNAL | MSG_MORE) != 0 || !(1..=RECORD_BYTES).contains(&source.remaining()) {
+    // A write of up to one piece goes whole or not at all.
+    if flags & !(MSG_DONTWAIT | MSG_NOSIGNAL | MSG_MORE) != 0 || !(1..=PIECE_BYTES).contains(&source.remaining()) {
         return None;
     }
     with_kind(
@@ -49,5 +49,9 @@ pub fn receive(fd: Fd, sink: Sink, flags: c_int) -> Option<usize> {
     if flags & !(MSG_DONTWAIT | MSG_NOSIGNAL) != 0 {
         return None;
     }
-    with_kind(fd, |kind, common| kind.receive_at_once(common, sink, flags))
+    with_kind(
+        fd,
+        #[inline(always)]
+        |kind, common| kind.receive_at_once(common, sink, flags),
+    )
 }

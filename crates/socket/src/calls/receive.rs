@@ -1,6 +1,6 @@
 //! `recv` and its relatives.
 
-use super::driver::drive;
+use super::driver::{drive, judge_kernel_read};
 use super::fork_mode;
 use super::kernel_call::{Original, kernel_call, pass_through};
 use crate::interface::{INPUT, KernelOp, Read, Step};
@@ -8,7 +8,7 @@ use crate::kinds::Kind;
 use crate::socket::Socket;
 use libc::{MSG_ERRQUEUE, MSG_OOB, MSG_PEEK, MSG_TRUNC, MSG_WAITALL, c_int};
 use sys::buffer::Sink;
-use sys::{Errno, Fd, Result};
+use sys::{Errno, Fd, Result, tcp};
 
 /// Serves any receiving call on a stream. `sink` is an error if the program's buffers are bad.
 #[inline(always)]
@@ -53,8 +53,14 @@ pub fn await_input(socket: &Socket, fd: Fd, flags: c_int, op: KernelOp, original
         Step::Moved => None,
         Step::Ended => Some(Ok(0)),
         Step::Failed(error) => Some(Err(error)),
-        Step::UseKernel => Some(kernel_call(socket, locked, fd, op, original)),
-        Step::WouldBlock | Step::Spin(_) => {
+        Step::UseKernel => match kernel_call(socket, locked, fd, op, original) {
+            // A call without a buffer returns zero as soon as there is input.
+            Ok(0) if !socket.may_have_own_events() || tcp::unread(fd) != 0 || tcp::is_receiving(fd) => Some(Ok(0)),
+            last @ (Ok(_) | Err(Errno::CONNRESET)) => judge_kernel_read((socket, fd), last),
+            // A splice can also fail for its pipe's sake.
+            failure => Some(failure),
+        },
+        Step::WouldBlock | Step::KernelFull | Step::Spin(_) => {
             drop(locked);
             Some(drive((socket, fd), &mut new_peek(), INPUT, None, Kind::try_recv))
                 .filter(|peeked| !matches!(peeked, Ok(1..)))

@@ -102,13 +102,16 @@ impl<'a> CallWait<'a> {
     #[inline(always)]
     pub fn on_memory(&mut self, call: &mut CallState, probe: Probe, has_moved: bool) {
         let attachments = self.socket.attachments();
-        call.run_spin(|spin| match probe {
-            Probe::Input(snapshot) => spin.until(self.interruptions, || attachments.has_input_changed(snapshot)),
-            Probe::Room(progress, since) => {
-                fall_behind(since);
-                spin.until(self.interruptions, || attachments.reader_progress() != Some(progress))
-            }
-        });
+        call.run_spin(
+            #[inline(always)]
+            |spin| match probe {
+                Probe::Input(snapshot) => spin.until(self.interruptions, || attachments.has_input_changed(snapshot)),
+                Probe::Room(progress, since) => {
+                    fall_behind(since);
+                    spin.until(self.interruptions, || attachments.reader_progress() != Some(progress))
+                }
+            },
+        );
         if self.is_interrupted(has_moved) {
             call.forbid_spin();
         }
@@ -144,6 +147,23 @@ impl<'a> CallWait<'a> {
             Err(error) => return Err(error),
         }
         Ok(())
+    }
+
+    /// Like `on_gate`, for a call that waits for the kernel socket alone.
+    #[cold]
+    pub fn on_kernel(&mut self, has_moved: bool) -> Result<()> {
+        let (fd, timeout) = self.socket.call(self.fd, |_, cx| (cx.fd(), cx.timeout(self.direction)));
+        let deadline = *self.deadline.get_or_insert_with(|| Deadline::after(timeout));
+        if self.is_interrupted(has_moved) || deadline.has_passed() {
+            return Err(if self.is_interrupted { Errno::INTR } else { Errno::AGAIN });
+        }
+        let mut fds = [fd.0, -1].map(|fd| pollfd { fd, events: self.interest as i16, revents: 0 });
+        let has_handler_run = || signal::handlers_run() != self.handlers_seen;
+        match runtime::sleep((), |()| poll_unless(has_handler_run, &mut fds, deadline.remaining(), None)) {
+            // The next round judges the handler.
+            Ok(_) | Err(Errno::INTR) => Ok(()),
+            Err(error) => Err(error),
+        }
     }
 
     fn sleep(&mut self) -> Result<()> {

@@ -44,10 +44,10 @@ impl Attachments {
         self.segment.get().map(|segment| segment.reader_progress())
     }
 
-    /// Loads the cache lines that the next check for input will read. `input_edge` is from the last check.
+    /// Loads the cache line that the next check for input will read.
     #[inline(always)]
-    pub fn prefetch(&self, input_edge: u64) {
-        self.segment.get().inspect(|segment| segment.prefetch(input_edge as u32));
+    pub fn prefetch(&self) {
+        self.segment.get().inspect(|segment| segment.prefetch());
     }
 
     #[inline(always)]

@@ -67,6 +67,13 @@ impl ByteCount {
         Ok(())
     }
 
+    /// Takes the kernel's count if that is possible right now, and otherwise keeps ours.
+    pub fn correct(&mut self, ask_kernel: impl FnOnce() -> Result<u64>) {
+        if let Some(Ok(bytes)) = (self.calls == 0).then(ask_kernel) {
+            self.bytes = bytes;
+        }
+    }
+
     /// Whether we saw every byte. `EAGAIN` means that a call under way may explain a difference.
     pub(super) fn matches(&self, kernel_count: u64) -> Result<bool> {
         if kernel_count != self.bytes && self.calls != 0 { Err(Errno::AGAIN) } else { Ok(kernel_count == self.bytes) }

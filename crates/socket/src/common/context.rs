@@ -114,6 +114,10 @@ impl<'a> Context<'a> {
         self.demotion.get_or_insert(reason);
     }
 
+    pub fn is_demoting(&self) -> bool {
+        self.demotion.is_some()
+    }
+
     #[inline(always)]
     pub fn take_demotion(&mut self) -> Option<Reason> {
         self.demotion.take()

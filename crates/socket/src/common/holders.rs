@@ -1,4 +1,4 @@
-//! Which processes hold a socket. A fast path needs this process to be the only one.
+//! Which processes hold a socket. A fast path starts or resumes only while this process is the only one.
 
 use super::share::Share;
 use shared::reason::Reason;
@@ -19,11 +19,6 @@ impl Holders {
     #[inline(always)]
     pub fn is_shared(&self) -> bool {
         self.share.is_some()
-    }
-
-    #[inline(always)]
-    pub fn share(&mut self) -> Option<&mut Share> {
-        self.share.as_deref_mut()
     }
 
     /// Whether no other process can have the socket.

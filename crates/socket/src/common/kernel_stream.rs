@@ -8,6 +8,8 @@ use sys::{Errno, Fd, Result};
 pub struct KernelStream {
     /// By `Direction`. A wait for input counts as a receiving call, since either may be asleep in the kernel.
     counts: [ByteCount; 2],
+    /// The sent bytes that a ring had taken first. Reports leave them with the ring, whose counter must not run backwards.
+    recalled: u64,
     /// This end called `connect`. The kernel then counts its SYN as a byte.
     is_connector: bool,
     /// Looked up on first need.
@@ -19,6 +21,7 @@ pub struct KernelStream {
 impl KernelStream {
     pub(super) const NEW: Self = Self {
         counts: [ByteCount::ZERO; 2],
+        recalled: 0,
         is_connector: false,
         addresses: None,
         is_relayed: false,
@@ -40,10 +43,17 @@ impl KernelStream {
         &mut self.counts[direction as usize]
     }
 
-    /// Bytes sent and received.
+    pub fn count_recalled(&mut self, bytes: usize) {
+        self.recalled += bytes as u64;
+        self.count(Direction::Send).add(bytes);
+        // A count that was taken from the kernel meanwhile includes these bytes already.
+        self.count(Direction::Send).distrust();
+    }
+
+    /// Bytes sent and received, for reports.
     #[inline(always)]
     pub fn bytes(&self) -> [u64; 2] {
-        [self.sent().bytes(), self.received().bytes()]
+        [self.sent().bytes().saturating_sub(self.recalled), self.received().bytes()]
     }
 
     /// In the child of a fork, which has none of the threads that were inside calls.

@@ -1,7 +1,6 @@
 //! A few words of shared memory for each socket that several processes hold after a fork.
 //!
-//! The peer adds nothing to the ring while a socket is shared, so the holders need only one cursor into its unread
-//! bytes, and no lock. A holder that is killed stays counted, which merely leaves the socket on TCP.
+//! A holder that is killed stays counted. If it had used the socket, that then stays on TCP.
 
 use runtime::reserve;
 use shared::reason::Reason;
@@ -15,18 +14,14 @@ use sys::{Result, process};
 const HOLDERS: usize = 0;
 /// Why the socket is on TCP for good: one more than the reason's index, or zero.
 const PINNED: usize = 1;
-/// Bytes of the ring that the holders together have read since the fork.
-const TAKEN: usize = 2;
 /// The process that has changed the socket's registration in an inherited epoll set: zero, its id, or `SEVERAL`.
-const EDITOR: usize = 3;
+const EDITOR: usize = 2;
 const SEVERAL: u32 = u32::MAX;
-const WORDS: usize = 4;
+const WORDS: usize = 3;
 
 pub struct Share {
     page: Arc<Mapping>,
     index: usize,
-    /// How much of `TAKEN` this process's reader has moved past.
-    taken: u32,
     /// Whether this process is among `HOLDERS`.
     is_counted: bool,
 }
@@ -36,7 +31,7 @@ impl Share {
     pub fn create(count: usize) -> Result<impl Iterator<Item = Self>> {
         let page = Arc::new(reserve::make_room_for(count * WORDS * size_of::<AtomicU32>(), Mapping::shared)?);
         Ok((0..count).map(move |index| {
-            let share = Self { page: page.clone(), index, taken: 0, is_counted: true };
+            let share = Self { page: page.clone(), index, is_counted: true };
             share.word(HOLDERS).store(1, Release);
             share
         }))
@@ -96,17 +91,5 @@ impl Share {
 
     pub(super) fn has_foreign_epoll_edit(&self) -> bool {
         ![0, process::owner() as u32].contains(&self.word(EDITOR).load(Acquire))
-    }
-
-    /// How many bytes of the ring the holders have read since the last call. The caller must skip them.
-    pub fn take_news_of_reads(&mut self) -> usize {
-        let taken = self.word(TAKEN).load(Acquire);
-        taken.wrapping_sub(std::mem::replace(&mut self.taken, taken)) as usize
-    }
-
-    /// Claims the next `len` bytes of the ring for this process. Fails if another holder has read since the last
-    /// `take_news_of_reads`.
-    pub fn claim(&self, len: usize) -> bool {
-        self.word(TAKEN).compare_exchange(self.taken, self.taken.wrapping_add(len as u32), AcqRel, Acquire).is_ok()
     }
 }

@@ -80,6 +80,8 @@ impl From<rdma::RdmaReadiness> for Readiness {
 pub enum Purpose {
     /// It returns or sleeps.
     Check,
+    /// Like `Check`, just after the kernel has reported these events for the socket. They may stand for the FIN of a killed peer.
+    KernelEvent(u32),
     /// It spins, and will call `prepare_sleep` before it sleeps. So the peer may use shared memory meanwhile.
     Spin,
     /// Like `Spin`, for a `poll` at this time. The socket then says `KernelRole::Ask` about once a millisecond,

@@ -34,6 +34,8 @@ pub enum Step {
     Spin(Probe),
     /// A call that may block must sleep on the socket's `wake_fd` and the gate.
     WouldBlock,
+    /// Earlier bytes wait for room in the kernel socket. A call that may block must sleep until that is writable.
+    KernelFull,
     /// The kernel socket must serve the rest of the call. The route has made sure that its bytes are the next.
     UseKernel,
     Failed(Errno),

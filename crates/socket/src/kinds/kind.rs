@@ -17,7 +17,7 @@ use shared::reason::Reason;
 use std::net::SocketAddr;
 use std::os::fd::RawFd;
 use sys::buffer::{Sink, Source};
-use sys::{Errno, Fd, Result};
+use sys::{Errno, Fd, Result, tcp};
 
 // With a tag of its own, each `match` is one comparison or jump.
 #[repr(u8)]
@@ -124,7 +124,13 @@ impl Kind {
             return cx.kernel.take_deferred_error().map_or(Step::Ended, Step::Failed);
         }
         match self {
-            Self::Tcp(connection) => connection.try_send(cx, write),
+            Self::Tcp(connection) => match connection.try_send(cx, write) {
+                // A recall has met a reset.
+                Step::UseKernel if cx.kernel.has_deferred_error() => {
+                    cx.kernel.take_deferred_error().map_or(Step::UseKernel, Step::Failed)
+                }
+                step => step,
+            },
             Self::Listener(_) => Step::UseKernel,
             Self::Direct(direct) => direct.try_send(cx, write),
             // Only `sendfile` and `splice` come here, and the kernel would send their bytes without a header.
@@ -146,7 +152,10 @@ impl Kind {
         match step {
             _ if !cx.kernel.has_deferred_error() => step,
             Step::Moved if read.is_complete() => step,
+            Step::UseKernel if tcp::unread(cx.fd()) != 0 => step,
             _ if read.done() != 0 => Step::Ended,
+            // The route has found bytes only just now.
+            Step::Moved => step,
             _ => cx.kernel.take_deferred_error().map_or(step, Step::Failed),
         }
     }
@@ -175,12 +184,12 @@ impl Kind {
         }
     }
 
-    /// Corrects `last`, the end of the stream or the error that a kernel read has returned.
-    pub fn judge_end_of_input(&mut self, cx: &mut Context, last: Result<usize>) -> Result<usize> {
-        match self {
-            Self::Tcp(connection) => connection.call(cx, |route, cx| route.judge_end_of_input(cx, last)),
-            Self::Listener(_) | Self::Direct(_) | Self::Datagram(_) => last,
-        }
+    /// Corrects `last`, the end of the stream or the error that a kernel read has returned. `None` means that there are
+    /// bytes to read first.
+    pub fn judge_end_of_input(&mut self, cx: &mut Context, last: Result<usize>) -> Option<Result<usize>> {
+        let Self::Tcp(connection) = self else { return Some(last) };
+        let last = connection.call(cx, |route, cx| route.judge_end_of_input(cx, last))?;
+        Some(last.and_then(|count| cx.kernel.take_deferred_error().map_or(Ok(count), Err)))
     }
 
     /// Catches up with the peer, so that `readiness` is up to date for these events.
@@ -205,7 +214,7 @@ impl Kind {
             Self::Datagram(datagram) => datagram.readiness(),
         };
         readiness.events &= interest | ALWAYS;
-        readiness.events |= if common.kernel.has_deferred_error() { libc::POLLERR as u32 } else { 0 };
+        readiness.events |= if common.kernel.has_deferred_error() { ALWAYS } else { 0 };
         readiness
     }
 
@@ -254,11 +263,11 @@ impl Kind {
         }
     }
 
-    /// Catches up with the peer and the other holders, for a caller that wants a fresh `report`.
+    /// Catches up with the peer and the other holders, for a caller that wants a fresh `report`. That is no use of the socket.
     pub fn refresh(&mut self, cx: &mut Context) {
         self.follow_connect(cx);
         if let Self::Tcp(connection) = self {
-            connection.refresh(cx);
+            connection.refresh_unless_passive(cx);
         }
     }
 

@@ -9,10 +9,13 @@ use std::any::Any;
 use sys::Result;
 
 impl Kind {
-    /// Counts the child as a holder, and takes the socket off its fast path. `new_share` fails if memory is short.
+    /// Counts the child as a holder, and takes the socket off RDMA. `new_share` fails if memory is short.
     pub fn prepare_fork(&mut self, cx: &mut Context, new_share: impl FnOnce() -> Option<Share>) {
         let needs_share = match self {
-            Self::Tcp(connection) => !connection.call(cx, |route, _| route.is_kernels_alone()),
+            Self::Tcp(connection) => {
+                connection.refresh_unless_passive(cx);
+                !connection.route().is_kernels_alone()
+            }
             Self::Direct(_) => true,
             Self::Listener(_) | Self::Datagram(_) => false,
         };
@@ -81,6 +84,12 @@ impl Kind {
             Self::Tcp(connection) => connection.call(cx, |route, cx| route.needs_relay(cx)),
             Self::Listener(_) | Self::Direct(_) | Self::Datagram(_) => false,
         }
+    }
+
+    /// Whether the peer has died, and has left bytes that only our hooks can read.
+    pub fn has_bytes_of_dead_peer(&mut self, cx: &mut Context) -> bool {
+        let Self::Tcp(connection) = self else { return false };
+        connection.route_as_it_is().has_bytes_of_dead_peer(cx)
     }
 
     pub fn start_relay(&mut self, cx: &mut Context) -> Result<()> {

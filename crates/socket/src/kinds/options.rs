@@ -11,9 +11,9 @@ const DEFAULT_MTU: usize = 2048;
 
 impl Kind {
     /// Returns whether the socket has taken a `setsockopt` for itself, so that the kernel must not get it.
-    pub fn intercept_option(&mut self, level: c_int, name: c_int, value: c_int) -> bool {
+    pub fn intercept_option(&mut self, cx: &mut Context, level: c_int, name: c_int, value: c_int) -> bool {
         match self {
-            Self::Tcp(connection) => connection.route_as_it_is().intercept_option(level, name, value),
+            Self::Tcp(connection) => connection.call(cx, |route, cx| route.intercept_option(cx, level, name, value)),
             Self::Listener(_) | Self::Direct(_) | Self::Datagram(_) => false,
         }
     }

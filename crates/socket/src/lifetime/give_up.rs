@@ -6,7 +6,7 @@ use super::process::{before_spawn, prepare_hand_over};
 use super::standing;
 use crate::common::statistics;
 use crate::kinds::Kind;
-use crate::routes::timer_thread;
+use crate::routes::service_thread;
 use crate::socket::SOCKETS;
 use runtime::critical::shielded;
 use shared::reason::Reason;
@@ -36,8 +36,9 @@ pub fn give_up(reason: Reason) {
     }
     // The filter may cover our threads too, so they end now.
     if reason == Reason::Seccomp {
+        runtime::sole::end();
         statistics::retire(reason);
-        shielded(timer_thread::finish);
+        shielded(service_thread::finish);
         if !is_rdma_needed {
             shielded(rdma::finish);
             standing::note_rdma_finished();

@@ -9,7 +9,7 @@ use crate::socket::{SOCKETS, Socket};
 use libc::c_int;
 use runtime::log::info;
 use runtime::table::Handle;
-use runtime::{private, reserve};
+use runtime::{private, reserve, sole};
 use shared::reason::Reason;
 use smallvec::SmallVec;
 use sys::{Fd, process};
@@ -49,7 +49,7 @@ fn insert(fd: Fd, new_socket: impl FnOnce() -> Socket) -> Option<Handle<Socket>>
     }
     // The program's next descriptor should get the number that it expects, so one of ours moves out of the way. With
     // several threads the program cannot expect a number, and one of them might be using ours.
-    if private::is_private(fd.0 + 1) && process::is_single_threaded() {
+    if private::is_private(fd.0 + 1) && sole::is_sole() {
         let _ = private::vacate(fd.0 + 1);
     }
     let socket = SOCKETS.create(new_socket());

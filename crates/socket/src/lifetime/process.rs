@@ -1,10 +1,10 @@
 //! What fork, exec and exit do to the sockets.
 
-use super::handover::{demote, hand_over_unless_shared};
-use crate::common::Share;
+use super::handover::{demote, hand_over, hand_over_unless_shared};
+use crate::common::{Context, Share};
 use crate::interface::Event;
 use crate::kinds::Kind;
-use crate::routes::timer_thread;
+use crate::routes::service_thread;
 use crate::socket::{Locked, SOCKETS, Socket};
 use runtime::critical::shielded;
 use runtime::table::Handle;
@@ -13,7 +13,7 @@ use shared::reason::Reason;
 use smallvec::SmallVec;
 use std::any::Any;
 use std::time::Duration;
-use sys::{Fd, kernel, tcp};
+use sys::{Fd, kernel, process, tcp};
 
 /// A descriptor of the socket that a new program would get.
 fn inheritable_fd(locked: &mut Locked) -> Option<Fd> {
@@ -23,7 +23,18 @@ fn inheritable_fd(locked: &mut Locked) -> Option<Fd> {
         .find(|&fd| kernel::is_inheritable(fd) && locked.call_exactly(fd, |kind, cx| kind.is_at_descriptor(cx)))
 }
 
-/// Puts every socket on TCP, and counts the child as a holder. The table must be frozen.
+/// Comes before anything that makes a process. If a dead peer has left bytes in a ring, a new holder could hand the socket
+/// over only by taking them away from the others. So the socket is replaced now, for all of them at once.
+pub fn replace_sockets_of_dead_peers() {
+    for socket in SOCKETS.objects().iter().filter(|socket| socket.attachments().has_segment()) {
+        let is_due = |kind: &mut Kind, cx: &mut Context| !cx.holders.has_others() && kind.has_bytes_of_dead_peer(cx);
+        if socket.lock().call_on_any(is_due) && process::owns_memory() {
+            hand_over(socket, socket.any_descriptor(), Reason::Closing);
+        }
+    }
+}
+
+/// Counts the child as a holder of every socket. The table must be frozen.
 pub fn prepare_fork(sockets: &[Handle<Socket>]) {
     let mut shares = None;
     for socket in sockets {
@@ -44,7 +55,7 @@ pub fn hold_notifiers(sockets: &[Handle<Socket>]) -> impl Iterator<Item = Box<dy
 }
 
 pub fn reset_in_child() {
-    timer_thread::reset_in_child();
+    service_thread::reset_in_child();
     for socket in SOCKETS.objects() {
         socket.lock().call_on_any(|kind, cx| {
             kind.on(cx, Event::Forked);
@@ -73,6 +84,7 @@ pub fn prepare_hand_over(reason: Reason, only_inheritable: bool) {
 
 /// Another process is about to start with every descriptor that is not closed on exec.
 pub fn before_spawn() {
+    replace_sockets_of_dead_peers();
     prepare_hand_over(Reason::Exec, true);
     for socket in SOCKETS.objects() {
         let inheritable = inheritable_fd(&mut socket.lock());
@@ -91,7 +103,7 @@ pub struct Departure {
 pub fn before_exec() -> Vec<Departure> {
     let mut departures = Vec::new();
     prepare_hand_over(Reason::Exec, false);
-    timer_thread::prepare_exec();
+    service_thread::prepare_exec();
     for socket in SOCKETS.objects() {
         let inheritable = inheritable_fd(&mut socket.lock());
         if let Some(fd) = inheritable {
@@ -123,5 +135,5 @@ impl Drop for Departure {
 
 pub fn before_exit() {
     SOCKETS.objects().iter().for_each(|socket| socket.lock().call_on_any(Kind::depart));
-    shielded(timer_thread::finish);
+    shielded(service_thread::finish);
 }

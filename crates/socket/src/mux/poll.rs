@@ -7,7 +7,7 @@ use super::scan::{Scan, WaitState};
 use super::terms::{Answer, Terms};
 use crate::calls::Original;
 use crate::exit;
-use crate::interface::{KernelRole, Purpose, Readiness, SpinTarget};
+use crate::interface::{ALWAYS, KernelRole, Purpose, Readiness, SpinTarget};
 use crate::routes::note_kernel_events;
 use crate::socket::{SOCKETS, Socket};
 use crate::waits::Asleep;
@@ -135,6 +135,7 @@ impl Poll {
                 }
                 history.policy.slept(now);
                 history.pace.ask_next_time();
+                self.follow_kernel_events();
                 // The kernel's answer says nothing about these sockets.
                 if self.needs_gate() {
                     self.scan(Purpose::Check);
@@ -148,7 +149,9 @@ impl Poll {
             let asks_kernel = scan.must_ask_kernel() || has_expired || (self.has_others && history.pace.is_due(now));
             if asks_kernel {
                 self.fill_kernel_fds(fds, false);
-                kernel::poll_now(&mut self.kernel_fds)?;
+                if kernel::poll_now(&mut self.kernel_fds)? != 0 {
+                    self.follow_kernel_events();
+                }
             }
             let (count, had_news) = self.report(fds);
             if asks_kernel {
@@ -175,6 +178,17 @@ impl Poll {
             self.has_others |= member.readiness.kernel == KernelRole::Unknown;
         }
         scan
+    }
+
+    /// A lane may have more to say about an event of the kernel's: the FIN of a killed peer can stand for a reset.
+    fn follow_kernel_events(&mut self) {
+        for member in &mut self.members {
+            let events = u32::from(self.kernel_fds[member.index].revents as u16);
+            if events != 0 && member.readiness.kernel != KernelRole::Replaced {
+                let readiness = member.socket.poll_after_kernel_event(member.fd, member.interest, events);
+                member.readiness.events |= readiness.events & ALWAYS;
+            }
+        }
     }
 
     fn needs_gate(&self) -> bool {

@@ -61,7 +61,7 @@ impl Connection {
             (Route::Rendezvous(search), Change::BackOff) => Route::Plain(search.backoff()),
             (Route::Rendezvous(_), Change::Met(segment)) => {
                 cx.read_status_flags();
-                Route::Paused(Box::new(ShmPath::new(cx.attachments().attach_segment(segment))))
+                Route::Paused(Box::new(ShmPath::new(cx, cx.attachments().attach_segment(segment))))
             }
             (Route::Paused(path), Change::Resume) => Route::Shm(path),
             (Route::Shm(path), Change::Pause) => Route::Paused(path),
@@ -75,10 +75,12 @@ impl Connection {
 
             (Route::Plain(_) | Route::Rendezvous(_), Change::Demote(reason)) => Route::Pinned(Pinned::new(reason)),
             (Route::Shm(mut path) | Route::Paused(mut path), Change::Demote(reason)) => {
-                path.detach(cx.fd());
-                match path.has_unread() {
-                    true => Route::DrainingRing(path, reason),
-                    false => Route::Pinned(Pinned::after(path.report(Path::Shm), reason)),
+                path.detach(cx);
+                // The first reason stands.
+                cx.take_demotion();
+                match path.is_drained(cx) {
+                    true => Route::Pinned(Pinned::after(path.report(Path::Shm), reason)),
+                    false => Route::DrainingRing(path, reason),
                 }
             }
             (Route::Dialling(path), Change::Demote(reason)) => {
@@ -139,8 +141,16 @@ impl Connection {
         }
     }
 
+    /// Like `refresh`, for a caller that does not use the socket, and so must leave its lane to the owner.
+    pub fn refresh_unless_passive(&mut self, cx: &mut Context) {
+        if !self.route.is_passive() || (cx.holders.is_shared() && !cx.holders.has_others()) {
+            self.refresh(cx);
+        }
+    }
+
     #[inline(never)]
     fn refresh_slowly(&mut self, cx: &mut Context) {
+        let was_passive = self.route.is_passive();
         if cx.holders.is_shared() {
             self.follow_other_holders(cx);
         }
@@ -148,13 +158,15 @@ impl Connection {
         self.carry_out_demotion(cx);
         if let Some(change) = change {
             self.change_route(cx, change);
+        } else if was_passive {
+            cx.publish(self.route.report(cx));
         }
     }
 
     fn follow_other_holders(&mut self, cx: &mut Context) {
         // First, so that no other holder can change the share after we have read it for the last time.
         let is_sole = cx.holders.take_if_sole();
-        self.route.catch_up_with_holders(cx);
+        self.route.catch_up_with_holders();
         if cx.holders.has_foreign_epoll_edit() {
             cx.watchers.keep_input_in_kernel();
         }
@@ -279,9 +291,9 @@ impl Connection {
         }
         self.route.on(cx, event);
         self.carry_out_demotion(cx);
-        // These events pause a lane, or leave nothing to drain.
+        // These events change the holders, or leave nothing to drain.
         if matches!(event, Event::Fork | Event::Exec { .. } | Event::HandOver(_) | Event::Disconnect) {
-            self.refresh(cx);
+            self.refresh_unless_passive(cx);
             cx.publish(self.route.report(cx));
         }
     }

@@ -13,15 +13,16 @@ mod plain;
 mod rdma;
 mod relay;
 mod route;
+pub mod service_thread;
 mod shm;
+mod stand_in;
 #[cfg(test)]
 #[cfg(not(loom))]
 mod tests;
 
 pub use backoff::Backoff;
 pub use connection::Connection;
-pub use rdma::timer_thread;
-pub use shm::note_kernel_events;
+pub use shm::{check_every_call, note_kernel_events};
 
 /// Whether any connection of the process holds a descriptor only to look for its peer. It takes no lock.
 pub use ::shm::rendezvous::has_listeners as has_search_descriptors;

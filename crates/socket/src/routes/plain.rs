@@ -3,9 +3,10 @@
 use super::backoff::Backoff;
 use super::change::Change;
 use super::rdma::may_find_link;
-use super::{exclusion, peer_search};
+use super::{exclusion, peer_search, service_thread};
 use crate::common::Context;
 use crate::interface::{Direction, Event};
+use runtime::process_mark::ProcessMark;
 use runtime::settings::settings;
 use runtime::{private, reserve};
 use shared::reason::Reason;
@@ -68,7 +69,14 @@ fn begin_rendezvous(cx: &Context, addresses: Addresses) -> Result<Rendezvous, Fa
     if private::is_crowded() {
         return Err(Errno::MFILE.into());
     }
-    if settings().transports.shm { Rendezvous::begin(cx.fd(), addresses) } else { Err(Failure::NotLocal) }
+    if !settings().transports.shm {
+        return Err(Failure::NotLocal);
+    }
+    ProcessMark::current()?;
+    if !service_thread::is_available() {
+        return Err(Errno::AGAIN.into());
+    }
+    Rendezvous::begin(cx.fd(), addresses)
 }
 
 pub fn on(cx: &mut Context, event: Event) {

@@ -1,17 +1,17 @@
 //! A small process that stands between a socket and a user that knows only the kernel.
 //!
-//! A fast path may hold unread bytes when a socket is handed over. The user then gets one end of a loopback connection
+//! An RDMA link may hold unread bytes when a socket is handed over, and so may a lane whose writer has bypassed its
+//! hooks. The user then gets one end of a loopback connection
 //! in the socket's place. The relay feeds it those bytes, and afterwards copies between it and the real socket.
 
+use super::stand_in;
 use crate::common::Context;
 use libc::{POLLIN, POLLOUT, pollfd};
-use runtime::{detach, signal};
+use runtime::detach;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::fd::{AsRawFd, OwnedFd};
-use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, Shutdown, SocketFlags, SocketType, sockopt};
-use rustix::{fs, io};
-use smallvec::SmallVec;
-use std::net::SocketAddr;
+use rustix::io;
+use rustix::net::{self, RecvFlags, SendFlags, Shutdown, sockopt};
 use std::time::Duration;
 use sys::tcp::{self, Addresses};
 use sys::{Errno, Fd, Result, diag, kernel};
@@ -32,49 +32,14 @@ pub trait Decoder {
 
 /// Starts a relay that delivers `unread` first, and puts its socket at every number of the real one.
 pub fn take_over(cx: &mut Context, unread: Vec<u8>, decoder: Option<Box<dyn Decoder>>) -> Result<()> {
-    let (fd, identity) = (cx.fd(), kernel::identity(cx.fd())?);
-    // `getpeername` must go on giving the real connection's addresses.
-    cx.addresses();
-    let replacement = start(fd, unread, decoder)?;
-    cx.kernel.note_relayed();
-    // A vfork child's numbers are not in our table, so the files themselves are compared.
-    let candidates: SmallVec<[Fd; 8]> =
-        cx.descriptors.numbers().iter().copied().chain([fd, Fd(0), Fd(1), Fd(2)]).collect();
-    for number in candidates.into_iter().filter(|&number| kernel::identity(number) == Ok(identity)) {
-        kernel::duplicate_onto(Fd(replacement.as_raw_fd()), number, !kernel::is_inheritable(number))?;
-    }
-    Ok(())
-}
-
-/// Connects two sockets at the connection's own local address. Returns the user's and the relay's.
-fn local_pair(mut address: SocketAddr) -> Result<(OwnedFd, OwnedFd)> {
-    let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
-    let open = || net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC, None);
-    let (listener, user) = (open()?, open()?);
-    address.set_port(0);
-    net::bind(&listener, &address)?;
-    net::listen(&listener, 8)?;
-    net::connect(&user, &net::getsockname(&listener)?)?;
-    let expected = net::getsockname(&user)?;
-    loop {
-        // Another local process could have connected to the port before we did.
-        let (near, caller) = net::acceptfrom_with(&listener, SocketFlags::CLOEXEC)?;
-        if caller.as_ref() == Some(&expected) {
-            return Ok((user, near));
-        }
-    }
+    let replacement = start(cx.fd(), unread, decoder)?;
+    stand_in::put_in_place(cx, &replacement)
 }
 
 /// `far` is the real socket, and `near` the relay's end of the loopback connection. Returns the user's end.
 fn start(far: Fd, unread: Vec<u8>, decoder: Option<Box<dyn Decoder>>) -> Result<OwnedFd> {
-    let (user, near_owner) = signal::with_all_blocked(|| local_pair(tcp::local_address(far)?))?;
+    let (user, near_owner) = stand_in::connect(far)?;
     let near = Fd(near_owner.as_raw_fd());
-    tcp::copy_options(far, &user);
-    fs::fcntl_setfl(&user, fs::fcntl_getfl(far)?)?;
-    if tcp::has_sent_fin(far) {
-        net::shutdown(&user, Shutdown::Write)?;
-    }
-    sockopt::set_tcp_nodelay(near, true)?;
     // If the user shuts down and later closes, the close sends nothing. Only a probe shows the relay that it may end.
     sockopt::set_socket_keepalive(near, true)?;
     sockopt::set_tcp_keepidle(near, Duration::from_secs(60))?;

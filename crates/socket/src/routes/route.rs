@@ -22,7 +22,7 @@ use super::rdma::RdmaPath;
 use super::shm::ShmPath;
 use crate::common::{Common, Context};
 use crate::interface::{Copying, Event, KernelCall, Path, Purpose, Read, Readiness, RouteReport, Step, Write};
-use libc::{IPPROTO_TCP, SO_ERROR, SOL_SOCKET, TCP_NODELAY, c_int};
+use libc::{SO_ERROR, SOL_SOCKET, c_int};
 use shared::reason::Reason;
 use std::any::Any;
 use std::os::fd::RawFd;
@@ -38,9 +38,9 @@ pub enum Route {
     Rendezvous(Box<PeerSearch>),
     /// On shared memory.
     Shm(Box<ShmPath>),
-    /// It has a lane, but one end does not use it for now, as after a fork. The ring may hold unread bytes.
+    /// It has a lane, but several processes use one of the ends. The ring may hold unread bytes.
     Paused(Box<ShmPath>),
-    /// On TCP for good, once the ring's unread bytes have been read.
+    /// On TCP for good, once the rings' unread bytes have been read or recalled.
     DrainingRing(Box<ShmPath>, Reason),
     /// On TCP, trying to make an RDMA link to the peer.
     Dialling(Box<RdmaPath>),
@@ -78,14 +78,14 @@ impl Route {
     #[inline(always)]
     pub fn send_at_once(&mut self, common: &Common, source: Source) -> Option<usize> {
         let Self::Shm(path) = self else { return None };
-        if path.refresh() { path.send_at_once(common, source) } else { None }
+        path.send_at_once(common, source)
     }
 
     /// Like `send_at_once`.
     #[inline(always)]
     pub fn receive_at_once(&mut self, common: &Common, sink: Sink, flags: c_int) -> Option<usize> {
         let Self::Shm(path) = self else { return None };
-        if path.refresh() { path.receive_at_once(common, sink, flags) } else { None }
+        path.receive_at_once(common, sink, flags)
     }
 
     #[inline(always)]
@@ -93,9 +93,8 @@ impl Route {
         match self {
             Self::Shm(path) => path.try_send(cx, write),
             Self::Rdma(path) => path.try_send(cx, write),
-            tcp_only!() | Self::Paused(_) | Self::DrainingRing(..) | Self::Dialling(_) | Self::DrainingLink(..) => {
-                Step::UseKernel
-            }
+            Self::Paused(path) | Self::DrainingRing(path, _) => path.send_by_kernel(cx, write),
+            tcp_only!() | Self::Dialling(_) | Self::DrainingLink(..) => Step::UseKernel,
         }
     }
 
@@ -124,11 +123,11 @@ impl Route {
         }
     }
 
-    /// Corrects `last`, the end of the stream or the error that a kernel read has returned.
-    pub fn judge_end_of_input(&mut self, cx: &mut Context, last: Result<usize>) -> Result<usize> {
+    /// See `Kind::judge_end_of_input`.
+    pub fn judge_end_of_input(&mut self, cx: &mut Context, last: Result<usize>) -> Option<Result<usize>> {
         match self {
             with_lane!(path) => path.judge_end_of_input(cx, last),
-            tcp_only!() | Self::Dialling(_) | framed!(_) => last,
+            tcp_only!() | Self::Dialling(_) | framed!(_) => Some(last),
         }
     }
 
@@ -164,7 +163,7 @@ impl Route {
         match self {
             Self::Shm(path) => (!path.refresh() && !path.try_resume(cx)).then_some(Change::Pause),
             Self::Paused(path) => (path.refresh() || path.try_resume(cx)).then_some(Change::Resume),
-            Self::DrainingRing(path, _) => (!path.has_unread()).then_some(Change::Drained),
+            Self::DrainingRing(path, _) => path.is_drained(cx).then_some(Change::Drained),
             framed!(path) => path.try_disengage(cx).then_some(Change::Drained),
             tcp_only!() | Self::Dialling(_) => None,
         }
@@ -180,12 +179,20 @@ impl Route {
         }
     }
 
-    /// Follows what other processes have read since a fork.
-    pub(super) fn catch_up_with_holders(&mut self, cx: &mut Context) {
+    /// Follows what other processes may have done since a fork.
+    pub(super) fn catch_up_with_holders(&mut self) {
         match self {
-            with_lane!(path) => path.catch_up_with_holders(cx),
+            with_lane!(path) => path.catch_up_with_holders(),
             // A framed stream's holders share their whole reading state, and load it in each call.
             tcp_only!() | Self::Dialling(_) | framed!(_) => {}
+        }
+    }
+
+    /// Whether another process may be using the fast path, which a `refresh` here would take away from it.
+    pub(super) fn is_passive(&self) -> bool {
+        match self {
+            with_lane!(path) => path.is_passive(),
+            tcp_only!() | Self::Dialling(_) | framed!(_) => false,
         }
     }
 
@@ -240,6 +247,7 @@ impl Route {
         match self {
             Self::Plain(backoff) => common.report_waiting(backoff.reason()),
             Self::Rendezvous(search) => common.report_waiting(search.backoff().reason()),
+            Self::Shm(path) if path.is_passive() => path.report(Path::Tcp(Reason::SharedAfterFork)),
             Self::Shm(path) => path.report(Path::Shm),
             Self::Paused(path) => path.report(common.report_waiting(Reason::PeerOnTcp).path),
             Self::DrainingRing(path, reason) => path.report(Path::Tcp(*reason)),
@@ -292,7 +300,7 @@ impl Route {
     /// What `FIONREAD` reports, given the kernel's answer.
     pub fn unread(&mut self, cx: &mut Context, in_kernel: usize) -> usize {
         match self {
-            with_lane!(path) => in_kernel + path.unread(cx),
+            with_lane!(path) => path.unread(cx, in_kernel),
             framed!(path) => path.unread(cx),
             tcp_only!() | Self::Dialling(_) => in_kernel,
         }
@@ -308,9 +316,9 @@ impl Route {
     }
 
     /// Returns whether the route has taken a `setsockopt` for itself, so that the kernel must not get it.
-    pub fn intercept_option(&mut self, level: c_int, name: c_int, value: c_int) -> bool {
+    pub fn intercept_option(&mut self, cx: &mut Context, level: c_int, name: c_int, value: c_int) -> bool {
         match self {
-            with_lane!(path) => (level, name) == (IPPROTO_TCP, TCP_NODELAY) && path.intercept_nodelay(value != 0),
+            with_lane!(path) => path.intercept_option(cx, level, name, value),
             tcp_only!() | Self::Dialling(_) | framed!(_) => false,
         }
     }
@@ -318,9 +326,7 @@ impl Route {
     /// The value for a `getsockopt`, where the kernel's is not the program's.
     pub fn option(&mut self, cx: &mut Context, level: c_int, name: c_int) -> Option<c_int> {
         match self {
-            with_lane!(path) => {
-                path.own_nodelay().filter(|_| (level, name) == (IPPROTO_TCP, TCP_NODELAY)).map(c_int::from)
-            }
+            with_lane!(path) => path.option(level, name),
             framed!(path) if (level, name) == (SOL_SOCKET, SO_ERROR) => path.take_error(cx).map(Errno::raw_os_error),
             tcp_only!() | Self::Dialling(_) | framed!(_) => None,
         }
@@ -339,23 +345,32 @@ impl Route {
     pub fn is_at_descriptor(&self, cx: &Context) -> bool {
         match self {
             Self::Dialling(path) | framed!(path) => path.is_at(cx.fd()),
-            tcp_only!() | with_lane!(_) => true,
+            with_lane!(path) => path.is_at(cx.fd()),
+            tcp_only!() => true,
         }
     }
 
     /// Follows `Event::HandOver`. Whether a reader of the kernel socket would miss bytes, or meet headers.
     pub fn needs_relay(&mut self, cx: &mut Context) -> bool {
         match self {
-            with_lane!(path) => path.has_unread(),
+            with_lane!(path) => path.has_stranded_bytes(cx),
             framed!(path) => !path.await_plain_stream(cx),
             tcp_only!() | Self::Dialling(_) => false,
         }
     }
 
-    /// Puts a relay's socket at the program's descriptors, which gives a reader the right stream.
+    /// See `Kind::has_bytes_of_dead_peer`.
+    pub fn has_bytes_of_dead_peer(&mut self, cx: &mut Context) -> bool {
+        match self {
+            with_lane!(path) => path.has_bytes_of_dead_peer(cx),
+            tcp_only!() | Self::Dialling(_) | framed!(_) => false,
+        }
+    }
+
+    /// Puts another socket at the program's descriptors, which gives a reader the right stream.
     pub fn start_relay(&mut self, cx: &mut Context) -> Result<()> {
         match self {
-            with_lane!(path) => path.start_relay(cx),
+            with_lane!(path) => path.replace_socket(cx),
             framed!(path) => path.start_relay(cx),
             tcp_only!() | Self::Dialling(_) => Ok(()),
         }

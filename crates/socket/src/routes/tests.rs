@@ -13,10 +13,11 @@ use crate::kinds::Kind;
 use libc::MSG_DONTWAIT;
 use rdma::promotion::QueueLink;
 use shared::reason::Reason;
-use shm::Segment;
 use shm::rendezvous::Rendezvous;
+use shm::{Lane, Segment};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::os::fd::AsRawFd;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 use sys::buffer::{Sink, Source};
 use sys::tcp::Addresses;
@@ -94,8 +95,8 @@ fn expected(route: On, event: Event) -> On {
         },
         Event::Demote(reason) | Event::HandOver(reason) => demoted(reason),
         Event::SetExposed if route == On::Rdma => demoted(Reason::UnseenWait),
-        // Another holder can only have come by a fork.
-        Event::Fork | Event::Exec { .. } | Event::Close { is_last: false } if route == On::Shm => On::Paused,
+        Event::PrepareHandOver(reason) if matches!(route, On::Shm | On::Paused) => demoted(reason),
+        Event::Exec { .. } if route == On::Shm => On::Paused,
         Event::Fork | Event::Exec { .. } | Event::CloseDuringCall | Event::Close { .. } => without_rendezvous,
         Event::OptionSet { .. }
         | Event::PrepareHandOver(_)
@@ -110,14 +111,14 @@ fn expected(route: On, event: Event) -> On {
 fn may_input_stay_fast(route: On, event: Event) -> bool {
     match event {
         Event::Shutdown(Shutdown::Write) | Event::OptionSet { .. } | Event::Forked | Event::Renumber => true,
-        // These end a link. A lane can stay open: leaving it later needs no answer, and an exposed set closes it itself.
-        Event::PrepareHandOver(_) | Event::CloseDuringCall | Event::SetExposed => route == On::Shm,
+        // These end a link. A lane can stay open: the peer can recall it later, and an exposed set closes it itself.
+        Event::Fork | Event::CloseDuringCall | Event::SetExposed => route == On::Shm,
         Event::Shutdown(Shutdown::Read | Shutdown::Both)
         | Event::Disconnect
         | Event::Demote(_)
         | Event::HandOver(_)
         | Event::UnseenWait
-        | Event::Fork
+        | Event::PrepareHandOver(_)
         | Event::Close { .. }
         | Event::Exec { .. } => false,
     }
@@ -175,6 +176,10 @@ impl End {
         })
     }
 
+    fn segment(&self) -> Arc<Segment> {
+        self.attachments.attach_segment(Segment::pair().unwrap().0)
+    }
+
     fn path(&self) -> Path {
         self.kind.report(&self.common).path
     }
@@ -212,7 +217,7 @@ impl End {
             Step::UseKernel => {
                 self.in_kernel(KernelOp::Send, |fd| kernel::send_now(fd, &mut Source::from_slice(bytes), 0))
             }
-            Step::WouldBlock => Err(Errno::AGAIN),
+            Step::WouldBlock | Step::KernelFull => Err(Errno::AGAIN),
             Step::Failed(error) => Err(error),
             Step::Ended | Step::Spin(_) => panic!("no answer to a send that may not spin"),
         }
@@ -226,7 +231,7 @@ impl End {
             Step::UseKernel => self.in_kernel(KernelOp::Receive, |fd| kernel::receive_now(fd, read.sink(), 0))?,
             Step::WouldBlock => return Err(Errno::AGAIN),
             Step::Failed(error) => return Err(error),
-            Step::Spin(_) => panic!("a read that does not block must not spin"),
+            Step::Spin(_) | Step::KernelFull => panic!("no answer to a read that does not block"),
         };
         bytes.truncate(count);
         Ok(bytes)
@@ -318,6 +323,16 @@ fn give_link(near: &mut End, far: &mut End) {
     }
 }
 
+/// Keeps the far end from answering a request for a recall, as if it were stopped. Its unread bytes would otherwise move to
+/// the kernel at a moment that no test can foresee.
+fn silence_service_thread(end: &mut End) {
+    end.with_connection(|connection, _| {
+        if let Route::Shm(path) = connection.route() {
+            path.leave_unwatched();
+        }
+    });
+}
+
 /// The near end is on `route`, and has `UNREAD` waiting there. The far end is its peer.
 fn connect(route: On) -> (End, End) {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
@@ -352,10 +367,12 @@ fn connect(route: On) -> (End, End) {
     }
     send(&mut far, &mut near, UNREAD);
     assert_eq!(far.sent_fast(), if fast_path.is_some() { UNREAD.len() as u64 } else { 0 });
+    silence_service_thread(&mut far);
     eventually(|| near.is_readable().then_some(()));
     match route {
         On::Paused => {
-            far.apply(Event::Fork);
+            // As a child of the far end would, without the recall that comes next.
+            Lane::new(far.segment()).pause();
             near.advance();
         }
         On::DrainingRing(reason) | On::DrainingLink(reason) | On::Pinned(reason) => near.apply(Event::Demote(reason)),
@@ -422,7 +439,7 @@ fn every_route_answers_every_event() {
 fn a_draining_route_ends_once_its_bytes_are_read() {
     for route in [On::DrainingRing(OLD_REASON), On::DrainingLink(OLD_REASON)] {
         let (mut near, mut far) = connect(route);
-        expect(&mut near, &mut far, UNREAD);
+        assert_eq!(near.try_receive(UNREAD.len()).unwrap(), UNREAD);
         eventually(|| {
             far.advance();
             near.advance();

@@ -52,6 +52,10 @@ impl Entries {
             if self.get(id).is_some_and(|entry| entry.may_be_out_of_step()) {
                 self.mark_dirty(id);
             }
+            // The next wait asks the socket, and so takes its lane away from an owner whose reads would not wake us.
+            if self.get(id).is_some_and(|entry| entry.wanted().is_some() && entry.socket().may_have_own_events()) {
+                self.activate(id);
+            }
         }
     }
 }

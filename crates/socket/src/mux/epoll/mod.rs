@@ -16,7 +16,7 @@ mod wait;
 pub use control::{control, control_quickly};
 pub use entry::Interest;
 pub(crate) use sets::{
-    SETS, duplicated, hold_entries, hold_ready_queue, note_polled, prepare_fork, release, release_unused,
+    SETS, duplicated, forget, hold_entries, hold_ready_queue, note_polled, prepare_fork, release, release_unused,
     remove_relayed_originals, reset_in_child, sync,
 };
 pub use sets::{is_set, track, with};

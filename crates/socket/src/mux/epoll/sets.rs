@@ -30,7 +30,7 @@ pub fn with<R>(fd: Fd, body: impl FnOnce(&Arc<Set>) -> R) -> Option<R> {
 /// Starts to follow a set.
 pub fn track(fd: Fd) {
     if !is_retired() && process::owns_memory() {
-        release(fd);
+        forget(fd);
         SETS.insert(fd.0, SETS.create(Arc::new(Set::new(fd))));
     }
 }
@@ -38,7 +38,7 @@ pub fn track(fd: Fd) {
 /// `new` has just become another number for the set at `fd`.
 pub fn duplicated(fd: Fd, new: Fd) {
     let Some(set) = SETS.get(fd.0).filter(|_| process::owns_memory()) else { return };
-    release(new);
+    forget(new);
     set.state().lock().entries.add_fd(new);
     // Without memory for the table's entry, waits on `new` go straight to the kernel.
     if !SETS.insert(new.0, set.clone()) {
@@ -46,12 +46,17 @@ pub fn duplicated(fd: Fd, new: Fd) {
     }
 }
 
-/// Drops a number of a set.
+/// Drops a number of a set, just before it is closed.
 pub fn release(fd: Fd) {
+    // Another process may go on with the kernel's set.
+    SETS.get(fd.0).inspect(|set| set.state().lock().entries.sync(set.queue()));
+    forget(fd);
+}
+
+/// Drops a number that no longer refers to the set.
+pub fn forget(fd: Fd) {
     let Some(set) = SETS.remove(fd.0) else { return };
     let entries = &mut set.state().lock().entries;
-    // Another process may go on with the kernel's set.
-    entries.sync(set.queue());
     entries.remove_fd(fd);
     set.queue().renumber(entries.fd());
     // A thread may still be asleep in the set, and its sockets must go on asking `admit`.

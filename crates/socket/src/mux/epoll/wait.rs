@@ -192,11 +192,11 @@ fn sleep(
 fn find_stale(entries: &mut Entries) {
     let prefetches_all = PREFETCHED.contains(&entries.active().len());
     if prefetches_all {
-        entries.for_each_active(|entry| entry.socket().prefetch(entry.readiness()));
+        entries.for_each_active(|entry| entry.socket().prefetch());
     }
     entries.for_each_active(|entry| {
         if entry.check_stale() && !prefetches_all {
-            entry.socket().prefetch(entry.readiness());
+            entry.socket().prefetch();
         }
     });
 }
@@ -268,7 +268,7 @@ fn merge_kernel_events(entries: &mut Entries, batch: &mut Batch, count: usize) -
                 entries.activate(id);
                 entries.observe(id, check);
             }
-        } else if let Some(ours) = own_events_behind(entries, &candidates, batch.number) {
+        } else if let Some(ours) = own_events_behind(entries, &candidates, events, batch.number) {
             had_news |= events & !ours != 0;
             batch.push(events | ours, data);
         }
@@ -281,14 +281,14 @@ fn merge_kernel_events(entries: &mut Entries, batch: &mut Batch, count: usize) -
 }
 
 /// Finds the entry that a kernel event is about, and returns that entry's own events. `None` drops the event.
-fn own_events_behind(entries: &mut Entries, candidates: &[u32], batch: u32) -> Option<u32> {
+fn own_events_behind(entries: &mut Entries, candidates: &[u32], events: u32, batch: u32) -> Option<u32> {
     // Several registrations can have equal data, and then only the kernel can tell which of them is ready.
     let fits = |entry: &Entry| {
         entry.can_have_kernel_event(batch)
             && (candidates.len() == 1 || entry.socket().kernel_events(entry.fd(), entry.interest()) != 0)
     };
     let Some(&id) = candidates.iter().find(|&&id| entries.get(id).is_some_and(fits)) else { return Some(0) };
-    let entry = entries.observe(id, check)?;
+    let entry = entries.observe(id, |socket, fd, interest| socket.poll_after_kernel_event(fd, interest, events))?;
     entry.note_reported_by_kernel(batch).then(|| entry.readiness().events)
 }
 

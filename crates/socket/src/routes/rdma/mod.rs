@@ -4,7 +4,7 @@
 //! connection is *engaged*: its TCP stream may hold headers of ours, so reads go through the promotion protocol, and
 //! waits sleep on a waker in place of the socket. `docs/promotion.md` describes that protocol.
 //!
-//! Locks are taken in this order: the socket's, `Promoted`'s, those of the `rdma` crate, the timer thread's.
+//! Locks are taken in this order: the socket's, `Promoted`'s, those of the `rdma` crate, the service thread's.
 
 mod discovery;
 mod linger;
@@ -12,7 +12,6 @@ mod path;
 mod promoted;
 mod shared_inbound;
 mod tcp_channel;
-pub mod timer_thread;
 mod timers;
 mod unframer;
 mod waker;

@@ -229,7 +229,7 @@ impl RdmaPath {
 }
 
 impl Drop for RdmaPath {
-    /// The timer thread may keep `Promoted` for longer, and the record goes to the next socket.
+    /// The service thread may keep `Promoted` for longer, and the record goes to the next socket.
     fn drop(&mut self) {
         self.promoted.set_record(Record::unpublished());
     }

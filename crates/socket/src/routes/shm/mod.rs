@@ -1,32 +1,70 @@
 //! A connection that has a lane: two rings in shared memory beside its TCP stream.
 //!
 //! Three routes hold a [`ShmPath`]: `Shm` while both ends follow the lane's protocol, `Paused` while one does not,
-//! and `DrainingRing` once this end has left for good with bytes unread.
+//! and `DrainingRing` once this end has left for good, until both rings are empty.
+//!
+//! One process *owns* an end. After a fork that is still the parent, and the child is *passive*: it costs the owner
+//! nothing until it uses the socket. It then pauses the lane and has both directions recalled. Whichever holder is left
+//! in the end attaches the lane again, and is its owner from then on.
 
+mod attachment;
+mod checks;
 mod events;
+mod hand_over;
 mod nagle;
+mod patience;
+mod pause;
 mod readiness;
+mod recall;
+mod recalled;
+mod recaller;
 mod receive;
+mod schedule;
 mod send;
 
 pub use readiness::note_kernel_events;
+pub use schedule::check_every_call;
 
+use super::service_thread;
 use crate::common::{Common, Context};
 use crate::interface::{Direction, KernelCall, KernelOp, Path, RouteReport};
+use libc::{IPPROTO_TCP, TCP_NODELAY, c_int};
 use nagle::Nagle;
+use patience::Patience;
+use pause::RecallPause;
+use recaller::Recaller;
+use runtime::process_mark::ProcessMark;
 use runtime::spin::SpinPolicy;
 use runtime::thread;
 use rustix::net::sockopt::{self, Timeout};
+use schedule::SendChecks;
 use shared::reason::Reason;
-use shm::{Lane, Segment};
+use shm::{KernelStatus, Lane, Segment};
 use std::sync::Arc;
 use std::time::Duration;
-use sys::Fd;
-use sys::buffer::Sink;
-use sys::clock::Ticks;
+use sys::clock::{Deadline, MILLISECOND, Ticks};
+use sys::{Fd, process, tcp};
 
 pub struct ShmPath {
     lane: Lane,
+    recaller: Arc<Recaller>,
+    /// The last process that has used the socket, as far as this one knows.
+    user: ProcessMark,
+    checks: SendChecks,
+    recall_pause: RecallPause,
+    /// The outbound ring's unread bytes stay there, for a reader in our hooks.
+    was_recall_refused: bool,
+    /// Until when we wait for the recall that we last asked the peer for.
+    answer_due: Deadline,
+    patience: Patience,
+    /// Every descriptor of the socket has been closed behind our back.
+    is_closed: bool,
+    /// A seccomp filter may forbid the calls by which we would check that.
+    is_sandboxed: bool,
+    /// When we last took the count of read bytes from the kernel.
+    recounted_at: Ticks,
+    /// Whether the last `advance` has found input that the kernel does not have.
+    has_input: bool,
     nagle: Nagle,
     /// `SO_RCVTIMEO`, which every blocking read needs.
     receive_timeout: Option<Duration>,
@@ -45,9 +83,20 @@ pub struct ShmPath {
 }
 
 impl ShmPath {
-    pub fn new(segment: Arc<Segment>) -> Self {
+    pub fn new(cx: &Context, segment: Arc<Segment>) -> Self {
         Self {
-            lane: Lane::new(segment),
+            lane: Lane::new(segment.clone()),
+            recaller: Arc::new(Recaller::new(segment, cx.fd(), cx.kernel.is_connector())),
+            user: ProcessMark::current().unwrap_or(ProcessMark::never()),
+            checks: SendChecks::new(Ticks::now()),
+            recall_pause: RecallPause::default(),
+            was_recall_refused: false,
+            answer_due: Deadline::after(Some(Duration::ZERO)),
+            patience: Patience::default(),
+            is_closed: false,
+            is_sandboxed: false,
+            recounted_at: Ticks::ZERO,
+            has_input: false,
             nagle: Nagle::default(),
             receive_timeout: None,
             receive_policy: SpinPolicy::NEW,
@@ -61,34 +110,17 @@ impl ShmPath {
         }
     }
 
+    /// Whether this process has got the socket by a fork, and has not used it since.
+    #[inline(always)]
+    pub fn is_passive(&self) -> bool {
+        !self.user.is_current()
+    }
+
     /// Reads the peer's status, which must come before every check of the ring. Returns whether both ends follow
-    /// the protocol.
+    /// the protocol, and this process owns its end.
     #[inline(always)]
     pub fn refresh(&mut self) -> bool {
-        self.lane.refresh()
-    }
-
-    /// For a lane that is not in use: starts to follow the protocol if this end may. Returns whether both now do.
-    pub fn try_resume(&mut self, cx: &mut Context) -> bool {
-        if self.lane.has_peer_detached() {
-            cx.demote(Reason::PeerOnTcp);
-        } else if !self.lane.is_attached() && cx.holders.allow_fast_path() && cx.recount(Direction::Send) {
-            self.nagle.take_over(cx.fd());
-            self.read_timeout(cx.fd());
-            self.runs_apart();
-            self.lane.attach(cx.kernel.sent().bytes(), cx.kernel.sent().has_call_under_way());
-            self.lane.refresh();
-        }
-        if !self.lane.is_active() {
-            self.lane.close();
-        }
-        self.lane.is_active()
-    }
-
-    /// Leaves the lane for good. What is in the ring stays readable.
-    pub fn detach(&mut self, fd: Fd) {
-        self.lane.detach();
-        self.nagle.hand_back(fd);
+        self.lane.refresh() && !self.is_passive()
     }
 
     fn read_timeout(&mut self, fd: Fd) {
@@ -101,16 +133,20 @@ impl ShmPath {
         self.lane.runs_apart(thread::current_cpu())
     }
 
-    /// Moves the reader past the bytes that any holder has read since a fork.
-    pub fn catch_up_with_holders(&mut self, common: &mut Common) {
-        if let Some(share) = common.holders.share() {
-            // A corrupt record stops the reader here, and the next real read reports it.
-            let _ = self.lane.read(&mut Sink::discarding(share.take_news_of_reads()));
-        }
+    /// Called while other processes hold the socket, and once more when the last has gone.
+    pub fn catch_up_with_holders(&mut self) {
+        // One of them may have written where we cannot see it.
+        self.checks.check_next_send();
+    }
+
+    /// A vfork child may have put another file at the number.
+    pub fn is_at(&self, fd: Fd) -> bool {
+        self.is_sandboxed || process::owns_memory() || self.recaller.is_at(fd)
     }
 
     pub fn has_unread(&mut self) -> bool {
-        self.lane.has_unread()
+        self.lane.refresh();
+        self.lane.unread().len() != 0
     }
 
     /// Lets the peer write to the ring, if every reader is sure to check it before sleeping.
@@ -137,11 +173,25 @@ impl ShmPath {
 
     /// Tells the peer how much we have read from the kernel. Fails if that is more than it says it has written.
     fn acknowledge_kernel_reads(&mut self, cx: &mut Context) -> bool {
+        if self.lane.kernel_status(cx.kernel.received().bytes()) == KernelStatus::Bytes {
+            self.recount_reads(cx);
+        }
         let adds_up = self.lane.acknowledge_kernel(cx.kernel.received().bytes());
         if !adds_up {
             cx.demote(Reason::UnseenIo);
         }
         adds_up
+    }
+
+    /// The peer has written more than we have read. Code outside our hooks may have read the difference, and the peer
+    /// would then wait for ever to use the ring again.
+    fn recount_reads(&mut self, cx: &mut Context) {
+        let now = Ticks::now();
+        if now.since(self.recounted_at) >= MILLISECOND {
+            let fd = cx.fd();
+            self.recounted_at = now;
+            cx.kernel.count(Direction::Receive).correct(|| tcp::bytes_read(fd));
+        }
     }
 
     fn announce_kernel_writes(&mut self, common: &Common) {
@@ -150,6 +200,7 @@ impl ShmPath {
 
     pub fn begin_kernel_call(&mut self, cx: &mut Context, call: &mut KernelCall) {
         if call.op == KernelOp::Send {
+            self.checks.note_kernel_write();
             self.announce_kernel_writes(cx);
         } else if cx.preferences.blocks(0) {
             cx.watchers.count_sleep();
@@ -169,24 +220,34 @@ impl ShmPath {
             self.announce_kernel_writes(cx);
             if self.nagle.count_write(cx.kernel.received().bytes() + self.received, self.sent) {
                 self.lane.close();
-                if !self.lane.has_unread() {
+                if !self.has_unread() {
                     self.nagle.resume(cx.fd());
                 }
             }
         }
     }
 
-    /// See [`Nagle::intercept`].
-    pub fn intercept_nodelay(&mut self, is_on: bool) -> bool {
-        self.nagle.intercept(is_on)
+    /// The value for a `getsockopt`, where the kernel's is not the program's.
+    pub fn option(&self, level: c_int, name: c_int) -> Option<c_int> {
+        ((level, name) == (IPPROTO_TCP, TCP_NODELAY) && self.lane.segment().is_nodelay_forced()).then_some(0)
     }
 
-    /// The program's `TCP_NODELAY`, while the kernel has ours.
-    pub fn own_nodelay(&self) -> Option<bool> {
-        self.nagle.own_nodelay()
+    #[cfg(all(test, not(loom)))]
+    pub fn leave_unwatched(&self) {
+        service_thread::unwatch_lane(&*self.recaller);
+        self.lane.segment().set_watched(false);
     }
 
     pub fn report(&self, path: Path) -> RouteReport {
         RouteReport { path, shm: [self.sent, self.received], rdma: [0; 2], publishes_own_path: false }
+    }
+}
+
+impl Drop for ShmPath {
+    fn drop(&mut self) {
+        // If the socket was closed in a thread that has descriptors of its own, the service thread can still recall.
+        if !(self.lane.segment().has_unsent() && self.recaller.abandon_if_out_of_reach()) {
+            service_thread::unwatch_lane(&*self.recaller);
+        }
     }
 }

@@ -5,6 +5,7 @@
 //! several times slower without Nagle. Such a flow gets it back, and its next reply then takes the kernel too.
 
 use rustix::net::sockopt;
+use shm::Segment;
 use sys::Fd;
 
 /// Kernel writes with no other traffic in between, after which a flow counts as one-way.
@@ -21,24 +22,25 @@ pub struct Nagle {
 }
 
 impl Nagle {
-    pub fn take_over(&mut self, fd: Fd) {
+    pub fn take_over(&mut self, fd: Fd, segment: &Segment) {
         *self = Self { own_nodelay: sockopt::tcp_nodelay(fd).ok(), ..Self::default() };
+        segment.set_nodelay_forced(self.own_nodelay == Some(false));
         self.set(fd, true);
     }
 
-    pub fn hand_back(&mut self, fd: Fd) {
-        self.set(fd, false);
+    /// Any holder of the socket may call this, so it goes by what shared memory says.
+    pub fn hand_back(&mut self, fd: Option<Fd>, segment: &Segment) {
+        if let Some(fd) = fd.filter(|_| segment.set_nodelay_forced(false)) {
+            let _ = sockopt::set_tcp_nodelay(fd, false);
+        }
         *self = Self::default();
     }
 
-    pub fn own_nodelay(&self) -> Option<bool> {
-        self.own_nodelay
-    }
-
     /// Records the program's new `TCP_NODELAY`. Returns whether the kernel must not be told, since it would undo ours.
-    pub fn intercept(&mut self, is_on: bool) -> bool {
+    pub fn intercept(&mut self, is_on: bool, segment: &Segment) -> bool {
         self.own_nodelay.as_mut().is_some_and(|own| {
             *own = is_on;
+            segment.set_nodelay_forced(!is_on);
             !is_on
         })
     }

@@ -3,10 +3,12 @@
 use super::ShmPath;
 use crate::common::{Common, Context};
 use crate::interface::{INPUT, KernelRole, OUTPUT, Purpose, Readiness, SpinTarget};
+use shared::reason::Reason;
 use shm::KernelStatus;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use sys::clock::{MILLISECOND, Ticks};
+use sys::tcp;
 
 static KERNEL_EVENTS: AtomicU32 = AtomicU32::new(0);
 
@@ -27,22 +29,37 @@ impl ShmPath {
         is_due
     }
 
+    /// The kernel has reported input, the end of it, or an error. If the peer has announced none of these, it has died or
+    /// written past its hooks, and later waits must not take its silence for the kernel's.
+    #[inline(never)]
+    fn explain_kernel_input(&mut self, cx: &mut Context) {
+        self.notice_dead_peer(cx);
+        self.notice_unseen_write(cx);
+        let is_silent = self.lane.kernel_status(cx.kernel.received().bytes()) == KernelStatus::Nothing;
+        if self.lane.is_active() && is_silent && !cx.watchers.must_input_pass_kernel() && !tcp::is_receiving(cx.fd()) {
+            cx.demote(Reason::Closing);
+        }
+    }
+
     /// Reads from shared memory all that `readiness` reports.
     #[inline(always)]
     pub fn advance(&mut self, cx: &mut Context, interest: u32, purpose: Purpose) {
-        let mut is_ready = interest & OUTPUT != 0 && self.lane.is_kernel_drained();
+        if matches!(purpose, Purpose::KernelEvent(events) if events & !OUTPUT != 0) {
+            self.explain_kernel_input(cx);
+        }
+        if interest & OUTPUT != 0 {
+            self.lane.is_kernel_drained();
+        }
         if interest & INPUT != 0 {
-            if !matches!(purpose, Purpose::Check) {
+            if matches!(purpose, Purpose::Spin | Purpose::Poll(_)) {
                 cx.watchers.note_wait(true);
                 self.open(cx);
             }
-            is_ready |= self.lane.has_unread();
-            if !is_ready && self.lane.is_open() {
+            let unread = self.lane.show_unread();
+            self.has_input = unread.len() != 0 || self.in_flight(cx, unread).is_some();
+            if !self.has_input && self.lane.is_open() {
                 self.runs_apart();
             }
-        }
-        if is_ready {
-            self.lane.prefetch_for_reply();
         }
         self.must_confirm_poll = false;
         if let Purpose::Poll(now) = purpose
@@ -67,7 +84,7 @@ impl ShmPath {
         }
         if interest & INPUT != 0 {
             is_quiet &= lane.is_open() && lane.kernel_status(common.kernel.received().bytes()) == KernelStatus::Nothing;
-            events |= if lane.had_unread() { INPUT } else { 0 };
+            events |= if self.has_input { INPUT } else { 0 };
             if events == 0 && !has_error && lane.is_open() && !lane.has_peer_finished() {
                 spin_target = SpinTarget::Memory { snapshot: lane.snapshot(), runs_apart: lane.ran_apart() };
             }

@@ -1,15 +1,18 @@
-//! Receiving beside a lane: the ring's bytes first, and then the kernel's.
+//! Receiving beside a lane: from the ring while it has bytes, and from the kernel otherwise.
 
 use super::ShmPath;
+use super::schedule::is_every_call_checked;
 use crate::common::{Common, Context};
 use crate::interface::{Direction, Probe, Read, Step};
-use crate::routes::relay;
 use libc::{MSG_PEEK, MSG_TRUNC, POLLIN, c_int};
 use runtime::spin::{Spin, fall_behind};
 use shared::reason::Reason;
-use shm::KernelStatus;
+use shm::{Corrupt, KernelStatus};
 use sys::buffer::Sink;
-use sys::{Errno, Result, kernel, tcp};
+use sys::{Errno, Fd, Result, kernel, tcp};
+
+/// A reader of a one-way stream that finds fewer bytes lets the writer get ahead first.
+const STREAM_BATCH: usize = 4096;
 
 /// How one pass over the ring and the kernel socket has ended.
 enum Pass {
@@ -25,14 +28,22 @@ impl ShmPath {
     /// Serves a plain read that finds bytes in the ring. `None` means that nothing has moved.
     #[inline(always)]
     pub fn receive_at_once(&mut self, common: &Common, mut sink: Sink, flags: c_int) -> Option<usize> {
-        let lane = &mut self.lane;
-        let is_plain = lane.is_open() && lane.kernel_status(common.kernel.received().bytes()) == KernelStatus::Nothing;
-        if !is_plain || (common.preferences.blocks(flags) && lane.has_caught_up_with_stream()) {
+        if self.is_passive() || is_every_call_checked() || sink.remaining() == 0 {
             return None;
         }
-        // `try_recv` meets a corrupt record again, and reports it.
-        let _ = lane.read(&mut sink);
-        let done = Some(sink.done()).filter(|&done| done != 0)?;
+        let lane = &mut self.lane;
+        let mut unread = lane.known_unread();
+        if unread.len() < sink.remaining() {
+            let must_fall_behind = unread.len() == 0 && lane.is_reading_a_stream() && common.preferences.blocks(flags);
+            if must_fall_behind
+                || !(lane.refresh() && lane.is_open())
+                || lane.kernel_status(common.kernel.received().bytes()) != KernelStatus::Nothing
+            {
+                return None;
+            }
+            unread = lane.known_unread();
+        }
+        let done = lane.read_piece(unread, &mut sink).then(|| sink.done())?;
         self.received += done as u64;
         self.receive_policy.served_at_once(1);
         common.record.set_shm(Direction::Receive, self.received);
@@ -41,17 +52,22 @@ impl ShmPath {
 
     #[inline(always)]
     pub fn try_recv(&mut self, cx: &mut Context, read: &mut Read) -> Step {
-        // A peek cannot go on in the middle of the kernel's bytes. One that waits for all must ask for them only once.
-        if !read.call.may_spin() || (read.is_peek() && read.wants_all()) {
+        if (is_every_call_checked() || !self.lane.is_active()) && self.is_other_file(cx) {
+            return Step::UseKernel;
+        }
+        if read.is_peek() && read.wants_all() {
+            return self.peek_all(cx, read);
+        }
+        if !read.call.may_spin() {
             read.call.spin().inspect(|spin| self.receive_policy.deduct_spin_time(spin));
             return self.leave_to_kernel(cx, read);
         }
-        if read.call.blocks() && read.call.spin().is_none() && self.lane.has_caught_up_with_stream() {
-            self.caught_up_at = fall_behind(self.caught_up_at);
-        }
         let before = read.done();
         match self.take_what_is_there(cx, read) {
-            Pass::Ended(last) => self.judge_end_of_input(cx, last).map_or_else(Step::Failed, |_| Step::Ended),
+            Pass::Ended(last) => match self.judge_end_of_input(cx, last) {
+                Some(last) => last.map_or_else(Step::Failed, |_| Step::Ended),
+                None => Step::Moved,
+            },
             _ if read.is_complete() => {
                 match read.call.spin() {
                     Some(spin) => self.receive_policy.spin_succeeded(spin, 1),
@@ -60,9 +76,42 @@ impl ShmPath {
                 }
                 Step::Moved
             }
+            // A spin would not notice bytes that are in its snapshot already.
+            Pass::Drained if read.call.blocks() && self.lane.known_unread().len() != 0 => Step::Moved,
             Pass::Drained if !read.call.blocks() => Step::WouldBlock,
             Pass::Drained if self.keeps_spinning(read, before) => Step::Spin(Probe::Input(self.lane.snapshot())),
             Pass::Drained | Pass::KernelIsNext => self.leave_to_kernel(cx, read),
+        }
+    }
+
+    /// Whether the ring has bytes that must not be read, because the socket was closed behind our back and another file
+    /// has its number.
+    #[cold]
+    fn is_other_file(&mut self, cx: &mut Context) -> bool {
+        let is_other = !self.is_sandboxed && self.has_unread() && !self.recaller.is_at(cx.fd());
+        if is_other {
+            cx.demote(Reason::UnseenIo);
+        }
+        is_other
+    }
+
+    /// A peek that waits for all cannot take a part from the ring and wait in the kernel for the rest. So unless the ring
+    /// has it all, the peer is asked to move everything into the kernel.
+    #[cold]
+    fn peek_all(&mut self, cx: &mut Context, read: &mut Read) -> Step {
+        self.lane.close();
+        let (flags, is_stranded, mut outcome) = (read.call.flags(), self.has_stranded_bytes(cx), Ok(()));
+        let is_served = read.sink().keep_if(|sink| {
+            outcome = self.take_from_ring(cx, sink, flags);
+            sink.remaining() == 0 || (is_stranded && sink.done() != 0)
+        });
+        match outcome {
+            Err(error) => Step::Failed(error),
+            Ok(()) if is_served => Step::Ended,
+            Ok(()) => {
+                self.ask_for_recall();
+                Step::UseKernel
+            }
         }
     }
 
@@ -100,12 +149,17 @@ impl ShmPath {
     fn take_what_is_there(&mut self, cx: &mut Context, read: &mut Read) -> Pass {
         // A short spin ends in a kernel call anyway, which will notice a dead peer.
         let may_confirm = !read.call.blocks() || read.call.spin().is_some_and(Spin::is_long);
+        let is_new_wait = read.call.blocks() && read.call.spin().is_none();
+        if is_new_wait && self.lane.is_reading_a_stream() && self.lane.known_unread().len() < STREAM_BATCH {
+            self.caught_up_at = fall_behind(self.caught_up_at);
+            self.lane.refresh();
+        }
         let (fd, flags, sink) = (cx.fd(), read.call.flags(), read.sink());
         self.open(cx);
         if let Err(error) = self.take_from_ring(cx, sink, flags) {
             return Pass::Ended(Err(error));
         }
-        if sink.remaining() == 0 {
+        if has_enough(sink, flags) {
             return Pass::Drained;
         }
         // A call that has bytes already must leave an error in the kernel for the next call. But it must take the
@@ -113,7 +167,7 @@ impl ShmPath {
         let has_nothing = sink.done() == 0;
         let is_readable = || kernel::events_now(fd, POLLIN as u32) != 0;
         let (asks_kernel, otherwise) = match self.lane.kernel_status(cx.kernel.received().bytes()) {
-            _ if cx.kernel.has_deferred_error() => (false, Pass::KernelIsNext),
+            _ if cx.kernel.has_deferred_error() => (tcp::unread(fd) != 0, Pass::KernelIsNext),
             _ if !self.lane.is_open() => {
                 (!has_nothing && tcp::unread(fd) != 0 && !tcp::is_at_mark(fd), Pass::KernelIsNext)
             }
@@ -138,11 +192,12 @@ impl ShmPath {
 
     /// `None` if the kernel has nothing after all.
     fn take_from_kernel(&mut self, cx: &mut Context, sink: &mut Sink, flags: c_int) -> Option<Pass> {
-        // The ring cannot grow while the kernel has bytes, but it may have grown just before they were written.
+        // The ring may have grown just before a write that bypassed the peer's hooks, or before the peer's death.
+        self.lane.refresh();
         if let Err(error) = self.take_from_ring(cx, sink, flags) {
             return Some(Pass::Ended(Err(error)));
         }
-        if sink.remaining() == 0 {
+        if has_enough(sink, flags) {
             return Some(Pass::Drained);
         }
         Some(match kernel::receive_now(cx.fd(), sink, flags & (MSG_PEEK | MSG_TRUNC)) {
@@ -161,88 +216,98 @@ impl ShmPath {
         })
     }
 
-    /// Fills `sink` from the ring. A peek goes on after the bytes that the sink has already.
+    /// Fills `sink` with the bytes that the kernel socket does not have: those in the ring, or on their way after a recall.
     #[inline(always)]
     fn take_from_ring(&mut self, cx: &mut Context, sink: &mut Sink, flags: c_int) -> Result<()> {
+        if flags & MSG_PEEK != 0 {
+            return self.peek(cx, sink, flags).map_err(|Corrupt| self.reset(cx));
+        }
         let before = sink.done();
-        let is_sound = if flags & MSG_PEEK != 0 {
-            self.lane.peek(before, sink).is_ok()
-        } else {
-            let is_sound =
-                if cx.holders.is_shared() { self.read_shared(cx, sink) } else { self.lane.read(sink).is_ok() };
-            self.received += (sink.done() - before) as u64;
-            cx.record.set_shm(Direction::Receive, self.received);
-            is_sound
-        };
-        if is_sound { Ok(()) } else { Err(self.reset(cx)) }
+        let outcome = self.lane.read(sink);
+        self.received += (sink.done() - before) as u64;
+        cx.record.set_shm(Direction::Receive, self.received);
+        outcome.map_err(|Corrupt| self.reset(cx))?;
+        match self.lane.unread() {
+            unread if self.lane.shown_and_recalled(unread).is_some() => self.take_in_flight(cx, unread, sink, flags),
+            _ => Ok(()),
+        }
     }
 
-    /// Reads while other processes hold the socket: copies first, and keeps the copy only if no other holder has
-    /// taken the same bytes meanwhile. Returns false if the ring is corrupt.
-    #[cold]
-    fn read_shared(&mut self, common: &mut Common, sink: &mut Sink) -> bool {
-        let before = sink.done();
-        loop {
-            self.catch_up_with_holders(common);
-            let (is_sound, len) = sink.tentatively(|sink| (self.lane.peek(0, sink).is_ok(), sink.done() - before));
-            if common.holders.share().is_none_or(|share| share.claim(len)) {
-                sink.skip(len);
-                self.catch_up_with_holders(common);
-                return is_sound;
+    /// The sink must be empty. If this fills any of it, the kernel must not add to it: a recall could have put the same
+    /// bytes there meanwhile.
+    #[inline(never)]
+    fn peek(&mut self, cx: &mut Context, sink: &mut Sink, flags: c_int) -> std::result::Result<(), Corrupt> {
+        // Only a peer that writes to the head can disturb every try.
+        for _ in 0..64 {
+            let (unread, mut outcome) = (self.lane.show_unread(), Ok(()));
+            if unread.len() == 0 {
+                let in_flight = self.unread_in_flight(cx, unread);
+                return in_flight.map_or(Ok(()), |(recalled, from)| self.lane.peek_recalled(recalled, from, sink));
             }
+            let is_sound = sink.keep_if(|sink| {
+                outcome = self.lane.peek(unread, sink);
+                if sink.remaining() != 0 && tcp::unread(cx.fd()) != 0 {
+                    let _ = kernel::receive_now(cx.fd(), sink, flags & (MSG_PEEK | MSG_TRUNC));
+                }
+                self.lane.is_untouched(unread)
+            });
+            if is_sound {
+                return outcome;
+            }
+            self.lane.refresh();
         }
-    }
-
-    /// Drops the ring's unread bytes, for every holder.
-    pub(super) fn discard_unread(&mut self, common: &mut Common) {
-        if common.holders.is_shared() {
-            self.read_shared(common, &mut Sink::discarding(usize::MAX));
-        }
-        self.lane.discard_unread();
+        Ok(())
     }
 
     /// Resets a connection whose ring makes no sense, so that its stream never looks complete.
     #[cold]
     fn reset(&mut self, cx: &mut Context) -> Errno {
         cx.demote(Reason::CorruptRing);
-        self.detach(cx.fd());
+        self.was_recall_refused = true;
+        self.recaller.renumber(Fd(-1));
+        self.lane.detach();
         self.lane.discard_unread();
         let _ = rustix::net::connect_unspec(cx.fd());
         Errno::CONNRESET
     }
 
-    /// Turns the end of the stream, or the error, that the kernel has reported into what TCP alone would have.
+    /// Turns the end of the stream, or the error, that the kernel has reported into what TCP alone would have. `None` means
+    /// that the ring has bytes which come first.
     #[cold]
-    pub fn judge_end_of_input(&mut self, cx: &mut Context, mut last: Result<usize>) -> Result<usize> {
-        // The program's own shutdown or bad buffer says nothing about the peer.
-        if cx.watchers.must_input_pass_kernel() || last == Err(Errno::FAULT) {
-            return last;
+    pub fn judge_end_of_input(&mut self, cx: &mut Context, last: Result<usize>) -> Option<Result<usize>> {
+        if last == Err(Errno::FAULT) || self.is_other_file(cx) {
+            return Some(last);
         }
-        // A peer that dies with bytes unread resets the connection. Its kernel saw none, and has sent a FIN.
-        if last == Ok(0) && self.lane.was_abandoned() {
-            last = Err(Errno::CONNRESET);
+        let last = last.and_then(|count| self.reclaim_rest(cx).map(|()| count));
+        if self.has_unread() && !cx.is_demoting() {
+            last.err().into_iter().for_each(|error| cx.kernel.defer_error(error));
+            return None;
         }
-        if !self.lane.has_peer_finished() {
+        // The program's own shutdown says nothing about the peer.
+        if !cx.watchers.must_input_pass_kernel() && !self.lane.has_peer_finished() {
+            self.notice_dead_peer(cx);
             cx.demote(Reason::Closing);
         }
-        last
+        Some(last)
     }
 
-    pub fn unread(&mut self, cx: &mut Context) -> usize {
-        let mut counter = Sink::discarding(usize::MAX);
-        let _ = self.take_from_ring(cx, &mut counter, MSG_PEEK);
-        counter.done()
+    /// What `FIONREAD` reports. The kernel had `in_kernel` bytes a moment ago.
+    pub fn unread(&mut self, cx: &mut Context, in_kernel: usize) -> usize {
+        if in_kernel != 0 {
+            self.notice_unseen_write(cx);
+        }
+        let unread = self.lane.show_unread();
+        if !unread.is_recalled() {
+            return unread.len().min(shm::RING_BYTES as usize) + in_kernel;
+        }
+        let shown =
+            self.unread_in_flight(cx, unread).map_or(0, |(recalled, from)| recalled.shown_end.saturating_sub(from));
+        tcp::unread(cx.fd()).max(shown.min(shm::RING_BYTES.into()) as usize)
     }
+}
 
-    /// Gives the ring's unread bytes to a relay.
-    pub fn start_relay(&mut self, cx: &mut Context) -> Result<()> {
-        let (mut unread, len) = (Vec::new(), self.unread(cx));
-        unread.try_reserve_exact(len).map_err(|_| Errno::NOMEM)?;
-        unread.resize(len, 0);
-        self.take_from_ring(cx, &mut Sink::from_slice(&mut unread), MSG_PEEK)?;
-        relay::take_over(cx, unread, None)?;
-        // The ring was sound a moment ago, and the bytes are the relay's now in any case.
-        let _ = self.take_from_ring(cx, &mut Sink::discarding(len), 0);
-        Ok(())
-    }
+/// Whether the call must not go on to the kernel after what the ring has given it.
+#[inline(always)]
+fn has_enough(sink: &Sink, flags: c_int) -> bool {
+    sink.remaining() == 0 || (flags & MSG_PEEK != 0 && sink.done() != 0)
 }

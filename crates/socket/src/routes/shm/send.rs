@@ -17,45 +17,59 @@ const LONGEST_WAIT: u64 = 3 * MILLISECOND;
 const LONGEST_STANDSTILL: Duration = Duration::from_millis(1);
 
 impl ShmPath {
-    /// Serves a write of one record that the ring takes whole. `None` means that nothing has moved.
+    /// Serves a write of one piece that the ring takes whole. `None` means that nothing has moved.
     #[inline(always)]
-    pub fn send_at_once(&mut self, common: &Common, mut source: Source) -> Option<usize> {
+    pub fn send_at_once(&mut self, common: &Common, source: Source) -> Option<usize> {
         let now = Ticks::now();
-        if self.lane.must_check_reader(now) || self.lane.write(&mut source, now).is_err() {
+        let needs_check = common.holders.is_shared() || self.checks.is_due(now);
+        if self.is_passive() || needs_check || !self.lane.write_piece(&source) {
             return None;
         }
+        self.checks.note_send(now);
         self.send_policy.served_at_once(1);
-        self.sent += source.done() as u64;
+        self.sent += source.remaining() as u64;
         common.record.set_shm(Direction::Send, self.sent);
-        Some(source.done())
+        Some(source.remaining())
     }
 
     #[inline(always)]
     pub fn try_send(&mut self, cx: &mut Context, write: &mut Write) -> Step {
-        let is_for_kernel = write.remaining() == 0 || write.call.flags() & MSG_FASTOPEN != 0;
-        loop {
-            let (Payload::Bytes(source), false) = (write.payload(), is_for_kernel) else { return Step::UseKernel };
-            let (now, before) = (Ticks::now(), source.done());
-            let outcome = self.lane.write(source, now);
-            let count = source.done() - before;
+        let is_for_ring = self.may_use_ring(cx) && write.remaining() != 0 && write.call.flags() & MSG_FASTOPEN == 0;
+        while let (Payload::Bytes(source), true) = (write.payload(), is_for_ring) {
+            let before = source.done();
+            let outcome = self.lane.write(source);
+            let (count, now) = (source.done() - before, Ticks::now());
             self.sent += count as u64;
             cx.record.set_shm(Direction::Send, self.sent);
             match outcome {
                 Ok(()) => {
+                    self.checks.note_send(now);
                     write.call.spin().inspect(|spin| self.send_policy.spin_succeeded(spin, 1));
                     return Step::Moved;
                 }
-                Err(WriteError::NoReader) => return Step::UseKernel,
-                Err(WriteError::Behind) if !self.keeps_waiting(cx, write, now, count != 0) => return Step::UseKernel,
-                Err(WriteError::Behind) => {}
+                Err(WriteError::Behind) if self.keeps_waiting(cx, write, now, count != 0) => {}
+                Err(WriteError::NoReader | WriteError::Behind) => break,
             }
             self.nagle.suspend(cx.fd());
             // Read before the last check, so that the spin notices any progress that comes after the check.
-            let Some(progress) = cx.attachments().reader_progress() else { return Step::UseKernel };
+            let progress = self.lane.segment().reader_progress();
             if self.lane.is_behind(write.remaining()) {
                 return Step::Spin(Probe::Room(progress, now));
             }
         }
+        self.send_by_kernel(cx, write)
+    }
+
+    #[inline(always)]
+    fn may_use_ring(&mut self, cx: &mut Context) -> bool {
+        let now = Ticks::now();
+        // Another holder may write where we cannot see it, and tell this process to go on.
+        let needs_check = cx.holders.is_shared() || self.checks.is_due(now);
+        let gap = self.checks.note_send(now);
+        (!self.lane.is_recalling() || self.recall(cx))
+            && self.lane.has_reader()
+            && (self.lane.is_watched() || self.watch(cx, now, gap))
+            && (!needs_check || self.check_with_kernel(cx, now))
     }
 
     /// Decides whether the call waits on for the reader, and gives it a spin for that.

@@ -168,7 +168,7 @@ impl Promoted {
         });
     }
 
-    /// The last holder is about to close the socket by an exec, which ends the timer thread too.
+    /// The last holder is about to close the socket by an exec, which ends the service thread too.
     pub fn prepare_exec(&self, fd: Fd) {
         if !self.await_plain_stream(fd) {
             self.with(fd, |state, tcp| state.linger_in_own_process(tcp));

@@ -3,7 +3,7 @@
 use super::{Promoted, PromotedState};
 use crate::common::{Context, Notifier};
 use crate::routes::rdma::discovery::NextStep;
-use crate::routes::rdma::timer_thread;
+use crate::routes::service_thread;
 use rdma::Observer;
 use rdma::promotion::{Handshake, QueueLink, Role, Secrets, Session};
 use runtime::critical::shielded;
@@ -26,7 +26,7 @@ impl Observer for LinkObserver {
     }
 
     fn lost(&self) {
-        timer_thread::set_timer(self.promoted.clone(), Duration::ZERO);
+        service_thread::set_timer(self.promoted.clone(), Duration::ZERO);
     }
 }
 

@@ -1,4 +1,4 @@
-//! The part of an RDMA route that the timer thread shares, under a lock of its own.
+//! The part of an RDMA route that the service thread shares, under a lock of its own.
 
 mod ending;
 mod linking;
@@ -9,13 +9,13 @@ use super::discovery::Discovery;
 use super::linger::{self, LINGER_LIMIT};
 use super::shared_inbound::SharedInbound;
 use super::tcp_channel::TcpChannel;
-use super::timer_thread::{self, TimerClient};
 use super::timers::{Awaiting, Delivery, Timers};
 use super::unframer::Unframer;
 use super::waker::LinkWaker;
 use crate::common::Notifier;
 use crate::common::statistics::Record;
 use crate::interface::Path;
+use crate::routes::service_thread::{self, TimerClient};
 use once_cell::race::OnceBox;
 use rdma::Observer;
 use rdma::promotion::{QueueLink, Session, TcpInput};
@@ -42,7 +42,7 @@ pub struct Promoted {
 }
 
 struct PromotedState {
-    /// A descriptor of the socket, for the timer thread.
+    /// A descriptor of the socket, for the service thread.
     fd: Fd,
     record: Record,
     session: Session<QueueLink>,
@@ -113,7 +113,7 @@ impl Promoted {
         self.state.lock().record = record;
     }
 
-    /// Gives the timer thread another descriptor, before the one that it uses closes.
+    /// Gives the service thread another descriptor, before the one that it uses closes.
     pub fn renumber(&self, fd: Fd) {
         self.state.lock().fd = fd;
     }
@@ -129,7 +129,7 @@ impl Promoted {
     }
 
     /// Polls the link and runs `body`. Then it sends what `body` has written, wakes the waiters if the link has come
-    /// or gone, sets the next timer and updates the statistics. Without `fd`, the timer thread's descriptor serves.
+    /// or gone, sets the next timer and updates the statistics. Without `fd`, the service thread's descriptor serves.
     fn with<R>(&self, fd: impl Into<Option<Fd>>, body: impl FnOnce(&mut PromotedState, &mut TcpChannel) -> R) -> R {
         shielded(|| {
             let state = &mut *self.state.lock();
@@ -177,10 +177,10 @@ impl Promoted {
         self.notify();
     }
 
-    /// Makes sure that the timer thread runs and keeps us alive. Returns whether that has worked.
+    /// Makes sure that the service thread runs and keeps us alive. Returns whether that has worked.
     fn start_timers(&self, is_timer_client: &mut bool) -> bool {
         *is_timer_client =
-            *is_timer_client || self.this.upgrade().is_some_and(|this| timer_thread::add_client(this).is_ok());
+            *is_timer_client || self.this.upgrade().is_some_and(|this| service_thread::add_client(this).is_ok());
         *is_timer_client
     }
 
@@ -192,14 +192,14 @@ impl Promoted {
             false if state.keeper.is_none() => {
                 if std::mem::take(&mut state.is_timer_client) {
                     state.timers.cancel();
-                    timer_thread::remove_client(self);
+                    service_thread::remove_client(self);
                 }
                 return;
             }
             _ => Awaiting::Peer,
         };
         if let Some(delay) = state.timers.plan(awaiting) {
-            timer_thread::set_timer(self.this.clone(), delay);
+            service_thread::set_timer(self.this.clone(), delay);
         }
     }
 
@@ -285,7 +285,7 @@ impl PromotedState {
         linger::must_linger(self.session.next(tcp), &self.session.inbound, tcp)
     }
 
-    /// For when the timer thread cannot keep the socket. A process is started only if some bytes have not even left.
+    /// For when the service thread cannot keep the socket. A process is started only if some bytes have not even left.
     fn linger_in_own_process(&mut self, tcp: &mut TcpChannel) {
         let fd = tcp.fd();
         if tcp::unsent(fd) <= 1 || !self.must_linger(tcp) {

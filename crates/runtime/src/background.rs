@@ -1,0 +1,39 @@
+//! Starts a thread of the library's own.
+//!
+//! `std::thread` calls the program's allocator from the new thread, and glibc then reserves 64 MiB for it.
+#![allow(unsafe_code)]
+
+use crate::{critical, signal};
+use libc::c_void;
+use std::mem::MaybeUninit;
+use sys::{Result, errno};
+
+/// If the program's own threads have all ended, its exit handlers run on this stack.
+const STACK_BYTES: usize = 1 << 20;
+
+/// Runs `body` in a detached thread with all signals blocked. It allocates, so a signal handler must not call it.
+pub fn spawn(body: fn()) -> Result<()> {
+    extern "C" fn start(body: *mut c_void) -> *mut c_void {
+        // SAFETY: `spawn` has passed this function pointer.
+        (unsafe { std::mem::transmute::<*mut c_void, fn()>(body) })();
+        std::ptr::null_mut()
+    }
+    // SAFETY: the attributes are initialised before their use, and destroyed after it.
+    let create = |stack_bytes: Option<usize>| unsafe {
+        let (mut attributes, mut thread) = (MaybeUninit::uninit(), 0);
+        libc::pthread_attr_init(attributes.as_mut_ptr());
+        libc::pthread_attr_setdetachstate(attributes.as_mut_ptr(), libc::PTHREAD_CREATE_DETACHED);
+        stack_bytes.map(|bytes| libc::pthread_attr_setstacksize(attributes.as_mut_ptr(), bytes));
+        let code = libc::pthread_create(&raw mut thread, attributes.as_ptr(), start, body as *mut c_void);
+        libc::pthread_attr_destroy(attributes.as_mut_ptr());
+        code
+    };
+    let code = critical::shielded(|| {
+        signal::with_all_blocked(|| match create(Some(STACK_BYTES)) {
+            // The program's thread-local variables do not fit into our stack.
+            libc::EINVAL => create(None),
+            code => code,
+        })
+    });
+    if code == 0 { Ok(()) } else { Err(errno::from_code(code)) }
+}

@@ -1,0 +1,286 @@
+//! The thread that looks after fast connections while the program is busy elsewhere.
+//!
+//! It recalls what stays unread in a lane, and runs the timers of connections on RDMA. It exists only while it has such
+//! work, so an idle process has neither the thread nor a timer, and a process whose own threads have ended exits.
+
+use runtime::lock::{AtomicGuard, AtomicLock};
+use runtime::{background, signal, sole};
+use rustix::process::Pid;
+use rustix::thread::futex::{self, Flags, Timespec, Wait, WaitFlags, WaitPtr, WaitvFlags};
+use rustix::thread::{gettid, nanosleep, set_name};
+use rustix::time::ClockId;
+use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+use sys::{Errno, Result, clock, kernel, process, tasks};
+
+/// How often the thread checks the lanes. A reader's request wakes it sooner, for as many lanes as one call can wait on.
+const TICK: Duration = Duration::from_millis(50);
+const MOST_FUTEXES: usize = 128;
+/// How long we trust a look at the cgroup's limit on tasks, or a failure to start the thread.
+const ROOM_HOLDS: Duration = Duration::from_secs(1);
+/// The kernel lets go of an ended thread at once, unless a debugger has to reap it first.
+const LONGEST_THREAD_END: Duration = Duration::from_secs(1);
+
+/// Both calls come with no lock of this module held.
+pub trait TimerClient: Send + Sync {
+    fn on_timeout(&self);
+    /// The process is about to exec or exit, which ends the thread.
+    fn on_process_end(&self);
+}
+
+/// Why a lane is being called.
+#[derive(Clone, Copy, PartialEq)]
+pub enum LaneCall {
+    Tick,
+    /// The thread has woken between two ticks, perhaps for this lane's futex.
+    Wake,
+    /// The thread is about to end.
+    Stop,
+}
+
+/// The outbound ring of a lane. All calls come under this module's lock.
+pub trait LaneClient: Send + Sync {
+    fn on_watched(&self);
+    /// Returns whether the lane must stay watched.
+    fn serve(&self, call: LaneCall) -> bool;
+    /// Not zero if the peer asks for a recall.
+    fn futex(&self) -> &AtomicU32;
+}
+
+pub struct Work {
+    /// By due time, and then by a serial number.
+    timers: BTreeMap<(Instant, u64), Weak<dyn TimerClient>>,
+    serial: u64,
+    /// These two are keyed by each client's pointer. The thread ends when both are empty.
+    clients: BTreeMap<usize, Arc<dyn TimerClient>>,
+    lanes: BTreeMap<usize, Arc<dyn LaneClient>>,
+    is_running: bool,
+    is_finished: bool,
+    /// The last thread that has ended, and when.
+    ended: Option<(Pid, Instant)>,
+    /// Whether there was room for the thread, and when.
+    room: Option<(bool, Instant)>,
+}
+
+impl Work {
+    const NONE: Self = Self {
+        timers: BTreeMap::new(),
+        serial: 0,
+        clients: BTreeMap::new(),
+        lanes: BTreeMap::new(),
+        is_running: false,
+        is_finished: false,
+        ended: None,
+        room: None,
+    };
+
+    fn is_over(&self) -> bool {
+        self.is_finished || (self.clients.is_empty() && self.lanes.is_empty())
+    }
+
+    fn start_thread(&mut self) -> Result<()> {
+        if self.is_finished {
+            return Err(Errno::NODEV);
+        }
+        if !self.is_running {
+            sole::begin();
+            background::spawn(run).inspect_err(|_| self.room = Some((false, clock::now())))?;
+            self.is_running = true;
+        }
+        Ok(())
+    }
+
+    fn has_room_for_thread(&mut self) -> bool {
+        let now = clock::now();
+        self.room.take_if(|(_, when)| now - *when >= ROOM_HOLDS);
+        tasks::is_below_user_limit() && self.room.get_or_insert_with(|| (tasks::is_below_cgroup_limit(), now)).0
+    }
+}
+
+static WORK: AtomicLock<Work> = AtomicLock::new(Work::NONE);
+/// A futex that the thread sleeps on. It grows whenever the thread must read `WORK` again.
+static CHANGES: AtomicU32 = AtomicU32::new(0);
+static HAS_HAD_TIMERS: AtomicBool = AtomicBool::new(false);
+
+fn wake_thread() {
+    CHANGES.fetch_add(1, Release);
+    let _ = futex::wake(&CHANGES, Flags::PRIVATE, 1);
+}
+
+/// Whether the thread runs, or could take a task slot without harm to the program.
+pub(super) fn is_available() -> bool {
+    let mut work = WORK.lock();
+    !work.is_finished && (work.is_running || work.has_room_for_thread())
+}
+
+/// Watches the lane until it is idle, and returns whether that has worked. Only with `may_start` does it start a thread.
+pub(super) fn watch_lane(lane: Arc<dyn LaneClient>, may_start: bool) -> bool {
+    let mut work = WORK.lock();
+    let was_running = work.is_running;
+    // A thread that a vfork child started would end with its exec, while the parent counts on it.
+    let can_run =
+        was_running || (may_start && process::owns_memory() && !signal::is_in_handler() && work.has_room_for_thread());
+    if !can_run || work.start_thread().is_err() {
+        return false;
+    }
+    lane.on_watched();
+    let is_new = work.lanes.insert(Arc::as_ptr(&lane).addr(), lane).is_none();
+    if is_new && was_running && work.lanes.len() < MOST_FUTEXES {
+        wake_thread();
+    }
+    true
+}
+
+/// The thread is left to end at its next tick, by when the program may have a new connection for it.
+pub(super) fn unwatch_lane(lane: &dyn LaneClient) {
+    WORK.lock().lanes.remove(&std::ptr::from_ref(lane).addr());
+}
+
+/// Keeps the client alive, and the thread running, until `remove_client`.
+pub(super) fn add_client(client: Arc<dyn TimerClient>) -> Result<()> {
+    let mut work = WORK.lock();
+    work.start_thread()?;
+    // The clients take other locks than `AtomicLock`s.
+    sole::end();
+    HAS_HAD_TIMERS.store(true, Release);
+    work.clients.insert(Arc::as_ptr(&client).addr(), client);
+    Ok(())
+}
+
+/// The caller has a reference of its own, so the client is not dropped under the lock.
+pub(super) fn remove_client(client: &dyn TimerClient) {
+    let mut work = WORK.lock();
+    work.clients.remove(&std::ptr::from_ref(client).addr());
+    if work.clients.is_empty() {
+        wake_thread();
+    }
+}
+
+pub(super) fn set_timer(client: Weak<dyn TimerClient>, delay: Duration) {
+    let mut work = WORK.lock();
+    if !work.is_running {
+        return;
+    }
+    work.serial += 1;
+    let key = (clock::now() + delay, work.serial);
+    work.timers.insert(key, client);
+    if work.timers.first_key_value().is_some_and(|(first, _)| *first == key) {
+        wake_thread();
+    }
+}
+
+fn run() {
+    let _ = set_name(c"rsrs-service");
+    let (mut next_tick, mut futexes, mut has_waitv) = (clock::now() + TICK, Vec::new(), true);
+    loop {
+        let (seen, mut work, now) = (CHANGES.load(Acquire), WORK.lock(), clock::now());
+        let call = if now >= next_tick { LaneCall::Tick } else { LaneCall::Wake };
+        if call == LaneCall::Tick {
+            next_tick = now + TICK;
+        }
+        work.lanes.retain(|_, lane| lane.serve(call));
+        if work.is_over() {
+            work.timers.clear();
+            (work.is_running, work.ended) = (false, Some((gettid(), clock::now())));
+            return;
+        }
+        if let Some(timer) = work.timers.first_entry().filter(|timer| timer.key().0 <= now) {
+            let client = timer.remove();
+            drop(work);
+            client.upgrade().iter().for_each(|client| client.on_timeout());
+            continue;
+        }
+        let first_timer = work.timers.first_key_value().map(|((due, _), _)| *due);
+        let due = first_timer.into_iter().chain((!work.lanes.is_empty()).then_some(next_tick)).min();
+        futexes.clear();
+        futexes.push(futex_entry(&CHANGES, seen, WaitFlags::PRIVATE));
+        let lanes = work.lanes.values().take(MOST_FUTEXES - 1);
+        futexes.extend(lanes.map(|lane| futex_entry(lane.futex(), 0, WaitFlags::empty())));
+        drop(work);
+        let pause = due.map(|due| due - now);
+        // Before Linux 5.16 a request waits for the next tick. `EFAULT` means that a lane has closed meanwhile.
+        has_waitv = has_waitv && {
+            let end = pause.and_then(|pause| kernel::monotonic_time_after(pause).ok()?.try_into().ok());
+            let woken = futex::waitv(&futexes, WaitvFlags::empty(), end.as_ref(), ClockId::Monotonic);
+            matches!(woken, Ok(_) | Err(Errno::AGAIN | Errno::TIMEDOUT | Errno::INTR | Errno::FAULT))
+        };
+        if !has_waitv {
+            let _ = futex::wait(&CHANGES, Flags::PRIVATE, seen, pause.and_then(|pause| pause.try_into().ok()).as_ref());
+        }
+    }
+}
+
+fn futex_entry(word: &AtomicU32, value: u32, flags: WaitFlags) -> Wait {
+    let mut entry = Wait::new();
+    (entry.uaddr, entry.val, entry.flags) =
+        (WaitPtr::new(word.as_ptr().cast()), value.into(), flags | WaitFlags::SIZE_U32);
+    entry
+}
+
+/// Recalls every lane and ends the thread, before a call that the thread would disturb or must not outlive. The next
+/// write to a lane starts a new one. The thread goes on if RDMA needs it, which has other threads in any case.
+pub fn stop() {
+    WORK.lock().lanes.retain(|_, lane| lane.serve(LaneCall::Stop));
+    // The kernel has no event for the moment at which it stops counting a thread.
+    loop {
+        let mut work = WORK.lock();
+        let is_ending = |&mut (thread, when): &mut (Pid, Instant)| {
+            thread != gettid() && clock::now() - when < LONGEST_THREAD_END && !tasks::is_gone(thread)
+        };
+        match (work.is_running, work.is_over()) {
+            (true, true) => wake_thread(),
+            (false, _) if work.ended.as_mut().is_some_and(is_ending) => {}
+            _ => return work.ended = None,
+        }
+        drop(work);
+        let _ = nanosleep(&Timespec { tv_sec: 0, tv_nsec: 10_000 });
+    }
+}
+
+/// Whether the process has no thread but the caller and ours. `None` if that cannot be told.
+pub fn is_caller_alone() -> Option<bool> {
+    let work = WORK.lock();
+    let is_ending =
+        work.ended.is_some_and(|(thread, when)| clock::now() - when < LONGEST_THREAD_END && !tasks::is_gone(thread));
+    let ours = u64::from(work.is_running) + u64::from(is_ending);
+    if process::is_single_threaded() { Some(true) } else { tasks::thread_count().map(|count| count <= 1 + ours) }
+}
+
+/// Whether the thread runs, or has only just ended.
+pub fn may_exist() -> bool {
+    let work = WORK.lock();
+    work.is_running || work.ended.is_some()
+}
+
+/// Called before an exec, which may fail and so leaves the thread running.
+pub fn prepare_exec() {
+    let clients = WORK.lock().clients.clone();
+    clients.values().for_each(|client| client.on_process_end());
+}
+
+/// Stops the thread for good.
+pub fn finish() {
+    WORK.lock().is_finished = true;
+    stop();
+    prepare_exec();
+}
+
+/// Whether a connection has ever had timers here. It takes no lock.
+pub fn has_had_timers() -> bool {
+    HAS_HAD_TIMERS.load(Acquire)
+}
+
+/// Held across a fork.
+pub fn freeze() -> AtomicGuard<'static, Work> {
+    WORK.lock()
+}
+
+/// The thread and its work stay with the parent.
+pub fn reset_in_child() {
+    let old = std::mem::replace(&mut *WORK.lock(), Work::NONE);
+    // The lanes are dropped, so that the child unmaps those that it closes. RDMA's objects are the parent's to free.
+    std::mem::forget((old.timers, old.clients));
+}

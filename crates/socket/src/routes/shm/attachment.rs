@@ -1,0 +1,83 @@
+//! Taking a lane up, pausing it, and leaving it for good.
+
+use super::{ShmPath, recall};
+use crate::common::Context;
+use crate::interface::Direction;
+use runtime::process_mark::ProcessMark;
+use shared::reason::Reason;
+use sys::process;
+
+impl ShmPath {
+    /// For a lane that is not in use: starts to follow the protocol if this end may. Returns whether both now do.
+    pub fn try_resume(&mut self, cx: &mut Context) -> bool {
+        self.end_passivity(cx);
+        if self.lane.was_paused_for_us() {
+            self.pause(cx);
+        }
+        if self.lane.has_detached() {
+            self.follow_recalls(cx);
+            // Unless a recall has given a reason, the holder that has detached was one that no count knows of.
+            cx.demote(Reason::SharedAfterFork);
+        } else if self.lane.has_peer_detached() {
+            cx.demote(Reason::PeerOnTcp);
+        } else if !self.lane.is_attached()
+            && cx.holders.allow_fast_path()
+            && self.recall(cx)
+            && cx.recount(Direction::Send)
+        {
+            self.nagle.take_over(cx.fd(), self.lane.segment());
+            self.read_timeout(cx.fd());
+            self.read_capacity(cx);
+            self.runs_apart();
+            self.recaller.renumber(cx.fd());
+            // An earlier owner's service thread may have left the ring marked as watched.
+            self.lane.segment().set_watched(false);
+            self.lane.attach(cx.kernel.sent().bytes(), cx.kernel.sent().has_call_under_way());
+            self.lane.refresh();
+        }
+        if !self.lane.is_active() {
+            self.lane.close();
+        }
+        self.lane.is_active()
+    }
+
+    /// Called before any use of the socket. A passive holder takes the lane away from its owner.
+    pub(super) fn end_passivity(&mut self, cx: &mut Context) {
+        if self.is_passive() {
+            self.user = ProcessMark::current().unwrap_or(self.user);
+            // The owner has not seen this process being made, and so would take the lane back at once.
+            if !process::owns_memory() {
+                self.lane.detach();
+            }
+            self.pause(cx);
+            self.ask_for_recall();
+        }
+    }
+
+    /// Stops both directions, and leaves the kernel socket as the program has set it up, with all that it has sent.
+    pub(super) fn pause(&mut self, cx: &mut Context) {
+        self.lane.pause();
+        self.recall(cx);
+        self.follow_recalls(cx);
+        let fd = recall::candidates(cx).find(|&fd| self.recaller.is_at(fd));
+        self.nagle.hand_back(fd, self.lane.segment());
+        // A vfork child's descriptors are not the ones that we know.
+        self.is_closed = fd.is_none() && process::owns_memory();
+        self.lane.refresh();
+    }
+
+    /// Leaves the lane for good, and asks the peer to recall what is unread. That stays readable until it does.
+    pub fn detach(&mut self, cx: &mut Context) {
+        self.user = ProcessMark::current().unwrap_or(self.user);
+        self.lane.detach();
+        self.pause(cx);
+        self.ask_for_recall();
+    }
+
+    /// For a lane that is detached: whether the kernel has all that is left of both directions.
+    pub fn is_drained(&mut self, cx: &mut Context) -> bool {
+        let is_empty = !self.has_unread() && !self.lane.is_peer_recalling() && !self.has_bytes_to_recall();
+        let unread = self.lane.unread();
+        self.is_closed || (is_empty && self.in_flight(cx, unread).is_none())
+    }
+}

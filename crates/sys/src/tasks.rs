@@ -1,0 +1,52 @@
+//! The threads of this process, and the limits on their number.
+#![allow(unsafe_code)]
+
+use crate::{Errno, kernel};
+use rustix::process::{Pid, Resource, getpid, getrlimit};
+use std::path::Path;
+
+/// A thread of ours must leave the program at least so many tasks.
+const SPARE_TASKS: u64 = 32;
+/// `RLIMIT_NPROC` counts the user's tasks, of which we know only that they are among the machine's. A limit of this
+/// size is ample whatever other users run.
+const AMPLE_LIMIT: u64 = 4096;
+
+/// `None` without `/proc`.
+pub fn thread_count() -> Option<u64> {
+    // A folder has two links more than it has subfolders.
+    rustix::fs::stat("/proc/self/task").ok().map(|status| u64::saturating_sub(status.st_nlink as _, 2))
+}
+
+/// Whether the kernel has let go of a thread of this process, so that calls such as `unshare` no longer count it.
+pub fn is_gone(thread: Pid) -> bool {
+    let (ids, mut pending) = ([getpid(), thread].map(|id| id.as_raw_pid() as usize), 0u64);
+    // SAFETY: the first call takes no pointers, and the second writes the 8 bytes that it is told of.
+    unsafe {
+        let is_gone = kernel::raw(libc::SYS_tgkill, [ids[0], ids[1], 0, 0, 0]) == Err(Errno::SRCH);
+        // The kernel drops the thread's id and then its place among our threads, both under a lock that this call takes.
+        let _ = kernel::raw(libc::SYS_rt_sigpending, [&raw mut pending as usize, 8, 0, 0, 0]);
+        is_gone
+    }
+}
+
+/// Whether `RLIMIT_NPROC` leaves ample room for one more thread.
+pub fn is_below_user_limit() -> bool {
+    let limit = getrlimit(Resource::Nproc).current.unwrap_or(u64::MAX);
+    limit >= AMPLE_LIMIT || limit >= u64::from(rustix::system::sysinfo().procs) + SPARE_TASKS
+}
+
+/// Whether `pids.max` does, in our cgroup and in all those above it that we can see.
+pub fn is_below_cgroup_limit() -> bool {
+    let read = |path: &Path| Some(String::from_utf8_lossy(&kernel::read_file(path.to_str()?).ok()?).into_owned());
+    let number = |folder: &Path, name| read(&folder.join(name))?.trim().parse::<u64>().ok();
+    let is_crowded = |folder: &Path| Some(number(folder, "pids.max")? < number(folder, "pids.current")? + SPARE_TASKS);
+    read(Path::new("/proc/self/cgroup")).unwrap_or_default().lines().all(|line| {
+        let (mount, group) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
+            [_, "", group] => ("/sys/fs/cgroup", group),
+            [_, "pids", group] => ("/sys/fs/cgroup/pids", group),
+            _ => return true,
+        };
+        let mut groups = Path::new(group.trim_start_matches('/')).ancestors();
+        groups.all(|group| is_crowded(&Path::new(mount).join(group)) != Some(true))
+    })
+}
