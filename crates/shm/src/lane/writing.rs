@@ -135,8 +135,8 @@ impl Lane {
         }
         self.reads_in_a_row = 0;
         self.writer.write(self.segment.outbound(), source).map_err(|refusal| match refusal {
-            Refusal::Closed => WriteError::NoReader,
-            Refusal::Full => WriteError::Behind,
+            Refusal::Full if self.has_reader() => WriteError::Behind,
+            Refusal::Full | Refusal::Closed => WriteError::NoReader,
         })
     }
 
