@@ -86,7 +86,6 @@ impl Registry {
 
     /// Closes every connection, for `exit`. The thread stops when they are finished, even if handles remain.
     pub fn begin_exit(&self) {
-        self.scheduler.note_exiting_thread();
         let mut contents = self.contents.lock();
         contents.is_exiting = true;
         let connections: Vec<_> = contents.connections.values().cloned().collect();

@@ -1,10 +1,9 @@
 //! Lets any thread ask the service thread to look at a connection.
 
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::atomic::{AtomicI32, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use rustix::event::{EventfdFlags, eventfd};
-use rustix::thread::gettid;
 
 use crate::verbs::Uninherited;
 use runtime::lock::Lock;
@@ -23,8 +22,6 @@ pub struct Scheduler {
     eventfd: Uninherited,
     next_token: AtomicUsize,
     requests: Lock<Vec<Token>>,
-    /// The id of the thread that is ending the process, or zero.
-    exiting_thread: AtomicI32,
 }
 
 impl Scheduler {
@@ -33,7 +30,6 @@ impl Scheduler {
             eventfd: Uninherited::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?)?,
             next_token: AtomicUsize::new(MANAGER + 1),
             requests: Lock::default(),
-            exiting_thread: AtomicI32::new(0),
         })
     }
 
@@ -72,14 +68,5 @@ impl Scheduler {
 
     pub fn clear_wake(&self) {
         let _ = rustix::io::read(&self.eventfd, &mut [0; 8]);
-    }
-
-    /// Records that the calling thread is ending the process.
-    pub fn note_exiting_thread(&self) {
-        self.exiting_thread.store(gettid().as_raw_pid(), Ordering::Relaxed);
-    }
-
-    pub fn is_exiting_thread(&self) -> bool {
-        self.exiting_thread.load(Ordering::Relaxed) == gettid().as_raw_pid()
     }
 }

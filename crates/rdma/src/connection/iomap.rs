@@ -25,6 +25,6 @@ impl RdmaConnection {
     }
 
     pub fn place(&self, source: &mut Source, offset: u64) -> Result<usize> {
-        self.call(|state| state.place(source, offset)).unwrap_or_else(|| Err(self.error_at_exit()))
+        self.call(|state| state.place(source, offset)).unwrap_or(Err(Errno::CONNABORTED))
     }
 }

@@ -85,7 +85,8 @@ impl RdmaConnection {
 
     /// Runs a call of the application's. If that leaves a backlog, it asks the service thread to watch over it.
     ///
-    /// `None` means that the process is exiting and has closed the connection under the caller.
+    /// `None` means that the process is exiting and has closed the connection under the caller. The socket layer keeps
+    /// the resulting error from the program's other threads.
     fn call<R>(&self, call: impl FnOnce(&mut StreamState) -> R) -> Option<R> {
         self.update(|inner| {
             if inner.is_closing() {
@@ -104,18 +105,12 @@ impl RdmaConnection {
         })
     }
 
-    /// The error of a call on a connection that `exit` has closed. Only the exiting thread gets a real error. Other
-    /// threads get EAGAIN and so keep waiting: a real error could make them raise SIGPIPE and change the exit status.
-    fn error_at_exit(&self) -> Errno {
-        if self.scheduler.is_exiting_thread() { Errno::CONNABORTED } else { Errno::AGAIN }
-    }
-
     pub fn send(&self, source: &mut Source) -> Result<usize> {
-        self.call(|state| state.send(source)).unwrap_or_else(|| Err(self.error_at_exit()))
+        self.call(|state| state.send(source)).unwrap_or(Err(Errno::CONNABORTED))
     }
 
     pub fn receive(&self, sink: &mut Sink, peek: bool) -> Result<usize> {
-        self.call(|state| state.receive(sink, peek)).unwrap_or_else(|| Err(self.error_at_exit()))
+        self.call(|state| state.receive(sink, peek)).unwrap_or(Err(Errno::CONNABORTED))
     }
 
     pub fn readiness(&self) -> RdmaReadiness {
@@ -123,10 +118,7 @@ impl RdmaConnection {
             state.progress(Batching::Coalesce);
             state.readiness()
         });
-        polled.unwrap_or_else(|| {
-            let events = if self.scheduler.is_exiting_thread() { PollFlags::ERR } else { PollFlags::empty() };
-            RdmaReadiness { events, ..self.inner.lock().state.readiness() }
-        })
+        polled.unwrap_or_else(|| RdmaReadiness { events: PollFlags::ERR, ..self.inner.lock().state.readiness() })
     }
 
     pub fn arm(&self) {

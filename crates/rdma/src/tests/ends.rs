@@ -87,7 +87,7 @@ fn a_disconnect_event_that_overtakes_the_completions_is_no_reset() {
 }
 
 #[test]
-fn exit_waits_for_accepted_bytes_while_other_threads_see_a_standstill() {
+fn exit_waits_for_accepted_bytes_while_other_calls_fail() {
     let setup = Setup::new(&Options::default());
     let (a, b, fabric) = setup.connect();
     let total = overfill(&a);
@@ -97,7 +97,7 @@ fn exit_waits_for_accepted_bytes_while_other_threads_see_a_standstill() {
             (fabric.wire.lock().ports[0].destroyed, send(&a, b"late"))
         });
         eventually(|| a.wake_fd().is_none());
-        assert_eq!((receive(&a, 9), a.readiness().events), (Err(Errno::AGAIN), PollFlags::empty()));
+        assert_eq!((receive(&a, 9), a.readiness().events), (Err(Errno::CONNABORTED), PollFlags::ERR));
         assert_eq!(EventWaker::on(&b).drain(&b, usize::MAX), (total, Ok(())));
         assert_eq!(exit.join().unwrap(), (true, Err(Errno::CONNABORTED)));
     });

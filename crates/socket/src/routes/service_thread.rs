@@ -86,11 +86,22 @@ impl Work {
             return Err(Errno::NODEV);
         }
         if !self.is_running {
+            // Two at once would take two task slots, and leave a second stack in glibc's cache.
+            while self.is_thread_ending() {
+                pause_for_thread();
+            }
             sole::begin();
             background::spawn(run).inspect_err(|_| self.room = Some((false, clock::now())))?;
             self.is_running = true;
         }
         Ok(())
+    }
+
+    /// Whether the kernel still counts the last thread. That one may be the caller, if it runs the exit handlers.
+    fn is_thread_ending(&self) -> bool {
+        self.ended.is_some_and(|(thread, when)| {
+            thread != gettid() && clock::now() - when < LONGEST_THREAD_END && !tasks::is_gone(thread)
+        })
     }
 
     fn has_room_for_thread(&mut self) -> bool {
@@ -104,6 +115,11 @@ static WORK: AtomicLock<Work> = AtomicLock::new(Work::NONE);
 /// A futex that the thread sleeps on. It grows whenever the thread must read `WORK` again.
 static CHANGES: AtomicU32 = AtomicU32::new(0);
 static HAS_HAD_TIMERS: AtomicBool = AtomicBool::new(false);
+
+/// The kernel has no event for the moment at which it stops counting a thread.
+fn pause_for_thread() {
+    let _ = nanosleep(&Timespec { tv_sec: 0, tv_nsec: 10_000 });
+}
 
 fn wake_thread() {
     CHANGES.fetch_add(1, Release);
@@ -224,28 +240,22 @@ fn futex_entry(word: &AtomicU32, value: u32, flags: WaitFlags) -> Wait {
 /// write to a lane starts a new one. The thread goes on if RDMA needs it, which has other threads in any case.
 pub fn stop() {
     WORK.lock().lanes.retain(|_, lane| lane.serve(LaneCall::Stop));
-    // The kernel has no event for the moment at which it stops counting a thread.
     loop {
         let mut work = WORK.lock();
-        let is_ending = |&mut (thread, when): &mut (Pid, Instant)| {
-            thread != gettid() && clock::now() - when < LONGEST_THREAD_END && !tasks::is_gone(thread)
-        };
         match (work.is_running, work.is_over()) {
             (true, true) => wake_thread(),
-            (false, _) if work.ended.as_mut().is_some_and(is_ending) => {}
+            (false, _) if work.is_thread_ending() => {}
             _ => return work.ended = None,
         }
         drop(work);
-        let _ = nanosleep(&Timespec { tv_sec: 0, tv_nsec: 10_000 });
+        pause_for_thread();
     }
 }
 
 /// Whether the process has no thread but the caller and ours. `None` if that cannot be told.
 pub fn is_caller_alone() -> Option<bool> {
     let work = WORK.lock();
-    let is_ending =
-        work.ended.is_some_and(|(thread, when)| clock::now() - when < LONGEST_THREAD_END && !tasks::is_gone(thread));
-    let ours = u64::from(work.is_running) + u64::from(is_ending);
+    let ours = u64::from(work.is_running) + u64::from(work.is_thread_ending());
     if process::is_single_threaded() { Some(true) } else { tasks::thread_count().map(|count| count <= 1 + ours) }
 }
 
