@@ -38,3 +38,18 @@ def test_text_json_and_chart_agree():
     assert "MISSED rate: 3x kernel (target: at least 4x)" in report.as_text(outcome)
     assert json.loads(json.dumps(report.as_json(outcome)))["targets"][0]["figure"] == 3
     assert {"a & b", "3x"} <= set(ElementTree.fromstring(chart.draw([outcome], "")).itertext())
+
+
+def test_the_worst_round_is_kept_and_can_be_judged():
+    assert judge(Target("rate", Rule.AT_MOST, 3), SAMPLES).worst == 50
+    verdict = judge(Target("rate", Rule.HIGHER, 3, every_round=True), SAMPLES)
+    assert (verdict.figure, verdict.worst, verdict.met) == (3, 2, False)
+
+
+def test_a_further_library_is_compared_with_the_baseline_and_with_ours():
+    samples = SAMPLES | {"old": [Sample(rate=20)] * 3}
+    verdicts = [judge(Target("rate", Rule.REACHES, 30), samples)]
+    text = " ".join(report.as_text(Outcome("row", "", "Gb", samples, verdicts)).split())
+    assert "old / kernel rate 2x (2 to 2)" in text
+    assert "rsrs / old rate 1.5x (1 to 25)" in text
+    assert "met rate: 30 (target: at least 30)" in text

@@ -1,5 +1,6 @@
-"""Runs each workload on its baseline and on the library in turn, pinned, and judges the medians.
+"""Runs each workload on its baseline and on the library in turn, and judges the medians.
 
+Variables named RSRS_* reach the programs.
 The exit status is 1 if a check of a result or a path failed.
 """
 
@@ -10,13 +11,14 @@ import os
 import platform
 import re
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from support.project import LIBRARY, TARGET
 
 from . import chart, report
-from .model import Outcome, Sample, judge
-from .rig import Rig
+from .model import Outcome, Sample, Unavailable, judge
+from .rig import SETTINGS, Rig
 from .rows import ROWS, Row
 
 
@@ -26,15 +28,35 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def labelled_library(text: str) -> tuple[str, Path]:
+    label, _, path = text.rpartition("=")
+    return label or "other", Path(path).resolve()
+
+
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
+    parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__, allow_abbrev=False)
     add = parser.add_argument
     add("names", nargs="*", metavar="NAME", help="rows to run, or their first words (default: all)")
     add("--list", action="store_true", help="name the rows and exit")
     add("--rounds", type=positive, default=5, help="runs of each variant (default: 5)")
     add("--seconds", type=positive, default=2, help="rough length of a run (default: 2)")
     add("--cpus", type=int, nargs=2, metavar=("SERVER", "CLIENT"), help="default: the first two")
-    add("--library", type=Path, default=LIBRARY, help="another build to measure")
+    add("--library", type=Path, default=LIBRARY, help="measure this one, and build nothing")
+    add(
+        "--compare",
+        type=labelled_library,
+        action="append",
+        default=[],
+        metavar="[LABEL=]LIBRARY",
+        help="a further build to run in the same rounds; may be repeated",
+    )
+    add(
+        "--skip",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="rows to leave out; may be repeated",
+    )
     add("--json", type=Path, default=TARGET / "bench" / "results.json", help="where to write")
     add("--chart", type=Path, default=TARGET / "bench" / "chart.svg", help="where to draw")
     add("--strict", action="store_true", help="exit with 1 also when a target is missed")
@@ -46,6 +68,15 @@ def parse_arguments() -> argparse.Namespace:
 
     chosen = {found for name in arguments.names for found in matches(name)}
     arguments.rows = [row for row in ROWS if row.name in chosen or not chosen]
+    skipped = {found for name in arguments.skip for found in matches(name)}
+    arguments.rows = [row for row in arguments.rows if row.name not in skipped]
+    labels = [label for label, _ in arguments.compare]
+    for label in labels:
+        if labels.count(label) > 1 or any(label in row.variants for row in ROWS):
+            parser.error(f"the label {label} is taken")
+    for library in (arguments.library, *dict(arguments.compare).values()):
+        if not arguments.list and not library.is_file():
+            parser.error(f"there is no library at {library}")
     allowed = os.sched_getaffinity(0)
     arguments.cpus = tuple(arguments.cpus or sorted(allowed)[:2])
     if not arguments.list and len(allowed.intersection(arguments.cpus)) != 2:
@@ -60,16 +91,24 @@ def show_progress(text: str) -> None:
         print(text, file=sys.stderr, flush=True)
 
 
-def measure(row: Row, rig: Rig, rounds: int) -> Outcome:
+def measure(row: Row, rig: Rig, rounds: int, others: dict[str, Path]) -> Outcome:
     emulated = row.name.startswith("rstream") and not os.environ.get("TEST_RDMA_ADDRESS")
     title = f"{row.title} (emulated)" if emulated else row.title
-    samples: dict[str, list[Sample]] = {name: [] for name in row.variants}
+    runs = {name: (variant, rig.library) for name, variant in row.variants.items()}
+    judged = list(row.variants.values())[1]
+    runs |= {label: (judged, library) for label, library in others.items()}
+    samples: dict[str, list[Sample]] = {name: [] for name in runs}
     try:
         for index in range(rounds):
             # The order alternates, so that a drifting machine favours no variant.
-            for name in list(row.variants)[:: -1 if index % 2 else 1]:
+            for name in list(runs)[:: -1 if index % 2 else 1]:
                 show_progress(f"{row.name}: round {index + 1} of {rounds}: {name}")
-                samples[name].append(row.variants[name](rig))
+                variant, library = runs[name]
+                samples[name].append(
+                    variant(replace(rig, library=library, variant=(row.name, name)))
+                )
+    except Unavailable as reason:
+        return Outcome(row.name, title, row.unit, samples, [], skipped=str(reason))
     except (AssertionError, OSError) as error:
         return Outcome(row.name, title, row.unit, samples, [], str(error) or repr(error))
     finally:
@@ -101,10 +140,14 @@ def main() -> int:
     with contextlib.ExitStack() as stack:
         rig = Rig(arguments.library.resolve(), arguments.cpus, arguments.seconds, stack)
         for row in arguments.rows:
-            outcomes.append(measure(row, rig, arguments.rounds))
+            outcomes.append(measure(row, rig, arguments.rounds, dict(arguments.compare)))
             print(report.as_text(outcomes[-1]), flush=True)
 
     method = {name: getattr(arguments, name) for name in ("rounds", "seconds", "cpus")}
+    method |= {
+        "settings": SETTINGS,
+        "compared": {label: str(it) for label, it in arguments.compare},
+    }
     results = {"machine": describe_machine(), **method, "rows": list(map(report.as_json, outcomes))}
     write(arguments.json, json.dumps(results, indent=2) + "\n")
     write(arguments.chart, chart.draw(outcomes, caption))

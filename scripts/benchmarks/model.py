@@ -6,7 +6,22 @@ from enum import Enum
 from statistics import median
 from typing import Literal
 
-Metric = Literal["rate", "latency_us", "p99_us", "cpu_us", "server_cpu_us", "fast_share", "bytes"]
+Metric = Literal[
+    "rate",
+    "latency_us",
+    "p99_us",
+    "p999_us",
+    "cpu_us",
+    "server_cpu_us",
+    "fast_share",
+    "bytes",
+    "lanes",
+    "pair_rate",
+]
+
+
+class Unavailable(Exception):
+    """This machine or user cannot run the row."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +36,10 @@ class Sample:
     fast_share: float | None = None
     # Memory for each connection.
     bytes: float | None = None
+    p999_us: float | None = None
+    lanes: float | None = None
+    # Requests a second, where `rate` is that of a neighbour.
+    pair_rate: float | None = None
 
 
 def values(samples: Sequence[Sample], metric: Metric) -> list[float]:
@@ -33,11 +52,22 @@ def spread(figures: Sequence[float]) -> float:
     return (max(figures) - min(figures)) / middle if middle else 0.0
 
 
+def ratios(ours: Sequence[Sample], theirs: Sequence[Sample], metric: Metric) -> list[float]:
+    """One for each round in which both have the figure."""
+    pairs = ((getattr(a, metric), getattr(b, metric)) for a, b in zip(ours, theirs, strict=False))
+    return [a / b for a, b in pairs if a is not None and b]
+
+
 class Rule(Enum):
     HIGHER = "at least {}x"
     LOWER = "at least {}x lower"
     AT_MOST = "at most {}x"
     AT_MOST_MORE = "at most {} more"
+    REACHES = "at least {}"
+
+    @property
+    def at_least(self) -> bool:
+        return self in (Rule.HIGHER, Rule.LOWER, Rule.REACHES)
 
 
 @dataclass(frozen=True)
@@ -49,8 +79,12 @@ class Target:
     against: str | None = None
     # The target also counts as met if this alternative is.
     alternative: "Target | None" = None
+    # The worst round must meet the bound, and not only the median.
+    every_round: bool = False
 
     def figure(self, ours: float, theirs: float) -> float:
+        if self.rule is Rule.REACHES:
+            return ours
         if self.rule is Rule.AT_MOST_MORE:
             return ours - theirs
         return theirs / ours if self.rule is Rule.LOWER else ours / theirs
@@ -61,12 +95,13 @@ class Verdict:
     target: Target
     against: str
     figure: float
+    worst: float
     alternative: "Verdict | None"
 
     @property
     def met(self) -> bool:
-        at_least = self.target.rule in (Rule.HIGHER, Rule.LOWER)
-        own = self.figure >= self.target.bound if at_least else self.figure <= self.target.bound
+        figure, bound = self.worst if self.target.every_round else self.figure, self.target.bound
+        own = figure >= bound if self.target.rule.at_least else figure <= bound
         return own or (self.alternative is not None and self.alternative.met)
 
 
@@ -75,9 +110,10 @@ def judge(target: Target, samples: dict[str, list[Sample]]) -> Verdict:
     baseline, subject, *_ = samples
     against = target.against or baseline
     ours, theirs = (values(samples[name], target.metric) for name in (subject, against))
-    figure = median(target.figure(*pair) for pair in zip(ours, theirs, strict=True))
+    figures = [target.figure(*pair) for pair in zip(ours, theirs, strict=True)]
+    worst = min(figures) if target.rule.at_least else max(figures)
     alternative = judge(target.alternative, samples) if target.alternative else None
-    return Verdict(target, against, figure, alternative)
+    return Verdict(target, against, median(figures), worst, alternative)
 
 
 @dataclass(frozen=True)
@@ -90,3 +126,4 @@ class Outcome:
     samples: dict[str, list[Sample]]
     verdicts: list[Verdict]
     error: str | None = None
+    skipped: str | None = None

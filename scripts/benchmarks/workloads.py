@@ -1,4 +1,4 @@
-"""One run of each workload, with its result and path checked.
+"""One run of each small workload, with its result and path checked.
 
 `preloaded` names the ends that get the library: both, server, client or neither.
 """
@@ -6,14 +6,14 @@
 import os
 import time
 from dataclasses import replace
-from statistics import mean, median, quantiles
+from statistics import fmean, mean, median, quantiles
 
-from support.apps import iperf3, nginx, postgres, redis, rstream, sockperf
+from support.apps import rstream, sockperf
 from support.apps.result import number
 from support.ends import Ends
 
-from .model import Sample
-from .rig import Rig, fast_share, metered, tool
+from .model import Sample, values
+from .rig import SETTINGS, Rig, fast_share, metered, printed, tool
 
 
 def floor(rig: Rig, *, bulk: bool) -> Sample:
@@ -27,7 +27,11 @@ def floor(rig: Rig, *, bulk: bool) -> Sample:
 def sockperf_ping_pong(rig: Rig, preloaded: str) -> Sample:
     with rig.ends(preloaded) as ends:
         server = sockperf.serve(ends.server)
-        sample = metered(ends, server, lambda: sockperf.ping_pong(ends.client, server, rig.seconds))
+        sample = metered(
+            ends.client.host,
+            [server.process],
+            lambda: sockperf.ping_pong(ends.client, server, rig.seconds),
+        )
         return replace(sample, fast_share=fast_share(ends))
 
 
@@ -35,61 +39,10 @@ def sockperf_throughput(rig: Rig, preloaded: str) -> Sample:
     with rig.ends(preloaded) as ends:
         server = sockperf.serve(ends.server)
         sample = metered(
-            ends, server, lambda: sockperf.throughput(ends.client, server, rig.seconds)
+            ends.client.host,
+            [server.process],
+            lambda: sockperf.throughput(ends.client, server, rig.seconds),
         )
-        return replace(sample, fast_share=fast_share(ends))
-
-
-def iperf3_stream(rig: Rig, preloaded: str) -> Sample:
-    with rig.ends(preloaded) as ends:
-        server = iperf3.serve(ends.server)
-        sample = metered(ends, server, lambda: iperf3.run(ends.client, server, "-t", rig.seconds))
-        return replace(sample, fast_share=fast_share(ends))
-
-
-def _redis_get(ends: Ends, seconds: float, options: list[object], *, unix: bool = False) -> Sample:
-    path = ends.server.host.folder / "redis.sock"
-    server = redis.serve(ends.server, *(["--unixsocket", path] if unix else []))
-    options = [*options, "-s", path] if unix else options
-    # redis-benchmark takes a count and no duration, so two shorter runs find the count.
-    requests = 10_000
-    for duration in (seconds / 4, seconds):
-        requests = int(redis.get(ends.client, server, requests, *options).rate * duration) + 1
-    return metered(ends, server, lambda: redis.get(ends.client, server, requests, *options))
-
-
-def redis_get(rig: Rig, preloaded: str, clients: int, *, unix: bool = False) -> Sample:
-    with rig.ends(preloaded) as ends:
-        sample = _redis_get(ends, rig.seconds, ["-c", clients], unix=unix)
-        return replace(sample, fast_share=fast_share(ends))
-
-
-def redis_reconnecting(rig: Rig, preloaded: str) -> Sample:
-    options: list[object] = ["-c", 1, "-k", 0]
-    # A line of log for each connection would be measured too, so the path is checked apart.
-    with rig.ends(preloaded) as ends:
-        redis.get(ends.client, redis.serve(ends.server), 100, *options)
-        ends.assert_only_tcp()
-    with rig.ends(preloaded, RSRS_LOG="off") as ends:
-        server = redis.serve(ends.server)
-        # Few enough that the ports in TIME_WAIT do not use up the ephemeral range.
-        return metered(ends, server, lambda: redis.get(ends.client, server, 10_000, *options))
-
-
-def nginx_small_reply(rig: Rig, preloaded: str) -> Sample:
-    with rig.ends(preloaded) as ends:
-        server = nginx.serve(ends.server, workers=1)
-        assert ends.client.run(nginx.curl_command(nginx.url(server, "small"))) == nginx.SMALL_REPLY
-        wrk = nginx.wrk_command(server, "small", connections=16, seconds=rig.seconds)
-        sample = metered(ends, server, lambda: nginx.wrk_result(ends.client.run(wrk)))
-        return replace(sample, fast_share=fast_share(ends))
-
-
-def pgbench_select(rig: Rig, preloaded: str) -> Sample:
-    with rig.ends(preloaded) as ends:
-        server = postgres.serve(ends.server)
-        options = ["--select-only", "-c", 1, "-T", rig.seconds]
-        sample = metered(ends, server, lambda: postgres.pgbench(ends.client, server, *options))
         return replace(sample, fast_share=fast_share(ends))
 
 
@@ -103,11 +56,12 @@ def echo(
     pairs: int = 1,
     shared_cpus: int = 0,
     spin_us: int | None = None,
+    pinned: bool = True,
 ) -> Sample:
     """Pairs of echo.c. With `shared_cpus`, all of them run on that many CPUs."""
     shared = ",".join(map(str, rig.cpus[:shared_cpus]))
     settings = {} if spin_us is None else {"RSRS_SPIN_US": spin_us}
-    with rig.ends(preloaded, shared, **settings) as ends:
+    with rig.ends(preloaded, shared, pinned=pinned, **settings) as ends:
         ports = [ends.server.host.free_port() for _ in range(pairs)]
         servers = [ends.server.serve([tool("echo"), "server", port], port) for port in ports]
         load = [rig.seconds, busy, idle, rate]
@@ -115,13 +69,16 @@ def echo(
             ends.client.start([tool("echo"), "client", server.port, server.process.pid, *load])
             for server in servers
         ]
-        outputs = [client.finish() for client in clients]
-        rates, medians, p99s, cpus = (
-            [number(rf"{name} (\S+)", output) for output in outputs]
-            for name in ("rate", "median_us", "p99_us", "cpu_us")
-        )
+        samples = [printed(client.finish()) for client in clients]
         share = fast_share(ends, only_promoted=bool(shared or (rate and spin_us is None)))
-        return Sample(sum(rates), median(medians), max(p99s), mean(cpus), fast_share=share)
+        return Sample(
+            sum(values(samples, "rate")),
+            median(values(samples, "latency_us")),
+            max(values(samples, "p99_us")),
+            fmean(values(samples, "cpu_us"), weights=values(samples, "rate")),
+            fast_share=share,
+            p999_us=max(values(samples, "p999_us")),
+        )
 
 
 def file_and_pipe_io(rig: Rig, preloaded: str, *, pipe: bool) -> Sample:
@@ -143,7 +100,7 @@ def file_and_pipe_io(rig: Rig, preloaded: str, *, pipe: bool) -> Sample:
 
 
 def start_true(rig: Rig, preloaded: str) -> Sample:
-    env = {"LD_PRELOAD": str(rig.library)} if preloaded == "both" else {}
+    env = {"LD_PRELOAD": str(rig.library), **SETTINGS} if preloaded == "both" else {}
     with rig.host() as host:
         assert not host.run(["/bin/true"], env), "the library did not load quietly"
     allowed, times_us, cpus_us = os.sched_getaffinity(0), [], []
@@ -164,7 +121,7 @@ def start_true(rig: Rig, preloaded: str) -> Sample:
 def rstream_over_rdma(rig: Rig, preloaded: str, transfer: rstream.Transfer) -> Sample:
     """Both ends on one machine. A short run verifies the data, which the timed one does not."""
     with rig.rdma_machines[0].host(rig.library) as host:
-        ends = Ends.on(host, host, preloaded)
+        ends = Ends.on(host, host, preloaded, **SETTINGS)
         rstream.run(ends, replace(transfer, count=min(transfer.count, 10), iterations=2))
         timed = replace(transfer, iterations=transfer.iterations * rig.seconds)
         known = len(host.processes)

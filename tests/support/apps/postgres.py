@@ -10,7 +10,7 @@ from .result import Result, number
 NOBODY = 65534
 
 
-def _program(name: str) -> Path:
+def program(name: str) -> Path:
     """Debian keeps the server off the PATH, and wraps the clients in Perl."""
     found = Path("/usr/lib/postgresql").glob(f"*/bin/{name}")
     return max(found, key=lambda path: float(path.parts[-3]), default=Path(name))
@@ -24,23 +24,39 @@ def _drop_root(host: Host, data: Path) -> list[object]:
     return ["setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"]
 
 
-def serve(end: End) -> Server:
-    """A new cluster that holds pgbench's tables."""
-    host, port = end.host, end.host.free_port()
-    data = host.folder / f"postgres-{port}"
+def create(host: Host) -> Path:
+    """The folder of a new, empty cluster."""
+    data = host.folder / f"postgres-{host.free_port()}"
     prefix = _drop_root(host, data)
-    host.run([*prefix, _program("initdb"), "--no-sync", "--no-locale", "-Atrust", "-Utest", data])
+    host.run([*prefix, program("initdb"), "--no-sync", "--no-locale", "-Atrust", "-Utest", data])
     host.run(["sh", "-c", 'echo host all all samenet trust >>"$0"', data / "pg_hba.conf"])
+    return data
+
+
+def start(end: End, data: Path, socket_folder: str = "") -> Server:
+    host, port = end.host, end.host.free_port()
+    prefix = _drop_root(host, data)
     if prefix and end.preload:
         # The checkout may be closed to other users.
         host.run(["install", "-m", "755", host.library, host.folder])
         prefix = ["env", f"LD_PRELOAD={host.folder / host.library.name}", *prefix]
-    options = ["-D", data, "-h", host.address, "-p", port, "-k", "", "-F"]
-    server = end.serve([*prefix, _program("postgres"), *options], port)
+    options = ["-D", data, "-h", host.address, "-p", port, "-k", socket_folder, "-F"]
+    server = end.serve([*prefix, program("postgres"), *options], port)
     server.process.wait_for_output("ready to accept connections")
-    End(host).run(
-        [_program("pgbench"), *_target(server), "--initialize", "-I", "dtGvp", "postgres"]
+    return server
+
+
+def initialize(server: Server) -> None:
+    """Makes pgbench's tables."""
+    End(server.end.host).run(
+        [program("pgbench"), *_target(server), "--initialize", "-I", "dtGvp", "postgres"]
     )
+
+
+def serve(end: End) -> Server:
+    """A new cluster that holds pgbench's tables."""
+    server = start(end, create(end.host))
+    initialize(server)
     return server
 
 
@@ -49,11 +65,11 @@ def _target(server: Server) -> list[object]:
 
 
 def query(end: End, server: Server, sql: str) -> str:
-    return end.run([_program("psql"), *_target(server), "-XAtc", sql, "postgres"]).strip()
+    return end.run([program("psql"), *_target(server), "-XAtc", sql, "postgres"]).strip()
 
 
 def pgbench(end: End, server: Server, *options: object) -> Result:
-    command = [_program("pgbench"), *_target(server), "--no-vacuum", "--log", *options, "postgres"]
+    command = [program("pgbench"), *_target(server), "--no-vacuum", "--log", *options, "postgres"]
     process = end.start(command)
     output = process.finish(10 * HANG_LIMIT)
     assert number(r"failed transactions: (\d+)", output) == 0, output

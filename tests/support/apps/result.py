@@ -10,6 +10,7 @@ class Result:
     rate: float
     latency_us: float | None = None
     p99_us: float | None = None
+    p999_us: float | None = None
 
 
 def number(pattern: str, output: str) -> float:

@@ -34,6 +34,7 @@ def ping_pong(
         replies / number(r"Total Run\] RunTime=([\d.]+)", output),
         number(r"percentile 50.000 = *([\d.]+)", output),
         number(r"percentile 99.000 = *([\d.]+)", output),
+        number(r"percentile 99.900 = *([\d.]+)", output),
     )
 
 
