@@ -1,11 +1,14 @@
-//! Calls that change a thread's user, capabilities or namespaces.
+//! Calls that change a thread's user, capabilities or namespaces, and the limit on tasks.
 //!
-//! Our service thread is stopped before each. Some of them fail beside a second thread. After others that thread would
+//! Our service thread is stopped before the first three. Some of them fail beside a second thread. After others that thread would
 //! keep what the program means to give up, and glibc aborts if a change of user fails in one thread only.
 
 use libc::{c_int, c_long};
-use socket::process::{before_unsharing_descriptors, replace_sockets_of_dead_peers, stop_service_thread};
-use sys::real::symbols;
+use socket::process::{
+    around_task_limit, before_no_new_privileges, before_unsharing_descriptors, replace_sockets_of_dead_peers,
+    stop_service_thread,
+};
+use sys::real::{Symbol, symbols};
 
 /// Whether this system call is one of them, whatever its arguments.
 pub fn changes_thread(number: c_long) -> bool {
@@ -15,8 +18,12 @@ pub fn changes_thread(number: c_long) -> bool {
 }
 
 pub fn before_prctl(option: c_int, first: usize) {
-    let changes = [libc::PR_SET_NO_NEW_PRIVS, libc::PR_CAPBSET_DROP, libc::PR_SET_KEEPCAPS, libc::PR_SET_SECUREBITS];
-    if changes.contains(&option) || (option == libc::PR_CAP_AMBIENT && first as c_int != libc::PR_CAP_AMBIENT_IS_SET) {
+    let changes = [libc::PR_CAPBSET_DROP, libc::PR_SET_KEEPCAPS, libc::PR_SET_SECUREBITS];
+    if option == libc::PR_SET_NO_NEW_PRIVS {
+        before_no_new_privileges();
+    } else if changes.contains(&option)
+        || (option == libc::PR_CAP_AMBIENT && first as c_int != libc::PR_CAP_AMBIENT_IS_SET)
+    {
         stop_service_thread();
     }
 }
@@ -45,7 +52,21 @@ macro_rules! without_service_thread {
 
 without_service_thread!(setuid setgid seteuid setegid setreuid setregid setresuid setresgid setgroups capset);
 
+fn set_limit(symbol: &Symbol, resource: c_int, limit: usize) -> c_int {
+    // SAFETY: the arguments are the program's own.
+    let set = || unsafe { symbol.call([resource as usize, limit, 0, 0, 0, 0, 0]) } as c_int;
+    if resource == libc::RLIMIT_NPROC as c_int { around_task_limit(set) } else { set() }
+}
+
 export! {
+    fn setrlimit(resource: c_int, limit: usize) -> c_int {
+        set_limit(&symbols::setrlimit, resource, limit)
+    }
+
+    fn setrlimit64(resource: c_int, limit: usize) -> c_int {
+        set_limit(&symbols::setrlimit64, resource, limit)
+    }
+
     fn unshare(flags: c_int) -> c_int {
         before_unshare(flags);
         symbols::unshare.call([flags as usize, 0, 0, 0, 0, 0, 0]) as c_int

@@ -15,12 +15,17 @@ from support.apps import iperf3, nginx, postgres, redis, sockperf
 from support.ends import End, Ends
 
 MIB = 1 << 20
+# Of all bytes. The rest comes before promotion, or while a fork's child holds the socket.
+SHARE = 0.5
 PRELOADED = ["both", "server", "client"]
 
 
-@pytest.fixture(params=PRELOADED)
+@pytest.fixture(params=[*PRELOADED, "beside-a-job"])
 def ends(request, host):
-    return Ends.on(host, host, request.param)
+    if request.param in PRELOADED:
+        return Ends.on(host, host, request.param)
+    host.start(["sha256sum", "/dev/zero"])
+    return Ends.on(host, host, "both")
 
 
 def random_file(host, size):
@@ -32,11 +37,10 @@ def random_file(host, size):
 
 @pytest.mark.parametrize("options", [[], ["--reverse", "-P", 3]], ids=["upload", "downloads"])
 def test_iperf3(ends, options):
-    ends = ends.apart()
     result = iperf3.run(ends.client, iperf3.serve(ends.server), "--bytes", "4G", *options)
     # iperf3 stops counting when the sender is done, with some bytes still in flight.
     assert result.operations > 33
-    ends.assert_local_path()
+    ends.assert_local_path(SHARE)
 
 
 def test_sockperf(ends):
@@ -44,7 +48,7 @@ def test_sockperf(ends):
     result = sockperf.ping_pong(ends.client, server, 1, "--data-integrity", rate=500_000)
     assert result.operations > 0
     server.process.stop(signal.SIGINT)
-    ends.assert_local_path()
+    ends.assert_local_path(SHARE)
 
 
 def test_redis_saves_in_the_background_under_load(ends, host):
@@ -66,7 +70,7 @@ def test_redis_saves_in_the_background_under_load(ends, host):
     assert redis.cli(ends.client, server, "get", "counter") == str(requests)
     assert server.process.stop() == 0
     assert "RDB looks OK" in host.run(["redis-check-rdb", "dump.rdb"])
-    ends.assert_local_path()
+    ends.assert_local_path(SHARE)
 
 
 def test_redis_with_a_fixed_spin_leaves_little_on_tcp(host):
@@ -77,28 +81,46 @@ def test_redis_with_a_fixed_spin_leaves_little_on_tcp(host):
     ends.assert_carried("shm", share=0.5)
 
 
+def test_haproxy_before_redis(ends, host):
+    back, port = redis.serve(ends.server), host.free_port()
+    config = f"""
+        global
+            maxconn 400
+        listen redis
+            timeout connect 10s
+            timeout client 60s
+            timeout server 60s
+            bind {host.address}:{port}
+            server redis {host.address}:{back.port}
+    """
+    file = host.write("haproxy.cfg", config.rstrip() + "\n")
+    proxy = ends.server.serve(["haproxy", "-db", "-f", file], port)
+    ends.client.run(redis.benchmark_command(proxy, "-c", 8, "-n", 40000, "incr", "counter"))
+    assert redis.cli(End(host), back, "get", "counter") == "40000"
+    if ends.client.preload and ends.server.preload:
+        ends.assert_carried("shm", SHARE)
+    else:
+        ends.client.log().assert_only_tcp()
+
+
 def test_memcached_with_four_threads(ends, host):
     port = host.free_port()
     options = ["-l", host.address, "-p", port, "-t", 4, "-u", getpass.getuser()]
     server = ends.server.serve(["memcached", *options], port)
     client = [sys.executable, programs.PROGRAMS / "memcached_client.py", host.address, port]
     assert ends.client.run([*client, 8, 500]) == "verified\n"
-    ends.assert_local_path()
+    ends.assert_local_path(SHARE)
     assert server.process.stop() == 0
 
 
-@pytest.mark.parametrize("preloaded", PRELOADED)
-def test_nginx_sends_files(host, preloaded):
-    # The ring serves only a reader that is awake. With the default spin, a scheduler can have each
-    # end asleep for every one of these few long replies.
-    ends = Ends.on(host, host, preloaded, RSRS_SPIN_US=100_000).apart()
+def test_nginx_sends_files(ends, host):
     sent, server = random_file(host, 300_001), nginx.serve(ends.server, workers=2)
     # curl fetches them all over one connection.
     ends.client.run(nginx.curl_command(nginx.url(server, "random?[1-300]"), "-o", "copy-#1"))
     for number in range(1, 301):
         assert filecmp.cmp(sent, host.folder / f"copy-{number}", shallow=False)
     assert server.process.stop(signal.SIGQUIT) == 0
-    ends.assert_local_path()
+    ends.assert_local_path(SHARE)
 
 
 def test_nginx_reloads_under_load(ends, host):
@@ -124,7 +146,7 @@ def test_nginx_reloads_under_load(ends, host):
     nginx.wrk_result(load.output, lost_connections=2 * connections)
     assert master.stop(signal.SIGQUIT) == 0
     assert "[alert]" not in master.output and "[crit]" not in master.output
-    ends.assert_local_path()
+    ends.assert_local_path(SHARE)
 
 
 def echo_through_socat(ends, host, program, size):
@@ -138,7 +160,9 @@ def echo_through_socat(ends, host, program, size):
 
 
 def test_socat_forks_and_runs_cat(ends, host):
-    echo_through_socat(ends.apart(), host, "EXEC:cat", 32 * MIB)
+    echo_through_socat(ends, host, "EXEC:cat", 32 * MIB)
+    # The client outruns cat, and is not held back while it has replies to read. So the kernel
+    # keeps a backlog, and carries a share of the bytes that varies.
     ends.assert_local_path()
 
 
@@ -149,14 +173,14 @@ def test_socat_hands_the_socket_to_cat(ends, host):
 
 def test_postgresql(ends):
     server = postgres.serve(ends.server)
-    assert postgres.pgbench(ends.client, server, "-c", 4, "-j", 2, "-t", 300).operations == 1200
+    assert postgres.pgbench(ends.client, server, "-c", 4, "-j", 2, "-t", 1500).operations == 6000
     books = """select count(*), sum(delta) = (select sum(abalance) from pgbench_accounts),
         sum(delta) = (select sum(bbalance) from pgbench_branches) from pgbench_history"""
-    assert postgres.query(ends.client, server, books) == "1200|t|t"
+    assert postgres.query(ends.client, server, books) == "6000|t|t"
     rows = postgres.query(ends.client, server, "select aid from pgbench_accounts order by aid")
     assert rows.split() == [str(number) for number in range(1, 100_001)]
     assert server.process.stop() == 0
-    ends.assert_local_path()
+    ends.assert_local_path(SHARE)
 
 
 @pytest.mark.parametrize(
@@ -166,7 +190,7 @@ def test_postgresql(ends):
 )
 def test_echo_in_a_runtime(ends, program):
     programs.check_echo(ends, program, program)
-    ends.assert_local_path()
+    ends.assert_local_path(SHARE)
 
 
 def test_openssh_copies_a_file_there_and_back(ends, host):

@@ -17,11 +17,11 @@ def full(full):
     return full or os.environ.get("TEST_FULL") == "1"
 
 
-def assert_no_stall(setup, cases, rounds, full):
+def assert_no_stall(setup, cases, rounds, full, **settings):
     timeout = stress.NO_LIMIT if full else HANG_LIMIT
     played = 0
     for case, share in stress.shares(cases, setup.path).items():
-        result = setup.run(case, rounds * share, timeout)
+        result = setup.run(case, rounds * share, timeout, **settings)
         assert result.passed, result.output
         played += result.rounds
     assert played >= rounds
@@ -49,25 +49,28 @@ def test_no_stall_on_rdma(rdma_host, library, full, api, gate):
     assert_no_stall(Setup(rdma_host, library, "rdma", api, gate, 1 + turn), cases, rounds, full)
 
 
-@pytest.fixture(scope="module")
-def mute_library():
-    """A build in which raising the gate wakes nobody. It must not stay in the usual one's place."""
-    command = [
-        "cargo",
-        "build",
-        "--quiet",
-        "-plibrsrs",
-        "--features=mute-gate",
-        "--target-dir",
-        TARGET,
-    ]
-    subprocess.run(command, cwd=ROOT, check=True)
-    folder = TARGET / "mute-gate"
+def build_with(feature):
+    """The build must not stay in the usual one's place."""
+    command = ["cargo", "build", "--quiet", "-plibrsrs", f"--features={feature}"]
+    subprocess.run([*command, "--target-dir", TARGET], cwd=ROOT, check=True)
+    folder = TARGET / feature
     folder.mkdir(exist_ok=True)
     built = TARGET / "debug" / "librsrs.so"
     copy = shutil.copy(built, folder / built.name)
     built.unlink()
     return copy
+
+
+def test_no_timer_hides_a_lost_wake_up(host, full):
+    """Every wait sleeps at once, and only the writer's wake-up can end that."""
+    setup = Setup(host, build_with("no-timers"), "shm", seed=3)
+    assert_no_stall(setup, SUITE.cases, 10_000_000 if full else 50_000, full, RSRS_SPIN_US=0)
+
+
+@pytest.fixture(scope="module")
+def mute_library():
+    """A build in which raising the gate wakes nobody."""
+    return build_with("mute-gate")
 
 
 @pytest.mark.parametrize("gate", GATES)

@@ -120,7 +120,7 @@ def unsound_offer():
     send_alone(client, 130)
     first, second = sorted([client.getsockname()[1], client.getpeername()[1]])
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as caller:
-        caller.connect(f"\0rsrs2 {ADDRESS}:{first} {ADDRESS}:{second}")
+        caller.connect(f"\0rsrs3 {ADDRESS}:{first} {ADDRESS}:{second}")
         caller.send(b"no segment")
         send_alone(client, 20)
     return client
@@ -316,7 +316,7 @@ def descriptors():
     with contextlib.suppress(OSError):
         while True:
             numbers.append(os.open("/dev/null", os.O_RDONLY))
-    print(numbers, flush=True)
+    print(sorted(numbers), flush=True)
     os._exit(0)
 
 

@@ -1,7 +1,6 @@
 """One end of a connection: a host, with or without the library, on chosen CPUs or any."""
 
-import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from .host import HANG_LIMIT, Command, Host, Preload, Process, wait_until
 from .log import Log
@@ -81,14 +80,9 @@ class Ends:
         self.server.log().assert_only_tcp()
         self.client.log().assert_only_tcp()
 
-    def apart(self) -> "Ends":
-        """On a core each. A bulk flow returns to the ring only while its reader can run too."""
-        first, *_, last = sorted(os.sched_getaffinity(0)) * 2
-        return Ends(replace(self.server, cpus=str(first)), replace(self.client, cpus=str(last)))
-
-    def assert_local_path(self) -> None:
+    def assert_local_path(self, share: float = 0.0) -> None:
         """On one host: shared memory when both ends have the library, and else TCP alone."""
         if self.server.preload and self.client.preload:
-            self.assert_carried("shm")
+            self.assert_carried("shm", share)
         else:
             self.assert_only_tcp()

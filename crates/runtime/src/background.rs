@@ -37,3 +37,17 @@ pub fn spawn(body: fn()) -> Result<()> {
     });
     if code == 0 { Ok(()) } else { Err(errno::from_code(code)) }
 }
+
+/// Has `action` called when the calling thread returns, exits or is cancelled. Returns whether that has worked.
+pub fn at_thread_end(action: fn()) -> bool {
+    extern "C" fn run(action: *mut c_void) {
+        // SAFETY: `at_thread_end` has stored this function pointer.
+        (unsafe { std::mem::transmute::<*mut c_void, fn()>(action) })();
+    }
+    let mut key = 0;
+    // SAFETY: the key is used only after it has been made.
+    unsafe {
+        libc::pthread_key_create(&raw mut key, Some(run)) == 0
+            && libc::pthread_setspecific(key, action as *mut c_void) == 0
+    }
+}

@@ -9,6 +9,7 @@ pub mod critical;
 pub mod detach;
 pub mod gate;
 pub mod heap;
+mod idle_core;
 pub mod lock;
 pub mod log;
 mod pages;
@@ -27,4 +28,4 @@ pub mod table;
 pub mod thread;
 pub mod upstream;
 
-pub use sleep::{poll_unless, sleep};
+pub use sleep::{futex_wait_unless, poll_unless, sleep};

@@ -13,7 +13,7 @@ use std::any::Any;
 use std::marker::PhantomData;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use sys::process;
 
 pub type Lock<T> = lock_api::Mutex<RawLock<false>, T>;
@@ -53,7 +53,16 @@ impl<const IS_ALWAYS_ATOMIC: bool> RawLock<IS_ALWAYS_ATOMIC> {
             self.0.store(HELD, Relaxed);
             return true;
         }
-        self.0.compare_exchange(FREE, HELD, Acquire, Relaxed).is_ok()
+        // `SeqCst`, so that a holder may check a flag which another thread sets before it calls `is_locked`.
+        self.0.compare_exchange(FREE, HELD, SeqCst, Relaxed).is_ok()
+    }
+
+    /// Frees a lock that a thread of the parent held at a fork.
+    ///
+    /// # Safety
+    /// No thread of this process may hold it, and what it guards must be whole.
+    pub unsafe fn forget_holder(&self) {
+        self.0.store(FREE, Relaxed);
     }
 
     #[cold]
@@ -65,7 +74,7 @@ impl<const IS_ALWAYS_ATOMIC: bool> RawLock<IS_ALWAYS_ATOMIC> {
                 return;
             }
         }
-        while self.0.swap(CONTENDED, Acquire) != FREE {
+        while self.0.swap(CONTENDED, SeqCst) != FREE {
             let _ = futex::wait(&self.0, futex::Flags::PRIVATE, CONTENDED, None);
         }
     }
@@ -100,12 +109,13 @@ unsafe impl<const IS_ALWAYS_ATOMIC: bool> lock_api::RawMutex for RawLock<IS_ALWA
         if Self::is_uncontended() {
             self.0.store(FREE, Relaxed);
         } else if self.0.swap(FREE, Release) == CONTENDED {
-            let _ = futex::wake(&self.0, futex::Flags::PRIVATE, 1);
+            // Every thread of a process may want an `AtomicLock`. If each woke the next, each would add its wait for a core.
+            let _ = futex::wake(&self.0, futex::Flags::PRIVATE, if IS_ALWAYS_ATOMIC { i32::MAX as u32 } else { 1 });
         }
         critical::leave();
     }
 
     fn is_locked(&self) -> bool {
-        self.0.load(Relaxed) != FREE
+        self.0.load(SeqCst) != FREE
     }
 }

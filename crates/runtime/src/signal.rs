@@ -86,9 +86,9 @@ unsafe extern "C-unwind" fn wrapper(signal: c_int, info: *mut siginfo_t, context
         // SAFETY: the wrapper is installed with `SA_SIGINFO`, so the kernel passed both records.
         return unsafe { defer(signal, handler, &*info, context.cast()) };
     }
-    let breaker = local.poll_entry_to_break.swap(ptr::null_mut(), Relaxed);
+    let breaker = local.argument_to_break.swap(ptr::null_mut(), Relaxed);
     if !breaker.is_null() {
-        // SAFETY: the caller of `PollBreaker::new` keeps the descriptor field valid until the breaker is dropped.
+        // SAFETY: the caller of `WaitBreaker::new` keeps the field valid until the breaker is dropped.
         unsafe { breaker.write_volatile(c_int::MAX) };
     }
     let (running, frame) = &local.running_handler;
@@ -293,23 +293,23 @@ pub fn rewrap(signal: c_int, returned: sighandler_t, wraps: bool) -> sighandler_
     if returned == wrapper_address() { previous.address() } else { returned }
 }
 
-/// While this lives, the next signal handler that runs on the thread overwrites `*number`, the descriptor of a
-/// `pollfd`, with an invalid one. A `poll` that starts after the handler then returns at once.
-pub(super) struct PollBreaker(());
+/// While this lives, the next signal handler that runs on the thread overwrites `*number` with a value that is
+/// invalid as a descriptor and as nanoseconds. A wait that starts after the handler then returns at once.
+pub(super) struct WaitBreaker(());
 
-impl PollBreaker {
+impl WaitBreaker {
     /// # Safety
     /// Until the breaker is dropped, `number` must stay valid and no reference to it may be used.
     pub(super) unsafe fn new(number: *mut c_int) -> Self {
-        local().poll_entry_to_break.store(number, Relaxed);
+        local().argument_to_break.store(number, Relaxed);
         compiler_fence(SeqCst);
         Self(())
     }
 }
 
-impl Drop for PollBreaker {
+impl Drop for WaitBreaker {
     fn drop(&mut self) {
-        local().poll_entry_to_break.store(ptr::null_mut(), Relaxed);
+        local().argument_to_break.store(ptr::null_mut(), Relaxed);
         compiler_fence(SeqCst);
     }
 }

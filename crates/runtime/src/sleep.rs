@@ -1,9 +1,10 @@
 //! The calls through which a thread blocks on behalf of the program.
 #![allow(unsafe_code)]
 
-use crate::signal::PollBreaker;
+use crate::signal::WaitBreaker;
 use crate::{critical, thread};
-use libc::pollfd;
+use libc::{c_int, c_long, pollfd, timespec};
+use std::arch::asm;
 use std::ptr;
 use std::time::Duration;
 use sys::kernel::{Mask, checked, to_timespec};
@@ -37,7 +38,7 @@ pub fn poll_unless(
         (timeout.as_ref().map_or(ptr::null(), ptr::from_ref), mask.map_or(ptr::null(), ptr::from_ref));
     let (count, first) = (fds.len(), fds.as_mut_ptr());
     // SAFETY: the entry is in the slice, which outlives the breaker and is used only through `first`.
-    let breaker = unsafe { PollBreaker::new(&raw mut (*first.add(last)).fd) };
+    let breaker = unsafe { WaitBreaker::new(&raw mut (*first.add(last)).fd) };
     critical::guarded(breaker, |_| match is_interrupted() {
         true => Err(Errno::INTR),
         // SAFETY: the pointers are to the slice, to live values, or null.
@@ -45,14 +46,76 @@ pub fn poll_unless(
     })
 }
 
+/// Waits while the shared futex at `word` holds `expected`, unless `is_interrupted` returns true, which gives `EINTR`.
+/// Unlike the bare system call it is a cancellation point. Call it inside [`sleep`].
+///
+/// A handler that runs just after the check makes the timeout invalid, and the call then fails with `EINVAL`.
+#[expect(clippy::not_unsafe_ptr_arg_deref, reason = "only the kernel reads the word, and it checks the address")]
+pub fn futex_wait_unless(
+    is_interrupted: impl FnOnce() -> bool,
+    word: *const u32,
+    expected: u32,
+    timeout: Duration,
+) -> Result<()> {
+    let mut timeout = to_timespec(timeout);
+    let timeout = &raw mut timeout;
+    // SAFETY: the field outlives the breaker, and is used only through the pointer. Its first half is the low one.
+    let breaker = unsafe { WaitBreaker::new((&raw mut (*timeout).tv_nsec).cast()) };
+    critical::guarded(breaker, |_| match is_interrupted() {
+        true => Err(Errno::INTR),
+        // SAFETY: the timeout is alive, and the kernel checks `word`, which it only reads.
+        false => checked(|| unsafe { cancellable_futex_wait(word, expected, timeout) }).map(drop),
+    })
+}
+
+/// A cancellation can unwind from any instruction in here, so this frame must have nothing to drop.
+#[inline(never)]
+unsafe extern "C-unwind" fn cancellable_futex_wait(
+    word: *const u32,
+    expected: u32,
+    timeout: *const timespec,
+) -> c_long {
+    const PTHREAD_CANCEL_ASYNCHRONOUS: c_int = 1;
+    unsafe extern "C-unwind" {
+        fn pthread_setcanceltype(kind: c_int, old: *mut c_int) -> c_int;
+    }
+    let mut old = 0;
+    // SAFETY: the pointers are to a live integer, or vouched for by the caller.
+    unsafe {
+        pthread_setcanceltype(PTHREAD_CANCEL_ASYNCHRONOUS, &raw mut old);
+        let result = futex_wait(word, expected, timeout);
+        pthread_setcanceltype(old, &raw mut old);
+        if result < 0 {
+            sys::errno::set(-result as c_int);
+            return -1;
+        }
+        result
+    }
+}
+
+/// Made inline, since a call to libc's `syscall` would first have to find it, which must not be cancelled halfway.
+#[inline(always)]
+unsafe fn futex_wait(word: *const u32, expected: u32, timeout: *const timespec) -> c_long {
+    let (operation, expected, result) = (libc::FUTEX_WAIT as usize, expected as usize, &mut 0);
+    // SAFETY: this is the platform's convention for a system call, which only reads through its pointers.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!("syscall", inlateout("rax") libc::SYS_futex => *result, in("rdi") word, in("rsi") operation,
+            in("rdx") expected, in("r10") timeout, lateout("rcx") _, lateout("r11") _, options(nostack));
+        #[cfg(target_arch = "aarch64")]
+        asm!("svc 0", in("x8") libc::SYS_futex, inlateout("x0") word.addr() as c_long => *result, in("x1") operation,
+            in("x2") expected, in("x3") timeout, options(nostack));
+    }
+    *result
+}
+
 #[cfg(all(test, not(loom)))]
 mod tests {
     use super::*;
     use crate::signal;
-    use libc::c_int;
 
     #[test]
-    fn a_handler_just_before_the_system_call_ends_the_poll() {
+    fn a_handler_just_before_the_system_call_ends_the_wait() {
         extern "C" fn handler(_: c_int) {}
         // SAFETY: all-zero bytes are a valid `sigaction`.
         let action = libc::sigaction { sa_sigaction: handler as *const () as _, ..unsafe { std::mem::zeroed() } };
@@ -62,5 +125,6 @@ mod tests {
         let says_no_too_early = || unsafe { libc::raise(libc::SIGURG) } != 0;
         assert_eq!(poll_unless(says_no_too_early, &mut fds, Some(Duration::from_secs(20)), None), Ok(1));
         assert_eq!((fds[0].revents, signal::handlers_run()), (libc::POLLNVAL, before + 1));
+        assert_eq!(futex_wait_unless(says_no_too_early, &0, 0, Duration::from_secs(20)), Err(Errno::INVAL));
     }
 }

@@ -1,8 +1,9 @@
 //! Whether, and for how long, to busy-wait before sleeping.
 
-use crate::critical;
 use crate::settings::given_spin;
 use crate::signal::Interruptions;
+use crate::thread::local;
+use crate::{critical, idle_core};
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
@@ -11,9 +12,10 @@ use sys::clock::{self, MICROSECOND, Ticks};
 /// The basic length of a spin. It is longer than a sleeping peer needs to wake up and answer. With a shorter one,
 /// two ends that have both fallen asleep would go on sleeping for every message.
 const USUAL_BUDGET: Duration = Duration::from_micros(60);
-/// Each event that the fast path serves earns this many microseconds of extra spinning. A busy connection can so
-/// spin through a pause of its peer. If it slept, the next message on each of its lanes would go through the
-/// kernel.
+/// Where a yield would cost a time slice, a spin keeps its core, for about as long as a sleep and a wake-up would use it.
+const BUDGET_ON_BUSY_CORE: Duration = Duration::from_micros(12);
+/// Each event on RDMA earns this many microseconds of extra spinning. A busy connection can so spin through a pause of
+/// its peer, and need not arm its queue.
 const CREDIT_US_PER_EVENT: usize = 2;
 const MOST_CREDIT_US: usize = 1000;
 /// How long `Spin::until` runs before it returns to its caller, who then checks what the spin does not watch: the
@@ -35,6 +37,21 @@ const LONGEST_ARMING: Duration = Duration::from_micros(32);
 /// After this long, a spin on a completion queue calls `sched_yield`, because a software device needs the processor
 /// to deliver the completion.
 const YIELD_AFTER: Duration = Duration::from_micros(10);
+
+/// A thread that takes longer than this from one wait to its next message is not held back by the connection.
+const UNHURRIED_AFTER: u64 = 30 * MICROSECOND;
+
+/// Called when a send has had to wake its reader. If the thread was in no hurry to send, its next wait goes without a
+/// spin: that would last through the reader's wake-up, and the reader would be asleep again by the next message.
+pub fn note_peer_woken() {
+    let is_unhurried = Ticks::now().since(local().woke_at.load(Relaxed).into()) >= UNHURRIED_AFTER;
+    local().is_unhurried.store(is_unhurried.into(), Relaxed);
+}
+
+fn note_wait_ended(now: Ticks) {
+    local().woke_at.store(now.into(), Relaxed);
+    local().is_unhurried.store(0, Relaxed);
+}
 
 /// A moving average of the time that it takes to arm a completion queue.
 static ARMING_NS: AtomicU32 = AtomicU32::new(0);
@@ -62,22 +79,24 @@ pub struct SpinPolicy {
 impl SpinPolicy {
     pub const NEW: Self = Self { failures: 0, waits_to_skip: 0, served: 0, credit_us: 0 };
 
-    /// How long the next wait may spin. `peer_can_run` is false if the peer was last seen on this processor, where
-    /// spinning would only keep it from answering.
+    /// How long the next wait may spin on shared memory.
     #[inline]
-    pub fn budget(self, peer_can_run: bool) -> Duration {
-        self.budget_with(Duration::ZERO, peer_can_run)
+    pub fn budget(self) -> Duration {
+        let pays = || self.is_willing() && local().is_unhurried.load(Relaxed) == 0 && !idle_core::has_quota();
+        given_spin().unwrap_or_else(|| if pays() { USUAL_BUDGET } else { Duration::ZERO })
     }
 
     /// Like `budget`, for a wait that polls an RDMA completion queue.
     pub fn budget_on_queue(self) -> Duration {
-        self.budget_with(Duration::from_nanos((ARMINGS_PER_SPIN * ARMING_NS.load(Relaxed)).into()), true)
+        let armings = Duration::from_nanos((ARMINGS_PER_SPIN * ARMING_NS.load(Relaxed)).into());
+        let full = (USUAL_BUDGET + Duration::from_micros(self.credit_us.into())).max(armings);
+        given_spin().unwrap_or(if self.is_willing() { full } else { Duration::ZERO })
     }
 
+    /// False while waits are skipping their spins, after some have failed.
     #[inline]
-    fn budget_with(self, at_least: Duration, peer_can_run: bool) -> Duration {
-        let full = (USUAL_BUDGET + Duration::from_micros(self.credit_us.into())).max(at_least);
-        given_spin().unwrap_or(if peer_can_run && self.waits_to_skip == 0 { full } else { Duration::ZERO })
+    pub fn is_willing(self) -> bool {
+        self.waits_to_skip == 0
     }
 
     /// Records that `spin` has found this many `events`.
@@ -86,6 +105,9 @@ impl SpinPolicy {
         self.failures = self.failures.saturating_sub(1);
         self.earn(events);
         self.deduct_spin_time(spin);
+        if spin.start.is_some() {
+            note_wait_ended(Ticks::now());
+        }
     }
 
     /// Takes the time that `spin` has used from the credit. Call it also when a signal or a kernel descriptor has
@@ -120,9 +142,12 @@ impl SpinPolicy {
         self.waits_to_skip = self.waits_to_skip.saturating_sub(1);
     }
 
-    /// Records a sleep that began at `start`. Only a short one counts towards `waits_to_skip`.
+    /// Records a sleep that began at `start`. Only a short one counts towards `waits_to_skip`, unless the core is
+    /// crowded: every sleep is long there, and a spin costs no more than a yield.
     pub fn slept(&mut self, start: Ticks) {
-        if Ticks::now().since(start) < SHORT_WAIT {
+        let now = Ticks::now();
+        note_wait_ended(now);
+        if now.since(start) < SHORT_WAIT || local().has_lost_core.load(Relaxed) != 0 {
             self.spin_skipped();
         }
     }
@@ -148,15 +173,34 @@ pub struct Spin {
     start: Option<Instant>,
     spent: Duration,
     rounds: u32,
+    /// After so many rounds, each begins with an offer of the core to other threads.
+    greedy_rounds: u32,
+    lost_cores: u8,
 }
 
 impl Spin {
     /// How often `round` calls `changed` between two readings of the clock.
     const CHECKS_PER_ROUND: u32 = 32;
+    /// The scheduler may give us the core back before the peer has had its turn, so one yield is not always enough.
+    const MOST_LOST_CORES: u8 = 3;
 
+    /// A spin that keeps its core.
     #[inline]
     pub fn new(budget: Duration) -> Self {
-        Self { budget, start: None, spent: Duration::ZERO, rounds: 0 }
+        Self { budget, start: None, spent: Duration::ZERO, rounds: 0, greedy_rounds: u32::MAX, lost_cores: 0 }
+    }
+
+    /// A spin that ends once other threads have had its core, unless the user has set its length. `runs_apart` is false
+    /// if the peer was last seen on this core, which it then gets at once.
+    #[inline]
+    pub fn on_idle_core(budget: Duration, runs_apart: bool) -> Self {
+        idle_core::count_wait();
+        match runs_apart {
+            _ if given_spin().is_some() => Self::new(budget),
+            true if idle_core::is_resting() => Self::new(budget.min(BUDGET_ON_BUSY_CORE)),
+            false if idle_core::is_resting() || idle_core::has_busy_neighbour() => Self::new(Duration::ZERO),
+            _ => Self { greedy_rounds: runs_apart.into(), ..Self::new(budget) },
+        }
     }
 
     #[inline]
@@ -189,7 +233,7 @@ impl Spin {
             if self.round(&mut changed) {
                 return true;
             }
-            if self.spent >= end || interruptions.occurred() {
+            if self.spent >= end || self.is_over() || interruptions.occurred() {
                 return false;
             }
         }
@@ -200,7 +244,15 @@ impl Spin {
     #[inline(always)]
     pub fn round(&mut self, mut changed: impl FnMut() -> bool) -> bool {
         critical::interruption_point();
+        let has_lost_core = self.rounds >= self.greedy_rounds && !idle_core::offer_core(self.greedy_rounds == 0);
         self.rounds = self.rounds.saturating_add(1);
+        self.lost_cores = self.lost_cores.saturating_add(has_lost_core.into());
+        if self.lost_cores >= Self::MOST_LOST_CORES
+            || (has_lost_core && (idle_core::is_resting() || idle_core::has_quota()))
+        {
+            self.budget = Duration::ZERO;
+            return changed();
+        }
         let mut found = false;
         for _ in 0..Self::CHECKS_PER_ROUND {
             found = changed();
@@ -209,7 +261,7 @@ impl Spin {
             }
             std::hint::spin_loop();
         }
-        if !found || self.rounds > 1 {
+        if !found || self.rounds > 1 || self.greedy_rounds == 0 {
             let now = clock::now();
             self.spent = now - *self.start.get_or_insert(now);
         }
@@ -225,12 +277,12 @@ mod tests {
     fn repeated_failures_stop_the_spin_until_waits_are_short_again() {
         let mut policy = SpinPolicy::NEW;
         (0..FREE_FAILURES).for_each(|_| policy.spin_failed());
-        assert_eq!(policy.budget(true), USUAL_BUDGET);
+        assert_eq!(policy.budget_on_queue(), USUAL_BUDGET);
         policy.spin_failed();
         policy.slept(Ticks::default());
-        assert_eq!(policy.budget(true), Duration::ZERO);
+        assert_eq!(policy.budget_on_queue(), Duration::ZERO);
         policy.spin_skipped();
-        assert_eq!(policy.budget(true), USUAL_BUDGET);
+        assert_eq!(policy.budget_on_queue(), USUAL_BUDGET);
     }
 
     #[test]
@@ -238,7 +290,7 @@ mod tests {
         let mut policy = SpinPolicy::NEW;
         for _ in 0..100 {
             policy.spin_failed();
-            assert_eq!(policy.budget(true), USUAL_BUDGET);
+            assert_eq!(policy.budget_on_queue(), USUAL_BUDGET);
             (0..SERVED_PER_SUCCESS).for_each(|_| policy.served_at_once(1));
         }
     }
@@ -249,14 +301,18 @@ mod tests {
             let (mut policy, spin) =
                 (SpinPolicy::NEW, Spin { spent: Duration::from_micros(spent), ..Spin::new(USUAL_BUDGET) });
             (0..10_000).for_each(|_| policy.spin_succeeded(&spin, 1));
-            policy.budget(true)
+            policy.budget_on_queue()
         };
         assert_eq!(budget_after(0), USUAL_BUDGET + Duration::from_millis(1));
         assert_eq!(budget_after(20), USUAL_BUDGET);
     }
 
     #[test]
-    fn nobody_spins_on_the_processor_that_the_peer_needs() {
-        assert_eq!(SpinPolicy::NEW.budget(false), Duration::ZERO);
+    fn a_thread_that_takes_its_time_to_wake_its_peer_sleeps_at_once() {
+        let mut policy = SpinPolicy::NEW;
+        note_peer_woken();
+        assert_eq!(policy.budget(), Duration::ZERO);
+        policy.slept(Ticks::now());
+        assert_eq!(policy.budget(), USUAL_BUDGET);
     }
 }

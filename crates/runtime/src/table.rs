@@ -11,11 +11,11 @@ use crate::slots::Slots;
 use crate::{heap, sole};
 use std::any::Any;
 use std::cell::UnsafeCell;
-use std::mem::MaybeUninit;
+use std::mem::{ManuallyDrop, MaybeUninit};
 use std::ops::{Deref, RangeInclusive};
 use std::os::fd::RawFd;
 use std::ptr::{self, NonNull};
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicPtr, AtomicUsize};
 
 struct Cell<T: 'static> {
@@ -34,6 +34,9 @@ pub struct Table<T: 'static> {
 
 /// A counted reference to an object of a table.
 pub struct Handle<T: 'static>(NonNull<Cell<T>>);
+
+/// A reference that is not counted, and so writes nothing.
+pub struct Borrowed<T: 'static>(ManuallyDrop<Handle<T>>);
 
 // SAFETY: like `Arc`, a handle gives shared access and may drop the value on any thread.
 unsafe impl<T: Send + Sync> Send for Handle<T> {}
@@ -102,14 +105,14 @@ impl<T: Send + Sync> Table<T> {
         let replaced = {
             let _insertions = self.insertions.lock();
             let Some(slot) = self.slots.find_or_add(fd) else { return false };
-            slot.swap(std::mem::ManuallyDrop::new(handle).0.as_ptr(), AcqRel)
+            slot.swap(ManuallyDrop::new(handle).0.as_ptr(), AcqRel)
         };
         drop(NonNull::new(replaced).map(Handle));
         true
     }
 
     pub fn remove(&self, fd: RawFd) -> Option<Handle<T>> {
-        NonNull::new(self.slots.find(fd)?.swap(ptr::null_mut(), AcqRel)).map(Handle)
+        NonNull::new(self.slots.find(fd)?.swap(ptr::null_mut(), SeqCst)).map(Handle)
     }
 
     pub fn numbers(&self, range: RangeInclusive<RawFd>) -> impl Iterator<Item = RawFd> {
@@ -126,6 +129,18 @@ impl<T: Send + Sync> Table<T> {
         handles.sort_unstable_by_key(|handle| handle.0);
         handles.dedup_by_key(|handle| handle.0);
         handles
+    }
+
+    /// Like `objects`, without counting.
+    ///
+    /// # Safety
+    /// No object that is in the table now may be dropped while the result is in use.
+    pub unsafe fn borrow_all(&self) -> Vec<Borrowed<T>> {
+        let cell_at = |fd| NonNull::new(self.slots.find(fd)?.load(SeqCst));
+        let mut cells: Vec<_> = self.numbers(0..=RawFd::MAX).filter_map(cell_at).collect();
+        cells.sort_unstable();
+        cells.dedup();
+        cells.into_iter().map(|cell| Borrowed(ManuallyDrop::new(Handle(cell)))).collect()
     }
 
     /// Blocks `insert` until the result is dropped. Take this lock before any other of the library.
@@ -160,6 +175,26 @@ impl<T> Handle<T> {
         let _heap = heap::lock();
         cell.next_unused.store(cell.table.unused.load(Relaxed), Relaxed);
         cell.table.unused.store(self.0.as_ptr(), Relaxed);
+    }
+}
+
+impl<T> Borrowed<T> {
+    pub fn count(&self) -> usize {
+        self.0.count()
+    }
+
+    /// `None` if the last handle has just been dropped.
+    pub fn to_handle(&self) -> Option<Handle<T>> {
+        let add = |count| (count != 0).then_some(count + 1);
+        self.0.cell().handles.fetch_update(Acquire, Relaxed, add).ok().map(|_| Handle(self.0.0))
+    }
+}
+
+impl<T> Deref for Borrowed<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.0
     }
 }
 

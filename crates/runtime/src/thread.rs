@@ -29,12 +29,22 @@ pub struct ThreadState {
     pub(super) handled: AtomicU64,
     pub(super) unrestartable: AtomicU64,
     pub(super) handlers_run: AtomicU32,
-    /// The `fd` field of a `pollfd` that the next signal handler must make invalid, or null. See `poll_unless`.
-    pub(super) poll_entry_to_break: AtomicPtr<c_int>,
+    /// The argument of a wait that the next signal handler must make invalid, or null. See `poll_unless`.
+    pub(super) argument_to_break: AtomicPtr<c_int>,
     /// The signal whose handler is running, or zero, and an address in the frame that has called it. A handler that
     /// jumps away leaves them set.
     pub(super) running_handler: (AtomicU32, AtomicUsize),
     kernel_calls: AtomicU32,
+    /// When the thread last ended a wait that had lasted, in ticks.
+    pub(super) woke_at: AtomicU64,
+    /// Not zero if it has since taken its time, and then woken a peer. See `spin::note_peer_woken`.
+    pub(super) is_unhurried: AtomicU32,
+    /// When a yield last found that nobody else wanted the core, in ticks.
+    pub(super) core_idle_at: AtomicU64,
+    /// How many yields in a row have found that.
+    pub(super) lone_yields: AtomicU32,
+    /// Not zero if the last yield has let another thread run.
+    pub(super) has_lost_core: AtomicU32,
     /// The details of the first deferred signal.
     pub(super) deferred_info: UnsafeCell<MaybeUninit<libc::siginfo_t>>,
 }

@@ -21,7 +21,7 @@ fn stream_at(offset: usize, len: usize) -> &'static [u8] {
 #[expect(clippy::unwrap_used)]
 fn connect() -> ([Lane; 2], Mapping) {
     let (creator, file) = Segment::create().unwrap();
-    let lanes = [creator, Segment::attach(&file).unwrap()].map(|segment| {
+    let lanes = [creator, Segment::open(&file).unwrap()].map(|segment| {
         segment.set_watched(true);
         let mut lane = Lane::new(segment.into());
         lane.attach(0, false);

@@ -7,15 +7,17 @@
 use crossbeam_utils::CachePadded;
 use runtime::sync::{AtomicU32, AtomicU64};
 
-pub const VERSION: u8 = 2;
+pub const VERSION: u8 = 3;
 
 /// The size of each direction's ring. It must divide 2^32.
 pub const RING_BYTES: u32 = if cfg!(loom) { 4 } else { 512 * 1024 };
+/// An idle ring keeps this much of its memory.
+pub const KEPT_BYTES: u32 = if cfg!(loom) { 2 } else { 16 * 1024 };
 
 /// The flags of `WriterLine::tail`. The writer adds bytes by a compare-and-swap that expects exactly `WRITABLE`, so
-/// whoever changes a flag stops it at once.
+/// whoever changes a flag stops it at once. That swap also tells it of the requests in `WAKE`, and clears them.
 pub mod tail {
-    /// The reader is sure to check the ring before it sleeps.
+    /// The reader is sure to check the ring, and to ask for a wake-up, before it sleeps.
     pub const OPEN: u64 = 1;
     /// The writer reports each of its kernel writes in `status`. Without this, bytes may appear in the kernel socket
     /// unannounced.
@@ -31,6 +33,15 @@ pub mod tail {
     /// The reader's socket is shut down, and would answer recalled bytes with a reset. So they stay in the ring.
     pub const KEPT: u64 = 64;
 
+    /// The ring's pages are being freed.
+    pub const RELEASING: u64 = 128;
+    /// A reader waits on these flags as a futex.
+    pub const NAPPING: u64 = 256;
+    /// Unless they are zero, these bits are the `BellAddress` of a reader that waits in poll or epoll.
+    pub const BELL: u64 = 0xf_ffff << BELL_SHIFT;
+    pub const BELL_SHIFT: u32 = 12;
+
+    pub const WAKE: u64 = NAPPING | BELL;
     pub const ATTACHED: u64 = WRITER_ATTACHED | READER_ATTACHED;
     pub const WRITABLE: u64 = OPEN | ATTACHED | WATCHED;
 }
@@ -63,6 +74,8 @@ pub struct WriterLine {
     pub origin: AtomicU32,
     /// The processor on which the writer last ran.
     pub cpu: AtomicU32,
+    /// Not zero if the writer shares bells with the reader.
+    pub can_ring: AtomicU32,
 }
 
 /// How far the reader has got. The writer reads it only when it needs to, as when it runs out of room.
@@ -73,6 +86,8 @@ pub struct ReaderLine {
     pub head: AtomicU64,
     /// How many bytes the reader has read from the kernel socket.
     pub kernel_bytes: AtomicU64,
+    /// A futex. While the writer waits on it, one more than the count of unread bytes at which it wants to be woken.
+    pub room_wanted: AtomicU32,
 }
 
 /// What any holder of the writer's socket needs to make or to finish a recall.
@@ -87,6 +102,8 @@ pub struct RecallLine {
     pub request: std::sync::atomic::AtomicU32,
     /// Not zero while the writer's socket has a `TCP_NODELAY` that its program has not asked for.
     pub is_nodelay_forced: AtomicU32,
+    /// Not zero if the ring may have pages beyond its first `KEPT_BYTES`.
+    pub is_spread: std::sync::atomic::AtomicU32,
 }
 
 /// One direction of a connection.
@@ -98,18 +115,51 @@ pub struct RingHeader {
     pub recall: CachePadded<RecallLine>,
 }
 
+/// What the two ends tell each other during the rendezvous.
+#[repr(C)]
+#[derive(Default)]
+pub struct Introduction {
+    /// Whether the segment is offered, attached by the peer, or withdrawn by its creator. Both change it by
+    /// compare-and-swap, so only one of the last two happens.
+    pub attachment: std::sync::atomic::AtomicU32,
+    /// For each side: not zero once it has closed the descriptors that belong to this segment's bells.
+    pub has_left: [std::sync::atomic::AtomicU32; 2],
+    /// A random number that stands for the creator's process.
+    pub creator: std::sync::atomic::AtomicU64,
+    /// A random number that stands for this segment's bells.
+    pub offered_bells: std::sync::atomic::AtomicU64,
+    /// The bells that the peer has chosen for the lane: these, or those of an earlier segment of the same two processes.
+    pub chosen_bells: std::sync::atomic::AtomicU64,
+}
+
 #[repr(C)]
 #[cfg_attr(loom, derive(Default))]
 pub struct SegmentHeader {
-    /// Whether the segment is offered, attached by the peer, or withdrawn by its creator. Both change it by
-    /// compare-and-swap, so only one of the last two happens.
-    pub attachment: CachePadded<AtomicU32>,
+    pub introduction: CachePadded<Introduction>,
     /// The direction from the segment's creator, and the one towards it.
     pub directions: [RingHeader; 2],
 }
 
+/// How many waiters of one process another can wake.
+pub const BELLS: usize = 32;
+pub const GROUPS: usize = if cfg!(loom) { 1 } else { 63 };
+pub const WORDS_PER_GROUP: usize = if cfg!(loom) { 1 } else { 4 };
+/// In `Bell::summary`: the waiter needs a system call to wake it.
+pub const ASLEEP: u64 = 1 << 63;
+
+/// How one process tells a waiter in another which lanes have news.
+#[repr(C, align(128))]
+#[cfg_attr(loom, derive(Default))]
+pub struct Bell {
+    /// A bit for each group of `news` that may have any set, and `ASLEEP`.
+    pub summary: AtomicU64,
+    pub news: [[AtomicU64; WORDS_PER_GROUP]; GROUPS],
+}
+
 pub const HEADER_BYTES: usize = 4096;
-pub const SEGMENT_BYTES: usize = HEADER_BYTES + 2 * RING_BYTES as usize;
+/// The bells of both sides follow the rings. Only one segment of each pair of processes touches those pages.
+pub const BELLS_OFFSET: usize = HEADER_BYTES + 2 * RING_BYTES as usize;
+pub const SEGMENT_BYTES: usize = BELLS_OFFSET + 2 * BELLS * size_of::<Bell>();
 
 #[cfg(not(loom))]
-const _: () = assert!(size_of::<SegmentHeader>() == 7 * 128);
+const _: () = assert!(size_of::<SegmentHeader>() == 7 * 128 && size_of::<Bell>() == 2048);

@@ -1,12 +1,15 @@
 //! The shared-memory lane that runs beside a TCP connection within one host.
 
-mod caller;
+mod bell;
+pub mod doorbell;
 #[cfg(feature = "fuzz")]
 pub mod fuzz;
 mod lane;
 mod layout;
 #[cfg(all(test, loom))]
 mod model;
+mod passing;
+pub mod peer;
 mod recall;
 pub mod rendezvous;
 mod ring;
@@ -14,8 +17,9 @@ mod segment;
 #[cfg(all(test, not(loom)))]
 mod tests;
 
-pub use lane::{KernelStatus, Lane, ReaderProgress, Recalled, Snapshot, WriteError};
+pub use bell::{BellAddress, PLACES};
+pub use lane::{KernelStatus, Lane, Nap, ReaderProgress, Recalled, Snapshot, WriteError};
 pub use layout::RING_BYTES;
 pub use recall::{KernelWriter, Positions, Recall};
 pub use ring::{Corrupt, PIECE_BYTES, Unread};
-pub use segment::Segment;
+pub use segment::{Segment, has_segments};

@@ -105,6 +105,26 @@ impl Segment {
         };
     }
 
+    /// Whether the outbound ring has memory that it would give back if it were idle.
+    pub fn is_spread(&self) -> bool {
+        self.outbound().shared.recall.is_spread.load(Relaxed) != 0
+    }
+
+    /// Frees most of the outbound ring's memory, unless the reader may still need any of its bytes. Like the end of a
+    /// watch, it makes the writer's compare-and-swap fail, so no copy that it may have wiped is ever published.
+    pub fn release_memory(&self) {
+        let shared = self.outbound().shared;
+        let tail = position_of(shared.writer.tail.fetch_or(tail::RELEASING, AcqRel));
+        let head = shared.reader.head.load(Acquire);
+        let len = u64::from(tail.wrapping_sub(position_of(head)));
+        let recall_end = shared.recall.kernel_offset.load(Acquire).wrapping_add(len);
+        if len == 0 || (head & RECALLED != 0 && shared.reader.kernel_bytes.load(Acquire) >= recall_end) {
+            shared.recall.is_spread.store(0, Relaxed);
+            self.release_pages();
+        }
+        shared.writer.tail.fetch_and(!(tail::RELEASING | tail::WATCHED), AcqRel);
+    }
+
     /// The futex on which the peer asks us for a recall. Not zero means that it has.
     pub fn incoming_request(&self) -> &AtomicU32 {
         &self.outbound().shared.recall.request

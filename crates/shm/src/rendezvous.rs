@@ -5,18 +5,16 @@
 //! TCP socket. No step blocks, and no thread is needed: the program's own calls on the connection advance the
 //! rendezvous.
 
-use super::caller::{HELLO, stop_input, take_offer};
 use super::layout::VERSION;
+use super::passing::{HELLO, send_file, stop_input, take_offer};
+use super::peer::PeerProcess;
 use super::segment::Segment;
 use runtime::detach::DescriptorHolder;
 use runtime::private::PrivateFd;
 use rustix::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use rustix::net::{
-    self, AddressFamily, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, Shutdown, SocketAddrUnix, SocketFlags,
-    SocketType,
-};
-use std::io::IoSlice;
-use std::mem::MaybeUninit;
+use rustix::net::{self, AddressFamily, Shutdown, SocketAddrUnix, SocketFlags, SocketType};
+use rustix::process::{Resource, getrlimit};
+use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use sys::tcp::{self, Addresses};
@@ -24,9 +22,18 @@ use sys::{Errno, Fd, diag, kernel};
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
-/// A listener whose connection goes idle keeps its descriptor, so their number is capped.
-const MOST_LISTENERS: usize = 128;
+/// A rendezvous whose connection goes idle keeps its descriptor. So listeners and offers may each take this share of the
+/// limit on descriptors, within these bounds. With one count for both, two processes could each be full of listeners.
+const SHARE_OF_DESCRIPTORS: u64 = 16;
+const MOST_PENDING: (u64, u64) = (64, 1024);
 static LISTENERS: AtomicUsize = AtomicUsize::new(0);
+static OFFERS: AtomicUsize = AtomicUsize::new(0);
+
+fn check_room(pending: &AtomicUsize) -> Result<(), Failure> {
+    let (count, limit) = (pending.load(Relaxed) as u64, || getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX));
+    let has_room = count < MOST_PENDING.0 || count < MOST_PENDING.1.min(limit() / SHARE_OF_DESCRIPTORS);
+    if has_room { Ok(()) } else { Err(Failure::Queued) }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Failure {
@@ -36,9 +43,10 @@ pub enum Failure {
     Untrusted,
     /// The peer connected, and hung up without sending a segment.
     HungUp,
-    /// Both ends tried to listen at once, the peer withdrew its offer, or this process has too many listeners.
-    /// Another try soon may succeed.
+    /// Both ends tried to listen at once, or the peer withdrew its offer. Another try soon may succeed.
     Contended,
+    /// Too many other connections of this process are in a rendezvous.
+    Queued,
     System(Errno),
 }
 
@@ -53,7 +61,7 @@ pub struct RendezvousListener {
     owner: u32,
     /// A verified peer whose segment has not come yet.
     caller: Option<PrivateFd>,
-    /// A caller that has sent descriptors which could block our close. See `caller.rs`.
+    /// A caller that has sent descriptors which could block our close. See `passing.rs`.
     unsafe_caller: Option<OwnedFd>,
     /// Keeps the sockets above open while we close them. It must be the last field, so that it is dropped after
     /// them.
@@ -62,12 +70,22 @@ pub struct RendezvousListener {
 
 pub enum Rendezvous {
     Listening(RendezvousListener),
-    Offered(Segment),
+    Offered(LaneOffer),
+}
+
+/// A segment that the peer has yet to attach.
+pub struct LaneOffer(Arc<PeerProcess>);
+
+/// What both ends have after a rendezvous.
+pub struct Meeting {
+    pub segment: Arc<Segment>,
+    /// Without it, the lane has no bells.
+    pub peer: Option<Arc<PeerProcess>>,
 }
 
 pub enum Progress {
     Waiting(Rendezvous),
-    Met(Segment),
+    Met(Meeting),
 }
 
 pub fn has_listeners() -> bool {
@@ -104,24 +122,24 @@ impl Rendezvous {
         if is_ambiguous(owner) {
             return Err(Failure::Untrusted);
         }
-        let (name, socket) = (name(addresses)?, unix_socket()?);
-        // Any process may be listening under this name. It must not be able to send us descriptors, whose close
-        // could block.
-        net::shutdown(&socket, Shutdown::Read)?;
+        // Before we connect, because a listener takes a caller that hangs up for a peer that stays on TCP.
+        check_room(&OFFERS)?;
+        let (name, socket) = (name(addresses)?, PrivateFd::new(unix_socket()?)?);
         match net::connect(&socket, &name) {
-            Ok(()) if is_run_by(&socket, owner) => offer(&socket).map(Self::Offered),
-            Ok(()) | Err(Errno::AGAIN) => Err(Failure::Untrusted),
-            Err(Errno::CONNREFUSED) => {
-                drop(socket);
-                RendezvousListener::open(&name, owner).map(Self::Listening)
+            Ok(()) if is_run_by(&socket, owner) => LaneOffer::make(socket, owner).map(Self::Offered),
+            Ok(()) => {
+                hang_up(socket);
+                Err(Failure::Untrusted)
             }
+            Err(Errno::AGAIN) => Err(Failure::Untrusted),
+            Err(Errno::CONNREFUSED) => RendezvousListener::open(socket, &name, owner).map(Self::Listening),
             Err(error) => Err(error.into()),
         }
     }
 
     pub fn step(self) -> Result<Progress, Failure> {
         match self {
-            Self::Offered(segment) if segment.is_attached() => Ok(Progress::Met(segment)),
+            Self::Offered(offer) if offer.0.segment().is_attached() => Ok(Progress::Met(offer.meeting())),
             Self::Offered(_) => Ok(Progress::Waiting(self)),
             Self::Listening(mut listener) => {
                 Ok(listener.receive()?.map_or_else(|| Progress::Waiting(Self::Listening(listener)), Progress::Met))
@@ -131,29 +149,53 @@ impl Rendezvous {
 
     /// Gives up. If the peer has already attached our segment, it is too late for that, and the segment is returned
     /// for use.
-    pub fn abandon(self) -> Option<Segment> {
+    pub fn abandon(self) -> Option<Meeting> {
         match self {
-            Self::Offered(segment) if !segment.withdraw() => Some(segment),
+            Self::Offered(offer) if !offer.0.segment().withdraw() => Some(offer.meeting()),
             _ => None,
         }
     }
 }
 
-fn offer(socket: &OwnedFd) -> Result<Segment, Failure> {
-    let (segment, file) = Segment::create()?;
-    let (files, mut space) = ([file.as_fd()], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
-    let mut control = SendAncillaryBuffer::new(&mut space);
-    control.push(SendAncillaryMessage::ScmRights(&files));
-    net::sendmsg(socket, &[IoSlice::new(&HELLO)], &mut control, SendFlags::NOSIGNAL)?;
-    Ok(segment)
+/// Any process may have been listening, and may have sent us descriptors whose close could block.
+fn hang_up(socket: PrivateFd) {
+    let holder = (!stop_input(&socket)).then(DescriptorHolder::start);
+    drop((socket, holder));
+}
+
+impl LaneOffer {
+    fn make(socket: PrivateFd, owner: u32) -> Result<Self, Failure> {
+        let (segment, file) = match Segment::create() {
+            Ok(created) => created,
+            Err(error) => {
+                hang_up(socket);
+                return Err(error.into());
+            }
+        };
+        let offer = Self::of(PeerProcess::propose(&Arc::new(segment), socket, owner)?);
+        send_file(offer.0.channel(), &HELLO, file)?;
+        Ok(offer)
+    }
+
+    pub fn of(proposal: Arc<PeerProcess>) -> Self {
+        OFFERS.fetch_add(1, Relaxed);
+        Self(proposal)
+    }
+
+    fn meeting(&self) -> Meeting {
+        Meeting { segment: self.0.segment().clone(), peer: self.0.chosen() }
+    }
+}
+
+impl Drop for LaneOffer {
+    fn drop(&mut self) {
+        OFFERS.fetch_sub(1, Relaxed);
+    }
 }
 
 impl RendezvousListener {
-    fn open(name: &SocketAddrUnix, owner: u32) -> Result<Self, Failure> {
-        if LISTENERS.load(Relaxed) >= MOST_LISTENERS {
-            return Err(Failure::Contended);
-        }
-        let socket = PrivateFd::new(unix_socket()?)?;
+    fn open(socket: PrivateFd, name: &SocketAddrUnix, owner: u32) -> Result<Self, Failure> {
+        check_room(&LISTENERS)?;
         net::bind(&socket, name)
             .map_err(|error| if error == Errno::ADDRINUSE { Failure::Contended } else { error.into() })?;
         net::listen(&socket, 4)?;
@@ -166,7 +208,7 @@ impl RendezvousListener {
         kernel::events_now(Fd(self.socket.raw()), libc::POLLIN as u32) != 0
     }
 
-    fn receive(&mut self) -> Result<Option<Segment>, Failure> {
+    fn receive(&mut self) -> Result<Option<Meeting>, Failure> {
         if self.caller.is_none() && self.has_pending_caller() {
             let caller = net::accept_with(&self.socket, FLAGS)?;
             if is_run_by(&caller, self.owner) {
@@ -177,14 +219,20 @@ impl RendezvousListener {
             }
         }
         let Some(caller) = &self.caller else { return Ok(None) };
-        match take_offer(caller).and_then(Segment::attach) {
-            Ok(segment) => Ok(Some(segment)),
+        match take_offer(caller).and_then(|file| self.attach(file)) {
+            Ok(meeting) => Ok(Some(meeting)),
             Err(Errno::AGAIN) => Ok(None),
             Err(Errno::PIPE) => Err(Failure::HungUp),
             Err(Errno::CANCELED) => Err(Failure::Contended),
             Err(Errno::PROTO | Errno::PERM | Errno::ACCESS) => Err(Failure::Untrusted),
             Err(error) => Err(error.into()),
         }
+    }
+
+    fn attach(&mut self, file: OwnedFd) -> sys::Result<Meeting> {
+        let segment = Arc::new(Segment::open(file)?);
+        let peer = PeerProcess::choose(&segment, &mut self.caller, self.owner)?;
+        segment.attach().map(|()| Meeting { segment, peer: Some(peer) })
     }
 
     /// Stops accepting, and closes each pending caller. Returns false if one may have sent a descriptor whose close

@@ -1,13 +1,13 @@
 //! The ring of bytes of one direction.
 //!
 //! The writer copies bytes in, and then moves the tail with a compare-and-swap. That fails if the reader has closed the
-//! ring in order to sleep, or a recall has begun. The reader copies bytes out, and then moves the head with a
+//! ring, or a recall has begun. The reader copies bytes out, and then moves the head with a
 //! compare-and-swap. That fails if a recall has claimed the bytes first. So each byte has exactly one taker.
 
-use super::layout::{RECALLED, RING_BYTES, RingHeader, position_of, tail, word_at};
+use super::layout::{KEPT_BYTES, RECALLED, RING_BYTES, RingHeader, position_of, tail, word_at};
 use runtime::sync::fence;
 use std::ops::Range;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use sys::buffer::{Sink, Source};
 use sys::memory::{Span, prefetch};
 
@@ -22,6 +22,8 @@ pub const WATCHED_BYTES: usize = 2 * CACHE_LINE;
 const MOST_PREFETCHED_BYTES: usize = 2048;
 /// The reader's compare-and-swap fails again and again only if the peer writes to the head.
 const MOST_FAILED_CLAIMS: u32 = 64;
+/// A reader changes its request for a wake-up only a few times before it sleeps.
+const MOST_FAILED_PUBLICATIONS: u32 = 8;
 
 #[derive(Clone, Copy)]
 pub struct Ring<'a> {
@@ -132,7 +134,7 @@ impl Reader {
             |sink| {
                 ring.copy_out(self.origin, unread.position(), len, sink);
                 let next = unread.head.wrapping_add(word_at(len));
-                ring.shared.reader.head.compare_exchange(unread.head, next, AcqRel, Acquire).is_ok()
+                ring.shared.reader.head.compare_exchange(unread.head, next, SeqCst, Acquire).is_ok()
             },
         )
     }
@@ -182,10 +184,12 @@ pub struct Writer {
     capacity: u32,
     /// How many bytes may be written before the head must be read again.
     credit: u32,
+    /// The reader's requests that the last piece has cleared from the tail's flags, and that are yet to be met.
+    owed: u32,
 }
 
 impl Writer {
-    pub const NEW: Self = Self { tail: 0, origin: 0, capacity: RING_BYTES, credit: 0 };
+    pub const NEW: Self = Self { tail: 0, origin: 0, capacity: RING_BYTES, credit: 0, owed: 0 };
 
     /// Goes on where the last writer has stopped, which may have been another process.
     pub fn take_over(&mut self, ring: Ring) {
@@ -195,6 +199,10 @@ impl Writer {
 
     pub fn set_capacity(&mut self, bytes: usize) {
         (self.capacity, self.credit) = (bytes.clamp(1, RING_BYTES as usize) as u32, 0);
+    }
+
+    pub fn capacity(&self) -> u32 {
+        self.capacity
     }
 
     /// Starts afresh behind `kernel_offset` bytes of the kernel's. The ring must be empty, or wholly recalled.
@@ -226,6 +234,11 @@ impl Writer {
         }
         let room = self.capacity.saturating_sub(self.tail.wrapping_sub(position_of(head)));
         self.credit = room.min(len.max(REWIND_AFTER));
+        let is_spread = &ring.shared.recall.is_spread;
+        if self.tail.wrapping_sub(self.origin).saturating_add(self.credit) > KEPT_BYTES && is_spread.load(Relaxed) == 0
+        {
+            is_spread.store(1, Relaxed);
+        }
         len <= room
     }
 
@@ -242,10 +255,39 @@ impl Writer {
         if second.len() != 0 {
             source.copy_to(second);
         }
-        word.compare_exchange(expected, expected.wrapping_add(word_at(len)), AcqRel, Acquire)
-            .map_err(|_| Refusal::Closed)?;
+        if let Err(found) = word.compare_exchange(expected, expected.wrapping_add(word_at(len)), AcqRel, Acquire) {
+            self.publish_to_sleeper(ring, len, found)?;
+        }
         (self.tail, self.credit) = (self.tail.wrapping_add(len), self.credit - len);
         Ok(())
+    }
+
+    /// Moves the tail after all, if `found` differs from what we expected only by the reader's requests.
+    #[inline(never)]
+    fn publish_to_sleeper(&mut self, ring: Ring, len: u32, mut found: u64) -> Result<(), Refusal> {
+        let (word, expected) = (&ring.shared.writer.tail, word_at(self.tail) | tail::WRITABLE);
+        for _ in 0..MOST_FAILED_PUBLICATIONS {
+            if found & !tail::WAKE != expected {
+                break;
+            }
+            match word.compare_exchange(found, expected.wrapping_add(word_at(len)), AcqRel, Acquire) {
+                Ok(_) => {
+                    self.owed = (found & tail::WAKE) as u32;
+                    return Ok(());
+                }
+                Err(newer) => found = newer,
+            }
+        }
+        Err(Refusal::Closed)
+    }
+
+    #[inline(always)]
+    pub fn owes_wake_up(&self) -> bool {
+        self.owed != 0
+    }
+
+    pub fn take_owed(&mut self) -> u64 {
+        std::mem::take(&mut self.owed).into()
     }
 
     /// Takes the cache lines for another write of `len` bytes, whose compare-and-swap would otherwise wait for them. Unless
@@ -256,10 +298,10 @@ impl Writer {
         ring.prefetch(self.origin, self.tail, first..CACHE_LINE - 1 + len.min(MOST_PREFETCHED_BYTES), true);
     }
 
-    /// Moves all of `source` into the ring, or as many whole pieces as it takes.
+    /// Moves all of `source` into the ring, or as many whole pieces as it takes. It stops early if it `owes_wake_up`.
     #[inline(always)]
     pub fn write(&mut self, ring: Ring, source: &mut Source) -> Result<(), Refusal> {
-        while source.remaining() != 0 {
+        while source.remaining() != 0 && !self.owes_wake_up() {
             let len = self.piece(source.remaining());
             self.put(ring, source, len)?;
             source.skip(len as usize);

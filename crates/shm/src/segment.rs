@@ -1,7 +1,9 @@
 //! The sealed memory file behind one connection's lane.
 #![allow(unsafe_code)]
 
-use super::layout::{HEADER_BYTES, RING_BYTES, SEGMENT_BYTES, SegmentHeader};
+use super::layout::{
+    BELLS, BELLS_OFFSET, Bell, HEADER_BYTES, Introduction, KEPT_BYTES, RING_BYTES, SEGMENT_BYTES, SegmentHeader,
+};
 use super::ring::Ring;
 use once_cell::race::OnceBool;
 use rustix::fd::{AsFd, OwnedFd};
@@ -12,9 +14,13 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use sys::memory::{Mapping, Span};
 use sys::{Errno, Result, kernel};
 
-/// Caps the memory that a process's lanes can take. Further connections stay on TCP.
-const MOST_SEGMENTS: usize = 4096;
+/// Each segment is a mapping, of which a process may have 65,530 by default. Further connections stay on TCP.
+const MOST_SEGMENTS: usize = 24 * 1024;
 static SEGMENTS: AtomicUsize = AtomicUsize::new(0);
+
+pub fn has_segments() -> bool {
+    SEGMENTS.load(Relaxed) != 0
+}
 
 /// These seals fix the file's size. The peer could otherwise truncate it, and our next access would raise `SIGBUS`.
 const SEALS: SealFlags = SealFlags::SHRINK.union(SealFlags::GROW).union(SealFlags::SEAL);
@@ -30,6 +36,8 @@ pub struct Segment {
     /// Loom's atomics cannot live in mapped memory.
     #[cfg(loom)]
     header: std::sync::Arc<SegmentHeader>,
+    #[cfg(loom)]
+    pub(super) futexes: std::sync::Arc<crate::model::Futexes>,
 }
 
 /// Whether `vm.overcommit_memory` is 2. The first touch of a page then raises `SIGBUS` if the kernel has no memory
@@ -52,6 +60,8 @@ impl Segment {
             side,
             #[cfg(loom)]
             header: Default::default(),
+            #[cfg(loom)]
+            futexes: Default::default(),
         })
     }
 
@@ -70,8 +80,10 @@ impl Segment {
         Ok((Self::map(&file, 0)?, file))
     }
 
-    /// Attaches to a file from the peer.
-    pub fn attach(file: impl AsFd) -> Result<Self> {
+    /// Maps a file from the peer.
+    pub fn open(file: impl AsFd) -> Result<Self> {
+        // Read now, since the service thread needs the answer and must open no file.
+        is_memory_accounted();
         let is_sound = fs::fcntl_get_seals(&file)?.contains(SEALS)
             && fs::fstat(&file)?.st_size == SEGMENT_BYTES as i64
             // Refuse hugetlbfs: when huge pages run out, an access raises `SIGBUS`.
@@ -79,22 +91,57 @@ impl Segment {
         if !is_sound {
             return Err(Errno::PROTO);
         }
-        let segment = Self::map(file, 1)?;
-        segment
-            .header()
-            .attachment
-            .compare_exchange(OFFERED, ATTACHED, AcqRel, Acquire)
-            .map_err(|_| Errno::CANCELED)?;
-        Ok(segment)
+        Self::map(file, 1)
+    }
+
+    /// Tells the creator that we have taken its offer. Fails with `ECANCELED` if it has withdrawn that.
+    pub fn attach(&self) -> Result<()> {
+        let attachment = &self.introduction().attachment;
+        attachment.compare_exchange(OFFERED, ATTACHED, AcqRel, Acquire).map(drop).map_err(|_| Errno::CANCELED)
+    }
+
+    pub(super) fn introduction(&self) -> &Introduction {
+        &self.header().introduction
+    }
+
+    pub(super) fn side(&self) -> usize {
+        self.side & 1
+    }
+
+    /// A bell of a waiter on that `side`.
+    #[inline(always)]
+    pub(super) fn bell(&self, side: usize, slot: usize) -> &Bell {
+        let offset = BELLS_OFFSET + ((side & 1) * BELLS + slot % BELLS) * size_of::<Bell>();
+        // SAFETY: the bells lie inside the mapping and are aligned. Any bytes are a valid `Bell`, which has only atomics.
+        unsafe { &*self.mapping.span().as_ptr().add(offset).cast() }
+    }
+
+    /// Wakes all who wait on a futex of this segment.
+    pub(super) fn wake(&self, word: *const u32) {
+        #[cfg(loom)]
+        self.futexes.wake(word);
+        #[cfg(not(loom))]
+        // SAFETY: the kernel uses the address only as a key.
+        let _ = unsafe { kernel::raw(libc::SYS_futex, [word.addr(), libc::FUTEX_WAKE as _, i32::MAX as _, 0, 0]) };
+    }
+
+    /// Frees the outbound ring's pages behind the first few.
+    pub(super) fn release_pages(&self) {
+        let rest = self.outbound().bytes.split_at(KEPT_BYTES as usize).1;
+        if cfg!(loom) {
+            rest.zero();
+        } else if !is_memory_accounted() {
+            let _ = self.mapping.release(rest);
+        }
     }
 
     pub fn is_attached(&self) -> bool {
-        self.header().attachment.load(Acquire) == ATTACHED
+        self.introduction().attachment.load(Acquire) == ATTACHED
     }
 
     /// Takes the offer back, and returns true, unless the peer has already attached.
     pub fn withdraw(&self) -> bool {
-        self.header().attachment.compare_exchange(OFFERED, WITHDRAWN, AcqRel, Acquire) != Err(ATTACHED)
+        self.introduction().attachment.compare_exchange(OFFERED, WITHDRAWN, AcqRel, Acquire) != Err(ATTACHED)
     }
 
     #[inline(always)]
@@ -132,9 +179,13 @@ impl Segment {
     pub fn pair() -> Result<(Self, Self)> {
         let (creator, file) = Self::create()?;
         #[cfg_attr(not(loom), expect(unused_mut))]
-        let mut peer = Self::attach(file)?;
+        let mut peer = Self::open(file)?;
         #[cfg(loom)]
-        peer.header.clone_from(&creator.header);
+        {
+            peer.header.clone_from(&creator.header);
+            peer.futexes.clone_from(&creator.futexes);
+        }
+        peer.attach()?;
         Ok((creator, peer))
     }
 }

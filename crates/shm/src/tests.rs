@@ -321,7 +321,7 @@ fn memory_file(len: u64, seals: SealFlags) -> OwnedFd {
 
 #[test]
 fn only_a_sealed_file_of_the_right_size_is_attached() {
-    let (right, refusal) = (SEGMENT_BYTES as u64, |len, seals| Segment::attach(memory_file(len, seals)).err());
+    let (right, refusal) = (SEGMENT_BYTES as u64, |len, seals| Segment::open(memory_file(len, seals)).err());
     assert_eq!(refusal(right, SEALS), None);
     for missing in SEALS.iter().chain([SEALS]) {
         assert_eq!(refusal(right, SEALS - missing), Some(Errno::PROTO), "without {missing:?}");
@@ -330,16 +330,16 @@ fn only_a_sealed_file_of_the_right_size_is_attached() {
         assert_eq!(refusal(len, SEALS), Some(Errno::PROTO), "{len} bytes");
     }
     assert_eq!(refusal(right, SEALS | SealFlags::WRITE), Some(Errno::PERM));
-    assert!(Segment::attach(rustix::pipe::pipe().unwrap().0).is_err());
+    assert!(Segment::open(rustix::pipe::pipe().unwrap().0).is_err());
 }
 
 #[test]
 fn an_offer_is_either_taken_once_or_withdrawn() {
     let (creator, file) = Segment::create().unwrap();
     assert!(creator.withdraw());
-    assert_eq!(Segment::attach(&file).err(), Some(Errno::CANCELED));
+    assert_eq!(Segment::open(&file).unwrap().attach().err(), Some(Errno::CANCELED));
 
     let (creator, file) = Segment::create().unwrap();
-    assert!(Segment::attach(&file).is_ok() && creator.is_attached() && !creator.withdraw());
-    assert_eq!(Segment::attach(&file).err(), Some(Errno::CANCELED));
+    assert!(Segment::open(&file).unwrap().attach().is_ok() && creator.is_attached() && !creator.withdraw());
+    assert_eq!(Segment::open(&file).unwrap().attach().err(), Some(Errno::CANCELED));
 }

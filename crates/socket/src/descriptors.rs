@@ -61,7 +61,7 @@ pub fn duplicated(fd: Fd, new: Fd) {
 /// The program has run out of descriptors. Closes some of ours that we can do without, and returns whether there were any.
 #[cold]
 pub fn make_room() -> bool {
-    let may_have_any = routes::has_search_descriptors() || lifetime::may_have_rdma_left();
+    let may_have_any = routes::has_spare_descriptors() || lifetime::may_have_rdma_left();
     may_have_any && !critical::is_open() && process::owns_memory() && critical::section(lifetime::shed_descriptors)
 }
 

@@ -26,6 +26,7 @@ pub mod mux;
 pub mod process;
 mod routes;
 mod socket;
+mod standstill;
 mod waits;
 
 pub use interface::{Path, Payload, Report};

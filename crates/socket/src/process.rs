@@ -5,6 +5,7 @@ use crate::lifetime::{self, process as sockets};
 use crate::mux::epoll::{self, SETS};
 use crate::routes::service_thread;
 use crate::socket::SOCKETS;
+use crate::standstill::Standstill;
 use crate::{exit, mux};
 use rdma::verbs;
 use runtime::{critical, gate, heap, private, signal};
@@ -19,8 +20,10 @@ pub use sockets::release_parent;
 
 /// Every lock of the library, so that the child gets no half-made change. They are released in the order of the fields.
 struct Frozen {
-    _heap: heap::Held,
-    _others: LockStack,
+    heap: heap::Held,
+    inner: LockStack,
+    sockets: Standstill,
+    outer: LockStack,
 }
 
 /// Releases its locks in the reverse of the order in which they were taken.
@@ -49,23 +52,27 @@ pub fn before_fork() {
             service_thread::stop();
         }
     });
-    let mut held = LockStack(vec![Box::new((SOCKETS.freeze(), SETS.freeze()))]);
-    let (all_sockets, sets) = (SOCKETS.objects(), SETS.objects());
-    sockets::prepare_fork(&all_sockets);
-    epoll::prepare_fork(&sets);
-    held.0.extend(sets.iter().map(epoll::hold_entries));
-    held.0.extend(sockets::hold_sockets(&all_sockets));
+    let mut outer = LockStack(vec![Box::new((SOCKETS.freeze(), SETS.freeze()))]);
+    let (busy_sockets, sets) = (sockets::prepare_fork(), SETS.objects());
+    epoll::prepare_fork(&sets, &busy_sockets);
+    outer.0.extend(sets.iter().map(epoll::hold_entries));
+    // After `prepare_fork` no socket starts a fast path, so no other has a background lock or a notifier.
+    let standstill = Standstill::begin();
+    let mut held = LockStack(sockets::hold_background_locks(&busy_sockets).collect());
+    held.0.push(Box::new((shm::doorbell::freeze(), shm::peer::freeze())));
     held.0.push(Box::new(rdma::freeze()));
     held.0.push(Box::new(service_thread::freeze()));
-    held.0.extend(sockets::hold_notifiers(&all_sockets));
+    held.0.extend(sockets::hold_notifiers(&busy_sockets));
     held.0.extend(sets.iter().map(epoll::hold_ready_queue));
     #[cfg(not(loom))]
     held.0.push(Box::new(gate::freeze()));
     held.0.push(Box::new(statistics::freeze()));
     held.0.push(Box::new(verbs::freeze()));
     held.0.push(Box::new(private::lock()));
-    drop((all_sockets, sets));
-    FROZEN.with(|frozen| frozen.set(Some(Frozen { _others: held, _heap: heap::lock() })));
+    outer.0.insert(0, Box::new(busy_sockets));
+    drop(sets);
+    let frozen = Frozen { heap: heap::lock(), inner: held, sockets: standstill, outer };
+    FROZEN.with(|cell| cell.set(Some(frozen)));
 }
 
 pub fn after_fork_in_parent() {
@@ -79,10 +86,12 @@ pub fn after_fork_in_child() {
         process::claim_memory();
         exit::reset_in_child();
         statistics::reset_in_child(!SOCKETS.is_empty());
-        drop(frozen);
+        drop((frozen.heap, frozen.inner));
+        let used_sockets = sockets::select_in_child(frozen.sockets);
+        drop(frozen.outer);
         critical::shielded(rdma::forget_after_fork);
         gate::reset_after_fork();
-        sockets::reset_in_child();
+        sockets::reset_in_child(used_sockets);
         epoll::reset_in_child();
     });
 }
@@ -120,6 +129,23 @@ pub fn stop_service_thread() {
     if !critical::is_open() && service_thread::may_exist() && process::owns_memory() {
         critical::section(service_thread::stop);
     }
+}
+
+/// Each thread of a program makes this call for itself. Only the first need stop ours, which may not get to start again.
+pub fn before_no_new_privileges() {
+    if !critical::is_open() && !service_thread::has_no_new_privileges() {
+        stop_service_thread();
+    }
+}
+
+/// Wraps a call that changes `RLIMIT_NPROC`, and keeps its `errno`.
+pub fn around_task_limit<R>(change: impl FnOnce() -> R) -> R {
+    if SOCKETS.is_empty() || critical::is_open() || signal::is_in_handler() || !process::owns_memory() {
+        return change();
+    }
+    let (result, error) = critical::section(|| service_thread::keep_across(|| (change(), errno::get())));
+    errno::set(error);
+    result
 }
 
 /// Whether the program has no thread but the caller. Under a seccomp filter we must not ask, and no longer need to know.

@@ -6,10 +6,17 @@ use crate::kinds::Kind;
 use runtime::critical::{self, shielded};
 use runtime::lock::{Guard, Lock};
 use runtime::table::{Handle, Table};
-use std::any::Any;
+use runtime::thread;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
 use sys::Fd;
 
 pub static SOCKETS: Table<Socket> = Table::new();
+
+/// Held by the thread that keeps all others out of the sockets. See `standstill.rs`.
+pub(crate) static STANDSTILL: Lock<()> = Lock::new(());
+/// That thread's `thread::identity`, or zero.
+pub(crate) static STANDSTILL_OWNER: AtomicUsize = AtomicUsize::new(0);
 
 /// One socket of this process, however many descriptors it has.
 pub struct Socket {
@@ -20,9 +27,9 @@ pub struct Socket {
 }
 
 /// The kind is dropped first, because it may still use the record of statistics.
-struct SocketState {
-    kind: Kind,
-    common: Common,
+pub(crate) struct SocketState {
+    pub(crate) kind: Kind,
+    pub(crate) common: Common,
 }
 
 /// A socket whose lock the caller holds.
@@ -40,7 +47,22 @@ impl Socket {
 
     #[inline(always)]
     pub(crate) fn lock(&self) -> Locked<'_> {
-        Locked { state: self.state.lock(), attachments: &self.attachments }
+        let mut state = self.state.lock();
+        if STANDSTILL_OWNER.load(SeqCst) != 0 {
+            state = self.sit_out_standstill(state);
+        }
+        Locked { state, attachments: &self.attachments }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn sit_out_standstill<'a>(&'a self, mut state: Guard<'a, SocketState>) -> Guard<'a, SocketState> {
+        while ![0, thread::identity()].contains(&STANDSTILL_OWNER.load(SeqCst)) {
+            drop(state);
+            drop(STANDSTILL.lock());
+            state = self.state.lock();
+        }
+        state
     }
 
     /// Takes the lock for one call. See [`Locked::call`].
@@ -49,9 +71,9 @@ impl Socket {
         self.lock().call(fd, call)
     }
 
-    /// Takes the lock for the length of a fork.
-    pub(crate) fn hold(this: &Handle<Self>) -> Box<dyn Any> {
-        this.hold(|socket| Some(&socket.state))
+    /// Only for a standstill. All others go through `lock`.
+    pub(crate) fn state(&self) -> &Lock<SocketState> {
+        &self.state
     }
 
     #[inline(always)]

@@ -5,11 +5,12 @@
 //! sets before it takes input that would not wake them.
 
 use crate::common::{Registration, WatcherId};
-use crate::interface::{Direction, Event, INPUT, Purpose, Readiness};
+use crate::interface::{Direction, Event, Hearing, INPUT, Purpose, Readiness};
 use crate::socket::{Locked, Socket};
 use runtime::gate;
-use shm::Snapshot;
+use shm::{Nap, Snapshot};
 use std::os::fd::RawFd;
+use std::time::Duration;
 use sys::{Fd, kernel};
 
 /// What `begin_sleep` has done, for `end_sleep` to undo.
@@ -83,24 +84,29 @@ impl Socket {
         Asleep { wants_input, has_joined_audience }
     }
 
-    /// Makes the next event reach the kernel socket or `wake_fd`, and returns the events that came before that.
-    pub(crate) fn prepare_sleep(&self, fd: Fd, interest: u32) -> Readiness {
+    /// Makes the next event reach the kernel socket, `wake_fd` or the doorbell, and returns the events that came before that.
+    pub(crate) fn prepare_sleep(&self, fd: Fd, interest: u32, hearing: Hearing) -> Readiness {
         if !self.may_have_own_events() {
             return Readiness::KERNEL_ONLY;
         }
         self.call(fd, |kind, cx| {
-            kind.prepare_sleep(cx, interest);
+            kind.prepare_sleep(cx, interest, hearing);
             kind.advance(cx, interest, Purpose::Check);
             kind.readiness(cx, interest)
         })
     }
 
     /// Like `prepare_sleep`, for a thread that has announced itself. Completions that it takes here do not wake itself.
-    pub(crate) fn prepare_sleep_as(&self, asleep: Asleep, fd: Fd, interest: u32) -> Readiness {
+    pub(crate) fn prepare_sleep_as(&self, asleep: Asleep, fd: Fd, interest: u32, hearing: Hearing) -> Readiness {
         match self.attachments().notifier().filter(|_| asleep.has_joined_audience) {
-            Some(notifier) => gate::as_member_of(notifier.audience(), || self.prepare_sleep(fd, interest)),
-            None => self.prepare_sleep(fd, interest),
+            Some(notifier) => gate::as_member_of(notifier.audience(), || self.prepare_sleep(fd, interest, hearing)),
+            None => self.prepare_sleep(fd, interest, hearing),
         }
+    }
+
+    /// Lets a thread that waits for nothing but this socket's input sleep on a futex, for as long as it returns.
+    pub(crate) fn prepare_nap(&self, fd: Fd) -> Option<(Nap, Duration)> {
+        self.call(fd, |kind, cx| kind.prepare_nap(cx))
     }
 
     pub(crate) fn end_sleep(&self, asleep: Asleep, was_woken_by_gate: bool) {

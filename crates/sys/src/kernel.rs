@@ -233,3 +233,11 @@ pub fn read_file(path: &str) -> Result<Vec<u8>> {
     bytes.truncate(len);
     Ok(bytes)
 }
+
+/// Makes a timerfd readable, and wakes its edge-triggered waiters even if it was.
+pub fn expire_timerfd(fd: Fd) -> Result<()> {
+    const TFD_IOC_SET_TICKS: usize = 0x4008_5400;
+    let ticks = 1u64;
+    // SAFETY: the kernel reads the 8 bytes of `ticks`.
+    unsafe { raw(libc::SYS_ioctl, [fd.0 as usize, TFD_IOC_SET_TICKS, &raw const ticks as usize, 0, 0]) }.map(drop)
+}

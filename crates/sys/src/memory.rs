@@ -59,6 +59,14 @@ impl Mapping {
         unsafe { std::slice::from_raw_parts(self.start.cast(), self.len / size_of::<AtomicU32>()) }
     }
 
+    /// Frees the pages of a shared mapping that `part` covers. They read as zeros afterwards, in every process.
+    pub fn release(&self, part: Span) -> Result<()> {
+        let offset = part.start.addr().wrapping_sub(self.start.addr());
+        let part = self.span().part(offset, part.len).ok_or(crate::Errno::INVAL)?;
+        // SAFETY: the pages are ours, and their bytes are reached only in ways that allow for change at any moment.
+        unsafe { mm::madvise(part.start.cast(), part.len, mm::Advice::LinuxRemove) }
+    }
+
     pub fn span(&self) -> Span<'_> {
         Span { start: self.start, len: self.len, owner: PhantomData }
     }

@@ -108,7 +108,7 @@ next_definitions! {
     rarely: dlopen dlmopen aio_read aio_write lio_listio mkstemp mkostemp mkstemps mkostemps tmpfile freopen shm_open
         mq_open posix_openpt openpty memfd_create timerfd_create signalfd inotify_init inotify_init1 pidfd_open
         pidfd_getfd open_by_handle_at fanotify_init unshare setns capset setuid setgid seteuid setegid setreuid setregid
-        setresuid setresgid setgroups clone;
+        setresuid setresgid setgroups setrlimit setrlimit64 clone;
     [
         fn daemon(keep_folder: c_int, keep_stdio: c_int) -> c_int;
         fn posix_spawn(pid: *mut pid_t, path: *const c_char, actions: *const posix_spawn_file_actions_t, attributes: *const posix_spawnattr_t, arguments: Strings, environment: Strings) -> c_int;

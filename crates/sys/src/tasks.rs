@@ -1,4 +1,4 @@
-//! The threads of this process, and the limits on their number.
+//! The threads of this process, and the limits on their number and their processor time.
 #![allow(unsafe_code)]
 
 use crate::{Errno, kernel};
@@ -35,18 +35,39 @@ pub fn is_below_user_limit() -> bool {
     limit >= AMPLE_LIMIT || limit >= u64::from(rustix::system::sysinfo().procs) + SPARE_TASKS
 }
 
-/// Whether `pids.max` does, in our cgroup and in all those above it that we can see.
+/// Whether `RLIMIT_NPROC` is so low that this process alone exhausts it.
+pub fn are_new_tasks_forbidden() -> bool {
+    getrlimit(Resource::Nproc).current.is_some_and(|limit| limit <= 1)
+}
+
+/// Whether `pids.max` leaves ample room for one more thread.
 pub fn is_below_cgroup_limit() -> bool {
-    let read = |path: &Path| Some(String::from_utf8_lossy(&kernel::read_file(path.to_str()?).ok()?).into_owned());
-    let number = |folder: &Path, name| read(&folder.join(name))?.trim().parse::<u64>().ok();
     let is_crowded = |folder: &Path| Some(number(folder, "pids.max")? < number(folder, "pids.current")? + SPARE_TASKS);
-    read(Path::new("/proc/self/cgroup")).unwrap_or_default().lines().all(|line| {
-        let (mount, group) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
-            [_, "", group] => ("/sys/fs/cgroup", group),
-            [_, "pids", group] => ("/sys/fs/cgroup/pids", group),
-            _ => return true,
-        };
-        let mut groups = Path::new(group.trim_start_matches('/')).ancestors();
-        groups.all(|group| is_crowded(&Path::new(mount).join(group)) != Some(true))
+    !is_any_cgroup("pids", |folder| is_crowded(folder) == Some(true))
+}
+
+/// Whether a cgroup limits our processor time.
+pub fn has_cpu_quota() -> bool {
+    // Without a quota, these files begin with `max` and `-1`.
+    is_any_cgroup("cpu", |folder| number(folder, "cpu.max").or_else(|| number(folder, "cpu.cfs_quota_us")).is_some())
+}
+
+fn read_text(path: &Path) -> Option<String> {
+    Some(String::from_utf8_lossy(&kernel::read_file(path.to_str()?).ok()?).into_owned())
+}
+
+/// The number that a file begins with.
+fn number(folder: &Path, name: &str) -> Option<u64> {
+    read_text(&folder.join(name))?.split_whitespace().next()?.parse().ok()
+}
+
+/// Whether `test` holds for the folder of our cgroup, or of one above it that we can see.
+fn is_any_cgroup(controller: &str, test: impl Fn(&Path) -> bool) -> bool {
+    read_text(Path::new("/proc/self/cgroup")).unwrap_or_default().lines().any(|line| {
+        let [_, controllers, group] = line.splitn(3, ':').collect::<Vec<_>>()[..] else { return false };
+        // Version 2 names no controllers, and is mounted at the top.
+        let is_relevant = controllers.is_empty() || controllers.split(',').any(|name| name == controller);
+        let mount = Path::new("/sys/fs/cgroup").join(controllers);
+        is_relevant && Path::new(group.trim_start_matches('/')).ancestors().any(|group| test(&mount.join(group)))
     })
 }

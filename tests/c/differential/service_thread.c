@@ -59,8 +59,16 @@ STOPPING_CASE(setns, CHECK_ERRNO(setns(-1, 0), EBADF))
 STOPPING_CASE(setuid, CHECK_OK(setuid(getuid())))
 STOPPING_CASE(setresgid, CHECK_OK(setresgid(-1, -1, -1)))
 STOPPING_CASE(capset, set_own_capabilities())
-STOPPING_CASE(no_new_privileges, CHECK_OK(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)))
 STOPPING_CASE(landlock, CHECK_LT(syscall(SYS_landlock_restrict_self, -1, 0), 0))
+
+/* A thread that starts afterwards inherits the flag. */
+LANE_CASE(no_thread_is_left_that_may_gain_privileges)
+{
+    struct pair pair = pair_with_service_thread();
+    CHECK_OK(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0));
+    CHECK_EQ(thread_count(), 1);
+    finish_fast(&pair);
+}
 
 /* glibc aborts if a change of group succeeds in one thread and fails in another. */
 TAGGED_CASE(capabilities_are_kept_through_setuid, "on-request root")
@@ -140,6 +148,33 @@ LANE_CASE(process_that_is_short_of_tasks_stays_on_tcp)
     CHECK_EQ(thread_count(), 1);
     CHECK_EQ(path_fast_sent(pair.client.fd), 0);
     CHECK(path_expected() != PATH_SHM || strcmp(path_info(pair.client.fd).reason, "no-resources") == 0);
+}
+
+static void forbid_new_tasks(struct end *end)
+{
+    CHECK_OK(unshare(CLONE_VM)); /* ends the thread that the warm-up has started */
+    CHECK_OK(setrlimit(RLIMIT_NPROC, &(struct rlimit){0, 0}));
+    usleep(10 * SHORT_WAIT_MS * 1000);
+    uint64_t before = path_fast_sent(end->fd);
+    end_receive(end, UNREAD);
+    for (int round = 0; round < BUSY_ROUNDS; round++) {
+        end_send(end, MESSAGE);
+        end_receive(end, MESSAGE);
+    }
+    CHECK(path_expected() != PATH_SHM || path_fast_sent(end->fd) > before);
+    pthread_exit(NULL);
+}
+
+/* HAProxy sets that limit at its start. */
+LANE_CASE(process_that_forbids_itself_new_tasks_is_fast_and_ends_with_its_last_thread)
+{
+    struct remote remote = remote_start(forbid_new_tasks);
+    end_receive(&remote.end, UNREAD);
+    for (int round = 0; round < BUSY_ROUNDS; round++) {
+        end_receive(&remote.end, MESSAGE);
+        end_send(&remote.end, MESSAGE);
+    }
+    remote_finish(&remote);
 }
 
 static void *count_through_the_socket(void *end)

@@ -11,6 +11,7 @@
 #include <sys/epoll.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/un.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -19,8 +20,8 @@
 
 #define LANE_CASE(name) TAGGED_CASE(name, "on-request lane")
 
-/* Layout version 2. */
-enum { VERSION = 2, LINE = 128, LINES = 1 + 2 * 3, SEGMENT = (4 + 2 * 512) * 1024, ATTACHED = 1 };
+/* Layout version 3. */
+enum { VERSION = 3, LINE = 128, LINES = 1 + 2 * 3, SEGMENT = (4 + 2 * 512 + 128) * 1024, ATTACHED = 1 };
 enum { SEALS = F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL, STRANGER = 54321, MOST_FILES = 200 };
 
 static struct address rendezvous_name(int fd, int version)
@@ -253,7 +254,8 @@ ROOT_CASE(flood_of_calls_by_another_user)
 
 LANE_CASE(flood_of_busy_plain_peers_takes_few_descriptors)
 {
-    enum { CONNECTIONS = 200, MOST_LISTENERS = 128 };
+    enum { CONNECTIONS = 200, MOST_LISTENERS = 64 };
+    CHECK_OK(setrlimit(RLIMIT_NOFILE, &(struct rlimit){1024, 1024}));
     int before = open_descriptors();
     for (int i = 0; i < CONNECTIONS; i++) {
         struct pair pair = pair_with_plain_server();

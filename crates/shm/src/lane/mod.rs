@@ -9,13 +9,16 @@
 //! bypasses our hooks can put bytes into the kernel behind unread ones in the ring. For that case a reader always
 //! takes the ring's bytes first.
 
+mod naps;
 mod reading;
+mod waking;
 mod writing;
 
+pub use naps::Nap;
 pub use reading::{KernelStatus, Recalled, Snapshot};
 pub use writing::{ReaderProgress, WriteError};
 
-use crate::layout::tail;
+use crate::layout::{position_of, tail};
 use crate::ring::{Reader, Writer};
 use crate::segment::Segment;
 use std::sync::Arc;
@@ -141,8 +144,9 @@ impl Lane {
 /// What needs no `Lane`, and so no lock.
 impl Segment {
     fn pause(&self) {
-        self.outbound().shared.writer.tail.fetch_and(!tail::WRITER_ATTACHED, AcqRel);
-        self.inbound().shared.writer.tail.fetch_and(!(tail::READER_ATTACHED | tail::OPEN), AcqRel);
+        self.clear_flags(self.outbound(), tail::WRITER_ATTACHED);
+        self.clear_flags(self.inbound(), tail::READER_ATTACHED | tail::OPEN | tail::BELL);
+        self.wake_writer(0);
     }
 
     /// See [`Lane::detach`].
@@ -169,5 +173,13 @@ impl Segment {
 
     pub fn is_nodelay_forced(&self) -> bool {
         self.outbound().shared.recall.is_nodelay_forced.load(Acquire) != 0
+    }
+
+    /// Whether both ends are attached, and the inbound ring is empty and not being recalled.
+    pub fn is_settled(&self) -> bool {
+        let shared = self.inbound().shared;
+        let tail = shared.writer.tail.load(Acquire);
+        tail & (tail::ATTACHED | tail::RECALLING) == tail::ATTACHED
+            && position_of(tail) == position_of(shared.reader.head.load(Acquire))
     }
 }

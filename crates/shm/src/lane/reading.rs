@@ -4,7 +4,7 @@ use super::{COUNT_SHIFT, FINISHED, Lane, WRITING};
 use crate::layout::{EXACT, RECALLED, RING_BYTES, position_of, tail, word_at};
 use crate::ring::{Corrupt, PIECE_BYTES, Unread, WATCHED_BYTES};
 use crate::segment::Segment;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use sys::buffer::Sink;
 
 /// After this many reads without a write, the flow counts as a one-way stream. Nobody is waiting for a reply then, so
@@ -78,7 +78,10 @@ impl Lane {
         if is_announced && kernel_received > self.peer_status >> COUNT_SHIFT {
             return false;
         }
-        self.segment.inbound().shared.reader.kernel_bytes.store(kernel_received, Release);
+        self.segment.inbound().shared.reader.kernel_bytes.swap(kernel_received, SeqCst);
+        if self.kernel_status(kernel_received) != KernelStatus::Bytes {
+            self.segment.offer_room();
+        }
         true
     }
 
@@ -96,7 +99,8 @@ impl Lane {
     /// Makes the peer's next write take the kernel. Bytes that are in the ring stay readable.
     pub fn close(&mut self) {
         if std::mem::take(&mut self.is_ring_open) {
-            self.segment.inbound().shared.writer.tail.fetch_and(!tail::OPEN, AcqRel);
+            self.segment.clear_flags(self.segment.inbound(), tail::OPEN | tail::BELL);
+            self.segment.wake_writer(0);
             self.refresh();
         }
     }
@@ -140,6 +144,9 @@ impl Lane {
         let before = sink.done();
         let result = self.reader.read(self.segment.inbound(), sink);
         self.reads_in_a_row = self.reads_in_a_row.saturating_add(u8::from(sink.done() != before));
+        if sink.done() != before {
+            self.segment.offer_room();
+        }
         result
     }
 
@@ -154,9 +161,13 @@ impl Lane {
     #[inline(always)]
     pub fn read_piece(&mut self, unread: Unread, sink: &mut Sink) -> bool {
         self.reads_in_a_row = self.reads_in_a_row.saturating_add(u8::from(unread.len() != 0));
-        (1..=PIECE_BYTES).contains(&unread.len().min(sink.remaining()))
+        let is_taken = (1..=PIECE_BYTES).contains(&unread.len().min(sink.remaining()))
             && unread.len() <= RING_BYTES as usize
-            && self.reader.take(self.segment.inbound(), unread, sink)
+            && self.reader.take(self.segment.inbound(), unread, sink);
+        if is_taken {
+            self.segment.offer_room();
+        }
+        is_taken
     }
 
     /// Whether many reads have come without a write. A reader of such a stream that has caught up does better to pause,

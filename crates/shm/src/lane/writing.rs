@@ -39,11 +39,12 @@ impl Lane {
     fn publish_status(&mut self, set: u64, clear: u64) {
         self.flags = self.flags & !clear | set;
         self.segment.outbound().shared.writer.status.store(self.kernel_sent << COUNT_SHIFT | self.flags, Release);
+        self.segment.clear_flags(self.segment.outbound(), 0);
     }
 
     #[inline(always)]
     fn outbound_flags(&self) -> u64 {
-        u64::from(self.segment.outbound().shared.writer.tail.load(Acquire) as u32)
+        u64::from(self.segment.outbound().shared.writer.tail.load(Acquire) as u32) & !tail::WAKE
     }
 
     /// Tells the peer that no more bytes follow. Call it before `shutdown` or `close` sends the FIN, or the peer
@@ -108,6 +109,11 @@ impl Lane {
         self.kernel_drained
     }
 
+    /// How many bytes of the kernel socket's the peer has yet to read.
+    pub fn kernel_backlog(&self) -> u64 {
+        self.kernel_sent.saturating_sub(self.segment.outbound().shared.reader.kernel_bytes.load(Relaxed))
+    }
+
     /// Limits the unread bytes to what the kernel socket is sure to take in a recall.
     pub fn set_capacity(&mut self, bytes: usize) {
         self.writer.set_capacity(bytes);
@@ -159,7 +165,7 @@ impl Segment {
         ReaderProgress {
             head: shared.reader.head.load(Relaxed),
             kernel_bytes: shared.reader.kernel_bytes.load(Relaxed),
-            flags: shared.writer.tail.load(Relaxed) as u32,
+            flags: (shared.writer.tail.load(Relaxed) & !tail::WAKE) as u32,
         }
     }
 }

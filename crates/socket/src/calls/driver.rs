@@ -156,6 +156,16 @@ pub fn drive<T: Transfer>(
                 let has_moved = transfer.done() != 0;
                 wait.get_or_insert_with(new_wait).on_memory(transfer.call(), probe, has_moved);
             }
+            Step::Nap(nap, limit) => {
+                let has_moved = transfer.done() != 0;
+                let wait = wait.get_or_insert_with(new_wait);
+                // A send naps only briefly, and may not be one that blocks.
+                if T::DIRECTION == Direction::Receive {
+                    wait.start_clock(|| locked.call(fd, |_, cx| cx.timeout(Direction::Receive)));
+                }
+                drop(locked);
+                wait.on_futex(transfer.call(), nap, limit, has_moved);
+            }
             Step::Ended => {
                 wait.as_ref().inspect(|wait| wait.finish());
                 return Ok(transfer.done());

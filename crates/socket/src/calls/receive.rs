@@ -60,7 +60,7 @@ pub fn await_input(socket: &Socket, fd: Fd, flags: c_int, op: KernelOp, original
             // A splice can also fail for its pipe's sake.
             failure => Some(failure),
         },
-        Step::WouldBlock | Step::KernelFull | Step::Spin(_) => {
+        Step::WouldBlock | Step::KernelFull | Step::Spin(_) | Step::Nap(..) => {
             drop(locked);
             Some(drive((socket, fd), &mut new_peek(), INPUT, None, Kind::try_recv))
                 .filter(|peeked| !matches!(peeked, Ok(1..)))

@@ -1,14 +1,16 @@
 //! The waiting of one blocking call: its spin, its sleeps, its timeout and the signals that end it.
 
-use crate::interface::{CallState, Direction, KernelRole, Probe, Purpose, SpinTarget};
+use crate::interface::{CallState, Direction, Hearing, KernelRole, Probe, Purpose, SpinTarget};
 use crate::socket::Socket;
 use crate::waits::Asleep;
 use libc::{POLLIN, pollfd};
 use runtime::gate::Ticket;
 use runtime::signal::{self, Interruptions};
 use runtime::spin::{Spin, SpinPolicy, fall_behind};
-use runtime::{critical, poll_unless};
+use runtime::{critical, futex_wait_unless, poll_unless};
+use shm::Nap;
 use std::cell::Cell;
+use std::time::Duration;
 use sys::clock::{Deadline, Ticks};
 use sys::{Errno, Fd, Result};
 
@@ -117,6 +119,23 @@ impl<'a> CallWait<'a> {
         }
     }
 
+    /// Lets the call's time run from now on, unless it does already.
+    pub fn start_clock(&mut self, timeout: impl FnOnce() -> Option<Duration>) {
+        self.deadline.get_or_insert_with(|| Deadline::after(timeout()));
+    }
+
+    /// Naps for `limit` at most. If the time runs out or a signal ends the call, the kernel must serve the rest of it.
+    pub fn on_futex(&mut self, call: &mut CallState, nap: Nap, limit: Duration, has_moved: bool) {
+        call.note_nap();
+        let limit = self.deadline.and_then(Deadline::remaining).map_or(limit, |remaining| remaining.min(limit));
+        let has_handler_run = || signal::handlers_run() != self.handlers_seen;
+        let outcome = runtime::sleep((), |()| futex_wait_unless(has_handler_run, nap.word, nap.expected, limit));
+        let is_woken = matches!(outcome, Ok(()) | Err(Errno::AGAIN)) || has_handler_run();
+        if self.is_interrupted(has_moved) || !is_woken {
+            call.forbid_spin();
+        }
+    }
+
     /// Returns when another attempt is worth making: after a round of a spin on the completion queue, or after a sleep.
     /// Fails with `EINTR` or `EAGAIN` where a signal or the timeout would have ended the kernel's call.
     pub fn on_gate(&mut self, has_moved: bool) -> Result<()> {
@@ -174,7 +193,7 @@ impl<'a> CallWait<'a> {
             asleep: socket.begin_sleep(interest),
             was_woken_by_gate: false,
         };
-        let readiness = socket.prepare_sleep_as(sleeper.asleep, self.fd, interest);
+        let readiness = socket.prepare_sleep_as(sleeper.asleep, self.fd, interest, Hearing::KernelOnly);
         // An attempt can fail although the socket is ready, as a peek does that wants more. Only a change helps it.
         let ready = Some((readiness.events, readiness.edges));
         let is_newly_ready = std::mem::replace(&mut self.last_ready, ready) != ready && readiness.events != 0;

@@ -29,8 +29,13 @@ impl Attachments {
         self.segment.get().is_some()
     }
 
-    pub fn attach_segment(&self, segment: Segment) -> Arc<Segment> {
-        self.segment.get_or_init(|| Arc::new(segment)).clone()
+    pub fn attach_segment(&self, segment: Arc<Segment>) -> Arc<Segment> {
+        self.segment.get_or_init(|| segment).clone()
+    }
+
+    /// See [`Segment::is_settled`]. True for a socket without a lane.
+    pub fn is_lane_settled(&self) -> bool {
+        self.segment.get().is_none_or(|segment| segment.is_settled())
     }
 
     /// Whether the peer has written, or changed its status, since `snapshot` was taken.

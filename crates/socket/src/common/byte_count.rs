@@ -23,6 +23,10 @@ impl ByteCount {
         self.calls != 0
     }
 
+    pub fn calls_under_way(&self) -> u32 {
+        self.calls
+    }
+
     /// Whether `bytes` is all that the kernel has moved.
     pub fn is_final(&self) -> bool {
         self.calls == 0 && self.is_exact

@@ -22,8 +22,9 @@ pub struct Admission {
 pub trait Watcher: Send + Sync {
     fn id(&self) -> WatcherId;
     /// Asks whether the socket may take input that the kernel does not see. `None` means no: a thread is asleep in
-    /// the set, or the set is exposed. Called with the socket's lock held.
-    fn admit(&self, entry: u32) -> Option<Admission>;
+    /// the set, or the set is exposed. A socket that `has_bell` is refused only for sleepers that could not hear it.
+    /// Called with the socket's lock held.
+    fn admit(&self, entry: u32, has_bell: bool) -> Option<Admission>;
     /// Whether something other than our `epoll_wait` watches the set, such as a `poll` or an outer set.
     fn is_exposed(&self) -> bool;
     /// The socket has changed without the kernel's knowledge. Called with any lock held.
@@ -121,17 +122,23 @@ impl Watchers {
 
     /// Whether every reader will check the socket before it sleeps, so that input may arrive without waking anybody.
     /// A program that we have never seen wait may be waiting where we cannot see it.
-    pub fn admit_silent_input(&mut self) -> bool {
+    pub fn admit_silent_input(&mut self, has_bell: bool) -> bool {
+        let has_bell = has_bell && self.input_registrations() == 1;
         for registration in self.registrations.iter().filter(|registration| registration.wants_input) {
-            let Some(admission) = registration.watcher.admit(registration.entry) else { return false };
+            let Some(admission) = registration.watcher.admit(registration.entry, has_bell) else { return false };
             self.has_seen_wait |= admission.is_waited_on;
         }
         self.has_seen_wait
     }
 
+    /// How many registrations want input. A lane can ring for only one.
+    pub fn input_registrations(&self) -> usize {
+        self.registrations.iter().filter(|registration| registration.wants_input).count()
+    }
+
     /// Whether we have seen the program wait for the socket, directly or in an epoll set.
     pub fn has_any_wait_been_seen(&mut self) -> bool {
-        let mut admissions = self.registrations.iter().map(|known| known.watcher.admit(known.entry));
+        let mut admissions = self.registrations.iter().map(|known| known.watcher.admit(known.entry, false));
         // A set that refuses has a thread asleep in it, which is a wait that we see.
         self.has_seen_wait |= admissions.any(|admission| admission.is_none_or(|admission| admission.is_waited_on));
         self.has_seen_wait || self.sleeps != 0

@@ -1,6 +1,8 @@
 //! What a socket tells a thread that waits for it.
 
 use shm::Snapshot;
+use shm::doorbell::Doorbell;
+use sys::Fd;
 use sys::clock::Ticks;
 
 // poll and epoll give these bits the same values.
@@ -30,7 +32,8 @@ pub enum SpinTarget {
     Nothing,
     /// Shared memory, which differs from `snapshot` as soon as there is input. Watching it takes no lock.
     /// `runs_apart` is false if the peer was last seen on our processor, and so cannot run while we spin.
-    Memory { snapshot: Snapshot, runs_apart: bool },
+    /// `has_bell` says that a doorbell could watch it instead.
+    Memory { snapshot: Snapshot, runs_apart: bool, has_bell: bool },
     /// A completion queue. Only another `poll_ready` shows a change.
     Queue,
 }
@@ -87,4 +90,17 @@ pub enum Purpose {
     /// Like `Spin`, for a `poll` at this time. The socket then says `KernelRole::Ask` about once a millisecond,
     /// because a `poll` has no memory of its own of when it last looked for a dead peer.
     Poll(Ticks),
+}
+
+/// How a waiter that is about to stop checking a socket can hear of input that the kernel does not see.
+pub enum Hearing<'a> {
+    /// It cannot, so all input must pass through the kernel.
+    KernelOnly,
+    Poll(&'a mut Doorbell),
+    /// `entry` is the registration's number in the program's `set`.
+    Epoll {
+        doorbell: &'a mut Doorbell,
+        entry: u32,
+        set: Fd,
+    },
 }

@@ -4,7 +4,8 @@ use super::readiness::{INPUT, OUTPUT};
 use libc::{MSG_PEEK, MSG_WAITALL, c_int};
 use runtime::spin::Spin;
 use shared::reason::Reason;
-use shm::{ReaderProgress, Snapshot};
+use shm::{Nap, ReaderProgress, Snapshot};
+use std::time::Duration;
 use sys::Errno;
 use sys::buffer::{Sink, Source};
 use sys::clock::Ticks;
@@ -32,6 +33,8 @@ pub enum Step {
     Ended,
     /// The peer is awake and should act within microseconds. The driver spins on the probe, and tries again.
     Spin(Probe),
+    /// The peer will wake a futex. The driver waits on it for this long at most, and tries again.
+    Nap(Nap, Duration),
     /// A call that may block must sleep on the socket's `wake_fd` and the gate.
     WouldBlock,
     /// Earlier bytes wait for room in the kernel socket. A call that may block must sleep until that is writable.
@@ -57,12 +60,13 @@ pub struct CallState {
     may_spin: bool,
     spin: Option<Spin>,
     has_spin_seen_change: bool,
+    has_napped: bool,
 }
 
 impl CallState {
     #[inline(always)]
     fn new(flags: c_int) -> Self {
-        Self { flags, blocks: false, may_spin: true, spin: None, has_spin_seen_change: false }
+        Self { flags, blocks: false, may_spin: true, spin: None, has_spin_seen_change: false, has_napped: false }
     }
 
     /// The `MSG_*` flags.
@@ -82,7 +86,7 @@ impl CallState {
         self.blocks = blocks;
     }
 
-    /// If not, a route must not answer `Step::Spin`.
+    /// If not, a route must answer neither `Step::Spin` nor `Step::Nap`.
     #[inline(always)]
     pub fn may_spin(&self) -> bool {
         self.may_spin
@@ -100,13 +104,23 @@ impl CallState {
 
     #[inline(always)]
     pub fn start_spin(&mut self, spin: Spin) {
-        (self.spin, self.has_spin_seen_change) = (Some(spin), false);
+        (self.spin, self.has_spin_seen_change, self.has_napped) = (Some(spin), false, false);
     }
 
     /// Lends the spin to `watch`, which returns whether the probe has changed.
     #[inline(always)]
     pub fn run_spin(&mut self, watch: impl FnOnce(&mut Spin) -> bool) {
         self.has_spin_seen_change = self.spin.as_mut().is_some_and(watch);
+    }
+
+    pub fn note_nap(&mut self) {
+        (self.has_napped, self.has_spin_seen_change) = (true, false);
+    }
+
+    /// Whether a nap has followed the spin.
+    #[inline(always)]
+    pub fn has_napped(&self) -> bool {
+        self.has_napped
     }
 
     pub fn has_spin_seen_change(&self) -> bool {

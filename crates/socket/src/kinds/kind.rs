@@ -5,7 +5,8 @@ use super::direct::Direct;
 use super::listener::ListeningSocket;
 use crate::common::{Common, Context};
 use crate::interface::{
-    ALWAYS, Copying, Direction, Event, KernelCall, KernelOp, Purpose, Read, Readiness, RouteReport, Step, Write,
+    ALWAYS, Copying, Direction, Event, Hearing, KernelCall, KernelOp, Purpose, Read, Readiness, RouteReport, Step,
+    Write,
 };
 use crate::routes::Connection;
 use libc::c_int;
@@ -14,8 +15,10 @@ use runtime::critical::shielded;
 use runtime::log::info;
 use rustix::fs::{self, OFlags};
 use shared::reason::Reason;
+use shm::Nap;
 use std::net::SocketAddr;
 use std::os::fd::RawFd;
+use std::time::Duration;
 use sys::buffer::{Sink, Source};
 use sys::{Errno, Fd, Result, tcp};
 
@@ -218,11 +221,19 @@ impl Kind {
         readiness
     }
 
-    /// Makes the next event reach the kernel socket or `wake_fd`. The caller checks once more, and then sleeps.
-    pub fn prepare_sleep(&mut self, cx: &mut Context, interest: u32) {
+    /// Like `prepare_sleep`, for a thread that waits for this socket's input alone. See `Step::Nap`.
+    pub fn prepare_nap(&mut self, cx: &mut Context) -> Option<(Nap, Duration)> {
+        match self {
+            Self::Tcp(connection) => connection.route_as_it_is().prepare_nap(cx),
+            Self::Listener(_) | Self::Direct(_) | Self::Datagram(_) => None,
+        }
+    }
+
+    /// Makes the next event reach the kernel socket, `wake_fd` or the doorbell. The caller checks once more, and then sleeps.
+    pub fn prepare_sleep(&mut self, cx: &mut Context, interest: u32, hearing: Hearing) {
         self.follow_connect(cx);
         match self {
-            Self::Tcp(connection) => connection.route_as_it_is().prepare_sleep(cx, interest),
+            Self::Tcp(connection) => connection.route_as_it_is().prepare_sleep(cx, interest, hearing),
             // The connection manager's thread wakes the sleepers, through the gate.
             Self::Listener(_) => {}
             Self::Direct(direct) => direct.prepare_sleep(),

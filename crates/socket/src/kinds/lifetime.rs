@@ -1,7 +1,7 @@
 //! What a fork, a hand-over and the close do to each kind.
 
 use super::kind::Kind;
-use crate::common::{Context, Share};
+use crate::common::{Common, Context, Share};
 use crate::interface::{Event, Report};
 use runtime::log::{self, Level, info};
 use shared::reason::Reason;
@@ -9,6 +9,14 @@ use std::any::Any;
 use sys::Result;
 
 impl Kind {
+    /// Whether `prepare_fork` would do no more than count the child.
+    pub fn is_ready_for_fork(&self, common: &Common) -> bool {
+        match self {
+            Self::Tcp(connection) => connection.route().is_ready_for_fork(common),
+            Self::Listener(_) | Self::Direct(_) | Self::Datagram(_) => false,
+        }
+    }
+
     /// Counts the child as a holder, and takes the socket off RDMA. `new_share` fails if memory is short.
     pub fn prepare_fork(&mut self, cx: &mut Context, new_share: impl FnOnce() -> Option<Share>) {
         let needs_share = match self {

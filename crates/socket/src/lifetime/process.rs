@@ -1,11 +1,12 @@
 //! What fork, exec and exit do to the sockets.
 
 use super::handover::{demote, hand_over, hand_over_unless_shared};
-use crate::common::{Context, Share};
+use crate::common::{Common, Context, Share};
 use crate::interface::Event;
 use crate::kinds::Kind;
 use crate::routes::service_thread;
 use crate::socket::{Locked, SOCKETS, Socket};
+use crate::standstill::{Standstill, View};
 use runtime::critical::shielded;
 use runtime::table::Handle;
 use rustix::net::sockopt;
@@ -26,7 +27,11 @@ fn inheritable_fd(locked: &mut Locked) -> Option<Fd> {
 /// Comes before anything that makes a process. If a dead peer has left bytes in a ring, a new holder could hand the socket
 /// over only by taking them away from the others. So the socket is replaced now, for all of them at once.
 pub fn replace_sockets_of_dead_peers() {
-    for socket in SOCKETS.objects().iter().filter(|socket| socket.attachments().has_segment()) {
+    if !shm::has_segments() {
+        return;
+    }
+    let unsettled = Standstill::begin().select(|view| !view.socket.attachments().is_lane_settled());
+    for socket in &unsettled {
         let is_due = |kind: &mut Kind, cx: &mut Context| !cx.holders.has_others() && kind.has_bytes_of_dead_peer(cx);
         if socket.lock().call_on_any(is_due) && process::owns_memory() {
             hand_over(socket, socket.any_descriptor(), Reason::Closing);
@@ -34,34 +39,62 @@ pub fn replace_sockets_of_dead_peers() {
     }
 }
 
-/// Counts the child as a holder of every socket. The table must be frozen.
-pub fn prepare_fork(sockets: &[Handle<Socket>]) {
-    let mut shares = None;
-    for socket in sockets {
-        let new_share = || shares.get_or_insert_with(|| Share::create(sockets.len())).as_mut().ok()?.next();
-        socket.lock().call_on_any(|kind, cx| kind.prepare_fork(cx, new_share));
-    }
+/// Whether a fork need only count one more holder.
+fn is_quiet(socket: &Socket, kind: &Kind, common: &Common) -> bool {
+    kind.is_ready_for_fork(common)
+        && socket.attachments().notifier().is_none()
+        && socket.attachments().is_lane_settled()
 }
 
-/// Takes each socket's lock, and then those that the sockets share with background threads.
-pub fn hold_sockets(sockets: &[Handle<Socket>]) -> impl Iterator<Item = Box<dyn Any>> {
-    // After `prepare_fork` no socket starts a fast path, so no lock is added to this list.
-    let background: Vec<_> = sockets.iter().filter_map(|socket| socket.lock().kind().background_lock()).collect();
-    sockets.iter().map(Socket::hold).chain(background.into_iter().map(|hold| hold()))
+/// Counts the child as a holder of every socket, and returns those that the rest of the fork must visit. The table must be
+/// frozen.
+pub fn prepare_fork() -> Vec<Handle<Socket>> {
+    let mut sockets = Standstill::begin().select(|View { socket, kind, common, .. }| {
+        let is_quiet = is_quiet(socket, kind, common);
+        if is_quiet {
+            common.holders.add_child();
+        }
+        !is_quiet
+    });
+    let (count, mut shares) = (sockets.len(), None);
+    sockets.retain(|socket| {
+        socket.lock().call_on_any(|kind, cx| {
+            kind.prepare_fork(cx, || shares.get_or_insert_with(|| Share::create(count)).as_mut().ok()?.next());
+            !is_quiet(socket, kind, cx)
+        })
+    });
+    sockets
+}
+
+/// Takes the locks that the sockets share with background threads.
+pub fn hold_background_locks(sockets: &[Handle<Socket>]) -> impl Iterator<Item = Box<dyn Any>> {
+    let locks: Vec<_> = sockets.iter().filter_map(|socket| socket.lock().kind().background_lock()).collect();
+    locks.into_iter().map(|hold| hold())
 }
 
 pub fn hold_notifiers(sockets: &[Handle<Socket>]) -> impl Iterator<Item = Box<dyn Any>> {
     sockets.iter().filter_map(|socket| Some(socket.attachments().notifier()?.clone().hold()))
 }
 
-pub fn reset_in_child() {
+/// The handles of the table and of the epoll sets.
+fn lasting_handles(common: &Common) -> usize {
+    common.descriptors.numbers().len() + common.watchers.registrations().len()
+}
+
+/// The sockets that a child must put in order: those that a call, or the fork itself, was using.
+pub fn select_in_child(standstill: Standstill) -> Vec<Handle<Socket>> {
+    standstill.free_locks_in_child();
+    standstill.select(|view| view.handles != lasting_handles(view.common))
+}
+
+pub fn reset_in_child(sockets: Vec<Handle<Socket>>) {
     service_thread::reset_in_child();
-    for socket in SOCKETS.objects() {
+    for socket in sockets {
         socket.lock().call_on_any(|kind, cx| {
             kind.on(cx, Event::Forked);
-            // The table, the epoll sets and this loop account for so many. The rest belonged to the parent's threads.
-            let accounted_for = cx.descriptors.numbers().len() + cx.watchers.registrations().len() + 1;
-            cx.descriptors.set_orphaned_handles(socket.count().saturating_sub(accounted_for));
+            // One handle is this loop's. The rest belonged to the parent's threads.
+            let orphaned = socket.count().saturating_sub(lasting_handles(cx) + 1);
+            cx.descriptors.set_orphaned_handles(orphaned);
         });
     }
 }

@@ -44,6 +44,12 @@ impl Pace {
         self.last_asked = Ticks::ZERO;
     }
 
+    /// Records a sleep that has ended while the kernel had no event.
+    pub fn found_nothing(&mut self) {
+        (self.last_asked, self.kernel_calls) = (Ticks::now(), kernel_calls());
+        self.empty_answers = self.empty_answers.saturating_add(1);
+    }
+
     /// Records a poll of the kernel that began at `start`, and whether it found an event that we did not know.
     pub fn asked(&mut self, start: Ticks, had_news: bool) {
         self.last_asked = Ticks::now();

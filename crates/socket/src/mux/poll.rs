@@ -7,17 +7,21 @@ use super::scan::{Scan, WaitState};
 use super::terms::{Answer, Terms};
 use crate::calls::Original;
 use crate::exit;
-use crate::interface::{ALWAYS, KernelRole, Purpose, Readiness, SpinTarget};
+use crate::interface::{ALWAYS, Hearing, KernelRole, OUTPUT, Purpose, Readiness, SpinTarget};
 use crate::routes::note_kernel_events;
 use crate::socket::{SOCKETS, Socket};
 use crate::waits::Asleep;
-use libc::pollfd;
+use libc::{epoll_event, pollfd};
 use runtime::critical;
 use runtime::gate::Ticket;
+use runtime::private::PrivateFd;
 use runtime::spin::SpinPolicy;
 use runtime::table::Handle;
+use rustix::process::{Resource, getrlimit};
+use shm::doorbell::Doorbell;
 use smallvec::SmallVec;
 use std::cell::Cell;
+use std::sync::Arc;
 use sys::clock::{MICROSECOND, Ticks};
 use sys::{Errno, Fd, Result, kernel};
 
@@ -56,6 +60,8 @@ struct Poll {
     has_others: bool,
     signature: u64,
     ticket: Option<Ticket>,
+    /// Borrowed for one sleep, with its private set.
+    doorbell: Option<(Doorbell, Option<Arc<PrivateFd>>)>,
 }
 
 /// Waits like `poll`, inside a critical section. If no socket has events of its own, `original` serves the whole wait.
@@ -72,7 +78,7 @@ pub fn wait(fds: &[Cell<pollfd>], terms: &mut Terms, original: Option<Original>)
             }
             poll.end_sleep(false);
         }
-        poll.kernel_fds.try_reserve(fds.len() + 1).map_err(|_| Errno::NOMEM)?;
+        poll.kernel_fds.try_reserve(fds.len() + 2).map_err(|_| Errno::NOMEM)?;
         let mut history = HISTORY.get();
         if history.signature != poll.signature {
             (history.signature, history.pace) = (poll.signature, Pace::NEW);
@@ -123,21 +129,32 @@ impl Poll {
     }
 
     fn run(&mut self, fds: &[Cell<pollfd>], terms: &mut Terms, history: &mut PollHistory) -> Result<usize> {
-        let mut state = WaitState::new(terms);
+        let (mut state, mut may_nap) = (WaitState::new(terms), fds.len() == 1 && terms.mask().is_none());
         loop {
             let now = Ticks::now();
-            let scan = self.scan(state.purpose(history.policy, Purpose::Poll(now)));
+            let scan = self.scan(state.purpose(Purpose::Poll(now)));
             self.kernel_fds.clear();
-            if state.must_sleep(&scan, terms, &mut history.policy) {
+            let is_kept_awake = state.is_kept_awake();
+            if !is_kept_awake && state.must_sleep(&scan, terms, &mut history.policy) {
                 terms.start_clock();
+                if may_nap && let Some(is_woken) = self.nap(terms, &mut state)? {
+                    history.policy.slept(now);
+                    may_nap = is_woken;
+                    continue;
+                }
                 if !self.sleep(fds, terms, &mut state)? {
+                    state.note_refused_sleep()?;
                     continue;
                 }
                 history.policy.slept(now);
-                history.pace.ask_next_time();
+                if self.kernel_fds[..fds.len()].iter().all(|answer| answer.revents == 0) {
+                    history.pace.found_nothing();
+                } else {
+                    history.pace.ask_next_time();
+                }
                 self.follow_kernel_events();
                 // The kernel's answer says nothing about these sockets.
-                if self.needs_gate() {
+                if self.needs_gate() || self.kernel_fds.len() > fds.len() {
                     self.scan(Purpose::Check);
                 }
                 match self.report(fds) {
@@ -146,7 +163,8 @@ impl Poll {
                 }
             }
             let has_expired = scan.ready() == 0 && terms.has_expired();
-            let asks_kernel = scan.must_ask_kernel() || has_expired || (self.has_others && history.pace.is_due(now));
+            let asks_kernel =
+                scan.must_ask_kernel() || has_expired || is_kept_awake || (self.has_others && history.pace.is_due(now));
             if asks_kernel {
                 self.fill_kernel_fds(fds, false);
                 if kernel::poll_now(&mut self.kernel_fds)? != 0 {
@@ -204,16 +222,36 @@ impl Poll {
         }
     }
 
+    /// Sleeps on the futex of the array's only socket, if it offers that. Returns whether the peer has ended the nap.
+    fn nap(&self, terms: &Terms, state: &mut WaitState) -> Result<Option<bool>> {
+        let is_fit = |member: &&Member| {
+            member.interest & OUTPUT == 0 && matches!(member.readiness.spin_target, SpinTarget::Memory { .. })
+        };
+        let Some((nap, limit)) = self.members.first().filter(is_fit).and_then(|it| it.socket.prepare_nap(it.fd)) else {
+            return Ok(None);
+        };
+        let (is_interrupted, limit) = (state.begin_sleep(), terms.remaining().map_or(limit, |left| left.min(limit)));
+        match runtime::sleep((), |()| runtime::futex_wait_unless(is_interrupted, nap.word, nap.expected, limit)) {
+            Err(Errno::INTR | Errno::INVAL) => Err(Errno::INTR),
+            outcome => Ok(Some(matches!(outcome, Ok(()) | Err(Errno::AGAIN)))),
+        }
+    }
+
     /// Returns false if a socket has turned out to be ready instead.
     fn sleep(&mut self, fds: &[Cell<pollfd>], terms: &Terms, state: &mut WaitState) -> Result<bool> {
         if self.needs_gate() {
             self.ticket = Some(Ticket::take()?);
         }
         self.begin_sleep();
-        let mut may_sleep = true;
+        // A thread for each connection would need descriptors for each, so one socket alone naps or closes its ring.
+        let has_lanes = fds.len() > 1
+            && has_room_for_entry(fds.len())
+            && self.members.iter().any(|member| member.socket.attachments().has_segment());
+        let (mut may_sleep, mut doorbell) = (true, has_lanes.then(Doorbell::borrow));
         for member in &mut self.members {
             if let Some(asleep) = member.asleep {
-                member.readiness = member.socket.prepare_sleep_as(asleep, member.fd, member.interest);
+                let hearing = doorbell.as_mut().map_or(Hearing::KernelOnly, Hearing::Poll);
+                member.readiness = member.socket.prepare_sleep_as(asleep, member.fd, member.interest, hearing);
                 // A socket may have moved to RDMA since the scan, and then we must start over with a ticket.
                 may_sleep &= member.readiness.events == 0 && (self.ticket.is_some() || !member.readiness.needs_gate);
             }
@@ -222,19 +260,29 @@ impl Poll {
         if may_sleep && self.members.iter().filter(|member| member.readiness.needs_gate).count() > 1 {
             may_sleep = self.scan(Purpose::Check).ready() == 0;
         }
+        may_sleep = may_sleep && doorbell.as_mut().is_none_or(Doorbell::fall_asleep);
+        let set = doorbell.as_ref().and_then(Doorbell::set);
+        let bells = set.as_ref().map(|set| pollfd { fd: set.raw(), events: libc::POLLIN, revents: 0 });
+        self.doorbell = doorbell.map(|doorbell| (doorbell, set));
         if !may_sleep {
             self.end_sleep(false);
             return Ok(false);
         }
         self.fill_kernel_fds(fds, true);
-        self.kernel_fds.extend(self.ticket.as_ref().map(Ticket::poll_entry));
+        self.kernel_fds.extend(bells.into_iter().chain(self.ticket.as_ref().map(Ticket::poll_entry)));
         let is_interrupted = state.begin_sleep();
         let result = runtime::sleep((), |()| match self.ticket {
             Some(_) => runtime::poll_unless(is_interrupted, &mut self.kernel_fds, terms.remaining(), terms.mask()),
             None if is_interrupted() => Err(Errno::INTR),
             None => kernel::poll(&mut self.kernel_fds, terms.remaining(), terms.mask()),
         });
-        self.end_sleep(self.kernel_fds.get(fds.len()).is_some_and(|gate| gate.revents & libc::POLLIN != 0));
+        let is_readable =
+            |extra: usize| self.kernel_fds.get(fds.len() + extra).is_some_and(|it| it.revents & libc::POLLIN != 0);
+        if let Some(bells) = bells.filter(|_| is_readable(0)) {
+            // The set stays readable until its edges are taken.
+            let _ = kernel::epoll_now(Fd(bells.fd), &[const { Cell::new(epoll_event { events: 0, u64: 0 }) }; 32]);
+        }
+        self.end_sleep(is_readable(bells.iter().count()));
         // The events of a `wake_fd` are not the socket's.
         for member in self.members.iter().filter(|member| member.readiness.kernel == KernelRole::Replaced) {
             self.kernel_fds[member.index].revents = 0;
@@ -255,6 +303,7 @@ impl Poll {
             }
         }
         self.ticket = None;
+        self.doorbell.take().into_iter().for_each(|(doorbell, _)| doorbell.give_back());
     }
 
     /// Merges the kernel's answer, if it was asked, with ours. Returns the number of ready entries, and whether the
@@ -295,4 +344,10 @@ impl Member {
     fn has_lost_number(&self) -> bool {
         self.readiness.events != 0 && !SOCKETS.holds(self.fd.0, &self.socket)
     }
+}
+
+/// The kernel refuses an array that is longer than the limit on descriptors, and some programs pass one of just that length.
+fn has_room_for_entry(len: usize) -> bool {
+    const LOWEST_USUAL_LIMIT: usize = 64;
+    len < LOWEST_USUAL_LIMIT || getrlimit(Resource::Nofile).current.is_none_or(|limit| (len as u64) < limit)
 }

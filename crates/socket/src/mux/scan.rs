@@ -8,6 +8,8 @@ use std::time::Duration;
 use sys::clock::Ticks;
 use sys::{Errno, Result};
 
+const MOST_REFUSED_SLEEPS: u8 = 4;
+
 #[derive(Default)]
 pub struct Scan {
     ready: usize,
@@ -34,6 +36,24 @@ impl Scan {
         }
     }
 
+    /// `None` if the scan has met no socket to spin for.
+    #[inline]
+    pub fn has_peer_elsewhere(&self) -> Option<bool> {
+        self.can_spin.then_some(self.has_peer_elsewhere)
+    }
+
+    /// Adds lanes that a doorbell watches.
+    #[inline]
+    pub fn add_doorbell(&mut self, runs_apart: bool) {
+        self.can_spin = true;
+        self.has_peer_elsewhere |= runs_apart;
+    }
+
+    /// Leaves only a spin on completion queues.
+    pub fn forbid_spin_on_memory(&mut self) {
+        self.can_spin = self.has_queue;
+    }
+
     /// How many sockets have something to report.
     #[inline(always)]
     pub fn ready(&self) -> usize {
@@ -51,18 +71,23 @@ pub struct WaitState {
     spin: Option<Spin>,
     interruptions: Interruptions,
     has_slept: bool,
+    refused_sleeps: u8,
 }
 
 impl WaitState {
     #[inline]
     pub fn new(terms: &Terms) -> Self {
-        Self { spin: None, interruptions: Interruptions::watch(false, terms.mask()), has_slept: false }
+        Self {
+            spin: None,
+            interruptions: Interruptions::watch(false, terms.mask()),
+            has_slept: false,
+            refused_sleeps: 0,
+        }
     }
 
-    /// The purpose of the next scan: `spinning` if a spin may follow it. Otherwise there is no point in letting peers
-    /// use shared memory, since we would have to stop them again to sleep.
-    pub fn purpose(&self, policy: SpinPolicy, spinning: Purpose) -> Purpose {
-        if self.has_slept || policy.budget(true).is_zero() { Purpose::Check } else { spinning }
+    /// The purpose of the next scan: `spinning` unless the wait has slept, after which no spin follows.
+    pub fn purpose(&self, spinning: Purpose) -> Purpose {
+        if self.has_slept { Purpose::Check } else { spinning }
     }
 
     pub fn has_waited(&self) -> bool {
@@ -71,6 +96,23 @@ impl WaitState {
 
     fn has_spun(&self) -> bool {
         self.spin.as_ref().is_some_and(Spin::has_begun)
+    }
+
+    /// Called when news has come just before a sleep. A peer can fake that for ever, so signals must get their turn.
+    pub fn note_refused_sleep(&mut self) -> Result<()> {
+        self.refused_sleeps += 1;
+        runtime::critical::interruption_point();
+        if self.refused_sleeps > 1 && self.interruptions.occurred() { Err(Errno::INTR) } else { Ok(()) }
+    }
+
+    /// Whether sleeps have been refused so often that the kernel's descriptors must be asked without one.
+    #[inline(always)]
+    pub fn is_kept_awake(&mut self) -> bool {
+        let is_due = self.refused_sleeps >= MOST_REFUSED_SLEEPS;
+        if is_due {
+            self.refused_sleeps = 0;
+        }
+        is_due
     }
 
     /// Whether it is time to sleep. A wait with a signal mask always ends in a sleep if nothing is ready, even without
@@ -87,8 +129,11 @@ impl WaitState {
             return terms.mask().is_some() && !self.has_slept;
         }
         let spin = self.spin.get_or_insert_with(|| {
-            let budget = if scan.has_queue { policy.budget_on_queue() } else { policy.budget(scan.has_peer_elsewhere) };
-            Spin::new(budget.min(terms.timeout().unwrap_or(Duration::MAX)))
+            let timeout = terms.timeout().unwrap_or(Duration::MAX);
+            match scan.has_queue {
+                true => Spin::new(policy.budget_on_queue().min(timeout)),
+                false => Spin::on_idle_core(policy.budget().min(timeout), scan.has_peer_elsewhere),
+            }
         });
         if scan.can_spin && !spin.is_over() && !self.has_slept {
             return false;
@@ -179,14 +224,14 @@ mod tests {
             assert!(!state.must_sleep(&scan, &terms, &mut policy));
             state.note_success(&scan, &mut policy);
         }
-        assert_eq!(policy.budget(true), Duration::ZERO);
+        assert_eq!(policy.budget_on_queue(), Duration::ZERO);
     }
 
     #[test]
     fn spins_that_the_kernel_ends_use_up_the_savings() {
         let (mut policy, scan) = (SpinPolicy::NEW, scan_of_an_idle_queue());
         policy.served_at_once(1000);
-        assert!(policy.budget(true) > SpinPolicy::NEW.budget(true));
+        assert!(policy.budget_on_queue() > SpinPolicy::NEW.budget_on_queue());
         let mut terms = Terms::new(None, None);
         let mut state = WaitState::new(&terms);
         assert!(!state.must_sleep(&scan, &terms, &mut policy));
@@ -194,6 +239,6 @@ mod tests {
             critical::section(|| state.spin(&scan, &mut terms, 0, || false)).ok();
         }
         state.note_success(&scan, &mut policy);
-        assert_eq!(policy.budget(true), SpinPolicy::NEW.budget(true));
+        assert_eq!(policy.budget_on_queue(), SpinPolicy::NEW.budget_on_queue());
     }
 }

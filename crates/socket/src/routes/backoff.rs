@@ -1,17 +1,23 @@
 //! When a connection next looks for a fast path. Its own calls are the only clock, so an idle one costs nothing.
 
+use super::services;
 use crate::common::Context;
 use crate::interface::Path;
 use runtime::log::{self, Level};
 use runtime::settings::settings;
 use shared::reason::Reason;
+use sys::clock::Ticks;
 
 /// A rendezvous costs about as much as ten round trips on TCP, so a connection must first show that it is busy.
 const BUSY_AFTER_CALLS: u64 = 128;
+/// A connection to a service that has had busy ones need only show that it is not for a single request.
+const EARLY_CALLS: u64 = 6;
 /// By default a large transfer counts as one more call for each of these.
 const BYTES_PER_CALL: usize = 8 * 1024;
-/// How often one attempt is checked, at growing intervals: over about 4,000 calls in all.
+/// How often one attempt is checked, at growing intervals: over about 4,000 calls in all. A rendezvous has fewer checks,
+/// because a peer without the library never comes, and each costs two system calls.
 const MOST_CHECKS: u16 = 256;
+const MOST_RENDEZVOUS_CHECKS: u16 = 46;
 /// In calls.
 const LONGEST_PAUSE: u64 = 1 << 16;
 const NEVER: u64 = u64::MAX;
@@ -30,8 +36,9 @@ pub struct Backoff {
 
 impl Backoff {
     pub fn new() -> Self {
+        let usual = if services::has_any_scored() { EARLY_CALLS } else { BUSY_AFTER_CALLS };
         let (next_step, reason) = match settings().transports.shm || settings().transports.rdma {
-            true => (settings().promote_after.unwrap_or(BUSY_AFTER_CALLS), Reason::NotBusy),
+            true => (settings().promote_after.unwrap_or(usual), Reason::NotBusy),
             false => (NEVER, Reason::Disabled),
         };
         Self { calls: 0, next_step, checks: 0, failures: 0, reason }
@@ -49,6 +56,15 @@ impl Backoff {
         self.calls >= self.next_step
     }
 
+    /// Whether the connection has yet to show that it is busy.
+    pub(super) fn is_early(&self) -> bool {
+        settings().promote_after.is_none() && self.calls < BUSY_AFTER_CALLS
+    }
+
+    pub(super) fn wait_until_busy(&mut self) {
+        self.next_step = BUSY_AFTER_CALLS;
+    }
+
     pub(super) fn stop(&mut self) {
         self.next_step = NEVER;
     }
@@ -63,6 +79,12 @@ impl Backoff {
         self.failures = self.failures.saturating_add(1);
     }
 
+    /// For a connection that waits behind others. The pause is short, and differs among connections that are used in turn.
+    pub(super) fn retry_in_turn(&mut self) {
+        let jitter = u64::from(Ticks::now()) / 16;
+        self.next_step = self.calls + 1 + jitter % (self.calls / 4).clamp(8, LONGEST_PAUSE);
+    }
+
     /// Waits for as many calls again as the connection has made.
     pub(super) fn retry_later(&mut self) {
         self.next_step = self.calls + self.calls.clamp(BUSY_AFTER_CALLS, LONGEST_PAUSE);
@@ -73,11 +95,16 @@ impl Backoff {
         self.plan_check(0);
     }
 
-    /// Checks an attempt after a slightly longer pause than last time. Returns false once that has stopped growing.
-    pub(super) fn check_again(&mut self) -> bool {
-        let has_patience = self.checks < MOST_CHECKS;
-        self.plan_check(self.checks + u16::from(has_patience));
-        has_patience
+    /// Checks an attempt after a slightly longer pause than last time.
+    pub(super) fn check_again(&mut self) {
+        self.plan_check(MOST_CHECKS.min(self.checks + 1));
+    }
+
+    /// Like `check_again`, with pauses that grow faster. Returns false when it is time to give up.
+    pub(super) fn check_rendezvous_again(&mut self) -> bool {
+        self.checks += 1;
+        self.next_step = self.calls + 1 + u64::from(self.checks).pow(2) / 8;
+        self.checks <= MOST_RENDEZVOUS_CHECKS
     }
 
     /// Checks after the longest pause.

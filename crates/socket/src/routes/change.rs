@@ -1,8 +1,7 @@
 //! What can move a connection from one route to another. `Connection::change_route` has the table.
 
 use shared::reason::Reason;
-use shm::Segment;
-use shm::rendezvous::Rendezvous;
+use shm::rendezvous::{Meeting, Rendezvous};
 use sys::tcp::Addresses;
 
 pub enum Change {
@@ -11,7 +10,7 @@ pub enum Change {
     /// The rendezvous has ended without the peer.
     BackOff,
     /// Both ends have mapped this segment.
-    Met(Segment),
+    Met(Meeting),
     /// Both ends follow the lane's protocol.
     Resume,
     /// One end has stopped following it, as after a fork.

@@ -56,12 +56,13 @@ impl Connection {
         }
         self.route = match (old, change) {
             (Route::Plain(backoff), Change::Search(rendezvous)) => {
-                Route::Rendezvous(Box::new(PeerSearch::new(backoff, rendezvous)))
+                Route::Rendezvous(Box::new(PeerSearch::new(cx, backoff, rendezvous)))
             }
             (Route::Rendezvous(search), Change::BackOff) => Route::Plain(search.backoff()),
-            (Route::Rendezvous(_), Change::Met(segment)) => {
+            (Route::Rendezvous(mut search), Change::Met(meeting)) => {
                 cx.read_status_flags();
-                Route::Paused(Box::new(ShmPath::new(cx, cx.attachments().attach_segment(segment))))
+                let (segment, bet) = (cx.attachments().attach_segment(meeting.segment), search.note_meeting(cx));
+                Route::Paused(Box::new(ShmPath::new(cx, segment, meeting.peer, bet)))
             }
             (Route::Paused(path), Change::Resume) => Route::Shm(path),
             (Route::Shm(path), Change::Pause) => Route::Paused(path),
@@ -303,7 +304,10 @@ impl Connection {
     pub fn shed_descriptors(&mut self, cx: &mut Context, may_demote: bool) -> bool {
         match &mut self.route {
             Route::Rendezvous(search) => {
-                search.close_listener(cx).map(|change| self.change_route(cx, change)).is_some()
+                let change = search.give_up(cx);
+                self.change_route(cx, change);
+                self.shed_descriptors(cx, may_demote);
+                true
             }
             Route::Dialling(path) | Route::Rdma(path) | Route::DrainingLink(path, _)
                 if may_demote && path.has_descriptors() =>
@@ -314,7 +318,8 @@ impl Connection {
                 had_link || self.route.is_kernels_alone()
             }
             Route::Dialling(_) | Route::Rdma(_) | Route::DrainingLink(..) => false,
-            Route::Plain(_) | Route::Shm(_) | Route::Paused(_) | Route::DrainingRing(..) | Route::Pinned(_) => false,
+            Route::Shm(path) | Route::Paused(path) | Route::DrainingRing(path, _) => path.give_up_bells(),
+            Route::Plain(_) | Route::Pinned(_) => false,
         }
     }
 }

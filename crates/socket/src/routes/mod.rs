@@ -14,6 +14,7 @@ mod rdma;
 mod relay;
 mod route;
 pub mod service_thread;
+mod services;
 mod shm;
 mod stand_in;
 #[cfg(test)]
@@ -24,5 +25,7 @@ pub use backoff::Backoff;
 pub use connection::Connection;
 pub use shm::{check_every_call, note_kernel_events};
 
-/// Whether any connection of the process holds a descriptor only to look for its peer. It takes no lock.
-pub use ::shm::rendezvous::has_listeners as has_search_descriptors;
+/// Whether any connection holds descriptors for shared memory that it can do without. It takes no lock.
+pub fn has_spare_descriptors() -> bool {
+    ::shm::rendezvous::has_listeners() || ::shm::peer::has_peers()
+}

@@ -2,6 +2,7 @@
 
 use super::backoff::Backoff;
 use super::change::Change;
+use super::services::{Bet, ServiceScore};
 use crate::common::Context;
 use crate::interface::Event;
 use runtime::log::debug;
@@ -12,12 +13,14 @@ pub struct PeerSearch {
     backoff: Backoff,
     /// `None` only between the end of the rendezvous and the change of route.
     rendezvous: Option<Rendezvous>,
+    bet: Option<Bet>,
 }
 
 /// Plans the next try after a rendezvous has failed.
 pub fn note_failure(backoff: &mut Backoff, cx: &mut Context, failure: Failure) {
     let reason = match failure {
         Failure::Contended | Failure::NotLocal => return backoff.retry_soon(),
+        Failure::Queued => return backoff.retry_in_turn(),
         Failure::HungUp => Reason::PeerOnTcp,
         Failure::Untrusted => Reason::UntrustedPeer,
         Failure::System(error) => {
@@ -30,8 +33,9 @@ pub fn note_failure(backoff: &mut Backoff, cx: &mut Context, failure: Failure) {
 }
 
 impl PeerSearch {
-    pub fn new(backoff: Backoff, rendezvous: Rendezvous) -> Self {
-        Self { backoff, rendezvous: Some(rendezvous) }
+    pub fn new(cx: &mut Context, backoff: Backoff, rendezvous: Rendezvous) -> Self {
+        let bet = backoff.is_early().then(|| ServiceScore::of(cx)).flatten().map(Bet::on);
+        Self { backoff, rendezvous: Some(rendezvous), bet }
     }
 
     pub fn backoff(&self) -> Backoff {
@@ -45,10 +49,10 @@ impl PeerSearch {
     /// Checks whether the peer has come.
     pub fn step(&mut self, cx: &mut Context) -> Option<Change> {
         match self.rendezvous.take()?.step() {
-            Ok(Progress::Met(segment)) => Some(Change::Met(segment)),
+            Ok(Progress::Met(meeting)) => Some(Change::Met(meeting)),
             Ok(Progress::Waiting(rendezvous)) => {
                 self.rendezvous = Some(rendezvous);
-                if self.backoff.check_again() {
+                if self.backoff.check_rendezvous_again() {
                     return None;
                 }
                 self.backoff.retry_later();
@@ -66,12 +70,19 @@ impl PeerSearch {
         self.rendezvous.take().and_then(Rendezvous::abandon).map_or(Change::BackOff, Change::Met)
     }
 
-    /// Closes the listening socket of the rendezvous, if this end has one, because the program needs descriptors.
-    pub fn close_listener(&mut self, cx: &mut Context) -> Option<Change> {
-        self.rendezvous.take_if(|rendezvous| matches!(rendezvous, Rendezvous::Listening(_)))?;
+    /// Ends the rendezvous, because the program needs its descriptor.
+    pub fn give_up(&mut self, cx: &mut Context) -> Change {
         self.backoff.retry_later();
         self.backoff.explain(cx, Reason::NoResources);
-        Some(Change::BackOff)
+        self.end()
+    }
+
+    /// Lets later connections to the same service start early, or passes on the bet that this one has.
+    pub fn note_meeting(&mut self, cx: &mut Context) -> Option<Bet> {
+        if self.bet.is_none() {
+            ServiceScore::of(cx).inspect(|service| service.note_busy_connection());
+        }
+        self.bet.take()
     }
 
     /// If the event ends the rendezvous, the route that follows is told of it too.

@@ -3,6 +3,7 @@
 use super::backoff::Backoff;
 use super::change::Change;
 use super::rdma::may_find_link;
+use super::services::ServiceScore;
 use super::{exclusion, peer_search, service_thread};
 use crate::common::Context;
 use crate::interface::{Direction, Event};
@@ -15,11 +16,15 @@ use std::net::Shutdown;
 use sys::Errno;
 use sys::tcp::{self, Addresses};
 
-/// A peer on this host looks remote until it has accepted the connection, so it gets a few quick tries.
+/// A peer on this host looks remote until it has accepted the connection, so a silent one gets a few quick tries.
 const TRIES_IF_NOT_LOCAL: u8 = 12;
 
 /// Starts to look for the peer, if the connection is fit for that.
 pub fn step(backoff: &mut Backoff, cx: &mut Context) -> Option<Change> {
+    if backoff.is_early() && !ServiceScore::of(cx).is_some_and(ServiceScore::is_promising) {
+        backoff.wait_until_busy();
+        return None;
+    }
     let Some(addresses) = addresses_if_fit(cx) else {
         backoff.retry_soon();
         return None;
@@ -30,10 +35,15 @@ pub fn step(backoff: &mut Backoff, cx: &mut Context) -> Option<Change> {
             backoff.set_reason(Reason::NoPeerLibrary);
             return Some(Change::Search(rendezvous));
         }
+        // The service has clients elsewhere too, for which the early try was in vain.
+        Err(Failure::NotLocal) if backoff.is_early() => {
+            ServiceScore::of(cx).inspect(|service| service.note_waste());
+            backoff.wait_until_busy();
+        }
         Err(Failure::NotLocal) if may_find_link(addresses) => return Some(Change::Dial(addresses)),
         Err(Failure::NotLocal) => {
             // The later tries are for an RDMA device that may yet appear.
-            if backoff.failures() < TRIES_IF_NOT_LOCAL {
+            if backoff.failures() < TRIES_IF_NOT_LOCAL && cx.kernel.received().bytes() == 0 {
                 backoff.retry_soon()
             } else {
                 backoff.retry_later()

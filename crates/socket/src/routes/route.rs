@@ -5,7 +5,7 @@
 //! | `try_send`, `try_recv` | One attempt at a transfer. The `_at_once` pair is a short way for the commonest case. |
 //! | `begin_kernel_call`, `end_kernel_call`, `judge_end_of_input` | Surround a transfer that the kernel serves. |
 //! | `advance`, then `readiness` | Catch up with the peer, then say what is ready. Only `advance` changes anything. |
-//! | `prepare_sleep`, `wake_fd` | Make the next event wake a sleeper. |
+//! | `prepare_sleep`, `prepare_nap`, `wake_fd` | Make the next event wake a sleeper. |
 //! | `on` | Everything else that happens to a socket. |
 //! | `report` | For users. |
 //!
@@ -21,11 +21,13 @@ use super::plain;
 use super::rdma::RdmaPath;
 use super::shm::ShmPath;
 use crate::common::{Common, Context};
-use crate::interface::{Copying, Event, KernelCall, Path, Purpose, Read, Readiness, RouteReport, Step, Write};
+use crate::interface::{Copying, Event, Hearing, KernelCall, Path, Purpose, Read, Readiness, RouteReport, Step, Write};
 use libc::{SO_ERROR, SOL_SOCKET, c_int};
 use shared::reason::Reason;
+use shm::Nap;
 use std::any::Any;
 use std::os::fd::RawFd;
+use std::time::Duration;
 use sys::buffer::{Sink, Source};
 use sys::{Errno, Result};
 
@@ -215,10 +217,18 @@ impl Route {
         }
     }
 
-    /// Makes the next event reach the kernel socket or `wake_fd`. The caller checks once more, and then sleeps.
-    pub fn prepare_sleep(&mut self, cx: &mut Context, interest: u32) {
+    /// See `Kind::prepare_nap`.
+    pub fn prepare_nap(&mut self, cx: &mut Context) -> Option<(Nap, Duration)> {
         match self {
-            with_lane!(path) => path.prepare_sleep(interest),
+            Self::Shm(path) => path.prepare_lone_nap(cx),
+            tcp_only!() | Self::Paused(_) | Self::DrainingRing(..) | Self::Dialling(_) | framed!(_) => None,
+        }
+    }
+
+    /// Makes the next event reach the kernel socket, `wake_fd` or the doorbell. The caller checks once more, and then sleeps.
+    pub fn prepare_sleep(&mut self, cx: &mut Context, interest: u32, hearing: Hearing) {
+        match self {
+            with_lane!(path) => path.prepare_sleep(cx, interest, hearing),
             framed!(path) => path.prepare_sleep(cx),
             tcp_only!() | Self::Dialling(_) => {}
         }
@@ -278,6 +288,15 @@ impl Route {
         match self {
             Self::Pinned(_) => true,
             Self::Plain(_) | Self::Rendezvous(_) | with_lane!(_) | Self::Dialling(_) | framed!(_) => false,
+        }
+    }
+
+    /// Whether `Event::Fork` would change nothing, and the socket has a share if it needs one.
+    pub fn is_ready_for_fork(&self, common: &Common) -> bool {
+        match self {
+            Self::Pinned(_) => true,
+            Self::Plain(_) | Self::Shm(_) => common.holders.is_shared(),
+            Self::Rendezvous(_) | Self::Paused(_) | Self::DrainingRing(..) | Self::Dialling(_) | framed!(_) => false,
         }
     }
 

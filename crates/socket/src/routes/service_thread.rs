@@ -1,13 +1,14 @@
 //! The thread that looks after fast connections while the program is busy elsewhere.
 //!
 //! It recalls what stays unread in a lane, and runs the timers of connections on RDMA. It exists only while it has such
-//! work, so an idle process has neither the thread nor a timer, and a process whose own threads have ended exits.
+//! work, so an idle process has neither the thread nor a timer, and a process whose own threads have ended exits. The one
+//! exception is [`keep_across`].
 
 use runtime::lock::{AtomicGuard, AtomicLock};
 use runtime::{background, signal, sole};
 use rustix::process::Pid;
 use rustix::thread::futex::{self, Flags, Timespec, Wait, WaitFlags, WaitPtr, WaitvFlags};
-use rustix::thread::{gettid, nanosleep, set_name};
+use rustix::thread::{gettid, nanosleep, no_new_privs, set_name};
 use rustix::time::ClockId;
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::{Acquire, Release};
@@ -59,6 +60,10 @@ pub struct Work {
     lanes: BTreeMap<usize, Arc<dyn LaneClient>>,
     is_running: bool,
     is_finished: bool,
+    /// No other thread could be started, so this one sleeps while it has no work.
+    is_kept: bool,
+    /// The thread has inherited `PR_SET_NO_NEW_PRIVS`.
+    has_no_new_privileges: bool,
     /// The last thread that has ended, and when.
     ended: Option<(Pid, Instant)>,
     /// Whether there was room for the thread, and when.
@@ -73,12 +78,14 @@ impl Work {
         lanes: BTreeMap::new(),
         is_running: false,
         is_finished: false,
+        is_kept: false,
+        has_no_new_privileges: false,
         ended: None,
         room: None,
     };
 
     fn is_over(&self) -> bool {
-        self.is_finished || (self.clients.is_empty() && self.lanes.is_empty())
+        self.is_finished || (self.clients.is_empty() && self.lanes.is_empty() && !self.is_kept)
     }
 
     fn start_thread(&mut self) -> Result<()> {
@@ -92,7 +99,7 @@ impl Work {
             }
             sole::begin();
             background::spawn(run).inspect_err(|_| self.room = Some((false, clock::now())))?;
-            self.is_running = true;
+            (self.is_running, self.has_no_new_privileges) = (true, no_new_privs() == Ok(true));
         }
         Ok(())
     }
@@ -239,6 +246,7 @@ fn futex_entry(word: &AtomicU32, value: u32, flags: WaitFlags) -> Wait {
 /// Recalls every lane and ends the thread, before a call that the thread would disturb or must not outlive. The next
 /// write to a lane starts a new one. The thread goes on if RDMA needs it, which has other threads in any case.
 pub fn stop() {
+    WORK.lock().is_kept = false;
     WORK.lock().lanes.retain(|_, lane| lane.serve(LaneCall::Stop));
     loop {
         let mut work = WORK.lock();
@@ -252,11 +260,35 @@ pub fn stop() {
     }
 }
 
+/// Wraps a change of `RLIMIT_NPROC`. A server such as HAProxy hardens itself with a limit of zero, once it has all its
+/// threads. Ours can then take no slot that the program would want, but must exist beforehand. It ends with the caller's.
+pub fn keep_across<R>(change_limit: impl FnOnce() -> R) -> R {
+    let mut work = WORK.lock();
+    let was_kept = work.is_kept;
+    work.is_kept = (work.is_running || work.has_room_for_thread()) && work.start_thread().is_ok();
+    drop(work);
+    let result = change_limit();
+    let let_go = || {
+        WORK.lock().is_kept = false;
+        wake_thread();
+    };
+    if !(tasks::are_new_tasks_forbidden() && (was_kept || background::at_thread_end(let_go))) {
+        stop();
+    }
+    result
+}
+
 /// Whether the process has no thread but the caller and ours. `None` if that cannot be told.
 pub fn is_caller_alone() -> Option<bool> {
     let work = WORK.lock();
     let ours = u64::from(work.is_running) + u64::from(work.is_thread_ending());
     if process::is_single_threaded() { Some(true) } else { tasks::thread_count().map(|count| count <= 1 + ours) }
+}
+
+/// Whether the thread runs, and has `PR_SET_NO_NEW_PRIVS` already.
+pub fn has_no_new_privileges() -> bool {
+    let work = WORK.lock();
+    work.is_running && work.has_no_new_privileges
 }
 
 /// Whether the thread runs, or has only just ended.

@@ -13,7 +13,8 @@ use crate::kinds::Kind;
 use libc::MSG_DONTWAIT;
 use rdma::promotion::QueueLink;
 use shared::reason::Reason;
-use shm::rendezvous::Rendezvous;
+use shm::peer::PeerProcess;
+use shm::rendezvous::{LaneOffer, Meeting, Rendezvous};
 use shm::{Lane, Segment};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::os::fd::AsRawFd;
@@ -177,7 +178,7 @@ impl End {
     }
 
     fn segment(&self) -> Arc<Segment> {
-        self.attachments.attach_segment(Segment::pair().unwrap().0)
+        self.attachments.attach_segment(Segment::pair().unwrap().0.into())
     }
 
     fn path(&self) -> Path {
@@ -219,7 +220,7 @@ impl End {
             }
             Step::WouldBlock | Step::KernelFull => Err(Errno::AGAIN),
             Step::Failed(error) => Err(error),
-            Step::Ended | Step::Spin(_) => panic!("no answer to a send that may not spin"),
+            Step::Ended | Step::Spin(_) | Step::Nap(..) => panic!("no answer to a send that may not spin"),
         }
     }
 
@@ -231,7 +232,7 @@ impl End {
             Step::UseKernel => self.in_kernel(KernelOp::Receive, |fd| kernel::receive_now(fd, read.sink(), 0))?,
             Step::WouldBlock => return Err(Errno::AGAIN),
             Step::Failed(error) => return Err(error),
-            Step::Spin(_) | Step::KernelFull => panic!("no answer to a read that does not block"),
+            Step::Spin(_) | Step::Nap(..) | Step::KernelFull => panic!("no answer to a read that does not block"),
         };
         bytes.truncate(count);
         Ok(bytes)
@@ -305,10 +306,11 @@ fn transfer(from: &mut End, to: &mut End, bytes: &[u8]) {
 }
 
 fn give_lane(near: &mut End, far: &mut End) {
-    let segments: [Segment; 2] = Segment::pair().unwrap().into();
-    for (end, segment) in [&mut *near, &mut *far].into_iter().zip(segments) {
-        end.change(Change::Search(Rendezvous::Offered(Segment::pair().unwrap().0)));
-        end.change(Change::Met(segment));
+    let segments = <[Segment; 2]>::from(Segment::pair().unwrap()).map(Arc::new);
+    let peers = PeerProcess::pair(&segments).unwrap();
+    for (end, (segment, peer)) in [&mut *near, &mut *far].into_iter().zip(segments.into_iter().zip(peers)) {
+        end.change(Change::Search(Rendezvous::Offered(LaneOffer::of(peer.clone()))));
+        end.change(Change::Met(Meeting { segment, peer: Some(peer) }));
     }
 }
 

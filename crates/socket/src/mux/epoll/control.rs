@@ -108,7 +108,7 @@ fn change(
         {
             Served::Postponed
         }
-        _ if check(socket, fd, 0).kernel == KernelRole::Replaced => Served::AsReplaced,
+        _ if socket.may_have_own_events() && check(socket, fd, 0).kernel == KernelRole::Replaced => Served::AsReplaced,
         _ if entry.is_none_or(Entry::is_in_step) => Served::ByKernel,
         _ => Served::ByUs,
     };
@@ -142,7 +142,7 @@ fn change(
         entries.activate(id);
         let must_wake = served != Served::Postponed
             && queue.is_watched()
-            && entries.observe(id, Socket::prepare_sleep).is_some_and(|entry| entry.fires());
+            && entries.stop_checking(id, queue.is_doorbell_heard()).is_some_and(|entry| entry.fires());
         if must_wake {
             entries.wake(queue);
         }

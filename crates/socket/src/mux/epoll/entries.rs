@@ -3,19 +3,27 @@
 use super::entry::{Entry, IndexKey};
 use super::ready_queue::{ReadyQueue, token};
 use crate::common::SocketId;
-use crate::interface::{Purpose, Readiness};
+use crate::interface::{Hearing, Purpose, Readiness};
 use crate::socket::Socket;
 use runtime::log::warn;
+use runtime::private::PrivateFd;
+use shm::doorbell::Doorbell;
 use slab::Slab;
 use std::collections::BTreeSet;
+use std::collections::VecDeque;
+use std::ops::Range;
 use sys::{Errno, Fd, kernel};
 
 pub struct Entries {
     /// This process's descriptors for the set.
     fds: Vec<Fd>,
+    /// A copy of the last of them, for threads that were asleep in the doorbell's set when it was closed.
+    kept_fd: Option<PrivateFd>,
+    /// Tells of news on the lanes whose entries are not active.
+    doorbell: Doorbell,
     slab: Slab<Entry>,
     /// The entries that each wait checks.
-    active: Vec<u32>,
+    active: VecDeque<u32>,
     /// The entries with changes that the kernel has not had.
     dirty: Vec<u32>,
     /// Finds the entries behind a kernel event, by its data. It holds only those whose events we must know of.
@@ -39,8 +47,10 @@ impl Entries {
     pub fn new(fd: Fd) -> Self {
         Self {
             fds: vec![fd],
+            kept_fd: None,
+            doorbell: Doorbell::default(),
             slab: Slab::new(),
-            active: Vec::new(),
+            active: VecDeque::new(),
             dirty: Vec::new(),
             index: BTreeSet::new(),
             has_been_active: false,
@@ -53,7 +63,22 @@ impl Entries {
 
     /// A descriptor of the set, or -1 if none is left.
     pub fn fd(&self) -> Fd {
-        self.fds.first().copied().unwrap_or(Fd(-1))
+        self.fds.first().copied().unwrap_or_else(|| Fd(self.kept_fd.as_ref().map_or(-1, PrivateFd::raw)))
+    }
+
+    /// Called before `fd` closes while threads are asleep. The kernel's own wait would have kept the set alive.
+    pub fn keep_open(&mut self, fd: Fd) {
+        if self.fds == [fd] && self.doorbell.set().is_some() {
+            self.kept_fd = rustix::io::fcntl_dupfd_cloexec(fd, 0).and_then(PrivateFd::new).ok();
+        }
+    }
+
+    /// Called when a wait ends. The last one ends a set that `keep_open` has kept.
+    #[inline(always)]
+    pub fn finish_wait(&mut self, queue: &ReadyQueue) {
+        if self.kept_fd.is_some() && !queue.has_sleepers() {
+            self.clear(queue);
+        }
     }
 
     pub fn add_fd(&mut self, fd: Fd) {
@@ -104,6 +129,7 @@ impl Entries {
 
     pub fn clear(&mut self, queue: &ReadyQueue) {
         self.active.clear();
+        (self.doorbell, self.kept_fd) = Default::default();
         self.ids().into_iter().for_each(|id| self.remove(queue, id));
     }
 
@@ -131,13 +157,14 @@ impl Entries {
     }
 
     #[inline(always)]
-    pub fn active(&self) -> &[u32] {
+    pub fn active(&self) -> &VecDeque<u32> {
         &self.active
     }
 
     #[inline(always)]
-    pub fn for_each_active(&mut self, mut visit: impl FnMut(&mut Entry)) {
-        for &id in &self.active {
+    pub fn for_each_active(&mut self, positions: Range<usize>, mut visit: impl FnMut(&mut Entry)) {
+        for position in positions {
+            let id = self.active[position];
             self.slab.get_mut(id as usize).map(&mut visit);
         }
     }
@@ -147,16 +174,20 @@ impl Entries {
         let Some(entry) = self.get_mut(id) else { return };
         entry.note_notified();
         if !entry.set_active(true) {
-            self.active.push(id);
+            self.active.push_back(id);
             self.has_been_active = true;
         }
         self.index(id);
     }
 
-    /// Leaves the entry at this place of `active` to the kernel. The last active entry takes the place.
+    /// Leaves the entry at this place of `active` to the kernel. Those behind it move up by one.
     pub fn deactivate(&mut self, position: usize) {
-        let id = self.active.swap_remove(position);
-        self.get_mut(id).map(|entry| entry.set_active(false));
+        self.active.remove(position).and_then(|id| self.get_mut(id)).map(|entry| entry.set_active(false));
+    }
+
+    /// Sends the first `count` active entries to the back, so that a small array starves none.
+    pub fn rotate(&mut self, count: usize) {
+        self.active.rotate_left(count);
     }
 
     pub fn has_been_active(&self) -> bool {
@@ -177,19 +208,70 @@ impl Entries {
         self.must_ask_kernel
     }
 
-    /// Activates the entries whose sockets have notified the set.
+    /// Activates the entries whose sockets have notified the set, or whose peers have told its doorbell.
     #[inline(always)]
     pub fn take_notified(&mut self, queue: &ReadyQueue) {
         if queue.has_entries() {
             queue.drain(|id| self.activate(id));
         }
+        if self.doorbell.bells().has_news() {
+            self.take_news();
+        }
+    }
+
+    fn take_news(&mut self) {
+        let (mut doorbell, end) = (std::mem::take(&mut self.doorbell), self.slab.capacity() as u32);
+        doorbell.take_news(|place| (place..end).step_by(shm::PLACES as usize).for_each(|id| self.activate_lane(id)));
+        self.doorbell = doorbell;
+    }
+
+    fn activate_lane(&mut self, id: u32) {
+        if self.get(id).is_some_and(|entry| entry.socket().attachments().has_segment()) {
+            self.activate(id);
+        }
+    }
+
+    /// Activates every entry that may be relying on the doorbell.
+    pub fn activate_lanes(&mut self) {
+        if self.doorbell.has_bells() {
+            self.ids().into_iter().for_each(|id| self.activate_lane(id));
+        }
+    }
+
+    /// Makes all lanes use the kernel until they are busy again, so that the set needs no doorbell. No thread may be asleep.
+    pub fn drop_doorbell(&mut self) {
+        self.activate_lanes();
+        self.prepare_sleep(false, |_| false);
+        self.doorbell = Doorbell::default();
+    }
+
+    #[inline(always)]
+    pub fn doorbell(&mut self) -> &mut Doorbell {
+        &mut self.doorbell
+    }
+
+    pub fn len(&self) -> usize {
+        self.slab.len()
+    }
+
+    /// Makes the entry's next event reach the kernel's set, or with `may_ring` the doorbell, and checks it once more.
+    pub fn stop_checking(&mut self, id: u32, may_ring: bool) -> Option<&mut Entry> {
+        let (set, doorbell) = (self.fd(), &mut self.doorbell);
+        let hearing = if may_ring { Hearing::Epoll { doorbell, entry: id, set } } else { Hearing::KernelOnly };
+        self.slab.get_mut(id as usize)?.observe(|socket, fd, interest| socket.prepare_sleep(fd, interest, hearing));
+        self.follow_answer(id)
     }
 
     /// Asks the entry's socket with `check`, and follows a kernel socket that has been replaced or has come back.
     #[inline(always)]
     pub fn observe(&mut self, id: u32, check: impl FnOnce(&Socket, Fd, u32) -> Readiness) -> Option<&mut Entry> {
-        let entry = self.get_mut(id)?;
-        entry.observe(check);
+        self.get_mut(id)?.observe(check);
+        self.follow_answer(id)
+    }
+
+    #[inline(always)]
+    fn follow_answer(&mut self, id: u32) -> Option<&mut Entry> {
+        let entry = self.get(id)?;
         if entry.readiness().needs_gate || entry.is_replaced() {
             self.follow_replacement(id);
         }
@@ -250,12 +332,12 @@ impl Entries {
         }
     }
 
-    /// Makes the next event of each active entry reach the kernel's set. An entry stays active if it holds events, or
-    /// if `keeps` says so. Returns whether any has something to report already.
-    pub fn prepare_sleep(&mut self, mut keeps: impl FnMut(&mut Entry) -> bool) -> bool {
+    /// Calls `stop_checking` for each active entry. It stays active if it holds events, or if `keeps` says so. Returns
+    /// whether any has something to report already.
+    pub fn prepare_sleep(&mut self, may_ring: bool, mut keeps: impl FnMut(&mut Entry) -> bool) -> bool {
         let (mut any_fires, mut position) = (false, 0);
         while let Some(&id) = self.active.get(position) {
-            let stays = self.observe(id, Socket::prepare_sleep).is_some_and(|entry| {
+            let stays = self.stop_checking(id, may_ring).is_some_and(|entry| {
                 any_fires |= entry.fires();
                 entry.holds_events() || keeps(entry)
             });
@@ -285,7 +367,7 @@ impl Entries {
         for _ in 0..3 {
             queue.reset_eventfd();
             self.take_notified(queue);
-            let fires = self.prepare_sleep(|_| false);
+            let fires = self.prepare_sleep(false, |_| false);
             self.sync(queue);
             if fires {
                 return self.wake(queue);

@@ -4,14 +4,20 @@
 //! removes nothing that the other may be waiting for.
 
 use super::entries::{Entries, check};
+use super::entry::Entry;
 use super::ready_queue::ReadyQueue;
 use crate::interface::KernelRole;
+use crate::socket::Socket;
+use runtime::table::Handle;
 
 impl Entries {
     /// Both processes must start from the same view. If one of them only later took a promoted socket out of the
     /// kernel's set, the other would be left waiting for a registration that is gone.
-    pub fn prepare_fork(&mut self, queue: &ReadyQueue) {
-        let ids = self.ids();
+    /// Only the `busy` sockets, which are sorted by id, can be in that position.
+    pub fn prepare_fork(&mut self, queue: &ReadyQueue, busy: &[Handle<Socket>]) {
+        let is_busy = |entry: &Entry| busy.binary_search_by_key(&entry.socket().id().0, |socket| socket.id().0).is_ok();
+        let mut ids = if busy.is_empty() { Vec::new() } else { self.ids() };
+        ids.retain(|&id| self.get(id).is_some_and(is_busy));
         for &id in &ids {
             let socket = self.get(id).filter(|entry| !entry.is_replaced()).map(|entry| entry.socket());
             if socket.is_some_and(|socket| {

@@ -25,7 +25,7 @@ pub fn is_token(data: u64) -> bool {
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum SleepKind {
-    /// In the kernel's `epoll_wait`, which costs nothing extra.
+    /// In the kernel's `epoll_wait`, on the set or on its doorbell's.
     Plain,
     /// In a `poll` on the set and the gate.
     Gated,
@@ -39,6 +39,8 @@ pub struct QueueState {
     is_queued: Vec<bool>,
     /// By `SleepKind`.
     sleepers: [u32; 2],
+    /// Those among them that went to sleep when the set had no doorbell.
+    deaf_sleepers: u32,
     is_waited_on: bool,
     /// It is in the kernel's set, and wakes plain sleepers and whoever polls the set. Made on first need.
     eventfd: Option<PrivateFd>,
@@ -76,6 +78,7 @@ impl ReadyQueue {
             queued: Vec::new(),
             is_queued: Vec::new(),
             sleepers: [0; 2],
+            deaf_sleepers: 0,
             is_waited_on: false,
             eventfd: None,
         };
@@ -108,12 +111,16 @@ impl ReadyQueue {
     }
 
     /// See [`crate::common::Watcher::admit`].
-    pub fn admit(&self, entry: u32) -> Option<Admission> {
+    pub fn admit(&self, entry: u32, has_bell: bool) -> Option<Admission> {
         let mut state = self.state.lock();
-        (!state.has_sleepers() && !self.is_exposed()).then(|| {
-            self.push(&mut state, entry);
-            Admission { is_waited_on: state.is_waited_on }
-        })
+        if self.is_exposed() || (state.has_sleepers() && !has_bell) {
+            return None;
+        }
+        // Also for a refusal: the next wait then makes the doorbell, which each deaf sleeper uses once it has woken.
+        self.push(&mut state, entry);
+        // A sleeper must wake to arm the lane.
+        let is_heard = !state.has_sleepers() || (state.deaf_sleepers == 0 && self.wake_locked(&mut state).is_ok());
+        is_heard.then_some(Admission { is_waited_on: state.is_waited_on })
     }
 
     /// Queues the entry, and wakes the sleepers.
@@ -162,7 +169,7 @@ impl ReadyQueue {
         }
     }
 
-    /// From here on `admit` refuses and `notify` wakes. The caller then drains the queue, and prepares the sockets.
+    /// From here on `admit` refuses or wakes, and `notify` wakes. The caller then drains the queue, and prepares the sockets.
     pub fn begin_sleep(&self, kind: SleepKind) {
         let mut state = self.state.lock();
         state.sleepers[kind as usize] += 1;
@@ -170,10 +177,21 @@ impl ReadyQueue {
         self.has_sleepers.store(true, Release);
     }
 
-    pub fn end_sleep(&self, kind: SleepKind) {
+    /// Follows `begin_sleep`, under the same lock of the set's entries.
+    pub fn note_deaf_sleeper(&self) {
+        self.state.lock().deaf_sleepers += 1;
+    }
+
+    /// Whether every thread and descriptor that watches the set would hear its doorbell.
+    pub fn is_doorbell_heard(&self) -> bool {
+        !self.is_exposed() && (!self.has_sleepers() || self.state.lock().deaf_sleepers == 0)
+    }
+
+    pub fn end_sleep(&self, kind: SleepKind, is_deaf: bool) {
         let state = &mut *self.state.lock();
         // If a signal handler has forked during the sleep, the child's count is zero already.
         state.sleepers[kind as usize] = state.sleepers[kind as usize].saturating_sub(1);
+        state.deaf_sleepers = state.deaf_sleepers.saturating_sub(is_deaf.into());
         self.has_sleepers.store(state.has_sleepers(), Release);
     }
 
@@ -190,7 +208,8 @@ impl ReadyQueue {
 
     /// In the child of a fork, which has none of the threads that were asleep.
     pub fn forget_sleepers(&self) {
-        self.state.lock().sleepers = [0; 2];
+        let state = &mut *self.state.lock();
+        (state.sleepers, state.deaf_sleepers) = ([0; 2], 0);
         self.has_sleepers.store(false, Release);
     }
 

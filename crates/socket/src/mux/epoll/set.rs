@@ -33,10 +33,12 @@ pub struct SetState {
 pub struct WaitHistory {
     /// Counts the batches of events, so that no entry gets into one twice.
     pub batch: u32,
-    /// Where among the active entries the next report starts, so that a small array starves none.
-    pub next_position: usize,
     pub pace: Pace,
     pub policy: SpinPolicy,
+    /// Whether a peer ran on another core when the set last checked a lane.
+    pub has_peer_elsewhere: bool,
+    /// The waits since the overlay last had something to report.
+    pub waits_without_lanes: usize,
 }
 
 /// Guesses the entry of a descriptor, without the socket's lock. It takes memory only once a change has been postponed.
@@ -59,7 +61,13 @@ impl RecentEntries {
 
 impl Set {
     pub(super) fn new(fd: Fd) -> Self {
-        let history = WaitHistory { batch: 0, next_position: 0, pace: Pace::NEW, policy: SpinPolicy::NEW };
+        let history = WaitHistory {
+            batch: 0,
+            pace: Pace::NEW,
+            policy: SpinPolicy::NEW,
+            has_peer_elsewhere: true,
+            waits_without_lanes: 0,
+        };
         let state =
             SetState { entries: Entries::new(fd), history, recent: RecentEntries::default(), inner_sets: Vec::new() };
         Self { state: Lock::new(state), queue: ReadyQueue::new(fd), has_inner_sets: false.into() }
@@ -83,6 +91,7 @@ impl Set {
         let entries = &mut self.state.lock().entries;
         entries.note_use();
         if is_news {
+            entries.activate_lanes();
             entries
                 .ids()
                 .into_iter()
@@ -122,8 +131,8 @@ impl Watcher for Set {
         self.queue.id()
     }
 
-    fn admit(&self, entry: u32) -> Option<Admission> {
-        self.queue.admit(entry)
+    fn admit(&self, entry: u32, has_bell: bool) -> Option<Admission> {
+        self.queue.admit(entry, has_bell)
     }
 
     fn is_exposed(&self) -> bool {

@@ -2,6 +2,7 @@
 
 use super::set::Set;
 use crate::lifetime::is_retired;
+use crate::socket::Socket;
 use runtime::critical;
 use runtime::table::{Handle, Table};
 use std::any::Any;
@@ -48,8 +49,14 @@ pub fn duplicated(fd: Fd, new: Fd) {
 
 /// Drops a number of a set, just before it is closed.
 pub fn release(fd: Fd) {
-    // Another process may go on with the kernel's set.
-    SETS.get(fd.0).inspect(|set| set.state().lock().entries.sync(set.queue()));
+    if let Some(set) = SETS.get(fd.0) {
+        let entries = &mut set.state().lock().entries;
+        // Another process may go on with the kernel's set.
+        entries.sync(set.queue());
+        if set.queue().has_sleepers() {
+            entries.keep_open(fd);
+        }
+    }
     forget(fd);
 }
 
@@ -78,8 +85,8 @@ pub fn sync(sets: &[Handle<Arc<Set>>]) {
     sets.iter().for_each(|set| set.state().lock().entries.sync(set.queue()));
 }
 
-pub fn prepare_fork(sets: &[Handle<Arc<Set>>]) {
-    sets.iter().for_each(|set| set.state().lock().entries.prepare_fork(set.queue()));
+pub fn prepare_fork(sets: &[Handle<Arc<Set>>], busy: &[Handle<Socket>]) {
+    sets.iter().for_each(|set| set.state().lock().entries.prepare_fork(set.queue(), busy));
 }
 
 pub fn remove_relayed_originals(sets: &[Handle<Arc<Set>>]) {
@@ -107,6 +114,8 @@ pub fn hold_ready_queue(set: &Handle<Arc<Set>>) -> Box<dyn Any> {
 pub fn reset_in_child() {
     for set in SETS.objects() {
         set.queue().forget_sleepers();
-        set.state().lock().entries.set_passive(true);
+        let entries = &mut set.state().lock().entries;
+        entries.set_passive(true);
+        *entries.doorbell() = Default::default();
     }
 }

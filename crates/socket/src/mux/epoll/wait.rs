@@ -6,25 +6,31 @@ use super::ready_queue::{ReadyQueue, SleepKind, is_token};
 use super::set::{Set, SetState, WaitHistory};
 use crate::calls::Original;
 use crate::exit;
-use crate::interface::{KernelRole, Purpose, SpinTarget};
+use crate::interface::{KernelRole, Purpose, Readiness, SpinTarget};
 use crate::mux::scan::{Scan, WaitState};
 use crate::mux::terms::Terms;
 use crate::routes::note_kernel_events;
-use crate::socket::Socket;
 use libc::{EPOLLET, epoll_event, pollfd};
 use runtime::critical;
 use runtime::gate::Ticket;
 use runtime::lock::Guard;
+use runtime::private::PrivateFd;
 use shm::Snapshot;
+use shm::doorbell::INNER_SET;
 use smallvec::SmallVec;
 use std::cell::Cell;
+use std::ops::Range;
+use std::sync::Arc;
 use sys::clock::Ticks;
-use sys::{Errno, Result, kernel};
+use sys::{Errno, Fd, Result, kernel};
 
 /// A spin watches the shared memory of up to so many entries. With more, it scans again and again instead.
 const MOST_WATCHED: usize = 8;
-/// With so many active entries a scan prefetches the shared memory of all. More would push each other out of the cache.
-const PREFETCHED: std::ops::RangeInclusive<usize> = 2..=128;
+/// A scan checks so many entries at a time, and ends once it has found enough to fill the program's array.
+const CHUNK: usize = 128;
+/// A doorbell costs the kernel's events a second system call. So a set drops it when its lanes have been silent for so many
+/// waits, and for one more for each entry that it must then visit.
+const PATIENCE_WITH_DOORBELL: usize = 1024;
 
 /// The program's array, as it fills.
 struct Batch<'a> {
@@ -53,12 +59,27 @@ struct SetSleeper<'a> {
     queue: &'a ReadyQueue,
     kind: SleepKind,
     ticket: Option<Ticket>,
+    /// The doorbell's set, which has the program's in it.
+    outer_set: Option<Arc<PrivateFd>>,
+    is_deaf: bool,
 }
 
 impl Drop for SetSleeper<'_> {
     fn drop(&mut self) {
-        self.queue.end_sleep(self.kind);
+        self.queue.end_sleep(self.kind, self.is_deaf);
     }
+}
+
+/// How a sleep has ended.
+enum Wake {
+    /// An entry was ready instead.
+    NotSlept,
+    /// The kernel has put so many events into the program's array.
+    Events(usize),
+    /// The program's set has events, which are yet to be fetched.
+    SetIsReadable,
+    /// The program's set has none.
+    SetIsQuiet,
 }
 
 /// Waits like `epoll_wait`. `is_precise` keeps the nanoseconds of a timeout, as `epoll_pwait2` does.
@@ -81,31 +102,45 @@ pub fn wait(
         entries.note_use();
         entries.take_notified(queue);
         // Asking to spin can queue an entry again, which would keep a wait whose time is up from ever returning.
-        let purpose = if is_last_scan { Purpose::Check } else { state.purpose(history.policy, Purpose::Spin) };
-        let scan = scan(entries, purpose, now);
+        let purpose = if is_last_scan { Purpose::Check } else { state.purpose(Purpose::Spin) };
+        // A set that other waits watch must show the kernel all that is ready.
+        let wanted = if queue.is_exposed() { usize::MAX } else { batch.events.len() };
+        let (scan, unscanned_from) = scan(entries, history, queue, purpose, now, wanted);
         // If we have nothing to add, even a wait without a timeout is the program's own call.
-        let is_kernels_alone = entries.active().is_empty() && !entries.needs_gate() && !state.has_waited();
-        if is_kernels_alone || state.must_sleep(&scan, terms, &mut history.policy) {
+        let has_overlay = !entries.active().is_empty() || entries.needs_gate() || entries.doorbell().has_bells();
+        let is_kept_awake = state.is_kept_awake();
+        if !is_kept_awake
+            && (!(has_overlay || state.has_waited()) || state.must_sleep(&scan, terms, &mut history.policy))
+        {
             terms.start_clock();
-            let Some(count) = sleep(queue, locked, batch.events, terms, &mut state, is_precise, original)? else {
+            let wake = sleep(queue, locked, batch.events, terms, &mut state, is_precise, original);
+            if matches!(wake, Ok(Wake::NotSlept)) {
+                state.note_refused_sleep()?;
                 continue;
-            };
+            }
             locked = set.state().lock();
+            let wake = wake.inspect_err(|_| locked.entries.finish_wait(queue))?;
             let SetState { entries, history, .. } = &mut *locked;
             history.policy.slept(now);
-            entries.ask_kernel_next_time();
             batch.renumber(history);
+            let count = fetch_after_sleep(entries, history, queue, wake, batch.events)?;
             merge_kernel_events(entries, &mut batch, count);
-            if batch.len == 0 && (count != 0 || entries.needs_gate() || !terms.has_expired()) {
+            if batch.len == 0 && (count != 0 || has_overlay || entries.needs_gate() || !terms.has_expired()) {
                 continue;
             }
         } else {
             let has_expired = scan.ready() == 0 && terms.has_expired();
             is_last_scan = has_expired;
-            let asks_kernel =
-                scan.must_ask_kernel() || has_expired || entries.must_ask_kernel() || history.pace.is_due(now);
+            let asks_kernel = scan.must_ask_kernel()
+                || has_expired
+                || is_kept_awake
+                || entries.must_ask_kernel()
+                || history.pace.is_due(now);
+            let registered = entries.len();
             let has_kernel_said_all = asks_kernel && ask_kernel(entries, history, queue, &mut batch, scan.ready())?;
-            report(entries, history, &mut batch, has_kernel_said_all);
+            // Asking the kernel carries out postponed removals, which moves the other entries up.
+            let unscanned_from = unscanned_from.map(|position| position.saturating_sub(registered - entries.len()));
+            report(entries, &mut batch, unscanned_from, has_kernel_said_all);
             if batch.len == 0 && !(has_expired && has_kernel_said_all && !queue.has_entries()) {
                 if !has_expired && scan.ready() == 0 {
                     spin(set, locked, &scan, terms, &mut state)?;
@@ -114,14 +149,22 @@ pub fn wait(
             }
             state.note_success(&scan, &mut history.policy);
         }
-        wake_next_sleeper(&mut locked.entries, queue);
+        let SetState { entries, history, .. } = &mut *locked;
+        history.waits_without_lanes = if scan.ready() == 0 { history.waits_without_lanes + 1 } else { 0 };
+        if history.waits_without_lanes > PATIENCE_WITH_DOORBELL + entries.len() && !queue.has_sleepers() {
+            history.waits_without_lanes = 0;
+            entries.drop_doorbell();
+        }
+        wake_next_sleeper(entries, queue);
+        entries.finish_wait(queue);
         drop(locked);
         exit::stop_if_exiting();
         return Ok(batch.len);
     }
 }
 
-fn spin(set: &Set, locked: Guard<SetState>, scan: &Scan, terms: &mut Terms, state: &mut WaitState) -> Result<()> {
+fn spin(set: &Set, mut locked: Guard<SetState>, scan: &Scan, terms: &mut Terms, state: &mut WaitState) -> Result<()> {
+    let bells = locked.entries.doorbell().bells().clone();
     let entries = &locked.entries;
     let (pause, watches_all) = (locked.history.pace.idle_pause(), entries.active().len() <= MOST_WATCHED);
     let active = entries.active().iter().take(MOST_WATCHED).filter_map(|&id| entries.get(id));
@@ -132,8 +175,9 @@ fn spin(set: &Set, locked: Guard<SetState>, scan: &Scan, terms: &mut Terms, stat
         })
         .collect();
     drop(locked);
-    let has_paused = critical::guarded(watched, |watched| {
-        let has_input = || watched.iter().any(|(socket, snapshot)| socket.has_input_changed(*snapshot));
+    let has_paused = critical::guarded((watched, bells), |(watched, bells)| {
+        let has_input =
+            || bells.has_news() || watched.iter().any(|(socket, snapshot)| socket.has_input_changed(*snapshot));
         state.spin(scan, terms, pause, || !watches_all || set.queue().has_entries() || has_input())
     })?;
     if has_paused {
@@ -142,7 +186,6 @@ fn spin(set: &Set, locked: Guard<SetState>, scan: &Scan, terms: &mut Terms, stat
     Ok(())
 }
 
-/// Returns how many events the kernel has put into `events`, or `None` if an entry was ready instead.
 fn sleep(
     queue: &ReadyQueue,
     mut locked: Guard<SetState>,
@@ -151,62 +194,121 @@ fn sleep(
     state: &mut WaitState,
     is_precise: bool,
     original: Original,
-) -> Result<Option<usize>> {
+) -> Result<Wake> {
     let entries = &mut locked.entries;
     let ticket = entries.needs_gate().then(Ticket::take).transpose()?;
     let kind = if ticket.is_some() { SleepKind::Gated } else { SleepKind::Plain };
     queue.begin_sleep(kind);
-    let (sleeper, now) = (SetSleeper { queue, kind, ticket }, Ticks::now());
+    let (mut sleeper, now) = (SetSleeper { queue, kind, ticket, outer_set: None, is_deaf: false }, Ticks::now());
     entries.take_notified(queue);
-    // A busy entry stays active, so that the next spin lets its peer use shared memory again. An entry that needs the
-    // gate notifies the set by itself.
+    // A busy lane without a bell stays active, so that the next spin opens its ring again. Any other entry tells the set
+    // of its news.
     let stays_active = |entry: &mut Entry| {
         entry.socket().count_sleep();
-        !entry.readiness().needs_gate && !entry.is_idle(now)
+        let Readiness { needs_gate, spin_target, .. } = *entry.readiness();
+        !needs_gate && !matches!(spin_target, SpinTarget::Memory { .. }) && !entry.is_idle(now, false)
     };
     // Preparing one entry may have taken a completion that is meant for another, on a duplicate of its descriptor.
-    if entries.prepare_sleep(stays_active) || queue.has_entries() {
-        return Ok(None);
+    if entries.prepare_sleep(queue.is_doorbell_heard(), stays_active)
+        || queue.has_entries()
+        || !entries.doorbell().fall_asleep()
+    {
+        return Ok(Wake::NotSlept);
     }
     entries.sync(queue);
-    let fd = entries.fd();
+    sleeper.outer_set = entries.doorbell().set();
+    if sleeper.outer_set.is_none() {
+        sleeper.is_deaf = true;
+        queue.note_deaf_sleeper();
+    }
+    let (fd, outer) = (entries.fd(), sleeper.outer_set.as_ref().map(|set| Fd(set.raw())));
     drop(locked);
     let gate = sleeper.ticket.as_ref().map(Ticket::poll_entry);
     let (has_waited, is_interrupted) = (state.has_waited(), state.begin_sleep());
-    runtime::sleep(sleeper, |_| match gate {
-        Some(gate) => {
-            let mut fds = [pollfd { fd: fd.0, events: libc::POLLIN, revents: 0 }, gate];
+    let outer_events = [const { Cell::new(epoll_event { events: 0, u64: 0 }) }; 32];
+    let judge_outer = |count: usize| {
+        let is_inner = |event: &Cell<epoll_event>| ({ event.get().u64 }) == INNER_SET;
+        let may_have_events = count == outer_events.len() || outer_events[..count].iter().any(is_inner);
+        if may_have_events { Wake::SetIsReadable } else { Wake::SetIsQuiet }
+    };
+    runtime::sleep(sleeper, |_| match (gate, outer) {
+        (Some(gate), _) => {
+            let mut fds = [pollfd { fd: outer.unwrap_or(fd).0, events: libc::POLLIN, revents: 0 }, gate];
             runtime::poll_unless(is_interrupted, &mut fds, terms.remaining(), terms.mask())?;
-            if fds[0].revents == 0 { Ok(0) } else { kernel::epoll_now(fd, events) }
+            match outer {
+                _ if fds[0].revents == 0 => Ok(Wake::Events(0)),
+                Some(outer) => kernel::epoll_now(outer, &outer_events).map(judge_outer),
+                None => kernel::epoll_now(fd, events).map(Wake::Events),
+            }
         }
-        None if is_interrupted() => Err(Errno::INTR),
+        _ if is_interrupted() => Err(Errno::INTR),
+        (_, Some(outer)) => {
+            kernel::epoll(outer, &outer_events, terms.remaining(), terms.mask(), is_precise).map(judge_outer)
+        }
         // The program's own call would start its timeout afresh.
-        None if has_waited => kernel::epoll(fd, events, terms.remaining(), terms.mask(), is_precise),
-        None => original(),
+        _ if has_waited => kernel::epoll(fd, events, terms.remaining(), terms.mask(), is_precise).map(Wake::Events),
+        _ => original().map(Wake::Events),
     })
-    .map(Some)
+}
+
+/// Returns how many events of the kernel's are in `events`.
+fn fetch_after_sleep(
+    entries: &mut Entries,
+    history: &mut WaitHistory,
+    queue: &ReadyQueue,
+    wake: Wake,
+    events: &[Cell<epoll_event>],
+) -> Result<usize> {
+    if !queue.has_sleepers() {
+        entries.doorbell().wake_up();
+    }
+    match wake {
+        Wake::NotSlept | Wake::SetIsQuiet => {
+            history.pace.found_nothing();
+            Ok(0)
+        }
+        Wake::Events(count) => {
+            entries.ask_kernel_next_time();
+            Ok(count)
+        }
+        Wake::SetIsReadable => {
+            entries.ask_kernel_next_time();
+            kernel::epoll_now(entries.fd(), events)
+        }
+    }
 }
 
 /// Marks the entries whose sockets must be asked, and lets the cache misses of those questions overlap.
 #[inline]
-fn find_stale(entries: &mut Entries) {
-    let prefetches_all = PREFETCHED.contains(&entries.active().len());
-    if prefetches_all {
-        entries.for_each_active(|entry| entry.socket().prefetch());
+fn find_stale(entries: &mut Entries, chunk: Range<usize>) {
+    if chunk.len() > 1 {
+        entries.for_each_active(chunk.clone(), |entry| entry.socket().prefetch());
     }
-    entries.for_each_active(|entry| {
-        if entry.check_stale() && !prefetches_all {
-            entry.socket().prefetch();
-        }
-    });
+    entries.for_each_active(chunk, Entry::check_stale);
 }
 
-/// Checks the active entries, and leaves those to the kernel that have gone idle.
+/// Checks the active entries until `wanted` of them fire, and leaves those to the doorbell or the kernel that have gone
+/// idle. If it ends early, it also returns the position of the first that it has left out.
 #[inline]
-fn scan(entries: &mut Entries, purpose: Purpose, now: Ticks) -> Scan {
-    let (mut scan, mut position) = (Scan::default(), 0);
-    find_stale(entries);
+fn scan(
+    entries: &mut Entries,
+    history: &mut WaitHistory,
+    queue: &ReadyQueue,
+    purpose: Purpose,
+    now: Ticks,
+    wanted: usize,
+) -> (Scan, Option<usize>) {
+    let (mut scan, mut position, are_many) = (Scan::default(), 0, entries.active().len() > MOST_WATCHED);
+    let mut left_in_chunk = 0;
     while let Some(&id) = entries.active().get(position) {
+        if left_in_chunk == 0 {
+            if scan.ready() >= wanted {
+                break;
+            }
+            left_in_chunk = CHUNK.min(entries.active().len() - position);
+            find_stale(entries, position..position + left_in_chunk);
+        }
+        left_in_chunk -= 1;
         position += 1;
         if entries.get(id).is_some_and(Entry::is_stale) {
             entries.observe(
@@ -219,20 +321,30 @@ fn scan(entries: &mut Entries, purpose: Purpose, now: Ticks) -> Scan {
         let (fires, readiness) = (entry.fires(), entry.readiness());
         // Its next event comes through the kernel anyway, and no spin could see it sooner.
         let is_kernels = readiness.kernel != KernelRole::Quiet && matches!(readiness.spin_target, SpinTarget::Nothing);
-        let is_idle = is_kernels || entry.is_idle(now);
+        let is_idle = is_kernels || entry.is_idle(now, are_many);
         if fires || !is_idle || entry.holds_events() {
             scan.add(entry.readiness(), fires);
-        } else if let Some(entry) = entries.observe(id, Socket::prepare_sleep) {
+        } else if let Some(entry) = entries.stop_checking(id, queue.is_doorbell_heard()) {
             if entry.holds_events() {
                 scan.add(entry.readiness(), entry.fires());
             } else {
+                if entry.readiness().kernel != KernelRole::Quiet {
+                    entries.ask_kernel_next_time();
+                }
                 position -= 1;
                 entries.deactivate(position);
-                entries.ask_kernel_next_time();
             }
         }
     }
-    scan
+    history.has_peer_elsewhere = scan.has_peer_elsewhere().unwrap_or(history.has_peer_elsewhere);
+    if entries.doorbell().has_bells() {
+        scan.add_doorbell(history.has_peer_elsewhere);
+    }
+    // A spin can end by a signal, and would then leave the sleepers with lanes that cannot wake them.
+    if queue.has_sleepers() {
+        scan.forbid_spin_on_memory();
+    }
+    (scan, (position < entries.active().len()).then_some(position))
 }
 
 /// Returns whether the kernel had room for all its events. `ready` entries of ours want room too.
@@ -289,20 +401,21 @@ fn own_events_behind(entries: &mut Entries, candidates: &[u32], events: u32, bat
     };
     let Some(&id) = candidates.iter().find(|&&id| entries.get(id).is_some_and(fits)) else { return Some(0) };
     let entry = entries.observe(id, |socket, fd, interest| socket.poll_after_kernel_event(fd, interest, events))?;
-    entry.note_reported_by_kernel(batch).then(|| entry.readiness().events)
+    let events = entry.note_reported_by_kernel(batch).then(|| entry.readiness().events);
+    // The peer may have lost its bell. The next sleep then closes the ring, so that it can be opened anew.
+    if matches!(entry.readiness().spin_target, SpinTarget::Memory { has_bell: false, .. }) {
+        entries.activate(id);
+    }
+    events
 }
 
-/// Adds the active entries that fire, starting where the last full batch has ended.
+/// Adds the active entries that fire. After a full batch, the next one starts where this has ended.
 #[inline]
-fn report(entries: &mut Entries, history: &mut WaitHistory, batch: &mut Batch, has_kernel_said_all: bool) {
-    let count = entries.active().len();
-    let first = history.next_position.min(count);
-    for position in (first..count).chain(0..first) {
-        if batch.len == batch.events.len() {
-            history.next_position = position;
-            break;
-        }
+fn report(entries: &mut Entries, batch: &mut Batch, unscanned_from: Option<usize>, has_kernel_said_all: bool) {
+    let (mut position, end) = (0, unscanned_from.unwrap_or(entries.active().len()));
+    while position < end && batch.len < batch.events.len() {
         let id = entries.active()[position];
+        position += 1;
         let Some(entry) = entries.get_mut(id).filter(|entry| !entry.is_in_batch(batch.number) && entry.fires()) else {
             continue;
         };
@@ -316,17 +429,28 @@ fn report(entries: &mut Entries, history: &mut WaitHistory, batch: &mut Batch, h
             entries.mark_dirty(id);
         }
     }
+    if position < entries.active().len() {
+        entries.rotate(position);
+    }
 }
 
 /// Like the kernel, a thread that leaves events behind wakes the next sleeper.
 #[inline]
 fn wake_next_sleeper(entries: &mut Entries, queue: &ReadyQueue) {
+    // This thread may have fetched the token that was to wake a sleeper for the queued entries.
+    if queue.has_sleepers() {
+        entries.take_notified(queue);
+    }
     if queue.is_exposed() {
         entries.mirror_in_kernel(queue);
-    } else if !entries.active().is_empty() && queue.has_sleepers() {
-        let fires = entries.prepare_sleep(|entry| !entry.readiness().needs_gate);
+    } else if queue.has_sleepers() && (!entries.active().is_empty() || entries.doorbell().has_bells()) {
+        let is_closed_lane = |entry: &mut Entry| {
+            !entry.readiness().needs_gate && !matches!(entry.readiness().spin_target, SpinTarget::Memory { .. })
+        };
+        let fires = entries.prepare_sleep(queue.is_doorbell_heard(), is_closed_lane);
         entries.sync(queue);
-        if fires {
+        // A peer that has woken this thread takes the set for awake.
+        if !entries.doorbell().fall_asleep() || fires {
             entries.wake(queue);
         }
     }

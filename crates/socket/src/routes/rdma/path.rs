@@ -38,7 +38,7 @@ impl RdmaPath {
         let next_step = self.promoted.seek_link(cx, is_engaged);
         match next_step {
             NextStep::AtOnce => self.backoff.check_at_once(),
-            NextStep::Soon | NextStep::Linked => _ = self.backoff.check_again(),
+            NextStep::Soon | NextStep::Linked => self.backoff.check_again(),
             NextStep::Rarely => self.backoff.check_rarely(),
             NextStep::Never => self.backoff.stop(),
         }

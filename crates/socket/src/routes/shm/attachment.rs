@@ -32,6 +32,8 @@ impl ShmPath {
             self.recaller.renumber(cx.fd());
             // An earlier owner's service thread may have left the ring marked as watched.
             self.lane.segment().set_watched(false);
+            self.peer.take_if(|peer| !peer.is_ours());
+            self.lane.set_can_ring(self.peer.is_some());
             self.lane.attach(cx.kernel.sent().bytes(), cx.kernel.sent().has_call_under_way());
             self.lane.refresh();
         }
@@ -66,9 +68,25 @@ impl ShmPath {
         self.lane.refresh();
     }
 
+    /// Goes on without bells, and returns whether that has closed descriptors.
+    pub fn give_up_bells(&mut self) -> bool {
+        let Some(peer) = self.peer.take() else { return false };
+        if peer.is_ours() && self.lane.is_attached() {
+            self.lane.set_can_ring(false);
+            self.lane.close();
+            // The bell for these bytes may be on its way, and would no longer be heard.
+            self.ask_for_recall();
+        }
+        std::sync::Arc::strong_count(&peer) == 1
+    }
+
     /// Leaves the lane for good, and asks the peer to recall what is unread. That stays readable until it does.
     pub fn detach(&mut self, cx: &mut Context) {
         self.user = ProcessMark::current().unwrap_or(self.user);
+        // If a vfork child dropped the peer, its descriptors would stay open in the parent for good.
+        if !process::owns_memory() {
+            cx.descriptors.retire(self.peer.clone());
+        }
         self.lane.detach();
         self.pause(cx);
         self.ask_for_recall();

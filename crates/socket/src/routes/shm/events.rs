@@ -34,6 +34,7 @@ impl ShmPath {
             Event::HandOver(reason) => {
                 self.recall_for_good(cx);
                 self.await_recall(cx);
+                self.peer = None;
                 self.is_sandboxed |= reason == Reason::Seccomp;
                 // The new user sees only what has arrived.
                 let unread = self.lane.unread();
@@ -57,7 +58,8 @@ impl ShmPath {
             // An exposed set keeps the ring closed by itself, through `Watcher::admit`.
             Event::SetExposed => {}
             // The parent stays the owner, and the child finds out by itself that it is passive.
-            Event::Fork | Event::Forked => {}
+            Event::Fork => {}
+            Event::Forked => self.peer = None,
             Event::OptionSet { .. } | Event::CloseDuringCall => {}
         }
         // The service thread must be done with the number before another file can take it.

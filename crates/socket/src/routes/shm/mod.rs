@@ -12,6 +12,7 @@ mod checks;
 mod events;
 mod hand_over;
 mod nagle;
+mod naps;
 mod patience;
 mod pause;
 mod readiness;
@@ -21,25 +22,29 @@ mod recaller;
 mod receive;
 mod schedule;
 mod send;
+mod waking;
 
 pub use readiness::note_kernel_events;
 pub use schedule::check_every_call;
 
 use super::service_thread;
+use super::services::Bet;
 use crate::common::{Common, Context};
 use crate::interface::{Direction, KernelCall, KernelOp, Path, RouteReport};
 use libc::{IPPROTO_TCP, TCP_NODELAY, c_int};
 use nagle::Nagle;
+use naps::Naps;
 use patience::Patience;
 use pause::RecallPause;
 use recaller::Recaller;
 use runtime::process_mark::ProcessMark;
-use runtime::spin::SpinPolicy;
+use runtime::spin::{self, SpinPolicy};
 use runtime::thread;
 use rustix::net::sockopt::{self, Timeout};
 use schedule::SendChecks;
 use shared::reason::Reason;
-use shm::{KernelStatus, Lane, Segment};
+use shm::peer::PeerProcess;
+use shm::{KernelStatus, Lane, ReaderProgress, Segment};
 use std::sync::Arc;
 use std::time::Duration;
 use sys::clock::{Deadline, MILLISECOND, Ticks};
@@ -50,6 +55,18 @@ pub struct ShmPath {
     recaller: Arc<Recaller>,
     /// The last process that has used the socket, as far as this one knows.
     user: ProcessMark,
+    /// The process at the other end, while the lane has the use of our bells and of its.
+    peer: Option<Arc<PeerProcess>>,
+    /// The last waiter had no bell to offer, so another thread's sleep is a reason to keep the ring closed.
+    was_bell_refused: bool,
+    naps: Naps,
+    /// Where the reader stood when we last gave up waiting for it.
+    stalled_at: Option<ReaderProgress>,
+    /// What the reader had yet to take from the kernel when a waiting writer last saw it advance.
+    last_backlog: u64,
+    bet: Option<Bet>,
+    /// The calls that the rings have served.
+    calls: u64,
     checks: SendChecks,
     recall_pause: RecallPause,
     /// The outbound ring's unread bytes stay there, for a reader in our hooks.
@@ -83,11 +100,18 @@ pub struct ShmPath {
 }
 
 impl ShmPath {
-    pub fn new(cx: &Context, segment: Arc<Segment>) -> Self {
+    pub fn new(cx: &Context, segment: Arc<Segment>, peer: Option<Arc<PeerProcess>>, bet: Option<Bet>) -> Self {
         Self {
             lane: Lane::new(segment.clone()),
             recaller: Arc::new(Recaller::new(segment, cx.fd(), cx.kernel.is_connector())),
             user: ProcessMark::current().unwrap_or(ProcessMark::never()),
+            peer,
+            was_bell_refused: false,
+            naps: Naps::default(),
+            stalled_at: None,
+            last_backlog: 0,
+            bet,
+            calls: 0,
             checks: SendChecks::new(Ticks::now()),
             recall_pause: RecallPause::default(),
             was_recall_refused: false,
@@ -157,6 +181,11 @@ impl ShmPath {
         }
     }
 
+    #[inline]
+    fn has_bell(&self) -> bool {
+        self.peer.is_some() && !self.was_bell_refused && self.lane.can_peer_ring()
+    }
+
     fn open_if_safe(&mut self, cx: &mut Context) {
         // A thread that is asleep in the kernel would not notice bytes in the ring.
         let may_miss_bytes = cx.kernel.received().has_call_under_way() || cx.watchers.must_input_pass_kernel();
@@ -164,10 +193,11 @@ impl ShmPath {
             return;
         }
         if self.nagle.admits_ring_replies(cx.fd(), cx.kernel.received().bytes() + self.received)
-            && cx.watchers.admit_silent_input()
+            && cx.watchers.admit_silent_input(self.has_bell())
             && self.acknowledge_kernel_reads(cx)
         {
             self.lane.open();
+            self.naps.note_opening();
         }
     }
 
@@ -218,12 +248,22 @@ impl ShmPath {
                 cx.recount(Direction::Send);
             }
             self.announce_kernel_writes(cx);
+            self.post_kernel_write();
+            spin::note_peer_woken();
             if self.nagle.count_write(cx.kernel.received().bytes() + self.received, self.sent) {
                 self.lane.close();
                 if !self.has_unread() {
                     self.nagle.resume(cx.fd());
                 }
             }
+        }
+    }
+
+    /// The kernel wakes a waiter that is asleep. One that is busy with other lanes would ask it only later.
+    fn post_kernel_write(&self) {
+        if let (Some(peer), Some(address)) = (self.peer.as_ref().filter(|peer| peer.is_ours()), self.lane.armed_bell())
+        {
+            peer.post(address);
         }
     }
 
@@ -245,6 +285,7 @@ impl ShmPath {
 
 impl Drop for ShmPath {
     fn drop(&mut self) {
+        self.bet.take().into_iter().for_each(|bet| bet.settle(self.calls));
         // If the socket was closed in a thread that has descriptors of its own, the service thread can still recall.
         if !(self.lane.segment().has_unsent() && self.recaller.abandon_if_out_of_reach()) {
             service_thread::unwatch_lane(&*self.recaller);

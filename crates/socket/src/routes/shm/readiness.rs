@@ -85,18 +85,12 @@ impl ShmPath {
         if interest & INPUT != 0 {
             is_quiet &= lane.is_open() && lane.kernel_status(common.kernel.received().bytes()) == KernelStatus::Nothing;
             events |= if self.has_input { INPUT } else { 0 };
-            if events == 0 && !has_error && lane.is_open() && !lane.has_peer_finished() {
-                spin_target = SpinTarget::Memory { snapshot: lane.snapshot(), runs_apart: lane.ran_apart() };
+            if !self.has_input && !has_error && lane.is_open() && !lane.has_peer_finished() {
+                let (snapshot, runs_apart) = (lane.snapshot(), lane.ran_apart());
+                spin_target = SpinTarget::Memory { snapshot, runs_apart, has_bell: self.has_bell() };
             }
         }
         let kernel = if is_quiet { KernelRole::Quiet } else { KernelRole::Ask };
         Readiness { events, kernel, edges: [lane.arrivals().into(), 0], spin_target, needs_gate: false }
-    }
-
-    /// Closes the inbound ring, so that the peer's next write goes through the kernel and wakes the sleeper.
-    pub fn prepare_sleep(&mut self, interest: u32) {
-        if interest & INPUT != 0 {
-            self.lane.close();
-        }
     }
 }

@@ -6,11 +6,24 @@ use crate::interface::{Direction, Step, Write};
 use crate::routes::service_thread;
 use rustix::net::sockopt;
 use shm::Recall;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, AtomicU64};
 use sys::clock::{MILLISECOND, Ticks};
 use sys::{Errno, Fd, tcp};
 
 /// A send that comes later than this after the last one is not worth starting the service thread for.
 const SPARSE_SENDS: u64 = 100 * MILLISECOND;
+/// Unless the process has so many lanes that such sends follow each other within this time, so many times in a row.
+const DENSE_SENDS: (u64, u32) = (MILLISECOND, 16);
+
+fn is_process_sending_densely(now: Ticks) -> bool {
+    static LAST_SEND: AtomicU64 = AtomicU64::new(0);
+    static STREAK: AtomicU32 = AtomicU32::new(0);
+    let is_close = now.since(LAST_SEND.swap(now.into(), Relaxed).into()) < DENSE_SENDS.0;
+    let streak = if is_close { STREAK.load(Relaxed).saturating_add(1) } else { 0 };
+    STREAK.store(streak, Relaxed);
+    streak >= DENSE_SENDS.1
+}
 
 /// The numbers at which the socket may be. Only its cookie tells, because any may have been closed past our hooks.
 pub fn candidates(cx: &Context) -> impl Iterator<Item = Fd> {
@@ -26,7 +39,8 @@ impl ShmPath {
             return false;
         }
         self.read_capacity(cx);
-        service_thread::watch_lane(self.recaller.clone(), gap < SPARSE_SENDS)
+        let may_start = gap < SPARSE_SENDS || self.lane.segment().is_spread() || is_process_sending_densely(now);
+        service_thread::watch_lane(self.recaller.clone(), may_start)
     }
 
     /// The reader has read all of the kernel's bytes while the ring is in use, and half of the send buffer is for its bookkeeping. So this

@@ -20,6 +20,8 @@ use sys::{Errno, Fd, kernel, tcp};
 pub const LONGEST_WAIT_FOR_OTHERS: Duration = Duration::from_millis(100);
 /// Bytes are recalled when the reader has not advanced for this many ticks of the service thread.
 const TICKS_OF_STANDSTILL: u8 = 4;
+/// A ring that carries fewer bytes in a tick needs only the first pages of its memory.
+const TRICKLE: u32 = 8 * 1024;
 
 /// What recalls have found since the socket last asked.
 #[derive(Default)]
@@ -151,9 +153,12 @@ impl Recaller {
     /// Counts a tick, and returns whether the reader has stood still for too long.
     fn has_stood_still(&self, state: &mut RecallerState, last_seen: Option<Positions>) -> bool {
         let has_advanced = last_seen.map(|it| it.head) != state.last_seen.map(|it| it.head);
-        state.standstill =
-            if self.segment.has_unsent() { 1 + if has_advanced { 0 } else { state.standstill } } else { 0 };
-        state.standstill >= TICKS_OF_STANDSTILL
+        state.standstill = if self.segment.has_unsent() {
+            if has_advanced { 1 } else { state.standstill.saturating_add(1) }
+        } else {
+            0
+        };
+        state.standstill >= TICKS_OF_STANDSTILL && !cfg!(feature = "no-timers")
     }
 }
 
@@ -173,13 +178,18 @@ impl LaneClient for Recaller {
         let last_seen = state.last_seen.replace(self.segment.outbound_positions());
         let is_due = is_asked || state.is_short || state.is_abandoned;
         let is_overdue = !is_due && self.has_stood_still(state, last_seen);
-        let is_idle = !is_due && last_seen == state.last_seen && !self.segment.has_unsent();
+        let carried = state.last_seen.zip(last_seen).map(|(new, old)| new.tail.wrapping_sub(old.head));
+        let may_shrink = self.segment.is_spread() && carried.is_some_and(|bytes| bytes < TRICKLE);
+        let is_idle = !is_due && (last_seen == state.last_seen || may_shrink) && !self.segment.has_unsent();
         if !(is_due || is_overdue || is_idle) {
             return true;
         }
         // The writer adds nothing from here on, until it has asked to be watched again.
         self.segment.set_watched(false);
         if is_idle {
+            if self.segment.is_spread() {
+                self.segment.release_memory();
+            }
             return self.segment.has_unsent();
         }
         state.news.was_timed |= is_overdue;

@@ -44,7 +44,7 @@ impl ShmPath {
             unread = lane.known_unread();
         }
         let done = lane.read_piece(unread, &mut sink).then(|| sink.done())?;
-        self.received += done as u64;
+        (self.received, self.calls) = (self.received + done as u64, self.calls + 1);
         self.receive_policy.served_at_once(1);
         common.record.set_shm(Direction::Receive, self.received);
         Some(done)
@@ -69,7 +69,9 @@ impl ShmPath {
                 None => Step::Moved,
             },
             _ if read.is_complete() => {
+                self.calls += 1;
                 match read.call.spin() {
+                    _ if read.call.has_napped() => self.receive_policy.slept(self.naps.began()),
                     Some(spin) => self.receive_policy.spin_succeeded(spin, 1),
                     None if self.lane.is_open() => self.receive_policy.served_at_once(1),
                     None => {}
@@ -80,8 +82,15 @@ impl ShmPath {
             Pass::Drained if read.call.blocks() && self.lane.known_unread().len() != 0 => Step::Moved,
             Pass::Drained if !read.call.blocks() => Step::WouldBlock,
             Pass::Drained if self.keeps_spinning(read, before) => Step::Spin(Probe::Input(self.lane.snapshot())),
+            Pass::Drained if self.expects_ring(cx) && self.may_nap(cx) => {
+                self.prepare_nap(cx).map_or(Step::Moved, |(nap, limit)| Step::Nap(nap, limit))
+            }
             Pass::Drained | Pass::KernelIsNext => self.leave_to_kernel(cx, read),
         }
+    }
+
+    fn expects_ring(&self, cx: &Context) -> bool {
+        self.lane.kernel_status(cx.kernel.received().bytes()) == KernelStatus::Nothing
     }
 
     /// Whether the ring has bytes that must not be read, because the socket was closed behind our back and another file
@@ -120,12 +129,12 @@ impl ShmPath {
     fn keeps_spinning(&mut self, read: &mut Read, done_before: usize) -> bool {
         // The kernel's timer starts only after the spin. So with a timeout there is one spin, and it is short.
         if read.call.spin().is_none() || (read.done() != done_before && self.receive_timeout.is_none()) {
-            let runs_apart = self.runs_apart();
-            let budget = self.receive_policy.budget(runs_apart);
-            read.call.start_spin(Spin::new(self.receive_timeout.map_or(budget, |timeout| budget.min(timeout / 16))));
+            let budget = self.receive_policy.budget();
+            let budget = self.receive_timeout.map_or(budget, |timeout| budget.min(timeout / 16));
+            read.call.start_spin(Spin::on_idle_core(budget, self.runs_apart()));
         }
         let used_up = read.call.spin().filter(|spin| spin.is_over());
-        if used_up.is_some_and(Spin::has_begun) {
+        if used_up.is_some_and(Spin::has_begun) && !read.call.has_napped() {
             self.receive_policy.spin_failed();
         }
         used_up.is_none()
@@ -150,7 +159,7 @@ impl ShmPath {
         // A short spin ends in a kernel call anyway, which will notice a dead peer.
         let may_confirm = !read.call.blocks() || read.call.spin().is_some_and(Spin::is_long);
         let is_new_wait = read.call.blocks() && read.call.spin().is_none();
-        if is_new_wait && self.lane.is_reading_a_stream() && self.lane.known_unread().len() < STREAM_BATCH {
+        if is_new_wait && self.is_chasing_a_stream() && self.lane.known_unread().len() < STREAM_BATCH {
             self.caught_up_at = fall_behind(self.caught_up_at);
             self.lane.refresh();
         }
@@ -185,9 +194,14 @@ impl ShmPath {
         if asks_kernel { self.take_from_kernel(cx, sink, flags).unwrap_or(otherwise) } else { otherwise }
     }
 
+    /// Whether the writer is filling the ring on another core right now.
+    #[inline(always)]
+    fn is_chasing_a_stream(&mut self) -> bool {
+        self.lane.is_reading_a_stream() && !self.would_not_spin()
+    }
+
     fn would_not_spin(&mut self) -> bool {
-        let runs_apart = self.runs_apart();
-        self.receive_policy.budget(runs_apart).is_zero()
+        !self.runs_apart() || self.receive_policy.budget().is_zero()
     }
 
     /// `None` if the kernel has nothing after all.

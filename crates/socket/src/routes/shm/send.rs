@@ -1,11 +1,11 @@
-//! Sending beside a lane: through the ring while the reader is awake, and through the kernel otherwise.
+//! Sending beside a lane: through the ring while the reader has it open and keeps up, and through the kernel otherwise.
 
 use super::ShmPath;
 use crate::common::{Common, Context};
 use crate::interface::{Direction, Payload, Probe, Step, Write};
 use libc::MSG_FASTOPEN;
 use runtime::spin::Spin;
-use shm::WriteError;
+use shm::{KernelStatus, WriteError};
 use std::time::Duration;
 use sys::buffer::Source;
 use sys::clock::{MILLISECOND, Ticks};
@@ -13,8 +13,8 @@ use sys::clock::{MILLISECOND, Ticks};
 /// How long a writer waits in all for a reader that is behind, before it turns to the kernel. The ring may be used only
 /// while the kernel's queue is empty, so without any wait a bulk flow that had once spilled would never return to it.
 const LONGEST_WAIT: u64 = 3 * MILLISECOND;
-/// How long it waits for a reader that does not advance at all.
-const LONGEST_STANDSTILL: Duration = Duration::from_millis(1);
+/// A writer does not nap for fewer bytes in the kernel. Their reader catches up by itself, as the kernel slows the writer.
+const LARGE_BACKLOG: u64 = 64 * 1024;
 
 impl ShmPath {
     /// Serves a write of one piece that the ring takes whole. `None` means that nothing has moved.
@@ -27,8 +27,11 @@ impl ShmPath {
         }
         self.checks.note_send(now);
         self.send_policy.served_at_once(1);
-        self.sent += source.remaining() as u64;
+        (self.sent, self.calls) = (self.sent + source.remaining() as u64, self.calls + 1);
         common.record.set_shm(Direction::Send, self.sent);
+        if self.lane.owes_wake_up() {
+            self.wake_reader(common);
+        }
         Some(source.remaining())
     }
 
@@ -41,20 +44,23 @@ impl ShmPath {
             let (count, now) = (source.done() - before, Ticks::now());
             self.sent += count as u64;
             cx.record.set_shm(Direction::Send, self.sent);
+            if self.lane.owes_wake_up() {
+                self.wake_reader(cx);
+            }
             match outcome {
+                Ok(()) if write.remaining() != 0 => {}
                 Ok(()) => {
+                    self.calls += 1;
                     self.checks.note_send(now);
                     write.call.spin().inspect(|spin| self.send_policy.spin_succeeded(spin, 1));
                     return Step::Moved;
                 }
-                Err(WriteError::Behind) if self.keeps_waiting(cx, write, now, count != 0) => {}
-                Err(WriteError::NoReader | WriteError::Behind) => break,
-            }
-            self.nagle.suspend(cx.fd());
-            // Read before the last check, so that the spin notices any progress that comes after the check.
-            let progress = self.lane.segment().reader_progress();
-            if self.lane.is_behind(write.remaining()) {
-                return Step::Spin(Probe::Room(progress, now));
+                Err(WriteError::Behind) => match self.wait_for_reader(cx, write, now, count != 0) {
+                    Some(Step::Moved) => {}
+                    Some(step) => return step,
+                    None => break,
+                },
+                Err(WriteError::NoReader) => break,
             }
         }
         self.send_by_kernel(cx, write)
@@ -72,27 +78,54 @@ impl ShmPath {
             && (!needs_check || self.check_with_kernel(cx, now))
     }
 
-    /// Decides whether the call waits on for the reader, and gives it a spin for that.
-    fn keeps_waiting(&mut self, cx: &mut Context, write: &mut Write, now: Ticks, has_moved: bool) -> bool {
+    /// How the call waits for a reader that is behind. `Step::Moved` if that has just caught up, and `None` if the call
+    /// must turn to the kernel.
+    #[inline(never)]
+    fn wait_for_reader(&mut self, cx: &mut Context, write: &mut Write, now: Ticks, has_moved: bool) -> Option<Step> {
+        // Read before the last check, so that a spin notices any progress that comes after the check.
+        let (progress, is_first) = (self.lane.segment().reader_progress(), write.call.spin().is_none());
+        if is_first && (self.stalled_at == Some(progress) || !self.send_policy.is_willing()) {
+            self.send_policy.spin_skipped();
+            return None;
+        }
+        // The caller may be the one who is to read that. Holding it would stall a relay, or leave each end waiting for the other.
+        if self.has_input_waiting(cx) {
+            return None;
+        }
         // Only a call that may wait for ever gets new time for each advance. A slow reader could hold any other
         // far beyond the moment at which the kernel would have returned.
-        let is_new_wait = has_moved || write.call.spin().is_none();
-        let restarts = is_new_wait && write.call.blocks() && cx.timeout(Direction::Send).is_none();
-        let has_stood_still = !write.call.has_spin_seen_change() && write.call.spin().is_some_and(Spin::is_over);
-        if write.waited(now, restarts) > LONGEST_WAIT || has_stood_still || !write.call.may_spin() {
-            write.call.spin().inspect(|_| self.send_policy.spin_failed());
-            return false;
+        let backlog = self.lane.kernel_backlog();
+        let has_advanced = has_moved || is_first || self.last_backlog.saturating_sub(backlog) >= LARGE_BACKLOG;
+        if has_advanced {
+            self.last_backlog = backlog;
         }
-        if write.call.spin().is_none() || write.call.has_spin_seen_change() {
-            let runs_apart = self.runs_apart();
-            let spin = Spin::new((4 * self.send_policy.budget(runs_apart)).min(LONGEST_STANDSTILL));
-            if spin.is_over() {
-                self.send_policy.spin_skipped();
-                return false;
+        let restarts = has_advanced && write.call.blocks() && cx.timeout(Direction::Send).is_none();
+        let time_left = LONGEST_WAIT.saturating_sub(write.waited(now, restarts));
+        if is_first || write.call.has_spin_seen_change() {
+            write.call.start_spin(Spin::on_idle_core(self.send_policy.budget(), self.runs_apart()));
+        }
+        let can_spin = write.call.spin().is_some_and(|spin| !spin.is_over());
+        let can_nap = self.lane.was_kernel_drained() || backlog >= LARGE_BACKLOG;
+        if time_left == 0 || !write.call.may_spin() || !(can_spin || can_nap) {
+            if can_nap || write.call.spin().is_some_and(Spin::has_begun) {
+                self.stalled_at = Some(progress);
+                self.send_policy.spin_failed();
             }
-            write.call.start_spin(spin);
+            return None;
         }
-        true
+        self.nagle.suspend(cx.fd());
+        let step = match can_spin {
+            true => self.lane.is_behind(write.remaining()).then_some(Step::Spin(Probe::Room(progress, now))),
+            false => self
+                .lane
+                .prepare_nap_for_room(write.remaining())
+                .map(|nap| Step::Nap(nap, Duration::from_nanos(time_left))),
+        };
+        step.or(Some(Step::Moved))
+    }
+
+    fn has_input_waiting(&mut self, cx: &Context) -> bool {
+        self.has_unread() || self.lane.kernel_status(cx.kernel.received().bytes()) == KernelStatus::Bytes
     }
 
     /// Whether a send would go through the ring now.

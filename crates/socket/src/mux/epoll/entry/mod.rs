@@ -281,14 +281,18 @@ impl Entry {
         std::mem::replace(&mut self.is_active, is_active)
     }
 
-    /// Whether nothing has arrived for so long that the kernel alone should watch the socket.
+    /// Whether nothing has arrived for so long that the set should stop checking the socket. If `is_among_many`, that
+    /// comes soon for a lane that can ring the doorbell, since it loses little by it.
     #[inline]
-    pub fn is_idle(&mut self, now: Ticks) -> bool {
+    pub fn is_idle(&mut self, now: Ticks, is_among_many: bool) -> bool {
         let overlay = self.overlay_mut();
         if std::mem::take(&mut overlay.has_had_traffic) {
             (overlay.last_busy, overlay.empty_checks) = (now, 0);
         }
         overlay.empty_checks = overlay.empty_checks.saturating_add(1);
+        if is_among_many && matches!(overlay.readiness.spin_target, SpinTarget::Memory { has_bell: true, .. }) {
+            return overlay.empty_checks >= IDLE_CHECKS;
+        }
         // The entry must outlast a spin that the user has set. A nanosecond can have up to three ticks.
         let spin = || given_spin().map_or(0, |spin| 3 * spin.as_nanos() as u64);
         let silence = now.since(overlay.last_busy);
@@ -298,11 +302,11 @@ impl Entry {
     /// Finds out without the socket's lock whether the last answer may be outdated. Any change that shared memory does
     /// not show either notifies the entry or reaches the kernel.
     #[inline(always)]
-    pub fn check_stale(&mut self) -> bool {
+    pub fn check_stale(&mut self) {
         let readiness = self.readiness();
         self.is_stale = readiness.kernel != KernelRole::Quiet
+            || self.fires()
             || !matches!(readiness.spin_target, SpinTarget::Memory { snapshot, .. } if !self.socket.has_input_changed(snapshot));
-        self.is_stale
     }
 
     #[inline(always)]
