@@ -41,3 +41,6 @@ REGRESSION(recalled_bytes_come_before_a_dead_peers_reset,
 REGRESSION(bytes_that_were_seen_outlast_a_reset_in_mid_recall,
            "promote a; send b size=131058; sendmsg a size=1; fionread a; close b; fionread a; "
            "peek a size=131058; recv a size=100000")
+
+REGRESSION(epoll_edit_between_two_forks_keeps_the_fast_path,
+           "move_to_child b; epoll_level b; move_to_child a; promote a")

@@ -101,6 +101,12 @@ impl Holders {
         self.share.iter().for_each(|share| share.note_epoll_edit());
     }
 
+    /// Whether a child can simply be counted in. It would take a recorded epoll edit for news, although it inherits the
+    /// edited set, so the share must first be renewed if the other holders have gone.
+    pub fn can_pass_share_on(&self) -> bool {
+        self.is_shared() && !self.share.as_ref().is_some_and(|share| share.has_epoll_edit())
+    }
+
     /// Whether another process has changed the socket's registration in a forked epoll set. The socket may then be in
     /// one of our sets without our knowledge.
     pub fn has_foreign_epoll_edit(&self) -> bool {

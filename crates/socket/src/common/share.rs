@@ -89,6 +89,10 @@ impl Share {
         }
     }
 
+    pub(super) fn has_epoll_edit(&self) -> bool {
+        self.word(EDITOR).load(Acquire) != 0
+    }
+
     pub(super) fn has_foreign_epoll_edit(&self) -> bool {
         ![0, process::owner() as u32].contains(&self.word(EDITOR).load(Acquire))
     }

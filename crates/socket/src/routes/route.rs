@@ -295,7 +295,7 @@ impl Route {
     pub fn is_ready_for_fork(&self, common: &Common) -> bool {
         match self {
             Self::Pinned(_) => true,
-            Self::Plain(_) | Self::Shm(_) => common.holders.is_shared(),
+            Self::Plain(_) | Self::Shm(_) => common.holders.can_pass_share_on(),
             Self::Rendezvous(_) | Self::Paused(_) | Self::DrainingRing(..) | Self::Dialling(_) | framed!(_) => false,
         }
     }
