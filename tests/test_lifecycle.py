@@ -139,7 +139,7 @@ def test_valgrind_finds_no_error(host, full, name):
         *valgrind_cases(name, full),
         tool=valgrind,
         timeout=LONG_LIMIT if full else 120,
-        STRESS_ROUNDS=50,
+        STRESS_ROUNDS=300,  # Sparse messages stay on TCP, and a crowd shares the rounds.
         TEST_PROCESSES=8,
         TEST_SIGNALS=100,
     )
