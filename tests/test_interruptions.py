@@ -103,6 +103,12 @@ def test_handlers_on_rdma(rdma_host, full):
     SUITE.run(rdma_host, *handler_cases(), path="rdma", env=env)
 
 
+def test_signal_between_spin_and_sleep_ends_the_call(host):
+    cases = SUITE.tagged("last-instruction")
+    run_together(host, cases, "tcp", {})
+    run_together(host, cases, "shm", on_shm(host, RSRS_SPIN_US=1))
+
+
 def test_long_spin_is_interrupted_on_shared_memory(host):
     SUITE.run(host, "calls_are_caught_spinning", path="shm", env=on_shm(host, RSRS_SPIN_US=10**6))
 

@@ -28,4 +28,4 @@ pub mod table;
 pub mod thread;
 pub mod upstream;
 
-pub use sleep::{futex_wait_unless, poll_unless, sleep};
+pub use sleep::{epoll_unless, futex_wait_unless, poll_unless, sleep, transfer_unless};

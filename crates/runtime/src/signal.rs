@@ -8,9 +8,10 @@
 use crate::thread::local;
 use libc::{c_int, c_void, sigaction, sighandler_t, siginfo_t};
 use std::ptr;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicU64, compiler_fence};
-use sys::{Errno, Result, errno, kernel, process, real};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use sys::context::Interrupted;
+use sys::{Errno, Result, blocking, errno, kernel, process, real};
 
 const fn bit(signal: c_int) -> u64 {
     1 << ((signal - 1) & 63)
@@ -82,17 +83,14 @@ fn wrapper_address() -> sighandler_t {
 unsafe extern "C-unwind" fn wrapper(signal: c_int, info: *mut siginfo_t, context: *mut c_void) {
     let Some(slot) = slot(signal) else { return };
     let (handler, local) = (Handler(slot.load(Acquire)), local());
+    // SAFETY: the wrapper is installed with `SA_SIGINFO`, so the kernel passed both records.
+    let (details, interrupted) = unsafe { (&*info, Interrupted::new(context.cast())) };
     if local.depth.load(Relaxed) != 0 && FAULTS & bit(signal) == 0 {
-        // SAFETY: the wrapper is installed with `SA_SIGINFO`, so the kernel passed both records.
-        return unsafe { defer(signal, handler, &*info, context.cast()) };
+        return defer(signal, handler, details, interrupted);
     }
-    let breaker = local.argument_to_break.swap(ptr::null_mut(), Relaxed);
-    if !breaker.is_null() {
-        // SAFETY: the caller of `WaitBreaker::new` keeps the field valid until the breaker is dropped.
-        unsafe { breaker.write_volatile(c_int::MAX) };
-    }
+    blocking::give_up_unless_made(interrupted);
     let (running, frame) = &local.running_handler;
-    let outer = (running.swap(signal as u32, Relaxed), frame.swap((&raw const breaker).addr(), Relaxed));
+    let outer = (running.swap(signal as u32, Relaxed), frame.swap((&raw const handler).addr(), Relaxed));
     // SAFETY: the program installed this address as a handler. One that takes only the signal
     // number ignores the other two registers.
     unsafe {
@@ -110,22 +108,16 @@ unsafe extern "C-unwind" fn wrapper(signal: c_int, info: *mut siginfo_t, context
 
 /// Saves the signal for [`deliver_deferred`], and blocks all others until then, so that they stay pending in the
 /// kernel.
-unsafe fn defer(signal: c_int, handler: Handler, info: &siginfo_t, context: *mut libc::ucontext_t) {
+fn defer(signal: c_int, handler: Handler, info: &siginfo_t, interrupted: Interrupted) {
     let (local, saved_errno) = (local(), errno::get());
     // If a second signal interrupted this function, it would change the mask in its own saved context, which our
     // return would then overwrite. So block signals first.
     change_mask(libc::SIG_BLOCK, !(FAULTS | RESERVED));
-    // SAFETY: the kernel restores the mask in the caller's context, whose first word holds all 64
-    // signals. With signals blocked, nothing else touches `deferred_info`.
-    unsafe {
-        if local.deferred.fetch_or(bit(signal), Relaxed) == 0 {
-            (*local.deferred_info.get()).write(*info);
-        }
-        let mask = (&raw mut (*context).uc_sigmask).cast::<u64>();
-        let added = !(*mask | FAULTS | RESERVED);
-        *mask |= added;
-        local.held_back.fetch_or(added, Relaxed);
+    if local.deferred.fetch_or(bit(signal), Relaxed) == 0 {
+        // SAFETY: with signals blocked, nothing else touches `deferred_info`.
+        unsafe { (*local.deferred_info.get()).write(*info) };
     }
+    local.held_back.fetch_or(interrupted.block(!(FAULTS | RESERVED)), Relaxed);
     // With `SA_RESETHAND` the kernel has just reset the action, although the program's handler has not run yet.
     // Install it again for the real delivery.
     if let (true, Ok(mut action)) = (handler.has(Handler::ONCE), exchange(signal, None)) {
@@ -293,27 +285,6 @@ pub fn rewrap(signal: c_int, returned: sighandler_t, wraps: bool) -> sighandler_
     if returned == wrapper_address() { previous.address() } else { returned }
 }
 
-/// While this lives, the next signal handler that runs on the thread overwrites `*number` with a value that is
-/// invalid as a descriptor and as nanoseconds. A wait that starts after the handler then returns at once.
-pub(super) struct WaitBreaker(());
-
-impl WaitBreaker {
-    /// # Safety
-    /// Until the breaker is dropped, `number` must stay valid and no reference to it may be used.
-    pub(super) unsafe fn new(number: *mut c_int) -> Self {
-        local().argument_to_break.store(number, Relaxed);
-        compiler_fence(SeqCst);
-        Self(())
-    }
-}
-
-impl Drop for WaitBreaker {
-    fn drop(&mut self) {
-        local().argument_to_break.store(ptr::null_mut(), Relaxed);
-        compiler_fence(SeqCst);
-    }
-}
-
 /// Whether the calling thread is inside a signal handler, where it must not call anything that allocates.
 pub fn is_in_handler() -> bool {
     let (running, frame) = &local().running_handler;
@@ -324,6 +295,12 @@ pub fn is_in_handler() -> bool {
             && exchange(signal, None).is_ok_and(|action| action.sa_flags & libc::SA_NODEFER == 0)
     };
     signal != 0 && (&raw const signal).addr() < frame.load(Relaxed) && !is_unblocked()
+}
+
+/// Whether a signal has come during this critical section, whose handler is yet to run.
+#[inline(always)]
+pub fn is_any_deferred() -> bool {
+    local().deferred.load(Relaxed) != 0
 }
 
 /// How many signal handlers have run on this thread, modulo 2^32.

@@ -6,10 +6,9 @@
 
 use std::arch::{asm, global_asm};
 use std::cell::UnsafeCell;
-use std::ffi::c_int;
 use std::mem::MaybeUninit;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
 
 /// Fields are atomics because a signal handler may run between any two instructions.
 #[repr(C)]
@@ -29,8 +28,6 @@ pub struct ThreadState {
     pub(super) handled: AtomicU64,
     pub(super) unrestartable: AtomicU64,
     pub(super) handlers_run: AtomicU32,
-    /// The argument of a wait that the next signal handler must make invalid, or null. See `poll_unless`.
-    pub(super) argument_to_break: AtomicPtr<c_int>,
     /// The signal whose handler is running, or zero, and an address in the frame that has called it. A handler that
     /// jumps away leaves them set.
     pub(super) running_handler: (AtomicU32, AtomicUsize),

@@ -10,6 +10,7 @@ use crate::memory::Span;
 use crate::{Errno, Fd, Result, errno, real};
 use libc::{c_int, c_long, epoll_event, msghdr, pollfd, sigset_t, timespec};
 use rustix::event::{PollFd, PollFlags};
+use std::arch::asm;
 use std::cell::Cell;
 use std::ptr;
 use std::time::Duration;
@@ -25,11 +26,29 @@ pub fn checked<T: TryInto<usize>>(call: impl FnOnce() -> T) -> Result<usize> {
     result
 }
 
+/// A system call that is made inline, so that no other preloaded library can replace it.
+///
 /// # Safety
 /// The arguments must be valid for system call `number`.
+#[inline]
 pub unsafe fn raw(number: c_long, [a, b, c, d, e]: [usize; 5]) -> Result<usize> {
-    // SAFETY: the same contract as this function's.
-    checked(|| unsafe { real::syscall(number, a, b, c, d, e, 0) })
+    let returned: isize;
+    // SAFETY: this is the platform's convention for a system call, and the caller vouches for the arguments.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!("syscall", inlateout("rax") number as isize => returned, in("rdi") a, in("rsi") b, in("rdx") c,
+            in("r10") d, in("r8") e, in("r9") 0usize, lateout("rcx") _, lateout("r11") _, options(nostack));
+        #[cfg(target_arch = "aarch64")]
+        asm!("svc 0", in("x8") number, inlateout("x0") a => returned, in("x1") b, in("x2") c, in("x3") d, in("x4") e,
+            in("x5") 0usize, options(nostack));
+    }
+    decode(returned)
+}
+
+/// Reads what a system call has left in its register.
+#[inline]
+pub(super) fn decode(returned: isize) -> Result<usize> {
+    if (-4095..0).contains(&returned) { Err(errno::from_code(-returned as c_int)) } else { Ok(returned as usize) }
 }
 
 fn optional<T>(value: Option<&T>) -> *const T {
@@ -107,27 +126,20 @@ pub fn set_process_lock(fd: Fd, is_locked: bool) -> Result<()> {
 }
 
 /// The unused rest of a buffer, ready for a call that may block.
-pub struct Rest<'a, B>(Parts, std::marker::PhantomData<&'a B>);
+pub struct Rest<'a>(c_long, Parts, std::marker::PhantomData<&'a ()>);
 
-impl<'a, 'b> Rest<'a, Sink<'b>> {
-    pub fn of_sink(sink: &'a mut Sink<'b>) -> Self {
-        Self(sink.remainder(), std::marker::PhantomData)
+impl<'a> Rest<'a> {
+    pub fn of_sink(sink: &'a mut Sink) -> Self {
+        Self(libc::SYS_recvmsg, sink.remainder(), std::marker::PhantomData)
     }
 
-    pub fn receive(&mut self, fd: Fd, flags: c_int) -> Result<usize> {
-        // SAFETY: the message describes the borrowed sink's writable buffers.
-        checked(|| unsafe { real::recvmsg(fd.0, &mut message(&self.0), flags) })
-    }
-}
-
-impl<'a, 'b> Rest<'a, Source<'b>> {
-    pub fn of_source(source: &'a Source<'b>) -> Self {
-        Self(source.remainder(), std::marker::PhantomData)
+    pub fn of_source(source: &'a Source) -> Self {
+        Self(libc::SYS_sendmsg, source.remainder(), std::marker::PhantomData)
     }
 
-    pub fn send(&self, fd: Fd, flags: c_int) -> Result<usize> {
-        // SAFETY: the message describes the borrowed source's readable buffers.
-        checked(|| unsafe { real::sendmsg(fd.0, &message(&self.0), flags) })
+    /// The system call that transfers it, and that call's message.
+    pub fn call(&self) -> (c_long, msghdr) {
+        (self.0, message(&self.1))
     }
 }
 
@@ -173,27 +185,6 @@ pub fn epoll_control(set: Fd, operation: c_int, fd: Fd, events: u32, data: u64) 
 pub fn epoll_now(set: Fd, events: &[Cell<epoll_event>]) -> Result<usize> {
     // SAFETY: the kernel writes at most the slice's length.
     unsafe { raw(libc::SYS_epoll_pwait, [set.0 as usize, events.as_ptr() as usize, events.len(), 0, 0]) }
-}
-
-/// `epoll_pwait`, with the timeout rounded up to milliseconds. If `precise`, because the program itself called
-/// `epoll_pwait2`, it makes that call instead.
-pub fn epoll(
-    set: Fd,
-    events: &[Cell<epoll_event>],
-    timeout: Option<Duration>,
-    mask: Mask,
-    precise: bool,
-) -> Result<usize> {
-    let (slots, room, mask) = (events.as_ptr().cast_mut().cast(), events.len() as c_int, optional(mask));
-    if precise {
-        let timeout = timeout.map(to_timespec);
-        // SAFETY: the pointers are to the slice, to live values, or null.
-        return checked(|| unsafe { real::epoll_pwait2(set.0, slots, room, optional(timeout.as_ref()), mask) });
-    }
-    let milliseconds =
-        timeout.map_or(-1, |timeout| timeout.as_nanos().div_ceil(1_000_000).min(c_int::MAX as u128) as c_int);
-    // SAFETY: as above.
-    checked(|| unsafe { real::epoll_pwait(set.0, slots, room, milliseconds, mask) })
 }
 
 /// `dup3`.

@@ -1,7 +1,9 @@
 //! System calls and libc, behind safe types. Nothing here takes a lock or logs.
 
+pub mod blocking;
 pub mod buffer;
 pub mod clock;
+pub mod context;
 pub mod diag;
 pub mod errno;
 pub mod kernel;

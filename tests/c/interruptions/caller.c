@@ -1,9 +1,12 @@
 /* The thread that makes the call. */
 #include <fcntl.h>
+#include <linux/futex.h>
 #include <poll.h>
+#include <stdio.h>
 #include <string.h>
 #include <sys/epoll.h>
 #include <sys/select.h>
+#include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -119,6 +122,7 @@ static void *run(void *caller)
     self = caller;
     /* Opened now, so that looking at the thread never reuses the number of a closed socket. */
     self->stat_file = CHECK_OK(open("/proc/thread-self/stat", O_RDONLY));
+    self->syscall_file = CHECK_OK(open("/proc/thread-self/syscall", O_RDONLY));
     pthread_cleanup_push(note_cancellation, NULL);
     call_or_jump();
     pthread_cleanup_pop(0);
@@ -126,10 +130,19 @@ static void *run(void *caller)
     pthread_exit(NULL);
 }
 
+/* A thread also sleeps while it waits for a lock, perhaps before its call has begun. Valgrind's
+ * lock is a pipe or a private futex, and none of the calls here sleeps on either. */
 static bool is_asleep(const struct caller *caller)
 {
-    char stat[512] = "";
-    return pread(caller->stat_file, stat, sizeof stat - 1, 0) > 0 && strrchr(stat, ')')[2] == 'S';
+    char stat[512] = "", call[256] = "";
+    long number;
+    unsigned long operation;
+    if (pread(caller->stat_file, stat, sizeof stat - 1, 0) <= 0 || strrchr(stat, ')')[2] != 'S' ||
+        pread(caller->syscall_file, call, sizeof call - 1, 0) <= 0 ||
+        sscanf(call, "%ld %*x %lx", &number, &operation) != 2)
+        return false;
+    return number >= 0 && number != SYS_read &&
+           !(number == SYS_futex && operation & FUTEX_PRIVATE_FLAG);
 }
 
 bool caller_await_blocked(struct caller *caller)
@@ -169,6 +182,7 @@ void caller_join(struct caller *caller, enum phase expected)
     void *value;
     CHECK_EQ(pthread_join(caller->thread, &value), 0);
     CHECK_OK(close(caller->stat_file));
+    CHECK_OK(close(caller->syscall_file));
     CHECK_EQ(caller->phase, expected);
     CHECK(value == (expected == CANCELLED ? PTHREAD_CANCELED : NULL));
 }

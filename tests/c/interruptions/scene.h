@@ -37,7 +37,7 @@ struct caller {
     int timeout_ms; /* For the three waits; 0 is none. */
 
     pthread_t thread;
-    int stat_file;
+    int stat_file, syscall_file;
     int64_t cpu_us_at_call;
     _Atomic enum phase phase;
     sigjmp_buf way_out;

@@ -9,8 +9,8 @@ use crate::interface::{CallState, Direction, KernelOp, Payload, Read, Step, Writ
 use crate::kinds::Kind;
 use crate::socket::{Locked, Socket};
 use libc::{MSG_DONTWAIT, MSG_NOSIGNAL, c_int, pollfd};
-use runtime::{critical, signal};
-use sys::kernel::{self, Rest};
+use runtime::{poll_unless, signal, transfer_unless};
+use sys::kernel::Rest;
 use sys::{Errno, Fd, Result};
 
 /// What the driver needs to know of a send or a receive.
@@ -24,8 +24,10 @@ pub trait Transfer {
     /// Whether the call has all that it waits for.
     fn is_complete(&self) -> bool;
     fn kernel_op(&self) -> KernelOp;
-    /// Lets the kernel go on after the bytes that are `taken`. It may block.
-    fn resume(&mut self, fd: Fd, flags: c_int) -> Result<usize>;
+    /// Lets the kernel go on after the bytes that are `taken`. It may block, unless `is_interrupted`.
+    fn resume(&mut self, fd: Fd, flags: c_int, is_interrupted: &mut dyn FnMut() -> bool) -> Result<usize>;
+    /// Whether only the program's own call can transfer it.
+    fn needs_original(&mut self) -> bool;
 }
 
 impl Transfer for Read<'_> {
@@ -56,8 +58,12 @@ impl Transfer for Read<'_> {
         if self.is_peek() { KernelOp::Peek } else { KernelOp::Receive }
     }
 
-    fn resume(&mut self, fd: Fd, flags: c_int) -> Result<usize> {
-        critical::guarded(Rest::of_sink(self.sink()), |rest| rest.receive(fd, flags))
+    fn resume(&mut self, fd: Fd, flags: c_int, is_interrupted: &mut dyn FnMut() -> bool) -> Result<usize> {
+        transfer_unless(is_interrupted, fd, Rest::of_sink(self.sink()), flags)
+    }
+
+    fn needs_original(&mut self) -> bool {
+        false
     }
 }
 
@@ -89,13 +95,17 @@ impl Transfer for Write<'_> {
         KernelOp::Send
     }
 
-    fn resume(&mut self, fd: Fd, flags: c_int) -> Result<usize> {
+    fn resume(&mut self, fd: Fd, flags: c_int, is_interrupted: &mut dyn FnMut() -> bool) -> Result<usize> {
         // A call that has sent bytes returns those, and raises no SIGPIPE.
         let flags = flags | if self.done() != 0 { MSG_NOSIGNAL } else { 0 };
         match self.payload() {
-            Payload::Bytes(source) => critical::guarded(Rest::of_source(source), |rest| rest.send(fd, flags)),
+            Payload::Bytes(source) => transfer_unless(is_interrupted, fd, Rest::of_source(source), flags),
             Payload::Invalid(error) | Payload::KernelOnly { error, .. } => Err(*error),
         }
+    }
+
+    fn needs_original(&mut self) -> bool {
+        !matches!(self.payload(), Payload::Bytes(_))
     }
 }
 
@@ -178,6 +188,10 @@ pub fn drive<T: Transfer>(
                 break Err(error);
             }
             Step::UseKernel => {
+                // The attempt may have taken long, and a signal during it must end the call as one during a spin does.
+                if signal::is_any_deferred() && socket.may_have_own_events() {
+                    wait.get_or_insert_with(new_wait);
+                }
                 match finish_in_kernel((socket, fd), locked, transfer, wait.as_mut(), original.as_deref_mut()) {
                     Some(Ok(count)) => return Ok(transfer.taken() + count),
                     Some(failure) => break failure,
@@ -189,7 +203,7 @@ pub fn drive<T: Transfer>(
     };
     match (last, original) {
         // Our wait was ended by a handler with `SA_RESTART`, so the call starts again on whatever has the number now.
-        (Err(Errno::INTR), Some(original)) if transfer.done() == 0 && must_restart(socket, fd) => {
+        (Err(Errno::INTR), Some(original)) if transfer.done() == 0 && wait.is_some() && must_restart(socket, fd) => {
             pass_through(original)
         }
         _ => conclude(socket, transfer.done(), last),
@@ -206,7 +220,7 @@ fn raise_broken_pipe(done: usize, flags: c_int) {
 
 #[cold]
 fn must_restart(socket: &Socket, fd: Fd) -> bool {
-    socket.may_have_own_events() && signal::all_restart() && !socket.lock().common().descriptors.contains(fd)
+    signal::all_restart() && !socket.lock().common().descriptors.contains(fd)
 }
 
 /// Lets the kernel serve what is left of a transfer, and returns how many bytes it has moved. `None` means that
@@ -256,18 +270,32 @@ fn resume_in_kernel<T: Transfer>(
         }
         None => None,
     };
+    let mut wait = wait.filter(|_| blocks);
+    // A handler could run unnoticed between our last check and the system call of the program's own function.
+    let original = original.filter(|_| wait.is_none() || transfer.needs_original());
     kernel_call(socket, locked, fd, transfer.kernel_op(), || {
-        // Checked only here, because handlers that were deferred during the attempts have just run.
-        if blocks && wait.is_some_and(|wait| wait.is_interrupted(has_moved)) {
-            return transfer
-                .resume(live, flags | MSG_DONTWAIT)
-                .map_err(|error| if error == Errno::AGAIN { Errno::INTR } else { error });
-        }
+        let mut was_interrupted = false;
+        let mut is_interrupted = || {
+            was_interrupted = wait.as_mut().is_some_and(|wait| wait.is_interrupted(has_moved));
+            was_interrupted
+        };
         let entry = pollfd { fd: live.0, events: T::DIRECTION.interest() as i16, revents: 0 };
-        if first_poll.map(|timeout| kernel::poll(&mut [entry], timeout, None)).transpose()? == Some(0) {
-            return Err(Errno::AGAIN);
+        let polled = first_poll.map_or(Ok(1), |timeout| poll_unless(&mut is_interrupted, &mut [entry], timeout, None));
+        let result = match (polled, original) {
+            (Ok(0), _) => Err(Errno::AGAIN),
+            (Ok(_), Some(_)) if is_interrupted() => Err(Errno::INTR),
+            (Ok(_), Some(original)) => original(),
+            (Ok(_), None) => transfer.resume(live, flags, &mut is_interrupted),
+            (failure, _) => failure,
+        };
+        if !was_interrupted || transfer.needs_original() {
+            return result;
         }
-        original.map_or_else(|| transfer.resume(live, flags), |original| original())
+        // A signal ends only a call that would block. The handler may have closed the descriptor.
+        match transfer.resume(socket.call(fd, |_, cx| cx.fd()), flags | MSG_DONTWAIT, &mut || false) {
+            Err(Errno::AGAIN | Errno::BADF) => Err(Errno::INTR),
+            result => result,
+        }
     })
 }
 

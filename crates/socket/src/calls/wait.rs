@@ -176,7 +176,7 @@ impl<'a> CallWait<'a> {
         if self.is_interrupted(has_moved) || deadline.has_passed() {
             return Err(if self.is_interrupted { Errno::INTR } else { Errno::AGAIN });
         }
-        let mut fds = [fd.0, -1].map(|fd| pollfd { fd, events: self.interest as i16, revents: 0 });
+        let mut fds = [pollfd { fd: fd.0, events: self.interest as i16, revents: 0 }];
         let has_handler_run = || signal::handlers_run() != self.handlers_seen;
         match runtime::sleep((), |()| poll_unless(has_handler_run, &mut fds, deadline.remaining(), None)) {
             // The next round judges the handler.

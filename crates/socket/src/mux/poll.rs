@@ -232,7 +232,7 @@ impl Poll {
         };
         let (is_interrupted, limit) = (state.begin_sleep(), terms.remaining().map_or(limit, |left| left.min(limit)));
         match runtime::sleep((), |()| runtime::futex_wait_unless(is_interrupted, nap.word, nap.expected, limit)) {
-            Err(Errno::INTR | Errno::INVAL) => Err(Errno::INTR),
+            Err(Errno::INTR) => Err(Errno::INTR),
             outcome => Ok(Some(matches!(outcome, Ok(()) | Err(Errno::AGAIN)))),
         }
     }
@@ -271,10 +271,8 @@ impl Poll {
         self.fill_kernel_fds(fds, true);
         self.kernel_fds.extend(bells.into_iter().chain(self.ticket.as_ref().map(Ticket::poll_entry)));
         let is_interrupted = state.begin_sleep();
-        let result = runtime::sleep((), |()| match self.ticket {
-            Some(_) => runtime::poll_unless(is_interrupted, &mut self.kernel_fds, terms.remaining(), terms.mask()),
-            None if is_interrupted() => Err(Errno::INTR),
-            None => kernel::poll(&mut self.kernel_fds, terms.remaining(), terms.mask()),
+        let result = runtime::sleep((), |()| {
+            runtime::poll_unless(is_interrupted, &mut self.kernel_fds, terms.remaining(), terms.mask())
         });
         let is_readable =
             |extra: usize| self.kernel_fds.get(fds.len() + extra).is_some_and(|it| it.revents & libc::POLLIN != 0);

@@ -22,7 +22,7 @@ use std::cell::Cell;
 use std::ops::Range;
 use std::sync::Arc;
 use sys::clock::Ticks;
-use sys::{Errno, Fd, Result, kernel};
+use sys::{Fd, Result, kernel};
 
 /// A spin watches the shared memory of up to so many entries. With more, it scans again and again instead.
 const MOST_WATCHED: usize = 8;
@@ -231,6 +231,8 @@ fn sleep(
         let may_have_events = count == outer_events.len() || outer_events[..count].iter().any(is_inner);
         if may_have_events { Wake::SetIsReadable } else { Wake::SetIsQuiet }
     };
+    let wait_in =
+        |set, events| runtime::epoll_unless(is_interrupted, set, events, terms.remaining(), terms.mask(), is_precise);
     runtime::sleep(sleeper, |_| match (gate, outer) {
         (Some(gate), _) => {
             let mut fds = [pollfd { fd: outer.unwrap_or(fd).0, events: libc::POLLIN, revents: 0 }, gate];
@@ -241,12 +243,9 @@ fn sleep(
                 None => kernel::epoll_now(fd, events).map(Wake::Events),
             }
         }
-        _ if is_interrupted() => Err(Errno::INTR),
-        (_, Some(outer)) => {
-            kernel::epoll(outer, &outer_events, terms.remaining(), terms.mask(), is_precise).map(judge_outer)
-        }
+        (_, Some(outer)) => wait_in(outer, &outer_events).map(judge_outer),
         // The program's own call would start its timeout afresh.
-        _ if has_waited => kernel::epoll(fd, events, terms.remaining(), terms.mask(), is_precise).map(Wake::Events),
+        _ if has_waited => wait_in(fd, events).map(Wake::Events),
         _ => original().map(Wake::Events),
     })
 }

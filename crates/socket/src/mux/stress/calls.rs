@@ -97,7 +97,7 @@ impl Watch {
 
     pub fn epoll(&self) {
         let (fd, events) = (self.set.fd(), [const { Cell::new(epoll_event { events: 0, u64: 0 }) }; 2]);
-        let mut original = || kernel::epoll(fd, &events, None, None, false);
+        let mut original = || runtime::epoll_unless(|| false, fd, &events, None, None, false);
         let count = epoll::with(fd, |set| epoll::wait(set, &events, &mut Terms::new(None, None), false, &mut original));
         assert_ne!(count.unwrap().unwrap(), 0);
     }
