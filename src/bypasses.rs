@@ -20,6 +20,9 @@ pub unsafe extern "C" fn prepare_dlopen(path: *const c_char, flags: c_int) -> *m
     if flags & libc::RTLD_DEEPBIND != 0 || name.starts_with(b"libc.so") || name.starts_with(b"libpthread.so") {
         socket::process::check_every_call();
     }
+    if name.starts_with(b"liburing") {
+        super::uring::note_liburing_opened();
+    }
     symbols::dlopen.address()
 }
 

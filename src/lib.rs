@@ -59,6 +59,7 @@ mod signals;
 mod startup;
 mod stdio;
 mod syscall;
+mod uring;
 mod variadic;
 mod waits;
 

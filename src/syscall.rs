@@ -1,9 +1,8 @@
 //! `syscall()`, for programs that use it in place of a libc function.
 
 use super::waits::{self, Call, Timeout, milliseconds, read_timespec};
-use super::{connections, descriptors, opening, options, privileges, processes, receiving, sandboxes, sending};
+use super::{connections, descriptors, opening, options, privileges, processes, receiving, sandboxes, sending, uring};
 use libc::{c_int, c_long, timespec};
-use shared::reason::Reason;
 use socket::mux::concerns_us;
 use socket::process;
 use std::time::Duration;
@@ -106,7 +105,9 @@ export! {
         let (original, arguments) = (|| real::syscall(number, a, b, c, d, e, f), [a, b, c, d, e, f]);
         match number {
             libc::SYS_futex => return original(),
-            libc::SYS_io_uring_setup => process::give_up(Reason::IoUring),
+            libc::SYS_io_uring_setup => return uring::set_up(b, original),
+            libc::SYS_io_uring_enter => return uring::enter([a, b, c, d], original),
+            libc::SYS_io_uring_register => uring::before_register(b, c, d),
             libc::SYS_seccomp => {
                 let is_strict = a as u32 == libc::SECCOMP_SET_MODE_STRICT && b as u32 == 0 && c == 0;
                 sandboxes::before_seccomp(is_strict, a as u32 == libc::SECCOMP_SET_MODE_FILTER, c);

@@ -204,8 +204,9 @@ def low_water_mark():
 
 def io_uring():
     client, _ = fast_pair()
-    io_uring_setup = 425
-    HOOKED.syscall(ctypes.c_long(io_uring_setup), 4, ctypes.create_string_buffer(120))
+    setup, register, register_files = ctypes.c_long(425), ctypes.c_long(427), 2
+    ring = HOOKED.syscall(setup, 4, ctypes.create_string_buffer(120))
+    assert HOOKED.syscall(register, ring, register_files, struct.pack("i", client.fileno()), 1) == 0
     return client
 
 

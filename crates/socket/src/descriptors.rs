@@ -1,5 +1,6 @@
 //! What closing, duplicating and passing a descriptor mean for sockets and epoll sets alike.
 
+use crate::common::urings;
 use crate::interface::Event;
 use crate::mux::epoll::{self, SETS};
 use crate::socket::{SOCKETS, with};
@@ -13,9 +14,12 @@ use sys::{Fd, process};
 /// Called just before `fd` is closed or replaced.
 #[inline]
 pub fn closing(fd: Fd) {
-    if mux::concerns_us(fd) {
+    if mux::concerns_us(fd) || urings::contains(fd) {
         critical::section(|| {
             lifetime::closing(fd);
+            if urings::contains(fd) && process::owns_memory() {
+                urings::forget(fd);
+            }
             if epoll::is_set(fd) && process::owns_memory() {
                 epoll::release(fd);
             }
@@ -24,7 +28,8 @@ pub fn closing(fd: Fd) {
 }
 
 pub fn closing_all(range: RangeInclusive<RawFd>) {
-    SETS.numbers(range.clone()).chain(SOCKETS.numbers(range)).for_each(|fd| closing(Fd(fd)));
+    let numbers = SETS.numbers(range.clone()).chain(SOCKETS.numbers(range.clone())).chain(urings::numbers(range));
+    numbers.for_each(|fd| closing(Fd(fd)));
 }
 
 /// The kernel has just handed out the number `fd`. If we know a socket or a set by it, that was closed past our hooks.

@@ -14,6 +14,7 @@
 //! | `calls` | The program's calls, and the one driver that makes them block |
 //! | `mux` | poll, select and epoll |
 //! | `descriptors`, `process` | Events that concern sockets and epoll sets alike |
+//! | `uring` | The requests that the program gives to an io_uring |
 
 pub mod calls;
 mod common;
@@ -27,6 +28,7 @@ pub mod process;
 mod routes;
 mod socket;
 mod standstill;
+pub mod uring;
 mod waits;
 
 pub use interface::{Path, Payload, Report};

@@ -1,6 +1,6 @@
 //! Fork, exec and exit, for the whole library.
 
-use crate::common::statistics;
+use crate::common::{statistics, urings};
 use crate::lifetime::{self, process as sockets};
 use crate::mux::epoll::{self, SETS};
 use crate::routes::service_thread;
@@ -52,7 +52,7 @@ pub fn before_fork() {
             service_thread::stop();
         }
     });
-    let mut outer = LockStack(vec![Box::new((SOCKETS.freeze(), SETS.freeze()))]);
+    let mut outer = LockStack(vec![urings::freeze(), Box::new((SOCKETS.freeze(), SETS.freeze()))]);
     let (busy_sockets, sets) = (sockets::prepare_fork(), SETS.objects());
     epoll::prepare_fork(&sets, &busy_sockets);
     outer.0.extend(sets.iter().map(epoll::hold_entries));

@@ -48,8 +48,13 @@ impl Mapping {
     /// Maps the first `len` bytes of `file`, shared. The caller must have checked that the file cannot shrink, or
     /// an access could raise `SIGBUS`.
     pub fn of_file(file: impl AsFd, len: usize) -> Result<Self> {
+        Self::of_file_at(file, 0, len)
+    }
+
+    /// The same from `offset` on.
+    pub fn of_file_at(file: impl AsFd, offset: u64, len: usize) -> Result<Self> {
         // SAFETY: the kernel chooses the address, so nothing is replaced.
-        let start = unsafe { mm::mmap(ptr::null_mut(), len, READ_WRITE, MapFlags::SHARED, file, 0) }?;
+        let start = unsafe { mm::mmap(ptr::null_mut(), len, READ_WRITE, MapFlags::SHARED, file, offset) }?;
         Ok(Self { start: start.cast(), len })
     }
 

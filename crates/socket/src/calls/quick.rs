@@ -3,7 +3,7 @@
 //! It never waits, so it needs no clean-up handler for cancellation. If it declines a call, nothing has moved, and the
 //! call takes the general way through the driver.
 
-use crate::common::Common;
+use crate::common::{Common, urings};
 use crate::kinds::Kind;
 use crate::socket::SOCKETS;
 use libc::{MSG_DONTWAIT, MSG_MORE, MSG_NOSIGNAL, c_int};
@@ -40,7 +40,7 @@ pub fn send(fd: Fd, source: Source, flags: c_int) -> Option<usize> {
     with_kind(
         fd,
         #[inline(always)]
-        |kind, common| kind.send_at_once(common, source),
+        |kind, common| if urings::has_unseen_submissions() { None } else { kind.send_at_once(common, source) },
     )
 }
 

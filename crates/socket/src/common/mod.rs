@@ -11,6 +11,7 @@ mod notifier;
 mod preferences;
 mod share;
 pub mod statistics;
+pub mod urings;
 mod watchers;
 
 pub use attachments::Attachments;

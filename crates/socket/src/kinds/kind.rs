@@ -3,7 +3,7 @@
 use super::datagram::Datagram;
 use super::direct::Direct;
 use super::listener::ListeningSocket;
-use crate::common::{Common, Context};
+use crate::common::{Common, Context, urings};
 use crate::interface::{
     ALWAYS, Copying, Direction, Event, Hearing, KernelCall, KernelOp, Purpose, Read, Readiness, RouteReport, Step,
     Write,
@@ -123,6 +123,9 @@ impl Kind {
     #[inline(always)]
     pub fn try_send(&mut self, cx: &mut Context, write: &mut Write) -> Step {
         self.follow_connect(cx);
+        if urings::has_unseen_submissions() && self.pinned().is_none() && matches!(self, Self::Tcp(_)) {
+            self.on(cx, Event::Demote(Reason::IoUring));
+        }
         if cx.kernel.has_deferred_error() {
             return cx.kernel.take_deferred_error().map_or(Step::Ended, Step::Failed);
         }

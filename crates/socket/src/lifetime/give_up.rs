@@ -4,7 +4,7 @@ use super::handover::hand_over_unless_shared;
 use super::numbers::forget;
 use super::process::{before_spawn, prepare_hand_over};
 use super::standing;
-use crate::common::statistics;
+use crate::common::{statistics, urings};
 use crate::kinds::Kind;
 use crate::routes::service_thread;
 use crate::socket::SOCKETS;
@@ -22,6 +22,7 @@ pub fn give_up(reason: Reason) {
         return before_spawn();
     }
     standing::set_general_reason(reason);
+    urings::forget_all();
     prepare_hand_over(reason, false);
     let mut is_rdma_needed = false;
     for socket in SOCKETS.objects() {

@@ -15,6 +15,10 @@ pub fn general_reason() -> Option<Reason> {
     Reason::ALL.get(GENERAL_REASON.load(Acquire)).copied()
 }
 
+pub fn has_given_up() -> bool {
+    general_reason().is_some()
+}
+
 pub fn set_general_reason(reason: Reason) {
     GENERAL_REASON.store(reason as usize, Release);
     ARE_TABLES_SPLIT.fetch_or(reason == Reason::OwnDescriptors, Release);
