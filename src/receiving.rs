@@ -31,7 +31,7 @@ unsafe fn receive(
     // SAFETY: the same contract as this function's.
     unsafe {
         if let Some(count) = receive_quickly(fd, buffers, flags) {
-            report_no_sender(sender, flags);
+            report_like_kernel(fd, sender, flags);
             return count as isize;
         }
         receive_generally(fd, buffers, flags, &{ original }, sender)
@@ -94,17 +94,17 @@ unsafe fn receive_generally(
     let Some(result) = ours else { return original() };
     if result.is_ok() && !has_sender {
         // SAFETY: the same contract as this function's.
-        unsafe { report_no_sender(sender, flags) };
+        unsafe { report_like_kernel(fd, sender, flags) };
     }
     to_size(result)
 }
 
-/// Fills in what the kernel would have: TCP names no sender.
+/// Fills in what the kernel would have: TCP names no sender, and has control data only for `TCP_INQ`.
 ///
 /// # Safety
 /// What `sender` points to must be the caller's to write.
 #[inline(always)]
-unsafe fn report_no_sender(sender: SenderSlot, flags: c_int) {
+unsafe fn report_like_kernel(fd: c_int, sender: SenderSlot, flags: c_int) {
     // SAFETY: the same contract as this function's.
     unsafe {
         match sender {
@@ -113,10 +113,37 @@ unsafe fn report_no_sender(sender: SenderSlot, flags: c_int) {
                 if !(*message).msg_name.is_null() {
                     (*message).msg_namelen = 0;
                 }
-                ((*message).msg_controllen, (*message).msg_flags) = (0, flags & libc::MSG_CMSG_CLOEXEC);
+                (*message).msg_flags = flags & libc::MSG_CMSG_CLOEXEC;
+                (*message).msg_controllen =
+                    calls::unread_hint(Fd(fd)).map_or(0, |count| put_unread_hint(message, count));
             }
             _ => {}
         }
+    }
+}
+
+/// Writes as much of the control message as fits, and returns the room that it takes.
+///
+/// # Safety
+/// `message` and its control buffer must be the caller's to write.
+#[inline(never)]
+unsafe fn put_unread_hint(message: *mut msghdr, count: usize) -> usize {
+    #[repr(C)]
+    struct UnreadHint(libc::cmsghdr, c_int);
+    const LEN: usize = size_of::<libc::cmsghdr>() + size_of::<c_int>();
+    // SAFETY: the same contract as this function's, and no more is copied than the buffer has room for.
+    unsafe {
+        let (control, room) = ((*message).msg_control, (*message).msg_controllen);
+        let room = if is_plausible(control) && room >= size_of::<libc::cmsghdr>() { room } else { 0 };
+        if room < LEN {
+            (*message).msg_flags |= libc::MSG_CTRUNC;
+        }
+        let (cmsg_len, cmsg_type) = (LEN.min(room), linux_raw_sys::net::TCP_CM_INQ as c_int);
+        let hint = UnreadHint(libc::cmsghdr { cmsg_len, cmsg_level: libc::SOL_TCP, cmsg_type }, count as c_int);
+        if room != 0 {
+            control.cast::<u8>().copy_from((&raw const hint).cast(), cmsg_len);
+        }
+        room.min(size_of::<UnreadHint>())
     }
 }
 

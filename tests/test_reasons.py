@@ -28,7 +28,7 @@ CAUSES = {
     "exec": ("inherited", {}),
     "handed-over": ("sent_away", {}),
     "urgent-data": ("urgent", {}),
-    "socket-option": ("low_water_mark", {}),
+    "socket-option": ("timestamps", {}),
     "io-uring": ("io_uring", {}),
     "own-descriptors": ("own_descriptors", {}),
     "closing": ("shut_down", {}),

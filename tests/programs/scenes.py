@@ -20,6 +20,7 @@ COUNTS = [f"{path}_{way}" for path in PATHS for way in ("sent", "received")]
 COUNTS += ["sleeps", "gate_wakeups"]
 BUSY = 400
 CLONE_FILES = 0x400
+SO_TIMESTAMP = 29
 ADDRESS = sys.argv[2]
 kept = []
 
@@ -110,7 +111,7 @@ def client_of(port):
 
 def peer_demoted():
     client, server = fast_pair()
-    server.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 2)
+    server.setsockopt(socket.SOL_SOCKET, SO_TIMESTAMP, 1)
     exchange(client, server)
     return client
 
@@ -196,9 +197,9 @@ def urgent():
     return client
 
 
-def low_water_mark():
+def timestamps():
     client, _ = fast_pair()
-    client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 2)
+    client.setsockopt(socket.SOL_SOCKET, SO_TIMESTAMP, 1)
     return client
 
 

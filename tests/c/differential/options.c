@@ -4,7 +4,7 @@
 #include <sched.h>
 #include <sys/stat.h>
 
-#include "fixture.h"
+#include "epoll_set.h"
 
 /* The kernel counts socket timeouts in ticks, and the first tick may be nearly over. */
 enum { LONGEST_TICK_MS = 10 };
@@ -257,5 +257,189 @@ CASE(unknown_upper_layer_protocol_is_refused)
 {
     struct pair pair = pair_with_unread();
     CHECK_ERRNO(setsockopt(pair.client.fd, IPPROTO_TCP, TCP_ULP, "none", 4), ENOENT);
+    finish_on_any_path(&pair);
+    if (path_expected() != PATH_RDMA)
+        pair_warm_up(&pair);
+}
+
+static void check_switched_off_again(int level, int name, int on, int off)
+{
+    struct pair pair = pair_with_unread();
+    set_option(pair.server.fd, level, name, on);
+    CHECK_EQ(unread_count(pair.server.fd), UNREAD);
+    uint64_t fast = path_fast_sent(pair.server.fd) + path_fast_received(pair.server.fd);
+    pair_drain(&pair);
+    ping_pong(&pair, BUSY_ROUNDS);
+    CHECK_EQ(path_fast_sent(pair.server.fd) + path_fast_received(pair.server.fd), fast);
+    set_option(pair.server.fd, level, name, off);
+    finish_fast_again(&pair);
+}
+
+LANE_CASE(timestamps_switched_off_again)
+{
+    check_switched_off_again(SOL_SOCKET, SO_TIMESTAMPNS, 1, 0);
+    check_switched_off_again(SOL_SOCKET, SO_TIMESTAMPING, SOF_TIMESTAMPING_RX_SOFTWARE, 0);
+}
+
+LANE_CASE(zero_copy_switched_off_again)
+{
+    check_switched_off_again(SOL_SOCKET, SO_ZEROCOPY, 1, 0);
+}
+
+LANE_CASE(option_whose_call_fails)
+{
+    struct pair pair = pair_with_unread();
+    CHECK_ERRNO(setsockopt(pair.server.fd, SOL_SOCKET, SO_ZEROCOPY, &(int){2}, sizeof(int)), EINVAL);
+    CHECK_ERRNO(setsockopt(pair.server.fd, SOL_SOCKET, SO_TIMESTAMPING, &(int){-1}, sizeof(int)),
+                EINVAL);
+    finish_fast_again(&pair);
+}
+
+static struct pair pair_from_listener_with(int level, int name, int value)
+{
+    struct address address;
+    int listener = listener_open(&address);
+    set_option(listener, level, name, value);
+    int client = connect_to(&address);
+    return pair_of(client, CHECK_OK(accept(listener, NULL, NULL)));
+}
+
+LANE_CASE(option_inherited_from_the_listener_and_switched_off)
+{
+    struct pair pair = pair_from_listener_with(SOL_SOCKET, SO_TIMESTAMP, 1);
+    ping_pong(&pair, BUSY_ROUNDS);
+    CHECK_EQ(path_fast_received(pair.server.fd), 0);
+    set_option(pair.server.fd, SOL_SOCKET, SO_TIMESTAMP, 0);
+    finish_fast_again(&pair);
+}
+
+/* Reads `length` bytes with so much room for control data, and returns what TCP_INQ reports, or -1. */
+static int receive_with_hint(struct end *end, size_t length, size_t room)
+{
+    char buffer[UNREAD];
+    _Alignas(struct cmsghdr) char control[64];
+    struct msghdr message = {
+        .msg_iov = &(struct iovec){buffer, length}, .msg_iovlen = 1,
+        .msg_control = control, .msg_controllen = room,
+    };
+    CHECK_EQ(recvmsg(end->fd, &message, 0), length);
+    stream_consume(&end->in, buffer, length);
+    bool is_on = get_option(end->fd, IPPROTO_TCP, TCP_INQ), fits = room >= CMSG_LEN(sizeof(int));
+    CHECK_EQ(message.msg_flags, is_on && !fits ? MSG_CTRUNC : 0);
+    CHECK_EQ(message.msg_controllen,
+             is_on && room >= sizeof(struct cmsghdr) ? MIN(room, CMSG_SPACE(sizeof(int))) : 0);
+    if (!is_on || !fits)
+        return -1;
+    struct cmsghdr *header = CMSG_FIRSTHDR(&message);
+    CHECK(header->cmsg_level == SOL_TCP && header->cmsg_type == TCP_CM_INQ);
+    CHECK_EQ(header->cmsg_len, CMSG_LEN(sizeof(int)));
+    return *(int *)CMSG_DATA(header);
+}
+
+CASE(inq_counts_the_unread_bytes)
+{
+    struct pair pair = pair_with_unread();
+    set_option(pair.server.fd, IPPROTO_TCP, TCP_INQ, 1);
+    CHECK_EQ(receive_with_hint(&pair.server, 100, 64), UNREAD - 100);
+    for (size_t room = 0; room < 25; room++)
+        receive_with_hint(&pair.server, 4, room);
+    CHECK_EQ(receive_with_hint(&pair.server, UNREAD - 200, 64), 0);
+    CHECK_EQ(receive_with_hint(&pair.client, 1, 64), -1);
+    set_option(pair.server.fd, IPPROTO_TCP, TCP_INQ, 0);
+    deliver(&pair.client, &pair.server, MESSAGE);
+    CHECK_EQ(receive_with_hint(&pair.server, 1, 64), -1);
+    finish_fast(&pair);
+}
+
+CASE(inq_is_inherited_and_counts_the_end_of_the_stream)
+{
+    struct pair pair = pair_from_listener_with(IPPROTO_TCP, TCP_INQ, 1);
+    pair_warm_up(&pair);
+    leave_unread(&pair.client, &pair.server, UNREAD);
+    CHECK_EQ(receive_with_hint(&pair.server, 1, 64), UNREAD - 1);
+    shut_down_writing(&pair.client);
+    CHECK_EQ(poll_one(pair.server.fd, POLLRDHUP, LONG_WAIT_MS), POLLRDHUP);
+    CHECK_EQ(receive_with_hint(&pair.server, UNREAD - 1, 64), 1);
+    expect_end_of_file(pair.server.fd);
+}
+
+LANE_CASE(low_water_mark_is_served_on_the_lane)
+{
+    struct pair pair = pair_from_listener_with(SOL_SOCKET, SO_RCVLOWAT, 2);
+    pair_warm_up(&pair);
+    int fd = pair.server.fd;
+    set_option(fd, SOL_SOCKET, SO_RCVLOWAT, 2 * MESSAGE);
+    int set = set_with(fd, EPOLLIN);
+    for (int round = 0; round < 200; round++) {
+        deliver(&pair.client, &pair.server, MESSAGE);
+        CHECK_EQ(poll_one(fd, POLLIN, 0), 0);
+        CHECK_EQ(epoll_wait(set, &(struct epoll_event){0}, 1, round % 50 == 0), 0);
+        deliver(&pair.client, &pair.server, MESSAGE);
+        EXPECT_EVENT(set, fd, EPOLLIN);
+        end_receive(&pair.server, MESSAGE);
+        CHECK_EQ(poll_one(fd, POLLIN, 0), 0);
+        /* A read that asks for less than the mark does not wait for it. */
+        end_receive(&pair.server, MESSAGE);
+    }
+    CHECK_CARRIED(fd, 0, 100 * 2 * MESSAGE);
+    set_option(fd, SOL_SOCKET, SO_RCVLOWAT, 1);
+    finish_fast(&pair);
+}
+
+static void send_two_messages_apart(void *end)
+{
+    send_message(end);
+    usleep(SHORT_WAIT_MS * 1000);
+    send_message(end);
+}
+
+CASE(low_water_mark_is_reached_in_pieces)
+{
+    struct pair pair = pair_fast();
+    char buffer[UNREAD];
+    set_option(pair.server.fd, SOL_SOCKET, SO_RCVLOWAT, 2 * MESSAGE);
+    pthread_t writer = once_asleep(send_two_messages_apart, &pair.client);
+    CHECK_EQ(poll_one(pair.server.fd, POLLIN, LONG_WAIT_MS), POLLIN);
+    CHECK_EQ(unread_count(pair.server.fd), 2 * MESSAGE);
+    join(writer);
+    pair_drain(&pair);
+    writer = once_asleep(send_two_messages_apart, &pair.client);
+    CHECK_EQ(read(pair.server.fd, buffer, sizeof buffer), 2 * MESSAGE);
+    stream_consume(&pair.server.in, buffer, 2 * MESSAGE);
+    join(writer);
+}
+
+CASE(low_water_mark_gives_way_to_a_timeout_and_to_the_end)
+{
+    struct pair pair = pair_with_unread();
+    char buffer[2 * UNREAD];
+    set_option(pair.server.fd, SOL_SOCKET, SO_RCVLOWAT, sizeof buffer);
+    CHECK_EQ(recv(pair.server.fd, buffer, sizeof buffer, MSG_PEEK | MSG_DONTWAIT), UNREAD);
+    set_timeout(pair.server.fd, SO_RCVTIMEO, SHORT_WAIT_MS);
+    CHECK_EQ(read(pair.server.fd, buffer, sizeof buffer), UNREAD);
+    stream_consume(&pair.server.in, buffer, UNREAD);
+    set_timeout(pair.server.fd, SO_RCVTIMEO, 0);
+    end_send(&pair.client, MESSAGE);
+    shut_down_writing(&pair.client);
+    CHECK_EQ(poll_one(pair.server.fd, POLLIN, LONG_WAIT_MS), POLLIN);
+    CHECK_EQ(read(pair.server.fd, buffer, sizeof buffer), MESSAGE);
+    stream_consume(&pair.server.in, buffer, MESSAGE);
+}
+
+static void lower_the_mark(void *end)
+{
+    set_option(((struct end *)end)->fd, SOL_SOCKET, SO_RCVLOWAT, UNREAD);
+}
+
+CASE(lowering_the_low_water_mark_wakes_a_waiter)
+{
+    struct pair pair = pair_with_unread();
+    set_option(pair.server.fd, SOL_SOCKET, SO_RCVLOWAT, UNREAD + 1);
+    int set = set_with(pair.server.fd, EPOLLIN | EPOLLET);
+    EXPECT_NO_EVENT(set);
+    pthread_t other = once_asleep(lower_the_mark, &pair.server);
+    AWAIT_EVENT(set, pair.server.fd, EPOLLIN);
+    join(other);
+    set_option(pair.server.fd, SOL_SOCKET, SO_RCVLOWAT, 1);
     finish_on_any_path(&pair);
 }

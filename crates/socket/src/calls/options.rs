@@ -1,38 +1,14 @@
 //! Socket options, status flags and `ioctl`s that a fast path must know of, or must correct.
 
 use super::kernel_call::Original;
+use crate::common::{Context, kernel_options, may_any_report_unread};
 use crate::interface::{ALWAYS, Event, Purpose, Report};
 use crate::kinds::Kind;
 use crate::lifetime::hand_over;
-use crate::socket::Socket;
+use crate::socket::{Socket, with};
 use libc::{IPPROTO_TCP, SOL_SOCKET, c_int};
-use linux_raw_sys::net::{
-    SO_PEEK_OFF, SO_TIMESTAMP_NEW, SO_TIMESTAMPING_NEW, SO_TIMESTAMPNS_NEW, SO_ZEROCOPY, TCP_INQ,
-};
 use shared::reason::Reason;
 use sys::{Fd, Result};
-
-/// Whether the option changes how unread bytes are read, so that the kernel must have all of them.
-fn needs_unread_bytes(level: c_int, name: c_int, value: Result<c_int>) -> bool {
-    match (level, name) {
-        (SOL_SOCKET, libc::SO_RCVLOWAT) => matches!(value, Ok(..0 | 2..)),
-        (SOL_SOCKET, _) if name as u32 == SO_PEEK_OFF => matches!(value, Ok(0..)),
-        (IPPROTO_TCP, libc::TCP_ULP) => true,
-        _ => false,
-    }
-}
-
-/// Whether the option, when it is on, makes the kernel report on each later byte.
-fn needs_later_bytes(level: c_int, name: c_int) -> bool {
-    match level {
-        SOL_SOCKET => {
-            [libc::SO_TIMESTAMP, libc::SO_TIMESTAMPNS, libc::SO_TIMESTAMPING].contains(&name)
-                || [SO_TIMESTAMP_NEW, SO_TIMESTAMPNS_NEW, SO_TIMESTAMPING_NEW, SO_ZEROCOPY].contains(&(name as u32))
-        }
-        IPPROTO_TCP => name == libc::TCP_REPAIR || name as u32 == TCP_INQ,
-        _ => false,
-    }
-}
 
 /// `value` is the option's first integer, if the program has given one.
 pub fn set_option(
@@ -43,19 +19,45 @@ pub fn set_option(
     value: Result<c_int>,
     original: Original,
 ) -> Result<usize> {
-    if needs_unread_bytes(level, name, value) {
-        hand_over(socket, fd, Reason::SocketOption);
-    }
+    let needs_kernel = kernel_options::is_on(level, name, value.ok());
+    let raises_mark = (level, name) == (SOL_SOCKET, libc::SO_RCVLOWAT) && matches!(value, Ok(..0 | 2..));
     // Under the lock, so that a promotion sees the option either before or after the change.
-    socket.call(fd, |kind, cx| {
-        if needs_later_bytes(level, name) && value.is_ok_and(|value| value != 0) {
-            kind.on(cx, Event::Demote(Reason::SocketOption));
+    let mut locked = socket.lock();
+    let can_follow =
+        |kind: &mut Kind, cx: &mut Context| kind.can_suspend(cx) && (raises_mark || kind.suspend_for_option(cx));
+    if (needs_kernel || raises_mark) && !locked.call(fd, can_follow) {
+        drop(locked);
+        if raises_mark || kernel_options::concerns_unread_bytes(level, name) {
+            hand_over(socket, fd, Reason::SocketOption);
         }
+        locked = socket.lock();
+        locked.call(fd, |kind, cx| kind.on(cx, Event::Demote(Reason::SocketOption)));
+    }
+    locked.call(fd, |kind, cx| {
         if value.is_ok_and(|value| kind.intercept_option(cx, level, name, value)) {
             return Ok(0);
         }
-        original().inspect(|_| kind.on(cx, Event::OptionSet { level, name, value: value.unwrap_or(0) }))
+        let result = original().inspect(|_| kind.on(cx, Event::OptionSet { level, name, value: value.unwrap_or(0) }));
+        // In repair mode the program can rewrite the connection's byte counts.
+        if result.is_ok() && needs_kernel && (level, name) == (IPPROTO_TCP, libc::TCP_REPAIR) {
+            kind.on(cx, Event::Demote(Reason::SocketOption));
+        } else if kernel_options::contains(level, name) {
+            cx.read_options();
+            kind.refresh(cx);
+            cx.publish(kind.report(cx));
+        }
+        result
     })
+}
+
+/// The value of `TCP_CM_INQ` for a `recvmsg` that the kernel has not served, if the socket has `TCP_INQ`.
+#[inline(always)]
+pub fn unread_hint(fd: Fd) -> Option<usize> {
+    #[inline(never)]
+    fn ask(fd: Fd) -> Option<usize> {
+        with(fd, |socket| socket.call(fd, |kind, cx| cx.preferences.reports_unread().then(|| kind.unread_hint(cx))))?
+    }
+    may_any_report_unread().then(|| ask(fd))?
 }
 
 /// Lets the kernel answer with `original`, and returns the value that must replace its answer, if any.

@@ -40,9 +40,10 @@ impl Common {
         }
     }
 
-    /// The report of a route that is on TCP for now, for `reason` unless a fork stands in the way.
+    /// The report of a route that is on TCP for now, for `reason` unless an option or another holder stands in the way.
     pub fn report_waiting(&self, reason: Reason) -> RouteReport {
-        RouteReport::on_tcp(if self.holders.is_shared() { Reason::SharedAfterFork } else { reason })
+        let option = self.preferences.has_kernel_option().then_some(Reason::SocketOption);
+        RouteReport::on_tcp(option.or(self.holders.is_shared().then_some(Reason::SharedAfterFork)).unwrap_or(reason))
     }
 
     pub fn complete_report(&self, RouteReport { path, shm, rdma, .. }: RouteReport) -> Report {
@@ -143,6 +144,12 @@ impl<'a> Context<'a> {
         }
     }
 
+    /// See [`Preferences::read_options`]. Returns whether they allow a fast path.
+    pub fn read_options(&mut self) -> bool {
+        self.common.preferences.read_options(self.fd);
+        !self.preferences.has_kernel_option()
+    }
+
     /// `SO_SNDTIMEO` or `SO_RCVTIMEO`.
     pub fn timeout(&mut self, direction: Direction) -> Option<Duration> {
         self.common.preferences.timeout(self.fd, direction, self.common.holders.is_alone())
@@ -154,6 +161,9 @@ impl<'a> Context<'a> {
         self.preferences.forget_timeouts();
         self.kernel.distrust_counts();
         self.read_status_flags();
+        if self.attachments.may_have_own_events() {
+            self.read_options();
+        }
     }
 
     pub fn addresses(&mut self) -> Option<Addresses> {

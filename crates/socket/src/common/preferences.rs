@@ -1,15 +1,27 @@
 //! The flags and options of a socket that the library must know.
 
+use super::kernel_options;
 use crate::interface::Direction;
 use libc::{
     IPPROTO_TCP, MSG_DONTWAIT, SO_KEEPALIVE, SO_RCVBUF, SO_REUSEADDR, SO_SNDBUF, SOL_SOCKET, TCP_KEEPCNT, TCP_KEEPIDLE,
     TCP_KEEPINTVL, c_int,
 };
+use linux_raw_sys::net::TCP_INQ;
 use rdma::{KeepaliveTimes, Options};
 use rustix::net::sockopt::{self, Timeout};
 use std::net::SocketAddr;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 use sys::{Fd, tcp};
+
+static HAS_ANY_REPORTED_UNREAD: AtomicBool = AtomicBool::new(false);
+
+/// Whether any socket of the process has had `TCP_INQ`. Others spare `recvmsg` the question.
+#[inline(always)]
+pub fn may_any_report_unread() -> bool {
+    HAS_ANY_REPORTED_UNREAD.load(Relaxed)
+}
 
 pub struct Preferences {
     is_nonblocking: bool,
@@ -19,6 +31,10 @@ pub struct Preferences {
     /// before TCP.
     rdma: Option<Box<Options>>,
     has_direct_connect_failed: bool,
+    /// One of `kernel_options` is on, or is just being switched on.
+    has_kernel_option: bool,
+    /// `TCP_INQ`.
+    reports_unread: bool,
 }
 
 impl Preferences {
@@ -29,6 +45,8 @@ impl Preferences {
             lacks_timeout: [false; 2],
             rdma: rdma.map(Box::new),
             has_direct_connect_failed: false,
+            has_kernel_option: false,
+            reports_unread: false,
         }
     }
 
@@ -58,6 +76,32 @@ impl Preferences {
         self.lacks_timeout = [false; 2];
     }
 
+    pub fn has_kernel_option(&self) -> bool {
+        self.has_kernel_option
+    }
+
+    /// Holds until the next `read_options`.
+    pub fn expect_kernel_option(&mut self) {
+        self.has_kernel_option = true;
+    }
+
+    pub fn reports_unread(&self) -> bool {
+        self.reports_unread
+    }
+
+    /// Asks the kernel for the options that a fast path must know, wherever they were set.
+    pub fn read_options(&mut self, fd: Fd) {
+        self.has_kernel_option = kernel_options::is_any_on(fd);
+        self.set_reports_unread(tcp::integer_option(fd, IPPROTO_TCP, TCP_INQ as c_int) == Ok(1));
+    }
+
+    fn set_reports_unread(&mut self, is_on: bool) {
+        self.reports_unread = is_on;
+        if is_on {
+            HAS_ANY_REPORTED_UNREAD.store(true, Relaxed);
+        }
+    }
+
     pub fn rdma(&self) -> Option<&Options> {
         self.rdma.as_deref()
     }
@@ -83,6 +127,9 @@ impl Preferences {
     /// Follows an option that the kernel socket has just accepted.
     pub fn follow_option(&mut self, fd: Fd, level: c_int, name: c_int, value: c_int) {
         self.forget_timeouts();
+        if (level, name) == (IPPROTO_TCP, TCP_INQ as c_int) {
+            self.set_reports_unread(value != 0);
+        }
         let Some(options) = &mut self.rdma else { return };
         // Like the kernel, rsockets double a buffer size.
         let doubled = Some((value as u32).saturating_mul(2));

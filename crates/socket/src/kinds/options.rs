@@ -2,7 +2,10 @@
 
 use super::kind::Kind;
 use crate::common::Context;
-use libc::{IPPROTO_TCP, SO_ACCEPTCONN, SO_DOMAIN, SO_ERROR, SO_RCVBUF, SO_SNDBUF, SOL_SOCKET, TCP_MAXSEG, c_int};
+use crate::interface::{INPUT, KernelRole, Purpose, Readiness};
+use libc::{
+    IPPROTO_TCP, POLLRDHUP, SO_ACCEPTCONN, SO_DOMAIN, SO_ERROR, SO_RCVBUF, SO_SNDBUF, SOL_SOCKET, TCP_MAXSEG, c_int,
+};
 use rdma::Options;
 use sys::{AF_IB, Errno, Result, tcp};
 
@@ -16,6 +19,39 @@ impl Kind {
             Self::Tcp(connection) => connection.call(cx, |route, cx| route.intercept_option(cx, level, name, value)),
             Self::Listener(_) | Self::Direct(_) | Self::Datagram(_) => false,
         }
+    }
+
+    /// Whether the socket can follow an option on its fast path, or can leave that for as long as the option is on.
+    pub fn can_suspend(&mut self, cx: &Context) -> bool {
+        match self {
+            Self::Tcp(connection) => connection.can_suspend(cx),
+            // Each connection asks the kernel what it has inherited.
+            Self::Listener(_) => cx.preferences.rdma().is_none(),
+            Self::Direct(_) | Self::Datagram(_) => false,
+        }
+    }
+
+    /// Returns to TCP before one of `kernel_options` is switched on. Returns false if that must be for good.
+    pub fn suspend_for_option(&mut self, cx: &mut Context) -> bool {
+        let Self::Tcp(connection) = self else { return true };
+        connection.refresh(cx);
+        cx.preferences.expect_kernel_option();
+        connection.begin_suspension(cx);
+        connection.finish_suspension(cx)
+    }
+
+    /// What `TCP_INQ` reports after a read: the unread bytes, and one more for the end of the stream. An edge-triggered
+    /// reader waits after a zero, so the count must cover all that has caused an event already.
+    pub fn unread_hint(&mut self, cx: &mut Context) -> usize {
+        let (fd, interest) = (cx.fd(), INPUT | POLLRDHUP as u32);
+        self.advance(cx, interest, Purpose::Check);
+        let Readiness { events, kernel, .. } = self.readiness(cx, interest);
+        let (in_kernel, has_ended) = match kernel {
+            KernelRole::Quiet => (0, false),
+            KernelRole::Replaced => (0, events & POLLRDHUP as u32 != 0),
+            KernelRole::Ask | KernelRole::Unknown => (tcp::unread(fd), !tcp::is_receiving(fd)),
+        };
+        self.unread(cx, in_kernel).unwrap_or(0) + usize::from(has_ended)
     }
 
     /// The value that replaces the one which the kernel has just given to `getsockopt`.

@@ -17,6 +17,7 @@ pub mod service_thread;
 mod services;
 mod shm;
 mod stand_in;
+mod suspension;
 #[cfg(test)]
 #[cfg(not(loom))]
 mod tests;

@@ -25,6 +25,10 @@ pub fn step(backoff: &mut Backoff, cx: &mut Context) -> Option<Change> {
         backoff.wait_until_busy();
         return None;
     }
+    if !cx.read_options() {
+        backoff.retry_later();
+        return None;
+    }
     let Some(addresses) = addresses_if_fit(cx) else {
         backoff.retry_soon();
         return None;
@@ -40,7 +44,13 @@ pub fn step(backoff: &mut Backoff, cx: &mut Context) -> Option<Change> {
             ServiceScore::of(cx).inspect(|service| service.note_waste());
             backoff.wait_until_busy();
         }
-        Err(Failure::NotLocal) if may_find_link(addresses) => return Some(Change::Dial(addresses)),
+        Err(Failure::NotLocal) if may_find_link(addresses) => match obstacle_to_rdma(cx) {
+            None => return Some(Change::Dial(addresses)),
+            Some(reason) => {
+                backoff.retry_later();
+                backoff.explain(cx, reason);
+            }
+        },
         Err(Failure::NotLocal) => {
             // The later tries are for an RDMA device that may yet appear.
             if backoff.failures() < TRIES_IF_NOT_LOCAL && cx.kernel.received().bytes() == 0 {
@@ -65,13 +75,16 @@ fn addresses_if_fit(cx: &mut Context) -> Option<Addresses> {
         _ if exclusion::excludes_connection(cx) => Reason::Excluded,
         Err(Errno::AGAIN | Errno::NOTCONN) => return None,
         Ok(false) | Err(_) => Reason::UnseenIo,
-        // A listener that we did not see being made may have passed the option on.
-        Ok(true) if tcp::integer_option(fd, libc::SOL_SOCKET, libc::SO_RCVLOWAT) != Ok(1) => Reason::SocketOption,
         // A socket can be connected to itself, and then has no peer to meet.
         Ok(true) => return cx.addresses().filter(|addresses| addresses.local != addresses.peer),
     };
     cx.demote(obstacle);
     None
+}
+
+/// What a lane could serve, and a link cannot.
+fn obstacle_to_rdma(cx: &Context) -> Option<Reason> {
+    (tcp::integer_option(cx.fd(), libc::SOL_SOCKET, libc::SO_RCVLOWAT) != Ok(1)).then_some(Reason::SocketOption)
 }
 
 fn begin_rendezvous(cx: &Context, addresses: Addresses) -> Result<Rendezvous, Failure> {

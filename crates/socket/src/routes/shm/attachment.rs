@@ -5,7 +5,7 @@ use crate::common::Context;
 use crate::interface::Direction;
 use runtime::process_mark::ProcessMark;
 use shared::reason::Reason;
-use sys::process;
+use sys::{process, tcp};
 
 impl ShmPath {
     /// For a lane that is not in use: starts to follow the protocol if this end may. Returns whether both now do.
@@ -22,11 +22,13 @@ impl ShmPath {
             cx.demote(Reason::PeerOnTcp);
         } else if !self.lane.is_attached()
             && cx.holders.allow_fast_path()
+            && !cx.preferences.has_kernel_option()
             && self.recall(cx)
             && cx.recount(Direction::Send)
         {
             self.nagle.take_over(cx.fd(), self.lane.segment());
             self.read_timeout(cx.fd());
+            self.read_low_water_mark(cx);
             self.read_capacity(cx);
             self.runs_apart();
             self.recaller.renumber(cx.fd());
@@ -41,6 +43,22 @@ impl ShmPath {
             self.lane.close();
         }
         self.lane.is_active()
+    }
+
+    pub(super) fn read_low_water_mark(&mut self, cx: &mut Context) {
+        let mark =
+            tcp::integer_option(cx.fd(), libc::SOL_SOCKET, libc::SO_RCVLOWAT).map_or(1, |mark| mark.max(1) as usize);
+        let is_lower = mark < std::mem::replace(&mut self.low_water_mark, mark);
+        if self.is_mark_too_high() {
+            self.lane.close();
+        }
+        // Bytes that were too few may now be enough. The kernel wakes every waiter for them, once it has them.
+        if is_lower && self.has_unread() {
+            self.lane.close();
+            self.lane.show_unread();
+            self.ask_for_recall();
+            cx.watchers.registrations().iter().for_each(|registration| registration.notify());
+        }
     }
 
     /// Called before any use of the socket. A passive holder takes the lane away from its owner.
@@ -66,6 +84,22 @@ impl ShmPath {
         // A vfork child's descriptors are not the ones that we know.
         self.is_closed = fd.is_none() && process::owns_memory();
         self.lane.refresh();
+    }
+
+    /// See `Connection::begin_suspension`.
+    pub fn suspend(&mut self, cx: &mut Context) {
+        self.pause(cx);
+        self.ask_for_recall();
+    }
+
+    /// Has both directions recalled for a user that knows only the kernel, and returns whether that has worked.
+    pub fn settle(&mut self, cx: &mut Context) -> bool {
+        self.recall_for_good(cx);
+        self.await_recall(cx);
+        // That user sees only what has arrived.
+        let unread = self.lane.unread();
+        self.lane.shown_and_recalled(unread).into_iter().for_each(|recalled| self.lane.forget_shown(recalled));
+        !self.has_unread() && !self.lane.is_peer_recalling() && !self.lane.segment().has_unsent()
     }
 
     /// Goes on without bells, and returns whether that has closed descriptors.

@@ -18,6 +18,7 @@ impl ShmPath {
                 self.was_recall_refused = true;
                 self.lane.discard_unread();
             }
+            Event::OptionSet { level: SOL_SOCKET, name: libc::SO_RCVLOWAT, .. } => self.read_low_water_mark(cx),
             Event::OptionSet { level: libc::SOL_SOCKET, .. } => {
                 self.read_timeout(cx.fd());
                 self.read_capacity(cx);
@@ -32,13 +33,9 @@ impl ShmPath {
             // The change of route asks the peer for a recall.
             Event::PrepareHandOver(reason) => cx.demote(reason),
             Event::HandOver(reason) => {
-                self.recall_for_good(cx);
-                self.await_recall(cx);
+                self.settle(cx);
                 self.peer = None;
                 self.is_sandboxed |= reason == Reason::Seccomp;
-                // The new user sees only what has arrived.
-                let unread = self.lane.unread();
-                self.lane.shown_and_recalled(unread).into_iter().for_each(|recalled| self.lane.forget_shown(recalled));
             }
             // The owner goes on undisturbed.
             Event::Close { is_last: false } | Event::Exec { is_last: false } if self.is_passive() => {}

@@ -85,6 +85,9 @@ pub struct ShmPath {
     nagle: Nagle,
     /// `SO_RCVTIMEO`, which every blocking read needs.
     receive_timeout: Option<Duration>,
+    /// `SO_RCVLOWAT`. A writer recalls before it writes to the kernel, so the unread bytes are either all in the ring or
+    /// all in the kernel. Whichever has them compares them with the mark.
+    low_water_mark: usize,
     receive_policy: SpinPolicy,
     send_policy: SpinPolicy,
     /// Bytes that the rings have carried.
@@ -123,6 +126,7 @@ impl ShmPath {
             has_input: false,
             nagle: Nagle::default(),
             receive_timeout: None,
+            low_water_mark: 1,
             receive_policy: SpinPolicy::NEW,
             send_policy: SpinPolicy::NEW,
             sent: 0,
@@ -186,10 +190,15 @@ impl ShmPath {
         self.peer.is_some() && !self.was_bell_refused && self.lane.can_peer_ring()
     }
 
+    /// Whether the ring must stay closed, because it might fill before the reader hears of it.
+    fn is_mark_too_high(&self) -> bool {
+        self.low_water_mark > shm::RING_BYTES as usize / 4
+    }
+
     fn open_if_safe(&mut self, cx: &mut Context) {
         // A thread that is asleep in the kernel would not notice bytes in the ring.
         let may_miss_bytes = cx.kernel.received().has_call_under_way() || cx.watchers.must_input_pass_kernel();
-        if may_miss_bytes || cx.holders.is_departing() || !cx.recount(Direction::Receive) {
+        if may_miss_bytes || self.is_mark_too_high() || cx.holders.is_departing() || !cx.recount(Direction::Receive) {
             return;
         }
         if self.nagle.admits_ring_replies(cx.fd(), cx.kernel.received().bytes() + self.received)

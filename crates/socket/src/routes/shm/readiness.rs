@@ -4,7 +4,7 @@ use super::ShmPath;
 use crate::common::{Common, Context};
 use crate::interface::{INPUT, KernelRole, OUTPUT, Purpose, Readiness, SpinTarget};
 use shared::reason::Reason;
-use shm::KernelStatus;
+use shm::{KernelStatus, Recalled};
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use sys::clock::{MILLISECOND, Ticks};
@@ -56,7 +56,11 @@ impl ShmPath {
                 self.open(cx);
             }
             let unread = self.lane.show_unread();
-            self.has_input = unread.len() != 0 || self.in_flight(cx, unread).is_some();
+            let (mark, read) = (self.low_water_mark, cx.kernel.received().bytes());
+            let is_enough = |recalled: Recalled| {
+                mark == 1 || recalled.shown_end >= recalled.start.max(read).saturating_add(mark as u64)
+            };
+            self.has_input = unread.len() >= mark || self.in_flight(cx, unread).is_some_and(is_enough);
             if !self.has_input && self.lane.is_open() {
                 self.runs_apart();
             }

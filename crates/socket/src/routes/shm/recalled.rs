@@ -8,12 +8,12 @@ use super::recaller::LONGEST_WAIT_FOR_OTHERS;
 use crate::common::Context;
 use crate::interface::Direction;
 use libc::{MSG_TRUNC, c_int};
-use rustix::thread::futex;
+use rustix::thread::{Timespec, futex, nanosleep};
 use shm::{Recalled, Unread};
 use std::sync::atomic::Ordering::Release;
 use sys::buffer::Sink;
 use sys::clock::Deadline;
-use sys::{Errno, Result, kernel, tcp};
+use sys::{Errno, Fd, Result, kernel, tcp};
 
 impl ShmPath {
     /// Asks the peer to recall what is unread in the inbound ring, which must be closed.
@@ -40,7 +40,7 @@ impl ShmPath {
                 }
                 rustix::thread::sched_yield();
             }
-            is_readable = kernel::await_input(cx.fd(), self.answer_due);
+            is_readable = await_any_input(cx.fd(), self.low_water_mark, self.answer_due);
         }
     }
 
@@ -118,4 +118,19 @@ impl ShmPath {
         }
         Ok(())
     }
+}
+
+/// Like `kernel::await_input`, but any byte ends the wait.
+fn await_any_input(fd: Fd, mark: usize, deadline: Deadline) -> bool {
+    if mark == 1 {
+        return kernel::await_input(fd, deadline);
+    }
+    // No call waits for fewer bytes than the mark.
+    while tcp::unread(fd) == 0 && kernel::events_now(fd, libc::POLLIN as u32) == 0 {
+        if deadline.has_passed() {
+            return false;
+        }
+        let _ = nanosleep(&Timespec { tv_sec: 0, tv_nsec: 20_000 });
+    }
+    true
 }

@@ -36,6 +36,7 @@ impl ShmPath {
         if unread.len() < sink.remaining() {
             let must_fall_behind = unread.len() == 0 && lane.is_reading_a_stream() && common.preferences.blocks(flags);
             if must_fall_behind
+                || self.low_water_mark != 1
                 || !(lane.refresh() && lane.is_open())
                 || lane.kernel_status(common.kernel.received().bytes()) != KernelStatus::Nothing
             {
@@ -57,6 +58,12 @@ impl ShmPath {
         }
         if read.is_peek() && read.wants_all() {
             return self.peek_all(cx, read);
+        }
+        if self.low_water_mark != 1
+            && read.call.blocks()
+            && let Some(step) = self.await_low_water_mark(cx, read)
+        {
+            return step;
         }
         if !read.call.may_spin() {
             read.call.spin().inspect(|spin| self.receive_policy.deduct_spin_time(spin));
@@ -122,6 +129,32 @@ impl ShmPath {
                 Step::UseKernel
             }
         }
+    }
+
+    /// Holds a blocking read back until the ring has as much as it waits for. `None` lets it go on.
+    ///
+    /// Linux wakes a reader only when the bytes that it has not taken yet reach the mark. So this takes none, and it never
+    /// naps: bytes that came during a nap would be there for the kernel's call to take as it begins.
+    #[cold]
+    fn await_low_water_mark(&mut self, cx: &mut Context, read: &mut Read) -> Option<Step> {
+        let room = read.sink().remaining();
+        let wanted = if read.wants_all() { room } else { room.min(self.low_water_mark) };
+        self.open(cx);
+        self.lane.refresh();
+        if read.done() != 0 || self.lane.show_unread().len() >= wanted {
+            return None;
+        }
+        if self.lane.is_open() && self.expects_ring(cx) && read.call.may_spin() && self.keeps_spinning(read, 0) {
+            return Some(Step::Spin(Probe::Input(self.lane.snapshot())));
+        }
+        self.lane.close();
+        if self.lane.show_unread().len() >= wanted {
+            return None;
+        }
+        self.ask_for_recall();
+        self.await_recall(cx);
+        // The kernel would return later bytes first if the peer has failed to answer.
+        (!self.has_unread()).then_some(Step::UseKernel)
     }
 
     /// Starts or renews the call's spin, and returns whether it has time left.
