@@ -1,14 +1,37 @@
 use std::path::Path;
+use std::process::Command;
 
 /// Its number changes only if a program that was linked earlier would break. The tool looks for the
 /// library under this name, in `crates/cli/src/installation.rs`.
 const SONAME: &str = "librsrs.so.0";
+
+/// rustc passes a version script of its own, and only LLD takes a second one. It is rustup's default on x86-64.
+fn declare_symbol_versions() {
+    let variable = |name| std::env::var(name).unwrap_or_default();
+    let libraries = Command::new(variable("RUSTC")).args(["--print", "target-libdir"]).output();
+    let libraries = libraries.map(|output| String::from_utf8_lossy(&output.stdout).into_owned()).unwrap_or_default();
+    let linkers = Path::new(libraries.trim_end()).with_file_name("bin/gcc-ld");
+    if !linkers.join("ld.lld").exists() {
+        return println!("cargo::warning=without rust-lld, programs for glibc before 2.15 get today's posix_spawn");
+    }
+    println!("cargo::rustc-cfg=symbol_versions");
+    println!("cargo::rerun-if-changed=src/versions.map");
+    let script = format!("-Wl,--version-script={}/src/versions.map", variable("CARGO_MANIFEST_DIR"));
+    for argument in [&format!("-B{}", linkers.display()), "-fuse-ld=lld", &script] {
+        println!("cargo::rustc-cdylib-link-arg={argument}");
+    }
+}
 
 fn main() -> std::io::Result<()> {
     // Signal, fork and exit handlers point into the library, so `dlclose` must leave it mapped.
     println!("cargo::rustc-cdylib-link-arg=-Wl,-z,nodelete");
     println!("cargo::rustc-cdylib-link-arg=-Wl,-soname,{SONAME}");
     println!("cargo::rerun-if-changed=build.rs");
+
+    println!("cargo::rustc-check-cfg=cfg(symbol_versions)");
+    if std::env::var("CARGO_CFG_TARGET_ARCH").is_ok_and(|architecture| architecture == "x86_64") {
+        declare_symbol_versions();
+    }
 
     // A program that is linked against the build folder looks for the soname there.
     let own_folder = std::env::var_os("OUT_DIR").unwrap_or_default();

@@ -1,12 +1,13 @@
 //! Calls after which some of the program's I/O bypasses our hooks.
 
+use super::{namesakes, signals};
 use libc::{aiocb, c_char, c_int, c_void};
 use shared::reason::Reason;
 use socket::descriptors::handing_over;
 use std::ffi::CStr;
 use sys::Fd;
 use sys::buffer::is_plausible;
-use sys::real::symbols;
+use sys::real::{Symbol, symbols};
 
 /// A module that is loaded with `RTLD_DEEPBIND` binds to libc's own functions, and so does whoever asks libc's handle for
 /// them, as `ctypes` does.
@@ -19,7 +20,9 @@ pub unsafe extern "C" fn prepare_dlopen(path: *const c_char, flags: c_int) -> *m
     let name = path.rsplit(|&byte| byte == b'/').next().unwrap_or(path);
     if flags & libc::RTLD_DEEPBIND != 0 || name.starts_with(b"libc.so") || name.starts_with(b"libpthread.so") {
         socket::process::check_every_call();
+        signals::reach_libcs_callers();
     }
+    namesakes::unsettle();
     if name.starts_with(b"liburing") {
         super::uring::note_liburing_opened();
     }
@@ -43,6 +46,17 @@ unsafe fn before_request(request: *const aiocb) {
     }
 }
 
+/// # Safety
+/// As for `lio_listio`, which `function` is.
+pub unsafe fn start_list(function: &Symbol, arguments: [usize; 7]) -> c_int {
+    let (requests, count) = (arguments[1] as *const *const aiocb, arguments[2] as c_int);
+    // SAFETY: the same contract as this function's.
+    unsafe {
+        (0..count as isize).for_each(|index| before_request(*requests.offset(index)));
+        function.call(arguments) as c_int
+    }
+}
+
 export! {
     fn aio_read | aio_read64(request: *const aiocb) -> c_int {
         before_request(request);
@@ -52,10 +66,5 @@ export! {
     fn aio_write | aio_write64(request: *const aiocb) -> c_int {
         before_request(request);
         symbols::aio_write.call([request as usize, 0, 0, 0, 0, 0, 0]) as c_int
-    }
-
-    fn lio_listio | lio_listio64(mode: c_int, requests: *const *const aiocb, count: c_int, notice: usize) -> c_int {
-        (0..count as isize).for_each(|index| before_request(*requests.offset(index)));
-        symbols::lio_listio.call([mode as usize, requests as usize, count as usize, notice, 0, 0, 0]) as c_int
     }
 }

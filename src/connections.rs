@@ -1,5 +1,6 @@
 //! Calls that make, name and end connections.
 
+use super::admission::admits;
 use super::opening::{note_new, with_room, with_room_for_socket};
 use super::{address, startup, to_int};
 use libc::{c_int, sockaddr, socklen_t};
@@ -21,17 +22,16 @@ pub fn open(domain: c_int, flags: c_int, protocol: c_int, api: Api) -> c_int {
     let is_ip = [libc::AF_INET, libc::AF_INET6].contains(&domain);
     if fd >= 0 && is_ip && kind == libc::SOCK_DGRAM && [0, libc::IPPROTO_UDP].contains(&protocol) {
         startup::ensure();
-        if (api == Api::Rsocket || process::is_preloaded())
-            && let Err(error) = critical::section(|| origin::track_datagram(Fd(fd), api, domain, flags))
+        if !lifetime::is_retired()
+            && origin::wants_datagram(api, domain)
+            && admits(api)
+            && let Err(error) = critical::section(|| origin::track_datagram(Fd(fd), api, flags))
         {
             return to_int(Err(discard(Fd(fd), error)));
         }
     }
-    if fd >= 0 && is_stream && (is_native || is_ip) {
-        startup::ensure();
-        if api == Api::Rsocket || process::is_preloaded() {
-            critical::section(|| origin::track_stream(Fd(fd), api, domain, flags));
-        }
+    if fd >= 0 && is_stream && (is_native || is_ip) && admits(api) {
+        critical::section(|| origin::track_stream(Fd(fd), api, domain, flags));
     }
     fd
 }
@@ -65,8 +65,13 @@ unsafe fn accept_with(
         None => {
             let new = note_new(call(fd));
             let is_tcp = || tcp::integer_option(Fd(new), libc::SOL_SOCKET, libc::SO_PROTOCOL) == Ok(libc::IPPROTO_TCP);
-            if new >= 0 && !lifetime::is_retired() && process::is_preloaded() && is_tcp() {
-                startup::ensure();
+            if new >= 0
+                && !lifetime::is_retired()
+                && !critical::is_open()
+                && process::is_preloaded()
+                && is_tcp()
+                && admits(Api::Libc)
+            {
                 critical::section(|| origin::track_orphan(Fd(new), flags));
             }
             new

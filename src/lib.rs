@@ -10,44 +10,21 @@
 // A test build exports no hooks, so most of the code is out of its reach.
 #![cfg_attr(test, allow(dead_code))]
 
-/// Exports each function under all its names. Unit tests export nothing, or they would be hooked.
-macro_rules! export {
-    ($(fn $($name:ident)|+ ($($argument:ident: $type:ty),* $(,)?) -> $result:ty $body:block)*) => {
-        $(export!(@each [$($name)+] ($($argument: $type),*) -> $result $body);)*
-    };
-    (@each [$first:ident $($alias:ident)*] $signature:tt -> $result:ty $body:block) => {
-        export!(@body $first $signature -> $result $body);
-        export!(@name $first $first $signature -> $result);
-        $(export!(@name $alias $first $signature -> $result);)*
-    };
-    (@body $first:ident ($($argument:ident: $type:ty),*) -> $result:ty $body:block) => {
-        #[inline]
-        #[allow(unused_unsafe, non_snake_case, clippy::unused_unit)]
-        pub(super) unsafe fn $first($($argument: $type),*) -> $result {
-            // SAFETY: the C caller keeps the contract of the function that this one stands for, and
-            // the body uses its pointers only as that function would.
-            unsafe { $body }
-        }
-    };
-    (@name $name:ident $first:ident ($($argument:ident: $type:ty),*) -> $result:ty) => {
-        const _: () = {
-            #[cfg_attr(not(test), unsafe(export_name = stringify!($name)))]
-            #[allow(clippy::unused_unit)]
-            unsafe extern "C-unwind" fn exported($($argument: $type),*) -> $result {
-                // SAFETY: the same contract as this function's.
-                unsafe { $first($($argument),*) }
-            }
-        };
-    };
-}
+#[macro_use]
+mod exports;
 
 mod address;
+mod admission;
 mod bypasses;
 mod connections;
 mod datagrams;
 mod descriptors;
+mod locked_memory;
+mod namesakes;
+mod neighbours;
 mod opening;
 mod options;
+mod privileged_programs;
 mod privileges;
 mod processes;
 mod receiving;
@@ -61,6 +38,7 @@ mod stdio;
 mod syscall;
 mod uring;
 mod variadic;
+mod versions;
 mod waits;
 
 use libc::c_int;
@@ -68,6 +46,23 @@ use sys::{Result, errno};
 
 #[global_allocator]
 static ALLOCATOR: runtime::heap::Heap = runtime::heap::Heap;
+
+// The standard library's `Instant` calls this, and must not get libfaketime's. A hidden definition is ours alone.
+#[cfg(not(test))]
+std::arch::global_asm!(
+    ".pushsection .text.clock_gettime,\"ax\",@progbits",
+    ".globl clock_gettime",
+    ".hidden clock_gettime",
+    ".type clock_gettime,@function",
+    ".balign 4",
+    "clock_gettime:",
+    #[cfg(target_arch = "x86_64")]
+    "jmp {}",
+    #[cfg(target_arch = "aarch64")]
+    "b {}",
+    ".popsection",
+    sym sys::clock::read_clock,
+);
 
 #[inline(always)]
 fn to_size(result: Result<usize>) -> isize {

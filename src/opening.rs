@@ -2,6 +2,7 @@
 //! if one returns the number of a socket of ours, that socket has been closed past our hooks.
 
 use libc::{DIR, FILE, c_char, c_int, c_long, c_uint, mode_t};
+use runtime::private;
 use socket::descriptors::{make_room, opened};
 use sys::real::{self, symbols};
 use sys::{Fd, errno};
@@ -20,7 +21,9 @@ fn repeating<R: Copy>(call: impl Fn() -> R, has_failed: impl Fn(R) -> bool) -> R
 /// For a call that tracks its new descriptor itself.
 #[inline(always)]
 pub fn with_room_for_socket(call: impl Fn() -> c_int) -> c_int {
-    repeating(call, c_int::is_negative)
+    let fd = repeating(call, c_int::is_negative);
+    private::make_way(fd);
+    fd
 }
 
 #[inline(always)]
@@ -31,6 +34,7 @@ pub fn with_room(call: impl Fn() -> c_int) -> c_int {
 #[inline(always)]
 pub fn note_new(fd: c_int) -> c_int {
     opened(Fd(fd));
+    private::make_way(fd);
     fd
 }
 
@@ -50,7 +54,7 @@ unsafe fn making_pair(fds: *const c_int, call: impl Fn() -> c_int) -> c_int {
     let result = repeating(call, c_int::is_negative);
     if result == 0 {
         // SAFETY: the same contract as this function's.
-        unsafe { fds.cast::<[c_int; 2]>().read_unaligned() }.into_iter().for_each(|fd| opened(Fd(fd)));
+        unsafe { fds.cast::<[c_int; 2]>().read_unaligned() }.into_iter().for_each(|fd| _ = note_new(fd));
     }
     result
 }
@@ -133,7 +137,7 @@ export! {
     fn openpty(master: *mut c_int, slave: *mut c_int, name: usize, modes: usize, size: usize) -> c_int {
         let result = symbols::openpty.call([master as usize, slave as usize, name, modes, size, 0, 0]) as c_int;
         if result == 0 {
-            [*master, *slave].into_iter().for_each(|fd| opened(Fd(fd)));
+            [*master, *slave].into_iter().for_each(|fd| _ = note_new(fd));
         }
         result
     }

@@ -59,6 +59,8 @@ export! {
             };
             if let Some(ours) = ours {
                 len.write_unaligned(address::copy_out(&ours.to_ne_bytes(), value.cast(), len)? as socklen_t);
+            } else if (level, name) == (libc::IPPROTO_TCP, libc::TCP_INFO) && !value.is_null() {
+                calls::complete_tcp_info(socket, Fd(fd), std::slice::from_raw_parts_mut(value.cast(), len.read_unaligned() as usize));
             }
             Ok(0)
         })

@@ -3,6 +3,7 @@
 //! Our service thread is stopped before the first three. Some of them fail beside a second thread. After others that thread would
 //! keep what the program means to give up, and glibc aborts if a change of user fails in one thread only.
 
+use super::locked_memory;
 use libc::{c_int, c_long};
 use socket::process::{
     around_task_limit, before_no_new_privileges, before_unsharing_descriptors, replace_sockets_of_dead_peers,
@@ -44,7 +45,9 @@ macro_rules! without_service_thread {
         export! {
             $(fn $name(a: usize, b: usize, c: usize) -> c_int {
                 stop_service_thread();
-                symbols::$name.call([a, b, c, 0, 0, 0, 0]) as c_int
+                let result = symbols::$name.call([a, b, c, 0, 0, 0, 0]) as c_int;
+                locked_memory::review();
+                result
             })*
         }
     };
@@ -55,7 +58,9 @@ without_service_thread!(setuid setgid seteuid setegid setreuid setregid setresui
 fn set_limit(symbol: &Symbol, resource: c_int, limit: usize) -> c_int {
     // SAFETY: the arguments are the program's own.
     let set = || unsafe { symbol.call([resource as usize, limit, 0, 0, 0, 0, 0]) } as c_int;
-    if resource == libc::RLIMIT_NPROC as c_int { around_task_limit(set) } else { set() }
+    let result = if resource == libc::RLIMIT_NPROC as c_int { around_task_limit(set) } else { set() };
+    locked_memory::review();
+    result
 }
 
 export! {

@@ -1,14 +1,16 @@
 //! Calls that start, replace and end processes.
 
 use super::{opening, startup};
-use libc::{FILE, c_char, c_int, c_void, pid_t, posix_spawn_file_actions_t, posix_spawnattr_t};
+use libc::{FILE, c_char, c_int, c_void, pid_t, posix_spawn_file_actions_t};
 use runtime::critical;
+use runtime::signal::bus;
 use shared::reason::Reason;
 use socket::descriptors::handing_over;
 use socket::lifetime;
 use socket::process::{self, around_exec, before_spawn};
+use std::ffi::CStr;
 use sys::Fd;
-use sys::real::{self, ForkHandler, Strings, symbols};
+use sys::real::{self, ForkHandler, Strings, Symbol, symbols};
 
 /// For the ways to fork that return twice, and run no `pthread_atfork` handlers.
 pub fn around_bare_fork(fork: impl FnOnce() -> i64) -> i64 {
@@ -22,12 +24,32 @@ pub fn around_bare_fork(fork: impl FnOnce() -> i64) -> i64 {
     process::around_bare_fork(fork, |&pid| pid == 0)
 }
 
+/// Comes before `vfork` or the like.
+pub fn before_sharing_memory() {
+    sys::process::claim_memory_if_unclaimed();
+    bus::give_back();
+    process::replace_sockets_of_dead_peers();
+}
+
+/// Calls a function that starts another program.
+///
+/// # Safety
+/// As for that function.
+pub unsafe fn spawn(function: &Symbol, arguments: [usize; 7]) -> c_int {
+    if !function.exists() {
+        return libc::ENOSYS;
+    }
+    before_spawn();
+    // SAFETY: the same contract as this function's.
+    unsafe { function.call(arguments) as c_int }
+}
+
 /// Prepares for a `clone` with these flags. Returns whether it is a fork, whose child gets a copy of everything.
 pub fn before_clone(flags: c_int) -> bool {
     real::resolve_rare();
     match (flags & libc::CLONE_VM != 0, flags & libc::CLONE_FILES != 0) {
         (false, true) => process::give_up(Reason::OwnDescriptors),
-        (true, false) => process::replace_sockets_of_dead_peers(),
+        (true, false) => before_sharing_memory(),
         _ => {}
     }
     flags & (libc::CLONE_VM | libc::CLONE_FILES | libc::CLONE_SETTLS) == 0
@@ -61,7 +83,7 @@ export! {
     }
 
     // The last three arguments are variadic, but passed like fixed ones.
-    fn clone(body: Option<CloneBody>, stack: usize, flags: c_int, argument: usize, a: usize, b: usize, c: usize) -> c_int {
+    fn clone | __clone(body: Option<CloneBody>, stack: usize, flags: c_int, argument: usize, a: usize, b: usize, c: usize) -> c_int {
         let call = |body: usize, argument| symbols::clone.call([body, stack, flags as usize, argument, a, b, c]) as c_int;
         match body {
             Some(body) if before_clone(flags) => {
@@ -75,9 +97,9 @@ export! {
     }
 
     fn daemon(keep_folder: c_int, keep_stdio: c_int) -> c_int {
-        let parent = sys::process::owner();
+        let parent = socket::mux::may_concern_us().then(sys::process::owner);
         let result = real::daemon(keep_folder, keep_stdio);
-        if sys::process::owner() != parent {
+        if parent.is_some_and(|parent| parent != sys::process::owner()) {
             critical::section(|| {
                 process::release_parent();
                 (0..=2).filter(|_| keep_stdio == 0 && result == 0).for_each(|fd| lifetime::forget(Fd(fd)));
@@ -115,20 +137,32 @@ export! {
         around_exec(|| real::execveat(folder, path, arguments, environment, flags))
     }
 
-    fn posix_spawn(
-        pid: *mut pid_t, path: *const c_char, actions: *const posix_spawn_file_actions_t,
-        attributes: *const posix_spawnattr_t, arguments: Strings, environment: Strings,
-    ) -> c_int {
-        before_spawn();
-        real::posix_spawn(pid, path, actions, attributes, arguments, environment)
+    fn pidfd_spawn(a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> c_int {
+        static NEXT: Symbol = Symbol::new("pidfd_spawn\0");
+        spawn(&NEXT, [a, b, c, d, e, f, 0])
     }
 
-    fn posix_spawnp(
-        pid: *mut pid_t, file: *const c_char, actions: *const posix_spawn_file_actions_t,
-        attributes: *const posix_spawnattr_t, arguments: Strings, environment: Strings,
-    ) -> c_int {
-        before_spawn();
-        real::posix_spawnp(pid, file, actions, attributes, arguments, environment)
+    fn pidfd_spawnp(a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> c_int {
+        static NEXT: Symbol = Symbol::new("pidfd_spawnp\0");
+        spawn(&NEXT, [a, b, c, d, e, f, 0])
+    }
+
+    // Only a command substitution starts a shell.
+    fn wordexp(words: *const c_char, result: usize, flags: c_int) -> c_int {
+        const WRDE_NOCMD: c_int = 4;
+        let (text, arguments) = (CStr::from_ptr(words).to_bytes(), [words as usize, result, flags as usize, 0, 0, 0, 0]);
+        match flags & WRDE_NOCMD == 0 && (text.contains(&b'`') || text.windows(2).any(|pair| pair == b"$(")) {
+            true => spawn(&symbols::wordexp, arguments),
+            false => symbols::wordexp.call(arguments) as c_int,
+        }
+    }
+
+    // The new thread inherits the signal mask.
+    fn pthread_create(thread: usize, attributes: usize, body: usize, argument: usize) -> c_int {
+        if !critical::is_open() {
+            bus::give_back();
+        }
+        symbols::pthread_create.call([thread, attributes, body, argument, 0, 0, 0]) as c_int
     }
 
     // `posix_spawn` cannot read the list of actions, so the socket is handed over now, when the action is added.

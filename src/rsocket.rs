@@ -1,12 +1,12 @@
 //! The calls of `rsrs.h` that are no libc hook under another name.
 
-use super::{connections, to_int, to_size};
+use super::{admission, connections, to_int, to_size};
 use libc::{c_int, c_void, off_t};
 use rdma::verbs::UserBuffer;
 use socket::calls::origin::Api;
 use socket::{Path, Report, Socket, calls};
 use sys::buffer::{Buffers, Source, is_plausible};
-use sys::{Errno, Fd, Result};
+use sys::{Errno, Fd, Result, tcp};
 use zerocopy::{Immutable, IntoBytes};
 
 /// `struct rsrs_socket_info`. Fields may be added at the end only.
@@ -39,6 +39,13 @@ fn with_socket(fd: c_int, body: impl FnOnce(&Socket) -> Result<usize>) -> Result
         .unwrap_or_else(|| rustix::io::fcntl_getfd(Fd(fd)).and(Err(Errno::NOTSUP)))
 }
 
+/// For a TCP socket in a process for which the library stands aside.
+fn report_of_refused(fd: Fd) -> Option<Report> {
+    let is_tcp = |_: &_| tcp::integer_option(fd, libc::SOL_SOCKET, libc::SO_PROTOCOL) == Ok(libc::IPPROTO_TCP);
+    let path = Path::Tcp(admission::announced_reason().filter(is_tcp)?);
+    Some(Report { path, tcp: [0; 2], shm: [0; 2], rdma: [0; 2], sleeps: 0, gate_wakeups: 0 })
+}
+
 export! {
     fn rsocket(domain: c_int, kind: c_int, protocol: c_int) -> c_int {
         connections::open(domain, kind, protocol, Api::Rsocket)
@@ -65,7 +72,8 @@ export! {
     }
 
     fn rsrs_socket_info(fd: c_int, target: *mut u8, size: usize) -> c_int {
-        to_int(match socket::with(Fd(fd), |socket| SocketInfo::from(calls::report(socket, Fd(fd)))) {
+        let report = socket::with(Fd(fd), |socket| calls::report(socket, Fd(fd))).or_else(|| report_of_refused(Fd(fd)));
+        to_int(match report.map(SocketInfo::from) {
             None => Err(Errno::NOTSOCK),
             Some(_) if !is_plausible(target) => Err(Errno::FAULT),
             Some(info) => {

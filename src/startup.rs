@@ -1,20 +1,23 @@
 //! What happens when the library is loaded.
 
-use libc::{c_int, c_void};
+use super::namesakes;
+use super::neighbours::{self, Neighbour};
+use libc::{c_int, c_void, dl_phdr_info};
+use once_cell::race::OnceBox;
 use runtime::log::{self, Level};
-use runtime::reserve;
 use runtime::settings::settings;
 use socket::process::{after_fork_in_child, after_fork_in_parent, before_exit, before_fork};
 use std::ptr::null_mut;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use sys::process;
-use sys::real::{self, ForkHandler};
+use sys::real::{self, ForkHandler, symbols};
+use sys::{clock, elf, process};
 
 unsafe extern "C" {
     fn __cxa_atexit(handler: extern "C" fn(*mut c_void), argument: *mut c_void, library: *mut c_void) -> c_int;
 }
 
+static STARTED: AtomicBool = AtomicBool::new(false);
 static HAS_FORK_HANDLERS: AtomicBool = AtomicBool::new(false);
 
 #[cfg(not(test))]
@@ -26,18 +29,27 @@ fn at_load() {
 /// Another library's constructor may open a socket before ours has run.
 #[inline]
 pub fn ensure() {
-    static STARTED: AtomicBool = AtomicBool::new(false);
     if !STARTED.load(Relaxed) && !STARTED.swap(true, Relaxed) {
         start();
     }
 }
 
+/// Looked for at start-up.
+pub fn neighbour() -> Option<Neighbour> {
+    static FOUND: OnceBox<Option<Neighbour>> = OnceBox::new();
+    *FOUND.get_or_init(|| Box::new(neighbours::find()))
+}
+
+/// It makes only system calls that the loader has made, so that no seccomp filter can object.
 #[cold]
 fn start() {
-    process::claim_memory();
     real::resolve_all();
+    clock::find_libcs_clock();
+    namesakes::count_first_modules();
     log::note_stderr();
-    let _ = reserve::refill();
+    if let Some(Neighbour { reason, excludes_rsockets: true }) = neighbour() {
+        socket::process::keep_out(reason);
+    }
     // A panic cannot be caught at the boundary, because that would catch `pthread_cancel` too.
     std::panic::set_hook(Box::new(|panic| {
         log::write(Level::Warn, format_args!("internal error: {panic}"));
@@ -47,6 +59,40 @@ fn start() {
     // Decided now, before the program can change its environment.
     process::is_preloaded();
     register_fork_handlers();
+}
+
+type VisitModule = unsafe extern "C-unwind" fn(*mut dl_phdr_info, usize, *mut c_void) -> c_int;
+
+/// For `dl_iterate_phdr`. AddressSanitizer ends the program if it is not the first library in the list, lest another
+/// replace `malloc`. We do not, so we leave the list while it starts, which is before any constructor.
+pub extern "C" fn prepare_listing() -> *mut c_void {
+    unsafe extern "C-unwind" fn visit_others(
+        info: *mut dl_phdr_info,
+        size: usize,
+        inner: &(VisitModule, *mut c_void),
+    ) -> c_int {
+        unsafe extern "C" {
+            static __ehdr_start: u8;
+        }
+        // SAFETY: the loader passes a live record, and the program has passed the function with its argument.
+        unsafe {
+            if (*info).dlpi_addr as usize == (&raw const __ehdr_start).addr() {
+                0
+            } else {
+                inner.0(info, size, inner.1)
+            }
+        }
+    }
+    unsafe extern "C-unwind" fn list_others(visit: VisitModule, argument: *mut c_void) -> c_int {
+        let inner = (visit, argument);
+        let arguments = [visit_others as *const () as usize, &raw const inner as usize, 0, 0, 0, 0, 0];
+        // SAFETY: `inner` outlives the call.
+        unsafe { symbols::dl_iterate_phdr.call(arguments) as c_int }
+    }
+    match !STARTED.load(Relaxed) && neighbours::has_address_sanitizer() {
+        true => list_others as *mut c_void,
+        false => symbols::dl_iterate_phdr.address(),
+    }
 }
 
 #[cfg(not(test))]
@@ -105,7 +151,9 @@ fn register_fork_handlers() {
     // SAFETY: the block is freed once, and the handlers live as long as the process.
     unsafe {
         // An allocator other than glibc's registers its handlers when it is first used.
-        libc::free(std::hint::black_box(libc::malloc(1)));
+        if !elf::c_library().contains(libc::malloc_usable_size as *const () as usize) {
+            libc::free(std::hint::black_box(libc::malloc(1)));
+        }
         real::__register_atfork(Some(prepare), Some(parent), Some(child), null_mut());
     }
 }

@@ -1,8 +1,12 @@
 //! `syscall()`, for programs that use it in place of a libc function.
 
 use super::waits::{self, Call, Timeout, milliseconds, read_timespec};
-use super::{connections, descriptors, opening, options, privileges, processes, receiving, sandboxes, sending, uring};
+use super::{
+    connections, descriptors, locked_memory, opening, options, privileges, processes, receiving, sandboxes, sending,
+    signals, uring,
+};
 use libc::{c_int, c_long, timespec};
+use runtime::private;
 use socket::mux::concerns_us;
 use socket::process;
 use std::time::Duration;
@@ -102,6 +106,7 @@ unsafe fn as_wait(number: c_long, [a, b, c, d, e, f]: [usize; 6], original: &dyn
 
 export! {
     fn syscall(number: c_long, a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> c_long {
+        let a = if number == libc::SYS_pselect6 { private::bits_for_select(a as c_int) as usize } else { a };
         let (original, arguments) = (|| real::syscall(number, a, b, c, d, e, f), [a, b, c, d, e, f]);
         match number {
             libc::SYS_futex => return original(),
@@ -112,6 +117,9 @@ export! {
                 let is_strict = a as u32 == libc::SECCOMP_SET_MODE_STRICT && b as u32 == 0 && c == 0;
                 sandboxes::before_seccomp(is_strict, a as u32 == libc::SECCOMP_SET_MODE_FILTER, c);
             }
+            libc::SYS_rt_sigaction => return signals::rt_sigaction([a, b, c, d]),
+            libc::SYS_rt_sigprocmask => signals::before_mask_change(a as c_int, b as _),
+            libc::SYS_mlockall => return locked_memory::mlockall(a as c_int).into(),
             libc::SYS_exit_group => process::before_exit(),
             libc::SYS_execve | libc::SYS_execveat => return process::around_exec(original),
             #[cfg(target_arch = "x86_64")]

@@ -3,7 +3,7 @@
 use super::opening::with_room;
 use super::{check_room, startup, to_int};
 use libc::{c_int, epoll_event, fd_set, nfds_t, pollfd, sigset_t, timespec, timeval};
-use runtime::{critical, reserve, thread};
+use runtime::{critical, private, reserve, signal, thread};
 use socket::SOCKETS;
 use socket::mux::epoll::{self, Interest};
 use socket::mux::select::{self as selecting, FdSets, WORD_BITS};
@@ -89,6 +89,9 @@ impl<F: Fn() -> c_int, G: Fn(Duration)> Call<F, G> {
         if !is_valid || !entries().iter().any(|entry| mux::concerns_us(Fd(entry.fd))) {
             return (self.original)();
         }
+        if mux::is_before_first_socket(entries().iter().map(|entry| Fd(entry.fd))) {
+            return (self.original)();
+        }
         // SAFETY: the caller vouches for the mask. The cells let `original` write the same array.
         unsafe {
             let cells = std::slice::from_raw_parts(fds.cast::<Cell<pollfd>>(), count as usize);
@@ -114,7 +117,8 @@ impl<F: Fn() -> c_int, G: Fn(Duration)> Call<F, G> {
             };
             let sets = FdSets { count, words: sets.map(words) };
             self.serve(|terms, original| {
-                sets.concern_us().then(|| critical::section(|| selecting::wait(&sets, terms, original)))
+                (sets.concern_us() && !mux::is_before_first_socket(sets.numbers()))
+                    .then(|| critical::section(|| selecting::wait(&sets, terms, original)))
             })
         }
     }
@@ -133,6 +137,11 @@ impl<F: Fn() -> c_int, G: Fn(Duration)> Call<F, G> {
         // SAFETY: the caller vouches for the array and the mask. The cells let `original` write it too.
         unsafe {
             let events = std::slice::from_raw_parts(events.cast::<Cell<epoll_event>>(), room as usize);
+            if !signal::is_wrapping()
+                && let Some(result) = epoll::wait_early(Fd(fd), events, &mut || check((self.original)()))
+            {
+                return to_int(result);
+            }
             self.serve(
                 #[inline(always)]
                 |terms, original| {
@@ -144,8 +153,9 @@ impl<F: Fn() -> c_int, G: Fn(Duration)> Call<F, G> {
 }
 
 fn note_set(fd: c_int) -> c_int {
-    if fd >= 0 {
-        startup::ensure();
+    startup::ensure();
+    if fd >= 0 && !critical::is_open() && !socket::lifetime::has_given_up() {
+        sys::process::claim_memory_if_unclaimed();
         // If memory is short, we do not track the set. `epoll_ctl` starts to when one of our sockets is added.
         critical::section(|| reserve::refill().map(|()| epoll::track(Fd(fd)))).ok();
     }
@@ -172,6 +182,7 @@ export! {
     }
 
     fn select | rselect(count: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set, timeout: *mut timeval) -> c_int {
+        let count = private::bits_for_select(count);
         let to_duration = |time: &timeval| match (u64::try_from(time.tv_sec), u64::try_from(time.tv_usec)) {
             (Ok(seconds), Ok(microseconds)) => Ok(Duration::from_secs(seconds).saturating_add(Duration::from_micros(microseconds))),
             _ => Err(Errno::INVAL),
@@ -188,6 +199,7 @@ export! {
     fn pselect(
         count: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set, timeout: *const timespec, mask: *const sigset_t,
     ) -> c_int {
+        let count = private::bits_for_select(count);
         let original = || real::pselect(count, read, write, except, timeout, mask);
         plain(read_timespec(timeout), mask, original).select(count, [read, write, except])
     }

@@ -1,4 +1,4 @@
-"""CPython's own socket tests give the same results under the library as on the bare kernel."""
+"""CPython's own tests give the same results under the library as on the bare kernel."""
 
 import os
 from xml.etree import ElementTree
@@ -13,6 +13,16 @@ SHARE = {
     "test_asyncio": ["*test_streams*", "*test_sock_lowlevel*", "*test_sendfile*", "*test_server.*"],
     "test_httplib": [],
 }
+# These have few sockets, and show whether the library disturbs signals, processes and threads.
+BYSTANDERS = {
+    "test_signal": ["*Wakeup*", "*PosixTests*", "*Siginterrupt*", "*RaiseSignal*", "*Itimer*"],
+    "test_subprocess": ["*.POSIXProcessTestCase.*"],
+    "test_os": [],
+    "test_posix": [],
+    "test_threading": ["*fork*", "*.ThreadTests.*"],
+    "test_faulthandler": ["*sig*", "*register*", "*stack_overflow*"],
+    "test_multiprocessing_fork": ["*Connection*", "*Listener*", "*RemoteManager*", "*TestWait*"],
+}
 TIME_LIMIT = 1500
 
 
@@ -22,7 +32,9 @@ def start(host, name, module, patterns, env):
     isolate = [*unshare, "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
     options = ["-i", "*VSOCK*", "-i", "*UDPLITE*", "--junit-xml", host.folder / f"{name}.xml"]
     matches = [word for pattern in patterns for word in ("-m", pattern)]
-    return host.start([*isolate, "/usr/bin/python3", "-m", "test", *options, *matches, module], env)
+    # Without a TCP socket the library would leave the handlers alone.
+    main = "import runpy, socket; socket.socket().close(); runpy.run_module('test')"
+    return host.start([*isolate, "/usr/bin/python3", "-c", main, *options, *matches, module], env)
 
 
 def outcomes(host, name, process):
@@ -35,14 +47,17 @@ def outcomes(host, name, process):
     }
 
 
-@pytest.mark.parametrize("module", SHARE)
+@pytest.mark.parametrize("module", SHARE | BYSTANDERS)
 def test_same_results_as_on_the_kernel(host, module, full):
     envs = {
         "kernel": {},
         "default": host.preload().env,
         "eager": host.preload(RSRS_PROMOTE_AFTER=0).env,
     }
-    patterns = [] if full else SHARE[module]
+    if module in BYSTANDERS:
+        # Some of them count descriptors, and the log would take one.
+        envs = {"kernel": {}, "eager": {"LD_PRELOAD": host.library, "RSRS_PROMOTE_AFTER": 0}}
+    patterns = [] if full else (SHARE | BYSTANDERS)[module]
     # They mostly sleep, so they run side by side.
     runs = {name: start(host, name, module, patterns, env) for name, env in envs.items()}
     expected = outcomes(host, "kernel", runs.pop("kernel"))

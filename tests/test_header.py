@@ -85,7 +85,7 @@ def test_header_documents_and_covers_the_rsocket_api():
 def test_exports_are_the_header_and_the_hooks(host, library):
     symbols = host.run(["nm", "-D", "--defined-only", "--format=just-symbols", library]).split()
     hooks = (ROOT / "tests" / "hooks.txt").read_text().split()
-    assert set(symbols) == CALLS | set(hooks)
+    assert {symbol.partition("@")[0] for symbol in symbols} == CALLS | set(hooks)
 
 
 def test_no_rdma_library_is_needed_to_load(host, library):

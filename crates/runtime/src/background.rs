@@ -6,10 +6,22 @@
 use crate::{critical, signal};
 use libc::c_void;
 use std::mem::MaybeUninit;
+use std::ops::Range;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use sys::{Result, errno};
 
 /// If the program's own threads have all ended, its exit handlers run on this stack.
 const STACK_BYTES: usize = 1 << 20;
+
+/// An address at the top of the last thread's stack, which glibc keeps for the next.
+static LAST_STACK_TOP: AtomicUsize = AtomicUsize::new(0);
+
+/// Nearly all of that stack, and nothing else.
+pub(super) fn last_stack() -> Range<usize> {
+    let top = LAST_STACK_TOP.load(Relaxed);
+    top.saturating_sub(STACK_BYTES - STACK_BYTES / 64)..top
+}
 
 /// Runs `body` in a detached thread with all signals blocked. It allocates, so a signal handler must not call it.
 pub fn spawn(body: fn()) -> Result<()> {
@@ -26,6 +38,10 @@ pub fn spawn(body: fn()) -> Result<()> {
         stack_bytes.map(|bytes| libc::pthread_attr_setstacksize(attributes.as_mut_ptr(), bytes));
         let code = libc::pthread_create(&raw mut thread, attributes.as_ptr(), start, body as *mut c_void);
         libc::pthread_attr_destroy(attributes.as_mut_ptr());
+        // glibc puts a thread's descriptor at the top of its stack.
+        if code == 0 {
+            LAST_STACK_TOP.store(thread as usize, Relaxed);
+        }
         code
     };
     let code = critical::shielded(|| {

@@ -6,26 +6,18 @@
 //! alive across `interruptible` must be owned by [`guarded`].
 #![allow(unsafe_code)]
 
+use crate::cleanup::{_pthread_cleanup_pop, _pthread_cleanup_push, CleanupBuffer};
 use crate::signal;
 use crate::thread::local;
 use libc::{c_int, c_void};
 use std::mem::{ManuallyDrop, MaybeUninit};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::compiler_fence;
+use std::sync::atomic::{AtomicBool, compiler_fence};
 use sys::errno;
-
-/// glibc's `struct _pthread_cleanup_buffer`, which both cancellation and `longjmp` honour.
-type CleanupBuffer = MaybeUninit<[usize; 4]>;
 
 const PTHREAD_CANCEL_DISABLE: c_int = 1;
 
 unsafe extern "C-unwind" {
-    fn _pthread_cleanup_push(
-        buffer: *mut CleanupBuffer,
-        routine: unsafe extern "C-unwind" fn(*mut c_void),
-        argument: *mut c_void,
-    );
-    fn _pthread_cleanup_pop(buffer: *mut CleanupBuffer, execute: c_int);
     fn pthread_setcancelstate(state: c_int, old: *mut c_int) -> c_int;
     safe fn pthread_testcancel();
 }
@@ -55,7 +47,14 @@ pub(super) fn leave() {
 /// Whether the calling thread is in a critical section. A hook finds this true if the handler of a fault, which
 /// cannot be deferred, has called it from within another hook.
 pub fn is_open() -> bool {
-    local().depth.load(Relaxed) != 0
+    local().depth.load(Relaxed) != 0 || IS_OPEN_FOR_GOOD.load(Relaxed)
+}
+
+static IS_OPEN_FOR_GOOD: AtomicBool = AtomicBool::new(false);
+
+/// Makes `is_open` true on every thread, so that no hook takes a lock again. The descriptor tables must be empty.
+pub fn open_for_good() {
+    IS_OPEN_FOR_GOOD.store(true, Relaxed);
 }
 
 /// Runs `body` with signal handlers deferred.
@@ -98,13 +97,13 @@ pub fn guarded<T, R>(value: T, body: impl FnOnce(&mut T) -> R) -> R {
     }
     let mut value = ManuallyDrop::new(value);
     let pointer: *mut T = &raw mut *value;
-    let mut buffer = CleanupBuffer::uninit();
+    let mut buffer = MaybeUninit::<CleanupBuffer>::uninit();
     // SAFETY: the buffer and the value outlive the registration, which ends either here or when
     // glibc runs the routine, so the value is dropped exactly once.
     unsafe {
-        _pthread_cleanup_push(&raw mut buffer, drop_value::<T>, pointer.cast());
+        _pthread_cleanup_push(buffer.as_mut_ptr(), drop_value::<T>, pointer.cast());
         let result = body(&mut *pointer);
-        _pthread_cleanup_pop(&raw mut buffer, 0);
+        _pthread_cleanup_pop(buffer.as_mut_ptr(), 0);
         pointer.drop_in_place();
         result
     }

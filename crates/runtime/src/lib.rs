@@ -5,8 +5,11 @@
 compile_error!("the feature mute-gate makes programs hang, and is for tests only");
 
 pub mod background;
+mod cleanup;
 pub mod critical;
 pub mod detach;
+pub mod footprint;
+pub mod fork_locks;
 pub mod gate;
 pub mod heap;
 mod idle_core;

@@ -5,7 +5,7 @@
 //! defers signal handlers while it is held.
 #![allow(unsafe_code)]
 
-use crate::{critical, sole};
+use crate::{critical, fork_locks, signal, sole};
 use crossbeam_utils::Backoff;
 use parking_lot::lock_api;
 use rustix::thread::futex;
@@ -14,7 +14,7 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
-use sys::process;
+use sys::{Errno, process};
 
 pub type Lock<T> = lock_api::Mutex<RawLock<false>, T>;
 pub type Guard<'a, T> = lock_api::MutexGuard<'a, RawLock<false>, T>;
@@ -74,8 +74,12 @@ impl<const IS_ALWAYS_ATOMIC: bool> RawLock<IS_ALWAYS_ATOMIC> {
                 return;
             }
         }
+        // Nothing tells a handler that the holder, or the holder's holder, is a fork which has come to wait for it.
+        let recheck = signal::is_in_handler().then_some(futex::Timespec { tv_sec: 0, tv_nsec: 2_000_000 });
         while self.0.swap(CONTENDED, SeqCst) != FREE {
-            let _ = futex::wait(&self.0, futex::Flags::PRIVATE, CONTENDED, None);
+            if futex::wait(&self.0, futex::Flags::PRIVATE, CONTENDED, recheck.as_ref()) == Err(Errno::TIMEDOUT) {
+                fork_locks::break_if_stuck();
+            }
         }
     }
 }

@@ -4,7 +4,7 @@ use crate::private::{self, PrivateFd};
 use crate::signal;
 use once_cell::race::OnceBox;
 use rustix::fd::AsRawFd;
-use rustix::fs::{self, Mode, OFlags};
+use rustix::fs::{self, AtFlags, Mode, OFlags};
 use rustix::io;
 use rustix::net::{AddressFamily, sockopt};
 use shared::settings;
@@ -26,11 +26,15 @@ static FILE: OnceBox<(PrivateFd, Identity)> = OnceBox::new();
 /// program may have reused the number for its own data.
 static FIRST_STDERR: OnceBox<Option<Identity>> = OnceBox::new();
 
-/// Remembers which file stderr is. If it is a network socket, as under inetd, it carries the program's data, and
-/// nothing is logged there.
+/// Remembers which file stderr is. It uses the loader's system call, which a seccomp filter must allow.
 pub fn note_stderr() {
-    let is_network = || sockopt::socket_domain(STDERR).is_ok_and(|domain| domain != AddressFamily::UNIX);
-    FIRST_STDERR.get_or_init(|| Box::new(kernel::identity(STDERR).ok().filter(|_| !is_network())));
+    let status = || fs::statat(STDERR, c"", AtFlags::EMPTY_PATH).ok();
+    FIRST_STDERR.get_or_init(|| Box::new(status().map(|status| (status.st_dev, status.st_ino))));
+}
+
+/// A network socket as stderr, as under inetd, carries the program's data.
+fn is_network_socket(fd: Fd) -> bool {
+    sockopt::socket_domain(fd).is_ok_and(|domain| domain != AddressFamily::UNIX)
 }
 
 /// Sends the lines to a file instead of stderr.
@@ -53,7 +57,9 @@ fn deliver(line: &str) {
     // Another thread could replace the descriptor between our check of it and the write. It cannot replace a copy.
     let copy = (!process::is_single_threaded()).then(|| private::brief_copy(fd).ok()).flatten();
     let fd = copy.as_ref().map_or(fd, |copy| Fd(copy.as_raw_fd()));
-    if identity.is_some_and(|identity| kernel::identity(fd) == Ok(identity)) {
+    if identity.is_some_and(|identity| kernel::identity(fd) == Ok(identity))
+        && (FILE.get().is_some() || !is_network_socket(fd))
+    {
         let _ = signal::without_write_signals(|| io::write(fd, line.as_bytes()));
     }
 }

@@ -4,6 +4,7 @@
 #![allow(unsafe_code)]
 
 use rustix::mm::{self, MapFlags, MremapFlags, ProtFlags};
+use std::ops::Range;
 use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicPtr, AtomicUsize};
@@ -27,6 +28,10 @@ fn wanted_reserve() -> usize {
 #[inline]
 pub fn is_reserve_full() -> bool {
     LEN.load(Relaxed) >= wanted_reserve()
+}
+
+pub fn reserve() -> Range<usize> {
+    START.load(Relaxed).addr()..START.load(Relaxed).addr() + LEN.load(Relaxed)
 }
 
 fn map(len: usize) -> Result<*mut u8> {

@@ -7,20 +7,20 @@
 
 use crate::lock::{Guard, Lock};
 use crate::slots::Slots;
+use crate::{critical, sole};
 use libc::pollfd;
-use rustix::fd::{AsFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
+use rustix::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
 use rustix::process::{Resource, getrlimit};
 use smallvec::SmallVec;
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
 use std::ptr;
-use std::sync::atomic::AtomicI32;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
-use sys::{Errno, Fd, Result, kernel};
+use std::sync::atomic::{AtomicI32, AtomicUsize};
+use sys::{Errno, Fd, Result, kernel, process};
 
-/// Where our numbers start while the program has few descriptors. It is below `FD_SETSIZE`: a higher number would
-/// grow the kernel's descriptor table, and a program's `select(getdtablesize(), ..)` would then make the kernel
-/// read past the end of its sets.
-const LOW_FLOOR: u64 = 768;
+/// Where our numbers start, by the number up to which the program has come. They stay below `FD_SETSIZE` for as long as
+/// they can: a higher one grows the kernel's descriptor table, which a new program inherits. See `bits_for_select`.
+const FLOORS: [(RawFd, u64); 3] = [(704, 768), (896, 960), (1024, 1920)];
 const HIGH_FLOOR: u64 = 4096;
 const HEADROOM: usize = 16;
 
@@ -60,15 +60,58 @@ pub fn is_crowded() -> bool {
 /// Copies `fd` to a number well above `used`, if the limit leaves room for that.
 fn copy_above(fd: Fd, used: RawFd) -> Result<OwnedFd> {
     let limit = limit();
-    let wanted = if used < 512 { LOW_FLOOR } else { HIGH_FLOOR.max(2 * used as u64) };
-    rustix::io::fcntl_dupfd_cloexec(fd, wanted.min(limit - limit / 4) as RawFd)
+    let wanted =
+        FLOORS.iter().find(|(below, _)| used < *below).map_or(HIGH_FLOOR.max(2 * used as u64), |floor| floor.1);
+    copy_from(fd, wanted.min(limit - limit / 4) as RawFd)
+}
+
+/// The size to which our numbers have grown the kernel's table, and a size that the program's own would have given it.
+static TABLE_FOR_US: AtomicUsize = AtomicUsize::new(0);
+static TABLE_FOR_PROGRAM: AtomicUsize = AtomicUsize::new(libc::FD_SETSIZE);
+
+fn copy_from(fd: Fd, lowest: RawFd) -> Result<OwnedFd> {
+    let copy = rustix::io::fcntl_dupfd_cloexec(fd, lowest)?;
+    TABLE_FOR_US.fetch_max((copy.as_raw_fd() as usize + 1).next_power_of_two(), AcqRel);
+    Ok(copy)
+}
+
+/// The first argument for a `select` of the program's.
+///
+/// Programs pass `getdtablesize()` with an ordinary `fd_set`, and rely on the kernel to stop at the size of its table. If
+/// our numbers have grown that, we must stop the kernel at the size that it would have had.
+#[inline]
+pub fn bits_for_select(count: RawFd) -> RawFd {
+    let size = TABLE_FOR_PROGRAM.load(Acquire);
+    if count <= size as RawFd || TABLE_FOR_US.load(Acquire) <= size { count } else { bits_without_ours(count) }
+}
+
+#[cold]
+fn bits_without_ours(count: RawFd) -> RawFd {
+    if critical::is_open() {
+        return count;
+    }
+    let _changes = lock();
+    let (known, grown) = (TABLE_FOR_PROGRAM.load(Acquire), TABLE_FOR_US.load(Acquire));
+    let highest_among = |numbers: Range<usize>| {
+        let numbers = numbers.map(|fd| fd as RawFd).filter(|&fd| !is_private(fd));
+        let mut probes: Vec<_> = numbers.map(|fd| pollfd { fd, events: 0, revents: 0 }).collect();
+        let _ = kernel::poll_now(&mut probes);
+        probes.iter().rfind(|probe| probe.revents != libc::POLLNVAL).map(|probe| probe.fd as usize)
+    };
+    // Most programs pass one more than their highest number.
+    let highest = highest_among(count as usize - 1..count as usize)
+        .or_else(|| kernel::is_within_table(grown).then_some(grown))
+        .or_else(|| highest_among(known..grown.min(count as usize)));
+    let size = highest.map_or(known, |highest| (highest + 1).next_power_of_two());
+    TABLE_FOR_PROGRAM.fetch_max(size, AcqRel);
+    if size >= grown { count } else { count.min(size as RawFd) }
 }
 
 /// Duplicates `fd` for a caller that closes the copy at once. It takes no lock. It prefers a high number, so that
 /// another thread's `open` still gets the lowest free one.
 pub fn brief_copy(fd: Fd) -> Result<OwnedFd> {
     let highest = OWNERS.set_within(0..=RawFd::MAX).next_back().ok_or(Errno::NOENT);
-    let beside_ours = highest.and_then(|highest| rustix::io::fcntl_dupfd_cloexec(fd, highest));
+    let beside_ours = highest.and_then(|highest| copy_from(fd, highest));
     beside_ours.or_else(|_| copy_above(fd, 0)).or_else(|_| rustix::io::fcntl_dupfd_cloexec(fd, 3))
 }
 
@@ -77,7 +120,7 @@ pub fn brief_copy(fd: Fd) -> Result<OwnedFd> {
 fn relocate(owner: &AtomicI32) -> Result<OwnedFd> {
     let old = owner.load(Acquire);
     let new = copy_above(Fd(old), old)?;
-    let slot = OWNERS.find_or_add(rustix::fd::AsRawFd::as_raw_fd(&new)).ok_or(Errno::NOMEM)?;
+    let slot = OWNERS.find_or_add(new.as_raw_fd()).ok_or(Errno::NOMEM)?;
     slot.store(ptr::from_ref(owner).cast_mut(), Release);
     owner.store(new.into_raw_fd(), Release);
     forget(old);
@@ -100,6 +143,27 @@ pub fn vacate(fd: RawFd) -> Result<Option<OwnedFd>> {
         Some(owner) => relocate(owner).map(Some),
         None => Ok(None),
     }
+}
+
+/// The program has just got `fd`. Its next call should get the numbers that it expects, so ours move out of the way. With
+/// several threads the program cannot expect a number, and one of them might be using ours.
+#[inline]
+pub fn make_way(fd: RawFd) {
+    #[cold]
+    fn step_aside(numbers: [RawFd; 2]) {
+        if !critical::is_open() && process::owns_memory() {
+            critical::section(|| numbers.into_iter().filter(|_| sole::is_sole()).for_each(|fd| drop(vacate(fd))));
+        }
+    }
+    let next = [fd.saturating_add(1), fd.saturating_add(2)];
+    if next.into_iter().any(is_private) {
+        step_aside(next);
+    }
+}
+
+/// Leaves all our descriptors to the program. It takes no lock.
+pub fn abandon() {
+    OWNERS.abandon();
 }
 
 /// A descriptor that we own.

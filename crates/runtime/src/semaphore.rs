@@ -4,11 +4,9 @@
 use crate::critical::shielded;
 use std::ffi::CStr;
 use std::time::{Duration, SystemTime};
-use sys::{Result, errno, kernel};
+use sys::{Errno, Result, elf, errno, kernel};
 
-unsafe extern "C-unwind" {
-    fn sem_timedwait(semaphore: *mut libc::sem_t, deadline: *const libc::timespec) -> libc::c_int;
-}
+type TimedWait = unsafe extern "C-unwind" fn(*mut libc::sem_t, *const libc::timespec) -> libc::c_int;
 
 /// Dropping it posts the semaphore if it was acquired, and closes it.
 pub struct Semaphore {
@@ -28,8 +26,11 @@ impl Semaphore {
     /// `sem_timedwait`. It is a cancellation point, so call it only inside `runtime::sleep`.
     pub fn acquire(&mut self, limit: Duration) -> Result<()> {
         let deadline = kernel::to_timespec(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default() + limit);
-        // SAFETY: the semaphore is open and the deadline is live.
-        kernel::checked(|| unsafe { sem_timedwait(self.raw, &deadline) }).map(|_| self.is_held = true)
+        // libfaketime's would take the deadline for one of its own clock.
+        let function = elf::c_library().function(c"sem_timedwait").ok_or(Errno::NOSYS)?;
+        // SAFETY: that is the function's type, the semaphore is open, and the deadline is live.
+        kernel::checked(|| unsafe { std::mem::transmute::<usize, TimedWait>(function)(self.raw, &deadline) })
+            .map(|_| self.is_held = true)
     }
 }
 

@@ -114,7 +114,9 @@ mod tests {
         extern "C" fn handler(_: c_int) {}
         // SAFETY: all-zero bytes are a valid `sigaction`.
         let action = libc::sigaction { sa_sigaction: handler as *const () as _, ..unsafe { std::mem::zeroed() } };
-        signal::install(libc::SIGURG, Some(action), true).unwrap();
+        // SAFETY: the pointers are to a live action, or null.
+        assert_eq!(unsafe { libc::sigaction(libc::SIGURG, &action, ptr::null_mut()) }, 0);
+        signal::begin_wrapping();
         let says_no_too_early = || {
             let before = signal::handlers_run();
             // SAFETY: has no preconditions.

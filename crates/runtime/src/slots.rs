@@ -5,7 +5,7 @@ use crate::reserve;
 use std::ops::RangeInclusive;
 use std::os::fd::RawFd;
 use std::ptr;
-use std::sync::atomic::Ordering::{AcqRel, Acquire};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 use std::sync::atomic::{AtomicI32, AtomicPtr};
 use sys::memory::Mapping;
 
@@ -50,6 +50,14 @@ impl<T> Slots<T> {
         }
         self.end.fetch_max(fd + 1, AcqRel);
         self.find(fd)
+    }
+
+    /// Forgets every entry. It takes no lock, and frees nothing.
+    pub fn abandon(&self) {
+        self.leaves
+            .iter()
+            .filter(|leaf| !leaf.load(Acquire).is_null())
+            .for_each(|leaf| leaf.store(ptr::null_mut(), Release));
     }
 
     /// The numbers in `range` whose slot is set, in order.

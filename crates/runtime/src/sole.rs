@@ -10,6 +10,7 @@ use rustix::thread::{MembarrierCommand, Timespec, gettid, membarrier, nanosleep}
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicUsize};
 use sys::process;
+use sys::seccomp::{self, Extra};
 
 const NOBODY: usize = 0;
 /// Another thread waits until the sole one is sure to have noticed.
@@ -37,10 +38,16 @@ pub fn is_sole() -> bool {
     false
 }
 
+/// Whether a thread has the privilege, although the process has had others.
+pub fn exists() -> bool {
+    SOLE.load(Acquire) != NOBODY
+}
+
 /// Called just before the service thread is started.
 pub fn begin() {
     // Registering takes milliseconds once there is a second thread.
     if process::is_single_threaded()
+        && seccomp::allows(Extra::Membarrier)
         && gettid() == rustix::process::getpid()
         && membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok()
     {

@@ -115,6 +115,11 @@ impl<T: Send + Sync> Table<T> {
         NonNull::new(self.slots.find(fd)?.swap(ptr::null_mut(), SeqCst)).map(Handle)
     }
 
+    /// Empties the table without touching its objects, which may be half changed.
+    pub fn abandon(&self) {
+        self.slots.abandon();
+    }
+
     pub fn numbers(&self, range: RangeInclusive<RawFd>) -> impl Iterator<Item = RawFd> {
         self.slots.set_within(range)
     }

@@ -8,7 +8,7 @@ use std::arch::{asm, global_asm};
 use std::cell::UnsafeCell;
 use std::mem::MaybeUninit;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicI32, AtomicU32, AtomicU64, AtomicUsize};
 
 /// Fields are atomics because a signal handler may run between any two instructions.
 #[repr(C)]
@@ -31,6 +31,16 @@ pub struct ThreadState {
     /// The signal whose handler is running, or zero, and an address in the frame that has called it. A handler that
     /// jumps away leaves them set.
     pub(super) running_handler: (AtomicU32, AtomicUsize),
+    /// Not zero if a handler that has not returned has saved its context, and so may have switched to another stack.
+    pub(super) has_suspended_handler: AtomicU32,
+    /// See `signal::before_context_is_saved`.
+    pub(super) parked_calls: AtomicU32,
+    /// What we know of `SIGBUS` in the thread's mask. See `signal::bus`.
+    pub(super) bus: AtomicU32,
+    /// The signals that `signal::block_for_fork` has blocked.
+    pub(super) blocked_for_fork: AtomicU64,
+    /// The id under which the thread has deposited the locks of its fork, or zero.
+    pub(super) forking_as: AtomicI32,
     kernel_calls: AtomicU32,
     /// When the thread last ended a wait that had lasted, in ticks.
     pub(super) woke_at: AtomicU64,

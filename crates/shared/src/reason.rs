@@ -105,4 +105,14 @@ reasons! {
     RdmaUnreachable = "rdma-unreachable",
     /// The kernel sends it through IPsec or a tunnel, which RDMA would bypass, or that cannot be ruled out.
     IpsecOrTunnel = "ipsec-or-tunnel",
+    /// The process has inherited a seccomp filter that would kill it for a call of the library's.
+    InheritedSeccomp = "inherited-seccomp",
+    /// The program is built with a sanitizer.
+    Sanitizer = "sanitizer",
+    /// A library that is loaded after ours replaces `read`, `poll` or the like, and a fast path would bypass it.
+    OtherHooks = "other-hooks",
+    /// The program is set-uid or set-gid, or has file capabilities.
+    Privileged = "privileged",
+    /// The program has called `mlockall`, and a fast path would take from its `RLIMIT_MEMLOCK`.
+    LockedMemory = "locked-memory",
 }

@@ -104,6 +104,8 @@ pub struct RecallLine {
     pub is_nodelay_forced: AtomicU32,
     /// Not zero if the ring may have pages beyond its first `KEPT_BYTES`.
     pub is_spread: std::sync::atomic::AtomicU32,
+    /// Roughly when the writer last sent, in milliseconds of `CLOCK_MONOTONIC`. Zero before that.
+    pub sent_at: std::sync::atomic::AtomicU64,
 }
 
 /// One direction of a connection.

@@ -54,9 +54,9 @@ impl<'a> Ring<'a> {
     #[inline(always)]
     fn copy_out(self, origin: u32, position: u32, len: u32, sink: &mut Sink) {
         let [first, second] = self.parts(origin, position, len);
-        sink.copy_from(first);
+        sink.try_copy_from(first);
         if second.len() != 0 {
-            sink.copy_from(second);
+            sink.try_copy_from(second);
         }
     }
 }
@@ -125,7 +125,7 @@ impl Reader {
         Unread { head, len: if head & RECALLED == 0 { len } else { 0 } }
     }
 
-    /// Takes the first piece of `unread`. Returns false if a recall or another process has taken it first.
+    /// Takes the first piece of `unread`. Returns false if a recall or another process has taken it first, or if the sink faults.
     #[inline(always)]
     pub fn take(&self, ring: Ring, unread: Unread, sink: &mut Sink) -> bool {
         let len = unread.len().min(sink.remaining()).min(PIECE_BYTES) as u32;
@@ -134,7 +134,8 @@ impl Reader {
             |sink| {
                 ring.copy_out(self.origin, unread.position(), len, sink);
                 let next = unread.head.wrapping_add(word_at(len));
-                ring.shared.reader.head.compare_exchange(unread.head, next, SeqCst, Acquire).is_ok()
+                !sink.has_faulted()
+                    && ring.shared.reader.head.compare_exchange(unread.head, next, SeqCst, Acquire).is_ok()
             },
         )
     }
@@ -148,6 +149,7 @@ impl Reader {
             match self.unread(ring) {
                 Unread { len: 0, .. } => break,
                 unread if unread.len > RING_BYTES => return Err(Corrupt),
+                _ if sink.has_faulted() => break,
                 unread => failures += u32::from(!self.take(ring, unread, sink)),
             }
         }
@@ -159,7 +161,10 @@ impl Reader {
         if len > RING_BYTES as usize {
             return Err(Corrupt);
         }
-        ring.copy_out(self.origin, position, len as u32, sink);
+        sink.keep_if(|sink| {
+            ring.copy_out(self.origin, position, len as u32, sink);
+            !sink.has_faulted()
+        });
         Ok(())
     }
 
@@ -172,7 +177,7 @@ impl Reader {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Refusal {
-    /// The tail's flags are not `WRITABLE`.
+    /// The tail's flags are not `WRITABLE`, or a page of the source is missing. Either way the kernel must go on.
     Closed,
     Full,
 }
@@ -251,9 +256,8 @@ impl Writer {
             return Err(Refusal::Full);
         }
         let ([first, second], mut source) = (ring.parts(self.origin, self.tail, len), source.clone());
-        source.copy_to(first);
-        if second.len() != 0 {
-            source.copy_to(second);
+        if !source.try_copy_to(first) || (second.len() != 0 && !source.try_copy_to(second)) {
+            return Err(Refusal::Closed);
         }
         if let Err(found) = word.compare_exchange(expected, expected.wrapping_add(word_at(len)), AcqRel, Acquire) {
             self.publish_to_sleeper(ring, len, found)?;

@@ -11,11 +11,14 @@ use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
 use rustix::process::{Resource, getrlimit};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::time::Duration;
 use sys::memory::{Mapping, Span};
-use sys::{Errno, Result, kernel};
+use sys::{Errno, Result, clock, kernel};
 
 /// Each segment is a mapping, of which a process may have 65,530 by default. Further connections stay on TCP.
 const MOST_SEGMENTS: usize = 24 * 1024;
+/// They also take at most this part of `RLIMIT_AS`, which is the program's to spend.
+const SHARE_OF_ADDRESS_SPACE: usize = 32;
 static SEGMENTS: AtomicUsize = AtomicUsize::new(0);
 
 pub fn has_segments() -> bool {
@@ -50,7 +53,10 @@ fn is_memory_accounted() -> bool {
 
 impl Segment {
     fn map(file: impl AsFd, side: usize) -> Result<Self> {
-        if SEGMENTS.load(Relaxed) >= MOST_SEGMENTS {
+        let fitting = getrlimit(Resource::As)
+            .current
+            .map_or(usize::MAX, |it| it as usize / SHARE_OF_ADDRESS_SPACE / SEGMENT_BYTES);
+        if SEGMENTS.load(Relaxed) >= MOST_SEGMENTS.min(fitting) {
             return Err(Errno::NOBUFS);
         }
         let mapping = Mapping::of_file(file, SEGMENT_BYTES)?;
@@ -133,6 +139,19 @@ impl Segment {
         } else if !is_memory_accounted() {
             let _ = self.mapping.release(rest);
         }
+    }
+
+    /// Called at least every few milliseconds while this end sends.
+    pub fn note_sending(&self) {
+        self.outbound().shared.recall.sent_at.store(clock::monotonic().as_millis() as u64, Relaxed);
+    }
+
+    /// How long ago this end has last sent, and the peer.
+    pub fn silences(&self) -> [Option<Duration>; 2] {
+        [self.outbound(), self.inbound()].map(|ring| {
+            let sent_at = Some(ring.shared.recall.sent_at.load(Relaxed)).filter(|&time| time != 0)?;
+            clock::monotonic().checked_sub(Duration::from_millis(sent_at))
+        })
     }
 
     pub fn is_attached(&self) -> bool {

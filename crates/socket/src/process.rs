@@ -8,13 +8,12 @@ use crate::socket::SOCKETS;
 use crate::standstill::Standstill;
 use crate::{exit, mux};
 use rdma::verbs;
-use runtime::{critical, gate, heap, private, signal};
+use runtime::{critical, fork_locks, gate, heap, private, signal, sole};
 use shared::reason::Reason;
 use std::any::Any;
-use std::cell::Cell;
-use std::mem::ManuallyDrop;
 use sys::{errno, process};
 
+pub use crate::common::statistics::publish_general_reason;
 pub use crate::routes::check_every_call;
 pub use sockets::release_parent;
 
@@ -35,17 +34,24 @@ impl Drop for LockStack {
     }
 }
 
-thread_local! {
-    // It has no destructor, because registering one would call the program's allocator.
-    static FROZEN: ManuallyDrop<Cell<Option<Frozen>>> = const { ManuallyDrop::new(Cell::new(None)) };
+/// Whether a fork can go without our locks, and leaves its child nothing to put in order.
+fn has_no_records() -> bool {
+    !signal::is_wrapping() && process::is_single_threaded() && SETS.is_empty()
 }
 
 pub fn before_fork() {
     // The handler of a fault cannot be deferred, so one that forks may have interrupted us with a lock held.
-    if critical::is_open() {
+    if critical::is_open() || has_no_records() {
         return;
     }
+    if !signal::is_wrapping() && !lifetime::is_retired() {
+        signal::block_for_fork();
+    }
     critical::section(|| {
+        // Another thread's handler would otherwise wait for the end of the fork, which may wait for that handler.
+        if sole::exists() && !is_only_thread() {
+            sole::end();
+        }
         sockets::replace_sockets_of_dead_peers();
         // Some programs warn of a fork beside other threads, or refuse it.
         if service_thread::may_exist() && process::owns_memory() && service_thread::is_caller_alone() == Some(true) {
@@ -71,16 +77,43 @@ pub fn before_fork() {
     held.0.push(Box::new(private::lock()));
     outer.0.insert(0, Box::new(busy_sockets));
     drop(sets);
-    let frozen = Frozen { heap: heap::lock(), inner: held, sockets: standstill, outer };
-    FROZEN.with(|cell| cell.set(Some(frozen)));
+    let mut frozen = Box::new(None);
+    *frozen = Some(Frozen { heap: heap::lock(), inner: held, sockets: standstill, outer });
+    fork_locks::deposit(frozen);
 }
 
 pub fn after_fork_in_parent() {
-    FROZEN.with(|frozen| frozen.take());
+    if let Some(Err(broken)) = fork_locks::withdraw() {
+        broken.leave_after_break();
+    }
+    signal::unblock_after_fork();
+}
+
+/// For a process in which no hook may touch the library's records again. It takes no lock.
+pub fn keep_out(reason: Reason) {
+    critical::open_for_good();
+    lifetime::set_general_reason(reason);
+    SOCKETS.abandon();
+    SETS.abandon();
+    urings::abandon();
+    private::abandon();
 }
 
 pub fn after_fork_in_child() {
-    let Some(frozen) = FROZEN.with(|frozen| frozen.take()) else { return };
+    match fork_locks::withdraw().map(|guards| guards.map(<Box<dyn Any>>::downcast::<Option<Frozen>>)) {
+        Some(Ok(Ok(mut frozen))) => frozen.take().into_iter().for_each(reset_in_child),
+        Some(Err(broken)) => {
+            signal::forget_deferred();
+            keep_out(Reason::SharedAfterFork);
+            broken.leave_after_break();
+        }
+        _ if has_no_records() => process::disclaim_memory(),
+        _ => {}
+    }
+    signal::unblock_after_fork();
+}
+
+fn reset_in_child(frozen: Frozen) {
     critical::section(|| {
         signal::forget_deferred();
         process::claim_memory();
@@ -103,7 +136,7 @@ pub fn around_bare_fork<R>(fork: impl FnOnce(&dyn Fn()) -> R, is_child: impl FnO
     let result = fork(&|| {
         after_fork_in_child();
         // Another thread may have held a lock of the allocator's, which `pthread_create` needs.
-        if !is_alone {
+        if !is_alone && !critical::is_open() {
             service_thread::finish();
         }
     });
@@ -167,6 +200,7 @@ pub fn before_unsharing_descriptors() -> bool {
 
 /// Wraps a call that replaces the program, and undoes the preparations if it returns.
 pub fn around_exec<R>(exec: impl FnOnce() -> R) -> R {
+    let exec = || signal::bus::around_exec(exec);
     if critical::is_open() || !(mux::may_concern_us() || lifetime::may_have_rdma_left()) {
         return exec();
     }
@@ -182,6 +216,7 @@ pub fn around_exec<R>(exec: impl FnOnce() -> R) -> R {
 }
 
 pub fn before_spawn() {
+    signal::bus::give_back();
     if !SOCKETS.is_empty() {
         critical::section(sockets::before_spawn);
     }
@@ -203,6 +238,9 @@ pub fn before_exit() {
 
 /// The program is about to do I/O, or to forbid system calls, where we cannot follow.
 pub fn give_up(reason: Reason) {
+    if critical::is_open() {
+        return;
+    }
     critical::section(|| {
         if process::owns_memory() {
             epoll::remove_relayed_originals(&SETS.objects());

@@ -6,7 +6,7 @@
 #![allow(unsafe_code)]
 
 use crate::context::Interrupted;
-use crate::{Result, kernel};
+use crate::{Result, inline};
 use libc::{c_int, c_long};
 use std::arch::global_asm;
 use std::sync::atomic::AtomicU32;
@@ -95,7 +95,7 @@ pub unsafe fn call(
         pthread_setcanceltype(old, &raw mut old);
         returned
     };
-    if returned == NOT_BEGUN { None } else { Some(kernel::decode(returned)) }
+    if returned == NOT_BEGUN { None } else { Some(inline::decode(returned)) }
 }
 
 /// For a signal handler. It also catches a call that the kernel is about to restart.

@@ -1,6 +1,7 @@
 //! Cursors over the program's buffers.
 #![allow(unsafe_code)]
 
+use crate::copy::try_copy;
 use crate::memory::Span;
 use crate::{Errno, Result};
 use libc::iovec;
@@ -171,6 +172,17 @@ impl<'a> Source<'a> {
         self.0.advance(target.len(), copy)
     }
 
+    /// Like `copy_to`, and returns false if a page of the buffers is missing. The position is of no use after that.
+    #[inline(always)]
+    #[must_use]
+    pub fn try_copy_to(&mut self, target: Span) -> bool {
+        let mut is_whole = true;
+        // SAFETY: `advance` stays inside the buffers and inside the span's length.
+        self.0
+            .advance(target.len(), |from, at, len| is_whole &= unsafe { try_copy(target.as_ptr().add(at), from, len) });
+        is_whole
+    }
+
     pub(super) fn remainder(&self) -> Parts {
         self.0.remainder()
     }
@@ -180,11 +192,12 @@ impl<'a> Source<'a> {
 pub struct Sink<'a> {
     cursor: Cursor<'a>,
     discards: bool,
+    has_faulted: bool,
 }
 
 impl<'a> Sink<'a> {
     pub fn from_slice(bytes: &'a mut [u8]) -> Self {
-        Self { cursor: Cursor::single(bytes.as_mut_ptr(), bytes.len()), discards: false }
+        Self { cursor: Cursor::single(bytes.as_mut_ptr(), bytes.len()), discards: false, has_faulted: false }
     }
 
     /// # Safety
@@ -192,12 +205,12 @@ impl<'a> Sink<'a> {
     #[inline]
     pub unsafe fn new(buffers: Buffers) -> Result<Self> {
         // SAFETY: the same contract as this function's.
-        unsafe { Cursor::checked(buffers) }.map(|cursor| Self { cursor, discards: false })
+        unsafe { Cursor::checked(buffers) }.map(|cursor| Self { cursor, discards: false, has_faulted: false })
     }
 
     /// Counts up to `len` bytes and stores none, as `MSG_TRUNC` asks.
     pub fn discarding(len: usize) -> Self {
-        Self { cursor: Cursor::single(ptr::null_mut(), len), discards: true }
+        Self { cursor: Cursor::single(ptr::null_mut(), len), discards: true, has_faulted: false }
     }
 
     pub fn discards(&self) -> bool {
@@ -256,6 +269,21 @@ impl<'a> Sink<'a> {
                 unsafe { ptr::copy_nonoverlapping(origin.as_ptr().add(at), to, len) }
             }
         })
+    }
+
+    /// Like `copy_from`, except that a missing page in the buffers makes `has_faulted` true. The caller must then move back.
+    #[inline(always)]
+    pub fn try_copy_from(&mut self, origin: Span) {
+        let Self { cursor, discards, has_faulted } = self;
+        cursor.advance(origin.len(), |to, at, len| {
+            // SAFETY: `advance` stays inside the buffers and inside the span's length.
+            *has_faulted |= !*discards && !unsafe { try_copy(to, origin.as_ptr().add(at), len) };
+        });
+    }
+
+    #[inline(always)]
+    pub fn has_faulted(&self) -> bool {
+        self.has_faulted
     }
 
     pub(super) fn remainder(&self) -> Parts {

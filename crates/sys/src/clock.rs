@@ -1,7 +1,62 @@
 //! Time: exact for deadlines, and cheap for the hot path.
 #![allow(unsafe_code)]
 
+use crate::{elf, inline};
+use libc::{c_int, clockid_t, timespec};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::time::{Duration, Instant};
+
+/// The address of libc's own `clock_gettime`, or zero to ask the kernel.
+static CLOCK_GETTIME: AtomicUsize = AtomicUsize::new(0);
+/// Zero while the cycle counter may be read. After that, what ticks are ahead of the monotonic clock's nanoseconds.
+static TICKS_AHEAD: AtomicU64 = AtomicU64::new(0);
+
+/// Called at start-up.
+pub fn find_libcs_clock() {
+    CLOCK_GETTIME.store(elf::c_library().function(c"clock_gettime").unwrap_or(0), Relaxed);
+}
+
+/// `clock_gettime`, which no other library can replace. All code in our library calls this one under that name.
+///
+/// # Safety
+/// As for the C function.
+pub unsafe extern "C" fn read_clock(clock: clockid_t, time: *mut timespec) -> c_int {
+    type Function = unsafe extern "C" fn(clockid_t, *mut timespec) -> c_int;
+    // SAFETY: the address is zero or that function's, and the caller vouches for the pointer.
+    unsafe {
+        match std::mem::transmute::<usize, Option<Function>>(CLOCK_GETTIME.load(Relaxed)) {
+            // It reads the cycle counter too.
+            Some(function) if TICKS_AHEAD.load(Relaxed) == 0 => function(clock, time),
+            _ => inline::raw(libc::SYS_clock_gettime, [clock as usize, time as usize, 0, 0, 0]).map_or(-1, |_| 0),
+        }
+    }
+}
+
+/// `CLOCK_MONOTONIC`, which other processes share.
+pub fn monotonic() -> Duration {
+    let mut time = timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: the pointer is to a live record.
+    unsafe { read_clock(libc::CLOCK_MONOTONIC, &raw mut time) };
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+}
+
+/// Called before the program makes the cycle counter raise `SIGSEGV`. Ticks go on from where they are.
+pub fn avoid_cycle_counter() {
+    if TICKS_AHEAD.load(Acquire) == 0 {
+        TICKS_AHEAD.store(Ticks::now().0.wrapping_sub(monotonic().as_nanos() as u64) | 1, Release);
+    }
+}
+
+/// The same if the program has already done so, past our hooks.
+pub fn check_cycle_counter() {
+    let mut mode: c_int = 0;
+    // SAFETY: the kernel writes one integer.
+    let _ = unsafe { inline::raw(libc::SYS_prctl, [libc::PR_GET_TSC as usize, &raw mut mode as usize, 0, 0, 0]) };
+    if mode == libc::PR_TSC_SIGSEGV {
+        let _ = TICKS_AHEAD.compare_exchange(0, 1, Release, Relaxed);
+    }
+}
 
 pub fn now() -> Instant {
     Instant::now()
@@ -33,9 +88,18 @@ pub struct Ticks(u64);
 impl Ticks {
     pub const ZERO: Self = Self(0);
 
+    #[cold]
+    #[inline(never)]
+    fn by_kernel() -> Self {
+        Self((monotonic().as_nanos() as u64).wrapping_add(TICKS_AHEAD.load(Relaxed)))
+    }
+
     #[inline(always)]
     pub fn now() -> Self {
-        // SAFETY: the instructions only read a counter that Linux leaves open to programs.
+        if TICKS_AHEAD.load(Relaxed) != 0 {
+            return Self::by_kernel();
+        }
+        // SAFETY: the instructions only read a counter, which the program has not forbidden.
         unsafe {
             #[cfg(target_arch = "x86_64")]
             return Self(std::arch::x86_64::_rdtsc() / 2);

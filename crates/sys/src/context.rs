@@ -37,6 +37,34 @@ impl Interrupted {
         unsafe { *self.counter() = address }
     }
 
+    /// If the interrupted code is a function without a frame that was called from `caller`, makes it return zero.
+    ///
+    /// # Safety
+    /// Its stack must be readable, and such a function must have changed no register that its caller keeps.
+    pub(super) unsafe fn return_zero_to(self, caller: usize) -> bool {
+        // SAFETY: the context is alive, and the caller vouches for the rest.
+        unsafe {
+            let machine = &mut (*self.0).uc_mcontext;
+            #[cfg(target_arch = "x86_64")]
+            {
+                if *(machine.gregs[libc::REG_RSP as usize] as *const usize) != caller {
+                    return false;
+                }
+                machine.gregs[libc::REG_RSP as usize] += size_of::<usize>() as i64;
+                machine.gregs[libc::REG_RAX as usize] = 0;
+            }
+            #[cfg(target_arch = "aarch64")]
+            {
+                if machine.regs[30] as usize != caller {
+                    return false;
+                }
+                machine.regs[0] = 0;
+            }
+            self.continue_at(caller);
+        }
+        true
+    }
+
     /// Adds `signals` to the mask, and returns those that were not in it.
     pub fn block(self, signals: u64) -> u64 {
         // SAFETY: the context is alive, and the first word of its mask holds all 64 signals.

@@ -10,10 +10,13 @@ use crate::memory::Span;
 use crate::{Errno, Fd, Result, errno, real};
 use libc::{c_int, c_long, epoll_event, msghdr, pollfd, sigset_t, timespec};
 use rustix::event::{PollFd, PollFlags};
-use std::arch::asm;
+use rustix::fd::OwnedFd;
+use rustix::fs::{CWD, Mode, OFlags};
 use std::cell::Cell;
 use std::ptr;
 use std::time::Duration;
+
+pub use crate::inline::raw;
 
 /// The signal mask that applies during a wait, if the program passed one to `ppoll`, `pselect` or `epoll_pwait`.
 pub type Mask<'a> = Option<&'a sigset_t>;
@@ -24,31 +27,6 @@ pub fn checked<T: TryInto<usize>>(call: impl FnOnce() -> T) -> Result<usize> {
     let result = errno::check(call());
     errno::set(saved);
     result
-}
-
-/// A system call that is made inline, so that no other preloaded library can replace it.
-///
-/// # Safety
-/// The arguments must be valid for system call `number`.
-#[inline]
-pub unsafe fn raw(number: c_long, [a, b, c, d, e]: [usize; 5]) -> Result<usize> {
-    let returned: isize;
-    // SAFETY: this is the platform's convention for a system call, and the caller vouches for the arguments.
-    unsafe {
-        #[cfg(target_arch = "x86_64")]
-        asm!("syscall", inlateout("rax") number as isize => returned, in("rdi") a, in("rsi") b, in("rdx") c,
-            in("r10") d, in("r8") e, in("r9") 0usize, lateout("rcx") _, lateout("r11") _, options(nostack));
-        #[cfg(target_arch = "aarch64")]
-        asm!("svc 0", in("x8") number, inlateout("x0") a => returned, in("x1") b, in("x2") c, in("x3") d, in("x4") e,
-            in("x5") 0usize, options(nostack));
-    }
-    decode(returned)
-}
-
-/// Reads what a system call has left in its register.
-#[inline]
-pub(super) fn decode(returned: isize) -> Result<usize> {
-    if (-4095..0).contains(&returned) { Err(errno::from_code(-returned as c_int)) } else { Ok(returned as usize) }
 }
 
 fn optional<T>(value: Option<&T>) -> *const T {
@@ -215,19 +193,31 @@ pub fn identity(fd: Fd) -> Result<(u64, u64)> {
     rustix::fs::fstat(fd).map(|status| (status.st_dev, status.st_ino))
 }
 
+/// Uses `openat`, as the loader does, which a seccomp filter must therefore allow.
+pub fn open_to_read(path: &str) -> Result<OwnedFd> {
+    rustix::fs::openat(CWD, path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())
+}
+
 /// Reads the first 4 KiB of a file, such as one in `/proc`, without passing through our hooks.
 pub fn read_file(path: &str) -> Result<Vec<u8>> {
-    use rustix::fs::{Mode, OFlags};
-    let file = rustix::fs::open(path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?;
-    let mut bytes = vec![0; 4096];
+    let (file, mut bytes) = (open_to_read(path)?, vec![0; 4096]);
     let len = rustix::io::read(&file, &mut bytes)?;
     bytes.truncate(len);
     Ok(bytes)
 }
 
+pub fn read_all(file: &OwnedFd) -> Result<Vec<u8>> {
+    let (mut bytes, mut piece) = (Vec::new(), [0; 1024]);
+    while let len @ 1.. = rustix::io::read(file, &mut piece)? {
+        bytes.extend(&piece[..len]);
+    }
+    Ok(bytes)
+}
+
+pub(super) const TFD_IOC_SET_TICKS: usize = 0x4008_5400;
+
 /// Makes a timerfd readable, and wakes its edge-triggered waiters even if it was.
 pub fn expire_timerfd(fd: Fd) -> Result<()> {
-    const TFD_IOC_SET_TICKS: usize = 0x4008_5400;
     let ticks = 1u64;
     // SAFETY: the kernel reads the 8 bytes of `ticks`.
     unsafe { raw(libc::SYS_ioctl, [fd.0 as usize, TFD_IOC_SET_TICKS, &raw const ticks as usize, 0, 0]) }.map(drop)

@@ -1,33 +1,52 @@
 //! Facts about the calling process.
 #![allow(unsafe_code)]
 
-use crate::kernel;
+use crate::{elf, kernel};
 use once_cell::race::OnceBool;
 use std::ffi::{CStr, OsString};
 use std::os::unix::ffi::OsStringExt;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicI32};
 
-/// The pid of the process that owns this address space, or zero before start-up.
+/// The pid of the process that owns this address space, or zero while the library has no records to guard.
 static OWNER: AtomicI32 = AtomicI32::new(0);
 
 fn pid() -> i32 {
     rustix::process::getpid().as_raw_pid()
 }
 
-/// Records the calling process as the owner of this address space. Called at start-up and in a forked child.
+/// Records the calling process as the owner of this address space. Called in a forked child.
 pub fn claim_memory() {
     OWNER.store(pid(), Relaxed);
 }
 
+/// Called before the first record is made, and before another process may come to share the memory.
+pub fn claim_memory_if_unclaimed() {
+    if OWNER.load(Relaxed) == 0 {
+        claim_memory();
+    }
+}
+
+/// For the forked child of a process that has no records.
+pub fn disclaim_memory() {
+    OWNER.store(0, Relaxed);
+}
+
 pub fn owner() -> i32 {
-    OWNER.load(Relaxed)
+    Some(OWNER.load(Relaxed)).filter(|&owner| owner != 0).unwrap_or_else(pid)
 }
 
 /// False in a `vfork` child. It has its own descriptor table but shares its parent's memory, so it must not change
 /// the library's records.
 pub fn owns_memory() -> bool {
-    [0, pid()].contains(&owner())
+    let owner = OWNER.load(Relaxed);
+    owner == 0 || owner == pid()
+}
+
+/// Whether the program is set-uid or set-gid, or has file capabilities.
+pub fn is_privileged() -> bool {
+    // SAFETY: has no preconditions.
+    unsafe { libc::getauxval(libc::AT_SECURE) != 0 }
 }
 
 /// True only if the process has never had a second thread.
@@ -42,9 +61,7 @@ pub fn is_single_threaded() -> bool {
 
 /// An environment variable, as `secure_getenv` gives it: `None` in a set-uid or otherwise privileged program.
 pub fn trusted_variable(name: &str) -> Option<OsString> {
-    // SAFETY: has no preconditions.
-    let privileged = unsafe { libc::getauxval(libc::AT_SECURE) } != 0;
-    if privileged { None } else { std::env::var_os(name) }
+    if is_privileged() { None } else { std::env::var_os(name) }
 }
 
 fn file_name(path: &[u8]) -> &[u8] {
@@ -65,20 +82,11 @@ pub fn own_names() -> Vec<String> {
     paths.iter().flatten().map(|path| String::from_utf8_lossy(file_name(path.to_bytes())).into_owned()).collect()
 }
 
-fn own_path() -> Option<&'static [u8]> {
-    // SAFETY: all-zero bytes are a valid `Dl_info`, and the name lives as long as this library.
-    unsafe {
-        let mut info: libc::Dl_info = std::mem::zeroed();
-        let found = libc::dladdr(own_path as *const libc::c_void, &raw mut info) != 0 && !info.dli_fname.is_null();
-        found.then(|| CStr::from_ptr(info.dli_fname).to_bytes())
-    }
-}
-
 /// Whether the user preloaded the library, as opposed to the program only linking it.
 pub fn is_preloaded() -> bool {
     static PRELOADED: OnceBool = OnceBool::new();
     PRELOADED.get_or_init(|| {
-        let own = own_path().map(file_name);
+        let own = Some(file_name(elf::this_library().path())).filter(|name| !name.is_empty());
         let names_us =
             |list: Vec<u8>| list.split(|byte| b" :\t\n".contains(byte)).any(|path| Some(file_name(path)) == own);
         std::env::var_os("LD_PRELOAD").map(OsString::into_vec).is_some_and(names_us)

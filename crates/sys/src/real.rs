@@ -5,11 +5,10 @@
 #![allow(unsafe_code)]
 #![allow(non_snake_case, clippy::too_many_arguments)]
 
-use crate::errno;
+use crate::{elf, errno};
 use libc::{
     FILE, c_char, c_int, c_long, c_uint, c_void, epoll_event, fd_set, iovec, mmsghdr, msghdr, nfds_t, off_t, pid_t,
-    pollfd, posix_spawn_file_actions_t, posix_spawnattr_t, sighandler_t, sigset_t, sockaddr, socklen_t, timespec,
-    timeval,
+    pollfd, posix_spawn_file_actions_t, sighandler_t, sigset_t, sockaddr, socklen_t, timespec, timeval,
 };
 use std::ptr;
 use std::sync::atomic::AtomicPtr;
@@ -22,14 +21,31 @@ pub type ForkHandler = Option<unsafe extern "C" fn()>;
 /// constructor can call a hook before our start-up has run.
 pub struct Symbol {
     name: &'static str,
+    /// Set if the caller wants another than libc's default.
+    version: Option<&'static str>,
     address: AtomicPtr<c_void>,
 }
 
 impl Symbol {
+    /// The name must end with a NUL.
+    pub const fn new(name: &'static str) -> Self {
+        Self { name, version: None, address: AtomicPtr::new(ptr::null_mut()) }
+    }
+
+    /// Both must end with a NUL.
+    pub const fn older(name: &'static str, version: &'static str) -> Self {
+        Self { version: Some(version), ..Self::new(name) }
+    }
+
     #[inline(always)]
     pub fn address(&self) -> *mut c_void {
         let address = self.address.load(Relaxed);
         if address.is_null() { self.resolve() } else { address }
+    }
+
+    /// Whether any later library has the function.
+    pub fn exists(&self) -> bool {
+        self.address() != missing as *mut c_void
     }
 
     /// Calls a function that takes at most seven integers or pointers, and returns one.
@@ -44,8 +60,20 @@ impl Symbol {
 
     #[cold]
     fn resolve(&self) -> *mut c_void {
-        // SAFETY: the macro below ends every name with a NUL.
-        let address = unsafe { libc::dlsym(libc::RTLD_NEXT, self.name.as_ptr().cast()) };
+        let name = self.name.as_ptr().cast();
+        // SAFETY: the strings end with a NUL.
+        let address = unsafe {
+            match (libc::dlsym(libc::RTLD_NEXT, name), self.version) {
+                (default, Some(version)) if elf::c_library().contains(default.addr()) => {
+                    libc::dlvsym(libc::RTLD_NEXT, name, version.as_ptr().cast())
+                }
+                (address, _) => address,
+            }
+        };
+        if address.is_null() {
+            // SAFETY: has no preconditions. It drops a message that is not for the program.
+            unsafe { libc::dlerror() };
+        }
         let address = if address.is_null() { missing as *mut c_void } else { address };
         self.address.store(address, Relaxed);
         address
@@ -98,21 +126,19 @@ macro_rules! next_definitions {
         )*
     };
     (@symbols $($name:ident)*) => {
-        $(pub static $name: Symbol =
-            Symbol { name: concat!(stringify!($name), "\0"), address: AtomicPtr::new(ptr::null_mut()) };)*
+        $(pub static $name: Symbol = Symbol::new(concat!(stringify!($name), "\0"));)*
     };
 }
 
 next_definitions! {
-    variadic: dprintf __dprintf_chk vfork;
-    rarely: dlopen dlmopen aio_read aio_write lio_listio mkstemp mkostemp mkstemps mkostemps tmpfile freopen shm_open
+    variadic: dprintf __dprintf_chk vfork dl_iterate_phdr setjmp _setjmp __sigsetjmp getcontext swapcontext sigprocmask
+        pthread_sigmask pthread_create;
+    rarely: dlopen dlmopen aio_read aio_write mkstemp mkostemp mkstemps mkostemps tmpfile freopen shm_open
         mq_open posix_openpt openpty memfd_create timerfd_create signalfd inotify_init inotify_init1 pidfd_open
         pidfd_getfd open_by_handle_at fanotify_init unshare setns capset setuid setgid seteuid setegid setreuid setregid
-        setresuid setresgid setgroups setrlimit setrlimit64 clone;
+        setresuid setresgid setgroups setrlimit setrlimit64 clone mlockall wordexp;
     [
         fn daemon(keep_folder: c_int, keep_stdio: c_int) -> c_int;
-        fn posix_spawn(pid: *mut pid_t, path: *const c_char, actions: *const posix_spawn_file_actions_t, attributes: *const posix_spawnattr_t, arguments: Strings, environment: Strings) -> c_int;
-        fn posix_spawnp(pid: *mut pid_t, file: *const c_char, actions: *const posix_spawn_file_actions_t, attributes: *const posix_spawnattr_t, arguments: Strings, environment: Strings) -> c_int;
         fn posix_spawn_file_actions_adddup2(actions: *mut posix_spawn_file_actions_t, fd: c_int, target: c_int) -> c_int;
         fn system(command: *const c_char) -> c_int;
         fn popen(command: *const c_char, mode: *const c_char) -> *mut FILE;

@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 use crate::memory::Mapping;
+use crate::seccomp::{self, Extra};
 use crate::{Errno, Result, kernel};
 use libc::{c_int, c_ulong};
 use rustix::mm::{self, MapFlags, ProtFlags};
@@ -81,6 +82,9 @@ fn create(len: usize) -> Result<usize> {
 /// Replaces the pages of `memory`, at the same address, by a new zeroed segment that other processes of this user
 /// can attach. The length must be a power of two.
 pub fn replace_by_segment(memory: &Mapping) -> Result<()> {
+    if !seccomp::allows(Extra::SystemVMemory) {
+        return Err(Errno::PERM);
+    }
     let span = memory.span();
     let id = if is_half_free()? { create(span.len())? } else { return Err(Errno::NOSPC) };
     let arguments = [id, span.as_ptr() as usize, libc::SHM_REMAP as usize, 0, 0];

@@ -3,6 +3,7 @@
 
 use crate::{Errno, kernel};
 use rustix::process::{Pid, Resource, getpid, getrlimit};
+use std::io::Write;
 use std::path::Path;
 
 /// A thread of ours must leave the program at least so many tasks.
@@ -27,6 +28,17 @@ pub fn is_gone(thread: Pid) -> bool {
         let _ = kernel::raw(libc::SYS_rt_sigpending, [&raw mut pending as usize, 8, 0, 0, 0]);
         is_gone
     }
+}
+
+/// Whether a thread of this process waits for something other than the kernel's own work. It allocates nothing. `None`
+/// without `/proc`.
+pub fn is_asleep(thread: i32) -> Option<bool> {
+    let (mut path, mut text) = (std::io::Cursor::new([0; 48]), [0; 64]);
+    write!(path, "/proc/self/task/{thread}/stat").ok()?;
+    let file = kernel::open_to_read(str::from_utf8(&path.get_ref()[..path.position() as usize]).ok()?).ok()?;
+    rustix::io::read(&file, &mut text).ok()?;
+    // The state follows the name, which is in brackets and may have any character.
+    Some(text.rsplit(|&byte| byte == b')').next()?.starts_with(b" S"))
 }
 
 /// Whether `RLIMIT_NPROC` leaves ample room for one more thread.

@@ -134,6 +134,9 @@ pub fn drive<T: Transfer>(
     let mut wait = None::<CallWait>;
     let new_wait = || CallWait::new(socket, fd, T::DIRECTION, interest);
     let last = loop {
+        if socket.may_have_own_events() {
+            signal::bus::prepare_copy();
+        }
         let (kind, mut cx) = locked.enter(fd);
         let step = attempt(kind, &mut cx, transfer);
         match step {

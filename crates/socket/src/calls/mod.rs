@@ -14,6 +14,7 @@ pub mod quick;
 mod receive;
 mod rsocket;
 mod send;
+mod tcp_info;
 mod wait;
 
 pub use accept::{accept, listen};
@@ -28,3 +29,4 @@ pub use rsocket::{
     unmap,
 };
 pub use send::send;
+pub use tcp_info::complete_tcp_info;

@@ -29,15 +29,14 @@ impl Api {
 
 /// A datagram rsocket cannot talk to a plain UDP socket. So `socket` makes one only if the user has both asked for
 /// `rdma-first` and named the program's datagrams in `preload_config`.
-pub fn track_datagram(fd: Fd, api: Api, domain: c_int, flags: c_int) -> Result<()> {
-    let is_wanted = || {
-        settings().connect == Some(Connect::RdmaFirst)
+pub fn wants_datagram(api: Api, domain: c_int) -> bool {
+    api == Api::Rsocket
+        || (settings().connect == Some(Connect::RdmaFirst)
             && exclusion::allows_program() == Some(true)
-            && upstream::rules().allow(RuleKind::Datagram, || domain)
-    };
-    if lifetime::is_retired() || (api == Api::Libc && !is_wanted()) {
-        return Ok(());
-    }
+            && upstream::rules().allow(RuleKind::Datagram, || domain))
+}
+
+pub fn track_datagram(fd: Fd, api: Api, flags: c_int) -> Result<()> {
     // Unlike a stream, it cannot be left to the kernel when memory is short, because its packets have a header.
     reserve::refill()?;
     match lifetime::track_datagram(fd, flags, api.options()) {
@@ -48,9 +47,6 @@ pub fn track_datagram(fd: Fd, api: Api, domain: c_int, flags: c_int) -> Result<(
 
 /// `flags` is the whole type argument.
 pub fn track_stream(fd: Fd, api: Api, domain: c_int, flags: c_int) {
-    if lifetime::is_retired() {
-        return;
-    }
     let options = || {
         let native = (domain == AF_IB).then(|| (Ipv6Addr::UNSPECIFIED, 0).into());
         Some(Options { native, ..api.options() })

@@ -8,6 +8,7 @@ use crate::kinds::Kind;
 use crate::socket::SOCKETS;
 use libc::{MSG_DONTWAIT, MSG_MORE, MSG_NOSIGNAL, c_int};
 use runtime::critical;
+use runtime::signal::bus;
 use shm::PIECE_BYTES;
 use sys::Fd;
 use sys::buffer::{Sink, Source};
@@ -20,6 +21,7 @@ fn with_kind(fd: Fd, call: impl FnOnce(&mut Kind, &Common) -> Option<usize>) -> 
         || {
             // Sockets without shared memory have no short way, and are spared the lock.
             let socket = SOCKETS.get(fd.0).filter(|socket| socket.attachments().has_segment())?;
+            bus::prepare_copy();
             let mut locked = socket.lock();
             let (kind, common) = locked.parts();
             if common.descriptors.contains(fd) && !common.kernel.has_deferred_error() {

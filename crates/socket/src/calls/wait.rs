@@ -130,6 +130,9 @@ impl<'a> CallWait<'a> {
         let limit = self.deadline.and_then(Deadline::remaining).map_or(limit, |remaining| remaining.min(limit));
         let has_handler_run = || signal::handlers_run() != self.handlers_seen;
         let outcome = runtime::sleep((), |()| futex_wait_unless(has_handler_run, nap.word, nap.expected, limit));
+        if outcome == Err(Errno::INTR) && !has_handler_run() {
+            signal::note_unseen_handler();
+        }
         let is_woken = matches!(outcome, Ok(()) | Err(Errno::AGAIN)) || has_handler_run();
         if self.is_interrupted(has_moved) || !is_woken {
             call.forbid_spin();

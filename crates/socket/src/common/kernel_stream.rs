@@ -50,6 +50,10 @@ impl KernelStream {
         self.count(Direction::Send).distrust();
     }
 
+    pub fn recalled(&self) -> u64 {
+        self.recalled
+    }
+
     /// Bytes sent and received, for reports.
     #[inline(always)]
     pub fn bytes(&self) -> [u64; 2] {

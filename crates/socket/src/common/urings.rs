@@ -129,6 +129,12 @@ pub fn forget_all() {
     numbers(0..=RawFd::MAX).for_each(|fd| forget(Fd(fd)));
 }
 
+/// See [`Table::abandon`].
+pub fn abandon() {
+    URINGS.abandon();
+    WATCHED.abandon();
+}
+
 /// Whether the program has entered a ring past our hooks, as by an inline system call. Any socket may then have been
 /// written, or may be written next, without our knowledge. Call it inside a critical section.
 #[inline(always)]

@@ -11,5 +11,5 @@ pub use handover::demote;
 pub(crate) use handover::hand_over;
 pub use numbers::forget;
 pub(crate) use numbers::{closing, duplicated, track, track_datagram};
-pub use standing::is_retired;
-pub(crate) use standing::{are_tables_split, has_given_up, may_have_rdma_left};
+pub(crate) use standing::{are_tables_split, may_have_rdma_left, set_general_reason};
+pub use standing::{has_given_up, is_retired};

@@ -9,7 +9,7 @@ use crate::socket::{SOCKETS, Socket};
 use libc::c_int;
 use runtime::log::info;
 use runtime::table::Handle;
-use runtime::{private, reserve, sole};
+use runtime::{reserve, signal};
 use shared::reason::Reason;
 use smallvec::SmallVec;
 use sys::{Fd, process};
@@ -46,11 +46,6 @@ fn insert(fd: Fd, new_socket: impl FnOnce() -> Socket) -> Option<Handle<Socket>>
     if reserve::refill().is_err() {
         info!("descriptor {} is not followed: path=tcp reason={}", fd.0, Reason::NoResources.code());
         return None;
-    }
-    // The program's next descriptor should get the number that it expects, so one of ours moves out of the way. With
-    // several threads the program cannot expect a number, and one of them might be using ours.
-    if private::is_private(fd.0 + 1) && sole::is_sole() {
-        let _ = private::vacate(fd.0 + 1);
     }
     let socket = SOCKETS.create(new_socket());
     SOCKETS.insert(fd.0, socket.clone()).then_some(socket)
@@ -116,8 +111,9 @@ fn release(fd: Fd, is_still_open: bool) {
         locked = socket.lock();
     }
     let is_kept_open = locked.call_exactly(if is_still_open { fd } else { Fd(-1) }, |kind, cx| {
-        // A call that only the kernel serves keeps the socket open by itself.
-        let is_in_use = socket.may_have_own_events() && socket.count() > 1 + cx.descriptors.orphaned_handles();
+        // A call that only the kernel serves keeps the socket open by itself. One that is parked has left the kernel.
+        let is_in_use = socket.may_have_own_events()
+            && socket.count() > 1 + cx.descriptors.orphaned_handles() + signal::parked_calls();
         if is_in_use {
             kind.on(cx, Event::CloseDuringCall);
         }

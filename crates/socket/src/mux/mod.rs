@@ -11,5 +11,5 @@ pub mod select;
 mod stress;
 mod terms;
 
-pub use followed::{concerns_us, may_concern_us};
+pub use followed::{concerns_us, is_before_first_socket, may_concern_us};
 pub use terms::{Answer, Terms};

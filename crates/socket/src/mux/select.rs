@@ -58,8 +58,12 @@ impl FdSets<'_> {
         each_word.take_while(|entry| (entry.fd as usize) < self.count)
     }
 
+    pub fn numbers(&self) -> impl Iterator<Item = Fd> {
+        self.entries().map(|entry| Fd(entry.fd))
+    }
+
     pub fn concern_us(&self) -> bool {
-        self.entries().any(|entry| concerns_us(Fd(entry.fd)))
+        self.numbers().any(concerns_us)
     }
 
     fn store(&self, fds: &[pollfd]) -> usize {

@@ -4,4 +4,4 @@ mod record;
 mod segments;
 
 pub use record::Record;
-pub use segments::{freeze, give_back, reset_in_child, retire, share_after_fork, take_record};
+pub use segments::{freeze, give_back, publish_general_reason, reset_in_child, retire, share_after_fork, take_record};

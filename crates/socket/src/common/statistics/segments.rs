@@ -119,6 +119,12 @@ pub fn share_after_fork() {
     }
 }
 
+/// Tells the tool why sockets have no record.
+pub fn publish_general_reason(reason: Reason) {
+    give_back(take_record());
+    chunks().for_each(|chunk| header(chunk).general_reason.store(reason.number(), Relaxed));
+}
+
 /// Makes no system call from now on, and tells the tool why later sockets have no record.
 pub fn retire(reason: Reason) {
     let _free = FREE.lock();

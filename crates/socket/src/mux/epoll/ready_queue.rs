@@ -6,8 +6,8 @@ use runtime::lock::Lock;
 use runtime::log::warn;
 use runtime::private::PrivateFd;
 use rustix::event::{EventfdFlags, eventfd};
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use sys::{Fd, Result, kernel};
 
 /// The top half of the data in the registrations that we make for ourselves. No program's data looks like it, since it
@@ -51,9 +51,13 @@ pub struct ReadyQueue {
     has_entries: AtomicBool,
     /// A copy of what `sleepers` says. It turns true only under the lock of the set's entries.
     has_sleepers: AtomicBool,
-    /// Something watches the set that does not prepare our sockets for a sleep, such as a `poll` or an outer set.
-    is_exposed: AtomicBool,
+    /// Not zero while something watches the set that does not prepare our sockets for a sleep. `FOR_GOOD` stands for a
+    /// `poll` or an outer set, and each `EARLY_SLEEPER` for a wait that began before the process's first socket.
+    exposure: AtomicU32,
 }
+
+const FOR_GOOD: u32 = 1;
+const EARLY_SLEEPER: u32 = 2;
 
 impl QueueState {
     fn has_sleepers(&self) -> bool {
@@ -82,12 +86,7 @@ impl ReadyQueue {
             is_waited_on: false,
             eventfd: None,
         };
-        Self {
-            state: Lock::new(state),
-            has_entries: false.into(),
-            has_sleepers: false.into(),
-            is_exposed: false.into(),
-        }
+        Self { state: Lock::new(state), has_entries: false.into(), has_sleepers: false.into(), exposure: 0.into() }
     }
 
     /// Stands for the set, whose part this is.
@@ -210,6 +209,7 @@ impl ReadyQueue {
     pub fn forget_sleepers(&self) {
         let state = &mut *self.state.lock();
         (state.sleepers, state.deaf_sleepers) = ([0; 2], 0);
+        self.exposure.fetch_and(FOR_GOOD, SeqCst);
         self.has_sleepers.store(false, Release);
     }
 
@@ -220,11 +220,25 @@ impl ReadyQueue {
     pub fn expose(&self) {
         // Under the lock, so that an `admit` either sees this or has queued its entry by now.
         let _state = self.state.lock();
-        self.is_exposed.store(true, Relaxed);
+        self.expose_early();
+    }
+
+    /// Like `expose`, without a lock, for a process that has no socket yet.
+    pub fn expose_early(&self) {
+        self.exposure.fetch_or(FOR_GOOD, SeqCst);
+    }
+
+    pub fn begin_early_sleep(&self) {
+        self.exposure.fetch_add(EARLY_SLEEPER, SeqCst);
+    }
+
+    pub fn end_early_sleep(&self) {
+        // If a signal handler has forked during the sleep, the child's count is zero already.
+        let _ = self.exposure.fetch_update(SeqCst, SeqCst, |exposure| exposure.checked_sub(EARLY_SLEEPER));
     }
 
     #[inline]
     pub fn is_exposed(&self) -> bool {
-        self.is_exposed.load(Relaxed)
+        self.exposure.load(Relaxed) != 0
     }
 }

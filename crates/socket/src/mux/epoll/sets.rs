@@ -80,6 +80,11 @@ pub fn note_polled(fd: Fd) {
     }
 }
 
+/// The same without a lock, in a process that has no socket yet.
+pub fn note_polled_early(fd: Fd) {
+    SETS.get(fd.0).inspect(|set| set.queue().expose_early());
+}
+
 /// Tells the kernel of every postponed change, before another program gets the sets.
 pub fn sync(sets: &[Handle<Arc<Set>>]) {
     sets.iter().for_each(|set| set.state().lock().entries.sync(set.queue()));

@@ -4,6 +4,7 @@ use super::entries::{Entries, check};
 use super::entry::Entry;
 use super::ready_queue::{ReadyQueue, SleepKind, is_token};
 use super::set::{Set, SetState, WaitHistory};
+use super::sets::SETS;
 use crate::calls::Original;
 use crate::exit;
 use crate::interface::{KernelRole, Purpose, Readiness, SpinTarget};
@@ -11,10 +12,10 @@ use crate::mux::scan::{Scan, WaitState};
 use crate::mux::terms::Terms;
 use crate::routes::note_kernel_events;
 use libc::{EPOLLET, epoll_event, pollfd};
-use runtime::critical;
 use runtime::gate::Ticket;
 use runtime::lock::Guard;
 use runtime::private::PrivateFd;
+use runtime::{critical, signal};
 use shm::Snapshot;
 use shm::doorbell::INNER_SET;
 use smallvec::SmallVec;
@@ -22,7 +23,7 @@ use std::cell::Cell;
 use std::ops::Range;
 use std::sync::Arc;
 use sys::clock::Ticks;
-use sys::{Fd, Result, kernel};
+use sys::{Fd, Result, kernel, process};
 
 /// A spin watches the shared memory of up to so many entries. With more, it scans again and again instead.
 const MOST_WATCHED: usize = 8;
@@ -161,6 +162,25 @@ pub fn wait(
         exit::stop_if_exiting();
         return Ok(batch.len);
     }
+}
+
+/// Serves a wait that begins before the process's first socket. Signal handlers are not wrapped yet, so it takes no lock.
+/// `None` means that `wait` must serve it after all.
+#[inline(never)]
+pub fn wait_early(fd: Fd, events: &[Cell<epoll_event>], original: Original) -> Option<Result<usize>> {
+    // A handler that jumps away leaks this handle, and leaves the set exposed.
+    let Some(set) = (!process::is_single_threaded()).then(|| SETS.get(fd.0)).flatten() else { return Some(original()) };
+    set.queue().begin_early_sleep();
+    let result = (!signal::is_wrapping()).then(original);
+    set.queue().end_early_sleep();
+    let (Some(Ok(count @ 1..)), true) = (result, signal::is_wrapping()) else { return result };
+    critical::section(move || {
+        let (SetState { entries, history, .. }, mut batch) =
+            (&mut *set.state().lock(), Batch { events, len: 0, number: 0 });
+        batch.renumber(history);
+        merge_kernel_events(entries, &mut batch, count);
+        (batch.len != 0).then_some(Ok(batch.len))
+    })
 }
 
 fn spin(set: &Set, mut locked: Guard<SetState>, scan: &Scan, terms: &mut Terms, state: &mut WaitState) -> Result<()> {

@@ -25,6 +25,7 @@ impl ShmPath {
             return false;
         }
         self.checks.note_check(now);
+        self.lane.segment().note_sending();
         let (fd, expected) = (cx.fd(), self.lane.kernel_sent());
         let written = match tcp::sending_state(fd) {
             Ok(state) if state.has_fin && !self.lane.segment().has_peer_finished() => Err(Errno::NOTCONN),

@@ -267,7 +267,8 @@ impl ShmPath {
     #[inline(always)]
     fn take_from_ring(&mut self, cx: &mut Context, sink: &mut Sink, flags: c_int) -> Result<()> {
         if flags & MSG_PEEK != 0 {
-            return self.peek(cx, sink, flags).map_err(|Corrupt| self.reset(cx));
+            self.peek(cx, sink, flags).map_err(|Corrupt| self.reset(cx))?;
+            return if sink.has_faulted() { Err(Errno::FAULT) } else { Ok(()) };
         }
         let before = sink.done();
         let outcome = self.lane.read(sink);
@@ -275,6 +276,7 @@ impl ShmPath {
         cx.record.set_shm(Direction::Receive, self.received);
         outcome.map_err(|Corrupt| self.reset(cx))?;
         match self.lane.unread() {
+            _ if sink.has_faulted() => Err(Errno::FAULT),
             unread if self.lane.shown_and_recalled(unread).is_some() => self.take_in_flight(cx, unread, sink, flags),
             _ => Ok(()),
         }
@@ -293,7 +295,7 @@ impl ShmPath {
             }
             let is_sound = sink.keep_if(|sink| {
                 outcome = self.lane.peek(unread, sink);
-                if sink.remaining() != 0 && tcp::unread(cx.fd()) != 0 {
+                if sink.remaining() != 0 && !sink.has_faulted() && tcp::unread(cx.fd()) != 0 {
                     let _ = kernel::receive_now(cx.fd(), sink, flags & (MSG_PEEK | MSG_TRUNC));
                 }
                 self.lane.is_untouched(unread)
