@@ -161,18 +161,16 @@ impl Stream {
         self.own().map_or(0, |connection| connection.offer(source))
     }
 
-    pub(super) fn mark(&self) -> bool {
-        self.own().is_some_and(RdmaConnection::mark)
+    pub(super) fn send_note(&self, note: u64) {
+        self.own().inspect(|connection| connection.send_note(note));
     }
 
-    pub(super) fn copy_undelivered(&self) -> Vec<u8> {
-        self.own().map(RdmaConnection::copy_undelivered).unwrap_or_default()
+    pub(super) fn take_note(&self) -> Option<u64> {
+        self.own()?.take_note()
     }
 
-    /// Requests a completion for unsignalled sends. Without one they would count as undelivered although they have
-    /// arrived.
-    pub fn confirm_delivery(&self) {
-        self.own().inspect(|connection| connection.confirm_delivery());
+    pub(super) fn copy_last_sent(&self, length: usize) -> Vec<u8> {
+        self.own().map(|connection| connection.copy_last_sent(length)).unwrap_or_default()
     }
 
     pub(super) fn sever(&self) {

@@ -12,7 +12,7 @@ use sys::{Errno, Result};
 
 /// A multiple of every page size that Linux uses.
 pub const GRAIN: usize = 64 * 1024;
-/// The smallest reserve. It covers a relay's buffers and a new leaf of each descriptor table.
+/// The smallest reserve. It covers the bytes of a recall and a new leaf of each descriptor table.
 const LEAST: usize = 2 << 20;
 /// The reserve grows by this many bytes for each byte that the heap has mapped.
 const FOR_EACH_HEAP_BYTE: usize = 3;

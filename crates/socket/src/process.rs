@@ -1,6 +1,7 @@
 //! Fork, exec and exit, for the whole library.
 
 use crate::common::{statistics, urings};
+use crate::interface::Event;
 use crate::lifetime::{self, process as sockets};
 use crate::mux::epoll::{self, SETS};
 use crate::routes::service_thread;
@@ -52,6 +53,7 @@ pub fn before_fork() {
         if sole::exists() && !is_only_thread() {
             sole::end();
         }
+        sockets::announce(Event::PrepareFork);
         sockets::replace_sockets_of_dead_peers();
         // Some programs warn of a fork beside other threads, or refuse it.
         if service_thread::may_exist() && process::owns_memory() && service_thread::is_caller_alone() == Some(true) {
@@ -243,7 +245,7 @@ pub fn give_up(reason: Reason) {
     }
     critical::section(|| {
         if process::owns_memory() {
-            epoll::remove_relayed_originals(&SETS.objects());
+            epoll::remove_replaced_originals(&SETS.objects());
         }
         lifetime::give_up(reason);
         if process::owns_memory() {

@@ -183,9 +183,9 @@ impl Socket {
         self.lock().kind().can_return_to_kernel()
     }
 
-    /// Whether another file has been put at the socket's numbers, which leads to a relay process.
-    pub(crate) fn is_relayed(&self) -> bool {
-        self.lock().common().kernel.is_relayed()
+    /// Whether another file has been put at the socket's numbers.
+    pub(crate) fn has_stand_in(&self) -> bool {
+        self.lock().common().kernel.has_stand_in()
     }
 
     pub(crate) fn has_other_holders(&self) -> bool {

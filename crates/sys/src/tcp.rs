@@ -242,3 +242,18 @@ pub fn bytes_read(fd: Fd) -> Result<u64> {
     }
     if info.tcpi_bytes_received == before { Ok(before.wrapping_sub(unread)) } else { Err(Errno::AGAIN) }
 }
+
+/// Like `bytes_read`, in any state. The kernel's count for a closed connection does not show whether it includes a FIN, so
+/// that one is compared with what the caller has `counted`.
+pub fn read_position(fd: Fd, counted: u64) -> Result<u64> {
+    loop {
+        let (before, unread, info) = (info(fd)?, rustix::io::ioctl_fionread(fd)?, info(fd)?);
+        // The receive buffer fills up in the end.
+        if (info.tcpi_bytes_received, info.tcpi_state) == (before.tcpi_bytes_received, before.tcpi_state) {
+            let position = info.tcpi_bytes_received.saturating_sub(unread);
+            let has_fin =
+                AFTER_PEERS_FIN.contains(&info.tcpi_state) || (info.tcpi_state == CLOSED && position == counted + 1);
+            return Ok(position.saturating_sub(has_fin.into()));
+        }
+    }
+}

@@ -74,8 +74,8 @@ void expect_end_of_file(int fd)
 void expect_end_after_kill(int fd)
 {
     char byte;
-    if (path_is_promoted_rdma())
-        CHECK_ERRNO(read(fd, &byte, 1), ECONNRESET);
+    ssize_t count = read(fd, &byte, 1);
+    CHECK(count == 0 || (count == -1 && errno == ECONNRESET && path_is_promoted_rdma()));
     expect_end_of_file(fd);
 }
 

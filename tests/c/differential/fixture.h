@@ -27,6 +27,9 @@
 #define REGRESSION(name) TAGGED_CASE(name, "regression")
 #define DIRECT_REGRESSION(name) TAGGED_CASE(name, "direct regression")
 
+/* A case of recall, or of calls that the hooks do not see. Direct RDMA sockets have neither. */
+#define RECALL_CASE(name) TAGGED_CASE(name, "on-request lane recall")
+
 /* A case that holds for the kernel and for shared memory, but not for RDMA. */
 #define LANE_CASE(name) TAGGED_CASE(name, "on-request lane")
 
@@ -63,7 +66,8 @@ void fill_until_full(struct end *end);
 
 void expect_nothing_to_read(int fd);
 void expect_end_of_file(int fd);
-/* On RDMA nobody can tell whether a killed peer's bytes have all arrived, so a reset comes first. */
+/* Nobody can tell whether a killed peer's bytes have all arrived on a link that was busy, so a reset
+ * comes first then. */
 void expect_end_after_kill(int fd);
 
 int unread_count(int fd);

@@ -178,7 +178,7 @@ static void close_and_expect_no_event(struct heritage *heritage)
 {
     CHECK_OK(close(heritage->pair.server.fd));
     CHECK_OK(close(STDIN_FILENO));
-    /* The kernel has reset the connection by now, while a relay still has the backlog. */
+    /* It may fail, because the close has reset the connection. */
     shutdown(heritage->pair.client.fd, SHUT_WR);
     EXPECT_NO_EVENT(heritage->set);
 }

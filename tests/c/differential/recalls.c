@@ -13,12 +13,18 @@ static ino_t inode_of(int fd)
     return status.st_ino;
 }
 
+/* A link holds less than a ring. */
+static size_t fast_share(size_t length)
+{
+    return path_expected() == PATH_RDMA ? MIN(length, 48 * 1024) : length;
+}
+
 static void await_recall(int fd)
 {
     CHECK_EQ(unseen_poll(fd, POLLIN, LONG_WAIT_MS), POLLIN);
 }
 
-LANE_CASE(slow_reader_loses_nothing_and_returns_to_the_lane)
+RECALL_CASE(slow_reader_loses_nothing_and_returns_to_the_lane)
 {
     struct pair pair = pair_with_unread();
     await_recall(pair.server.fd);
@@ -27,14 +33,15 @@ LANE_CASE(slow_reader_loses_nothing_and_returns_to_the_lane)
 }
 
 /* The kernel's window takes only a part of them at first. */
-LANE_CASE(bytes_that_the_program_has_seen_stay_readable_during_a_recall)
+RECALL_CASE(bytes_that_the_program_has_seen_stay_readable_during_a_recall)
 {
     static char bytes[400 * 1024];
     struct pair pair = pair_fast();
     stream_fill(&pair.client.out, bytes, sizeof bytes);
     pair.client.out.offset += CHECK_OK(send(pair.client.fd, bytes, sizeof bytes, MSG_DONTWAIT));
+    await_unread(pair.server.fd, 48 * 1024);
     int seen = unread_count(pair.server.fd);
-    CHECK_CARRIED(pair.client.fd, sizeof bytes, 0);
+    CHECK_CARRIED(pair.client.fd, fast_share(sizeof bytes), 0);
     await_recall(pair.server.fd);
     CHECK_GE(unread_count(pair.server.fd), seen);
     CHECK_EQ(recv(pair.server.fd, bytes, seen, MSG_PEEK | MSG_DONTWAIT), seen);
@@ -54,7 +61,7 @@ static void expect_no_child(void)
     CHECK_ERRNO(waitpid(-1, NULL, WNOHANG | __WALL), ECHILD);
 }
 
-LANE_CASE(new_user_gets_the_real_socket_with_its_options)
+RECALL_CASE(new_user_gets_the_real_socket_with_its_options)
 {
     CHECK_OK(prctl(PR_SET_CHILD_SUBREAPER, 1));
     struct pair pair = pair_with_unread();
@@ -70,7 +77,7 @@ LANE_CASE(new_user_gets_the_real_socket_with_its_options)
     finish_on_any_path(&pair);
 }
 
-LANE_CASE(hand_over_does_not_wait_for_a_peer_that_is_stopped)
+RECALL_CASE(hand_over_does_not_wait_for_a_peer_that_is_stopped)
 {
     struct remote remote = remote_start(wait_for_the_end);
     ino_t inode = inode_of(remote.end.fd);
@@ -78,9 +85,11 @@ LANE_CASE(hand_over_does_not_wait_for_a_peer_that_is_stopped)
     CHECK_OK(waitid(P_PID, remote.process, &(siginfo_t){0}, WSTOPPED));
     CHECK(fdopen(remote.end.fd, "r"));
     CHECK_EQ(inode_of(remote.end.fd), inode);
-    end_receive(&remote.end, UNREAD / 2);
+    /* On RDMA all unread bytes are the writer's again, and come when it goes on. */
+    size_t early = path_expected() == PATH_RDMA ? 0 : UNREAD / 2;
+    end_receive(&remote.end, early);
     CHECK_OK(kill(remote.process, SIGCONT));
-    unseen_stream_read(&remote.end.in, remote.end.fd, UNREAD / 2);
+    unseen_stream_read(&remote.end.in, remote.end.fd, UNREAD - early);
     shut_down_writing(&remote.end);
     await_success(remote.process);
 }
@@ -94,10 +103,12 @@ static void read_unread_and_die(struct end *end)
 static void read_to_the_end_unseen(struct end *end)
 {
     unseen_stream_read(&end->in, end->fd, UNREAD);
-    CHECK_EQ(unseen_read(end->fd, &(char){0}, 1), 0);
+    ssize_t last = unseen_read(end->fd, &(char){0}, 1);
+    /* See expect_end_after_kill. */
+    CHECK(last == 0 || (last == -ECONNRESET && path_is_promoted_rdma()));
 }
 
-LANE_CASE(hand_over_after_the_writers_death_needs_no_process)
+RECALL_CASE(hand_over_after_the_writers_death_needs_no_process)
 {
     CHECK_OK(prctl(PR_SET_CHILD_SUBREAPER, 1));
     struct remote remote = remote_start(read_unread_and_die);
@@ -107,7 +118,7 @@ LANE_CASE(hand_over_after_the_writers_death_needs_no_process)
     read_to_the_end_unseen(&remote.end);
 }
 
-LANE_CASE(child_that_inherits_the_socket_gets_a_dead_writers_bytes)
+RECALL_CASE(child_that_inherits_the_socket_gets_a_dead_writers_bytes)
 {
     struct remote remote = remote_start(read_unread_and_die);
     await_killed(remote.process, SIGKILL);
@@ -123,7 +134,7 @@ static void die(struct end *end)
 
 enum finder { BY_POLL, BY_EPOLL, BY_SO_ERROR, BY_READ, BY_UNSEEN_POLL, FINDERS };
 
-LANE_CASE(peer_that_is_killed_with_bytes_unread_resets_the_connection)
+RECALL_CASE(peer_that_is_killed_with_bytes_unread_resets_the_connection)
 {
     for (enum finder finder = 0; finder < FINDERS; finder++) {
         struct remote remote = remote_start(die);
@@ -148,7 +159,7 @@ LANE_CASE(peer_that_is_killed_with_bytes_unread_resets_the_connection)
     }
 }
 
-LANE_CASE(small_buffers_bound_the_bytes_in_flight)
+RECALL_CASE(small_buffers_bound_the_bytes_in_flight)
 {
     struct address address;
     int listener = listener_open(&address), client = test_socket(0);
@@ -162,7 +173,7 @@ LANE_CASE(small_buffers_bound_the_bytes_in_flight)
     finish_fast(&pair);
 }
 
-LANE_CASE(buffer_that_shrinks_leaves_room_for_what_was_sent)
+RECALL_CASE(buffer_that_shrinks_leaves_room_for_what_was_sent)
 {
     static char bytes[300 * 1024];
     struct pair pair = pair_fast();
@@ -203,7 +214,7 @@ static void fork_an_heir_and_die(struct end *end)
     raise(SIGKILL);
 }
 
-LANE_CASE(holder_recalls_what_a_dead_owner_has_left_before_it_writes)
+RECALL_CASE(holder_recalls_what_a_dead_owner_has_left_before_it_writes)
 {
     struct remote remote = remote_start(fork_an_heir_and_die);
     await_killed(remote.process, SIGKILL);
@@ -211,7 +222,7 @@ LANE_CASE(holder_recalls_what_a_dead_owner_has_left_before_it_writes)
     CHECK_EQ(unseen_read(remote.end.fd, &(char){0}, 1), 0);
 }
 
-LANE_CASE(holder_that_waits_in_an_inherited_set_hears_of_new_bytes)
+RECALL_CASE(holder_that_waits_in_an_inherited_set_hears_of_new_bytes)
 {
     struct pair pair = pair_fast();
     int set = set_with(pair.server.fd, EPOLLIN);

@@ -51,9 +51,8 @@ CASE(edge_triggered_reader_finds_the_end_after_a_kill)
     CHECK_EQ(epoll_wait(set, &event, 1, LONG_WAIT_MS), 1);
     CHECK_EQ(event.events & ~(path_is_promoted_rdma() ? EPOLLERR | EPOLLHUP : 0), EPOLLIN);
     end_receive(&remote.end, MESSAGE);
-    if (path_is_promoted_rdma())
-        CHECK_ERRNO(recv(fd, &(char){0}, 1, MSG_DONTWAIT), ECONNRESET);
-    CHECK_EQ(recv(fd, &(char){0}, 1, MSG_DONTWAIT), 0);
+    set_nonblocking(fd, true);
+    expect_end_after_kill(fd);
 }
 
 CASE(vfork_child_writes_to_a_pipe_that_took_the_number_of_a_socket)

@@ -1,6 +1,5 @@
 /* A successor is a program or process that carries on with one end of a connection. It speaks
- * first, then reads what was unread and one more message, then answers. On RDMA its descriptor
- * may lead to a relay, so it never looks at addresses. */
+ * first, then reads what was unread and one more message, then answers. */
 #pragma once
 
 #include "remote.h"

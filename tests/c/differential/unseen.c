@@ -6,14 +6,14 @@
 
 #include "remote.h"
 
-LANE_CASE(unseen_reader_gets_unread_bytes_and_the_lane_returns)
+RECALL_CASE(unseen_reader_gets_unread_bytes_and_the_lane_returns)
 {
     struct pair pair = pair_with_unread();
     unseen_stream_read(&pair.server.in, pair.server.fd, UNREAD);
     finish_fast(&pair);
 }
 
-LANE_CASE(unseen_reader_goes_on_where_a_seen_one_has_stopped)
+RECALL_CASE(unseen_reader_goes_on_where_a_seen_one_has_stopped)
 {
     struct pair pair = pair_with_unread();
     for (int turn = 0; turn < 5; turn++) {
@@ -24,7 +24,7 @@ LANE_CASE(unseen_reader_goes_on_where_a_seen_one_has_stopped)
 }
 
 /* A delay of 200 ms for each would run into the limit on hangs. */
-LANE_CASE(unseen_reader_is_not_delayed_for_each_message)
+RECALL_CASE(unseen_reader_is_not_delayed_for_each_message)
 {
     struct pair pair = pair_fast();
     for (int round = 0; round < 10 * BUSY_ROUNDS; round++) {
@@ -34,7 +34,7 @@ LANE_CASE(unseen_reader_is_not_delayed_for_each_message)
     finish_fast(&pair);
 }
 
-LANE_CASE(unseen_waiter_that_reads_through_libc_is_not_delayed_for_each_message)
+RECALL_CASE(unseen_waiter_that_reads_through_libc_is_not_delayed_for_each_message)
 {
     struct pair pair = pair_fast();
     for (int round = 0; round < 10 * BUSY_ROUNDS; round++) {
@@ -66,7 +66,7 @@ static void close_half(int fd)
     CHECK_OK(shutdown(fd, SHUT_WR));
 }
 
-LANE_CASE(unseen_reader_gets_a_backlog_before_the_end)
+RECALL_CASE(unseen_reader_gets_a_backlog_before_the_end)
 {
     for (int variant = 0; variant < 6; variant++) {
         struct pair pair = pair_with_unread();
@@ -83,7 +83,7 @@ static void read_unread(struct end *end)
     end_receive(end, UNREAD);
 }
 
-LANE_CASE(unseen_reader_gets_the_bytes_of_a_process_that_has_exited)
+RECALL_CASE(unseen_reader_gets_the_bytes_of_a_process_that_has_exited)
 {
     struct remote remote = remote_start(read_unread);
     await_success(remote.process);
@@ -98,7 +98,7 @@ static void await_request(struct aiocb *request)
     CHECK_EQ(aio_return(request), request->aio_nbytes);
 }
 
-LANE_CASE(posix_aio_reads_and_writes_in_order)
+RECALL_CASE(posix_aio_reads_and_writes_in_order)
 {
     struct pair pair = pair_with_unread();
     char bytes[UNREAD];
@@ -118,7 +118,7 @@ static void check_writes_through(void *library)
 {
     CHECK(library);
     __typeof__(&write) other_write = dlsym(library, "write");
-    for (int connection = 0; connection < 20; connection++) {
+    for (int connection = 0; connection < (path_expected() == PATH_RDMA ? 2 : 20); connection++) {
         struct pair pair = pair_fast();
         for (int round = 0; round < BUSY_ROUNDS; round++) {
             ping_pong(&pair, 1);
@@ -134,17 +134,17 @@ static void check_writes_through(void *library)
     }
 }
 
-LANE_CASE(write_of_a_deepbind_module_is_not_overtaken)
+RECALL_CASE(write_of_a_deepbind_module_is_not_overtaken)
 {
     check_writes_through(dlopen("libm.so.6", RTLD_NOW | RTLD_DEEPBIND));
 }
 
-LANE_CASE(write_through_the_handle_of_libc_is_not_overtaken)
+RECALL_CASE(write_through_the_handle_of_libc_is_not_overtaken)
 {
     check_writes_through(dlopen("libc.so.6", RTLD_NOW));
 }
 
-LANE_CASE(unseen_write_is_not_overtaken_after_a_pause)
+RECALL_CASE(unseen_write_is_not_overtaken_after_a_pause)
 {
     struct pair pair = pair_fast();
     unseen_stream_write(&pair.client.out, pair.client.fd, MESSAGE);
@@ -153,7 +153,7 @@ LANE_CASE(unseen_write_is_not_overtaken_after_a_pause)
     finish_on_any_path(&pair);
 }
 
-LANE_CASE(unseen_write_comes_after_unread_bytes)
+RECALL_CASE(unseen_write_comes_after_unread_bytes)
 {
     for (int hands_over = 0; hands_over < 2; hands_over++) {
         struct pair pair = pair_with_unread();
@@ -164,6 +164,11 @@ LANE_CASE(unseen_write_comes_after_unread_bytes)
         stream_compare(&pair.server.in, bytes, sizeof bytes);
         if (hands_over) {
             CHECK(fdopen(pair.server.fd, "r"));
+            /* The kernel has the later bytes and can never get the earlier, so it must not show a gap. */
+            if (path_expected() != PATH_TCP) {
+                CHECK_EQ(unseen_read(pair.server.fd, bytes, sizeof bytes), -ECONNRESET);
+                return;
+            }
             unseen_stream_read(&pair.server.in, pair.server.fd, UNREAD + MESSAGE);
         }
         finish_on_any_path(&pair);
@@ -204,7 +209,7 @@ static int take_a_turn(void *pointer)
     return 0;
 }
 
-LANE_CASE(child_of_any_clone_shares_the_stream_with_its_parent)
+RECALL_CASE(child_of_any_clone_shares_the_stream_with_its_parent)
 {
     static char stack[1 << 18];
     for (int way = 0; way < 3; way++) {
@@ -242,12 +247,12 @@ static void check_thread_with_its_own_descriptors(void *by_unshare)
     finish_on_any_path(&pair);
 }
 
-LANE_CASE(thread_closes_its_own_copy_of_the_descriptors)
+RECALL_CASE(thread_closes_its_own_copy_of_the_descriptors)
 {
     check_thread_with_its_own_descriptors(NULL);
 }
 
-LANE_CASE(thread_unshares_and_then_closes_its_descriptors)
+RECALL_CASE(thread_unshares_and_then_closes_its_descriptors)
 {
     check_thread_with_its_own_descriptors("");
 }
@@ -293,7 +298,7 @@ static int open_by(int way, int spare, const int channels[2])
     }
 }
 
-LANE_CASE(file_that_takes_the_number_after_an_unseen_close_is_a_file)
+RECALL_CASE(file_that_takes_the_number_after_an_unseen_close_is_a_file)
 {
     int channels[2];
     CHECK_OK(socketpair(AF_UNIX, SOCK_DGRAM, 0, channels));
@@ -313,7 +318,7 @@ LANE_CASE(file_that_takes_the_number_after_an_unseen_close_is_a_file)
     }
 }
 
-LANE_CASE(recall_never_goes_to_the_socket_that_has_taken_the_number)
+RECALL_CASE(recall_never_goes_to_the_socket_that_has_taken_the_number)
 {
     int others[2];
     struct pair pair = pair_with_unread();

@@ -53,7 +53,7 @@ static void forking(struct actor *victim)
     receive_reply(victim);
 }
 
-/* The reply is still unread, so the library must have it recalled, or on RDMA start a relay. */
+/* The reply is still unread, so the library must have it recalled. */
 static void hand_over(struct actor *victim)
 {
     play_until_fast(victim);

@@ -94,7 +94,7 @@ TAGGED_CASE(no_new_threads, "starving")
         CHECK_REASON(pair.client.fd, "no-resources");
 }
 
-TAGGED_CASE(hand_over_without_a_relay_leaves_no_gap, "starving")
+TAGGED_CASE(hand_over_without_new_tasks_leaves_no_gap, "starving")
 {
     struct pair pair = pair_fast();
     leave_unread(&pair.client, &pair.server, PING);
@@ -104,11 +104,8 @@ TAGGED_CASE(hand_over_without_a_relay_leaves_no_gap, "starving")
     char bytes[2 * PING];
     stream_produce(&pair.client.out, bytes, PING);
     send(pair.client.fd, bytes, PING, MSG_NOSIGNAL);
-    size_t count = fread(bytes, 1, PING, input);
-    if (path_expected() != PATH_RDMA)
-        CHECK_EQ(count, PING);
-    CHECK(count == PING || (ferror(input) && errno == ECONNRESET));
-    stream_consume(&pair.server.in, bytes, count);
+    CHECK_EQ(fread(bytes, 1, PING, input), PING);
+    stream_consume(&pair.server.in, bytes, PING);
 }
 
 static void use_up_address_space(void)

@@ -3,6 +3,7 @@
 #include <sys/epoll.h>
 #include <sys/resource.h>
 #include <sys/sendfile.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 
 #include "promotion.h"
@@ -160,4 +161,25 @@ CASE(connections_outlive_a_change_of_user)
     fork_briefly();
     pair_warm_up(&pair);
     pair_warm_up(&later);
+}
+
+static struct pair handlers_pair;
+
+static void keep_busy_in_a_handler(int signal)
+{
+    (void)signal;
+    keep_busy(&handlers_pair);
+}
+
+/* The handler may have interrupted malloc, which a new thread or library needs. */
+CASE(signal_handler_starts_no_attempt)
+{
+    struct stat tasks;
+    handlers_pair = pair_connect();
+    signal(SIGUSR1, keep_busy_in_a_handler);
+    raise(SIGUSR1);
+    CHECK_OK(stat("/proc/self/task", &tasks));
+    CHECK_EQ(tasks.st_nlink - 2, 1);
+    CHECK_EQ(pinned_kib(), 0);
+    pair_warm_up(&handlers_pair);
 }

@@ -83,8 +83,8 @@ CASE(backlog_arrives_while_its_sender_is_stopped)
     await_success(peer);
 }
 
-/* The reader's fork and shutdown write a header, which a closed socket would answer with a reset. */
-CASE(backlog_of_an_ended_process_survives_a_late_header)
+/* A closed socket would answer any header for the reader's fork or shutdown with a reset. */
+CASE(backlog_of_an_ended_process_survives_its_readers_fork)
 {
     pid_t peer;
     struct end end = start_peer(&peer, send_backlog);
@@ -102,7 +102,7 @@ static void send_backlog_and_shut_down(struct end *end)
     raise(SIGSTOP);
 }
 
-/* The reader answers the end of the link with a header, which a socket that is shut both ways resets. */
+/* So would a socket that is shut both ways. */
 CASE(backlog_survives_a_shutdown_of_both_directions)
 {
     pid_t peer;
@@ -214,14 +214,20 @@ static void send_and_be_killed(struct end *end)
     raise(SIGKILL);
 }
 
-CASE(killed_peer_is_a_reset_and_never_an_end_of_file)
+CASE(peer_that_is_killed_with_its_link_in_use_is_a_reset)
 {
-    pid_t peer;
-    char byte;
-    struct end end = start_peer(&peer, send_and_be_killed);
-    await_unread(end.fd, PIECE);
-    end_send(&end, PING);
-    await_killed(peer, SIGKILL);
-    end_receive(&end, PIECE);
-    CHECK_ERRNO(read(end.fd, &byte, 1), ECONNRESET);
+    /* A slow host may have had the time for a recall, after which nothing is in doubt. */
+    for (bool was_on_link = false; !was_on_link;) {
+        pid_t peer;
+        struct end end = start_peer(&peer, send_and_be_killed);
+        await_unread(end.fd, PIECE);
+        end_send(&end, PING);
+        await_killed(peer, SIGKILL);
+        uint64_t before = path_fast_received(end.fd);
+        end_receive(&end, PIECE);
+        was_on_link = path_fast_received(end.fd) > before;
+        if (was_on_link)
+            CHECK_ERRNO(read(end.fd, &(char){0}, 1), ECONNRESET);
+        CHECK_OK(close(end.fd));
+    }
 }

@@ -1,1 +1,1 @@
-promotion_LDLIBS = -lrdmacm -libverbs
+promotion_LDLIBS = -lrdmacm -libverbs -luring

@@ -5,8 +5,9 @@
 #include "promotion.h"
 
 enum { MESSAGE = 32, KEY = 16, TOKEN = 15, RING = 4096, RECEIVES = 64 };
-enum { OFFER = 1, AGREE = 2, ECHO = 4 };
-enum { PROOF = 1, END = 5 };
+enum { VERSION = 2, MARK = 0xd0, PROOF = 1 };
+enum { GREETING = 1, ECHO = 2 };
+enum { NOTE = 2u << 29, KIND_BITS = 4, OFFER = 1, ACCEPT = 2 };
 
 struct buffer {
     uint64_t address;
@@ -46,15 +47,23 @@ static void open_queue_pair(struct address *listener)
         CHECK_EQ(ibv_post_recv(stranger.id->qp, &(struct ibv_recv_wr){0}, &(struct ibv_recv_wr *){0}), 0);
 }
 
-static struct request prepare_request(const struct pair *pair, uint8_t mark, int port_error)
+/* Added to the right values. */
+struct flaw {
+    int mark, version, port;
+};
+
+static const struct flaw FLAWLESS;
+
+static struct request prepare_request(const struct pair *pair, struct flaw flaw)
 {
     struct address own = {.length = sizeof own.storage}, peer = own;
     CHECK_OK(getsockname(pair->client.fd, SOCKADDR(&own), &own.length));
     CHECK_OK(getpeername(pair->client.fd, SOCKADDR(&peer), &peer.length));
     open_queue_pair(&own);
-    uint16_t port = ntohs(((struct sockaddr_in *)&peer.storage)->sin_port) + port_error;
+    uint16_t port = ntohs(((struct sockaddr_in *)&peer.storage)->sin_port) + flaw.port;
     return (struct request){
-        .mark = mark, .credits = htons(RECEIVES), .version = 1, .port = {port >> 8, port & 0xff},
+        .mark = MARK + flaw.mark, .version = VERSION + flaw.version,
+        .credits = htons(RECEIVES), .port = {port >> 8, port & 0xff},
         .slots = describe(stranger.slots, 8), .first = describe(stranger.ring, RING),
     };
 }
@@ -70,9 +79,9 @@ static void *send_request(void *request)
 }
 
 /* Returns whether the listener took the request, which it does only while its connection is busy. */
-static bool dial(struct pair *pair, uint8_t mark, int port_error)
+static bool dial(struct pair *pair, struct flaw flaw)
 {
-    struct request request = prepare_request(pair, mark, port_error);
+    struct request request = prepare_request(pair, flaw);
     pthread_t thread;
     void *taken;
     CHECK_EQ(pthread_create(&thread, NULL, send_request, &request), 0);
@@ -85,20 +94,46 @@ static bool dial(struct pair *pair, uint8_t mark, int port_error)
     return true;
 }
 
-static void tell(const uint8_t message[MESSAGE])
+static void post(uint32_t word, uint32_t length)
 {
-    memcpy(stranger.outgoing, message, MESSAGE);
-    struct ibv_sge piece = {(uintptr_t)stranger.outgoing, MESSAGE, stranger.region->lkey};
+    struct ibv_sge piece = {(uintptr_t)stranger.outgoing, length, stranger.region->lkey};
     struct ibv_send_wr write = {
-        .sg_list = &piece, .num_sge = 1, .opcode = IBV_WR_RDMA_WRITE_WITH_IMM,
-        .send_flags = IBV_SEND_SIGNALED, .imm_data = htonl(MESSAGE),
+        .sg_list = &piece, .num_sge = length != 0, .opcode = IBV_WR_RDMA_WRITE_WITH_IMM,
+        .send_flags = IBV_SEND_SIGNALED, .imm_data = htonl(word),
         .wr.rdma = {stranger.target.address, stranger.target.key},
     };
     CHECK_EQ(ibv_post_send(stranger.id->qp, &write, &(struct ibv_send_wr *){0}), 0);
     struct ibv_wc completion;
     while (CHECK_OK(ibv_poll_cq(stranger.id->send_cq, 1, &completion)) == 0)
         continue;
-    stranger.target.address += MESSAGE;
+    stranger.target.address += length;
+}
+
+static void tell(const uint8_t message[MESSAGE])
+{
+    memcpy(stranger.outgoing, message, MESSAGE);
+    post(MESSAGE, MESSAGE);
+}
+
+static void send_note(uint32_t kind, uint32_t value)
+{
+    post(NOTE | value << KIND_BITS | kind, 0);
+}
+
+/* Lets the client make calls that move no bytes. */
+static void nudge(struct pair *pair)
+{
+    CHECK_ERRNO(recv(pair->client.fd, &(char){0}, 1, MSG_DONTWAIT), EAGAIN);
+}
+
+static void await_note(struct pair *pair, uint32_t kind)
+{
+    for (uint32_t word = 0; word >> 29 != NOTE >> 29 || word % (1 << KIND_BITS) != kind;) {
+        struct ibv_wc completion;
+        nudge(pair);
+        if (CHECK_OK(ibv_poll_cq(stranger.id->recv_cq, 1, &completion)) == 1)
+            word = ntohl(completion.imm_data);
+    }
 }
 
 /* A connection whose client is listening on RDMA. The option keeps its server from dialling. */
@@ -115,58 +150,52 @@ static void expect_undisturbed(struct pair *pair)
     keep_busy(pair);
     CHECK_EQ(path_info(pair->client.fd).path, PATH_TCP);
     CHECK_EQ(path_fast_sent(pair->client.fd) + path_fast_received(pair->client.fd), 0);
-    /* At most an answer to its one offer. */
+    /* At most a greeting. */
     for (int i = MESSAGE; i < RING; i++)
         CHECK_EQ(stranger.ring[i], 0);
 }
 
-static bool has_message(size_t number)
+/* Greets the listener, and offers it a proof at `offset`. Returns the listener's key. */
+static const uint8_t *offer_proof(struct pair *pair, uint64_t offset)
 {
-    return ((volatile uint8_t *)stranger.ring)[number * MESSAGE] != 0;
-}
-
-/* Offers a proof at `offset`. Meanwhile only the client writes, so the offset stays ahead. */
-static const uint8_t *obtain_key(struct pair *pair, uint64_t offset)
-{
-    uint8_t offer[MESSAGE] = {OFFER};
-    memcpy(offer + 1, &(uint64_t){htobe64(offset)}, sizeof offset);
-    tell(offer);
-    while (!has_message(0)) {
-        end_send(&pair->client, PING);
-        end_receive(&pair->server, PING);
-    }
-    CHECK_EQ(stranger.ring[0], AGREE);
+    uint8_t greeting[MESSAGE] = {GREETING};
+    memset(greeting + 1, 0x5a, KEY);
+    tell(greeting);
+    send_note(OFFER, offset);
+    await_note(pair, ACCEPT);
+    CHECK_EQ(stranger.ring[0], GREETING);
     return stranger.ring + 1;
 }
 
 CASE(stranger_without_a_token_gets_nothing)
 {
     struct pair pair = listening_pair();
-    CHECK(!dial(&pair, 1, 0));
-    CHECK(!dial(&pair, 0xd0, 1));
-    CHECK(dial(&pair, 0xd0, 0));
+    CHECK(!dial(&pair, (struct flaw){.mark = 1 - MARK}));
+    CHECK(!dial(&pair, (struct flaw){.version = -1}));
+    CHECK(!dial(&pair, (struct flaw){.port = 1}));
+    CHECK(dial(&pair, FLAWLESS));
     expect_undisturbed(&pair);
 }
 
 CASE(request_is_refused_once_the_connection_has_gone_idle)
 {
     struct pair pair = listening_pair();
-    struct request request = prepare_request(&pair, 0xd0, 0);
+    struct request request = prepare_request(&pair, FLAWLESS);
     long pinned = pinned_kib();
     CHECK(!send_request(&request));
     CHECK_EQ(stranger.id->event->event, RDMA_CM_EVENT_REJECTED);
     CHECK_EQ(pinned_kib(), pinned);
     do
         keep_busy(&pair);
-    while (!dial(&pair, 0xd0, 0));
+    while (!dial(&pair, FLAWLESS));
     expect_undisturbed(&pair);
 }
 
 CASE(stranger_with_a_wrong_token_gets_nothing)
 {
     struct pair pair = listening_pair();
-    CHECK(dial(&pair, 0xd0, 0));
-    obtain_key(&pair, pair.server.out.offset + 1000 * PING);
+    CHECK(dial(&pair, FLAWLESS));
+    offer_proof(&pair, pair.server.out.offset);
     uint8_t echo[MESSAGE] = {ECHO};
     memcpy(echo + 1, stranger.ring + 1, 15);
     tell(echo);
@@ -175,46 +204,38 @@ CASE(stranger_with_a_wrong_token_gets_nothing)
 }
 
 /* The whole handshake as docs/promotion.md has it, by somebody who does hold the server's socket.
- * Leaves its last two messages in `transcript`. */
-static void shake_hands(struct pair *pair, uint8_t transcript[2][MESSAGE])
+ * Leaves its last message in `echo`. */
+static void shake_hands(struct pair *pair, uint8_t echo[MESSAGE])
 {
     uint8_t header[MESSAGE] = {[KEY] = PROOF}, answer[MESSAGE];
-    CHECK(dial(pair, 0xd0, 0));
-    memcpy(header, obtain_key(pair, pair->server.out.offset), KEY);
+    CHECK(dial(pair, FLAWLESS));
+    memcpy(header, offer_proof(pair, pair->server.out.offset), KEY);
     memcpy(header + MESSAGE - 2, &(uint16_t){rdma_get_src_port(stranger.id)}, 2);
     CHECK_EQ(write(pair->server.fd, header, MESSAGE), MESSAGE);
 
-    transcript[0][0] = AGREE;
-    memset(transcript[0] + 1, 0x5a, KEY);
-    for (size_t next = 1; recv(pair->server.fd, answer, MESSAGE, MSG_DONTWAIT) != MESSAGE;)
-        if (has_message(next) && stranger.ring[next++ * MESSAGE] == OFFER)
-            tell(transcript[0]);
-    CHECK(memcmp(answer, transcript[0] + 1, KEY) == 0 && answer[KEY] == PROOF);
-    transcript[1][0] = ECHO;
-    memcpy(transcript[1] + 1, answer + KEY + 1, TOKEN);
-    tell(transcript[1]);
+    await_note(pair, OFFER);
+    send_note(ACCEPT, 1);
+    while (recv(pair->server.fd, answer, MESSAGE, MSG_DONTWAIT) != MESSAGE)
+        nudge(pair);
+    CHECK(answer[0] == 0x5a && answer[KEY - 1] == 0x5a && answer[KEY] == PROOF);
+    echo[0] = ECHO;
+    memcpy(echo + 1, answer + KEY + 1, TOKEN);
+    tell(echo);
     while (path_info(pair->client.fd).path != PATH_RDMA)
-        CHECK_EQ(poll(&(struct pollfd){pair->client.fd, POLLIN, 0}, 1, 1), 0);
-
+        nudge(pair);
     CHECK_OK(rdma_disconnect(stranger.id));
-    CHECK_EQ(recv(pair->server.fd, answer, MESSAGE, MSG_WAITALL), MESSAGE);
-    CHECK_EQ(answer[KEY], END);
-    header[KEY] = END;
-    CHECK_EQ(write(pair->server.fd, header, MESSAGE), MESSAGE);
 }
 
 CASE(stranger_with_a_replayed_token_gets_nothing)
 {
     struct pair pair = listening_pair();
-    uint8_t transcript[2][MESSAGE] = {0};
-    shake_hands(&pair, transcript);
-    for (size_t first = 0; first < 2; first++) {
-        memset(&stranger, 0, sizeof stranger);
-        do
-            keep_busy(&pair);
-        while (!dial(&pair, 0xd0, 0));
-        obtain_key(&pair, 2 * MESSAGE + pair.server.out.offset);
-        tell(transcript[first]);
-        expect_undisturbed(&pair);
-    }
+    uint8_t echo[MESSAGE] = {0};
+    shake_hands(&pair, echo);
+    memset(&stranger, 0, sizeof stranger);
+    do
+        keep_busy(&pair);
+    while (!dial(&pair, FLAWLESS));
+    offer_proof(&pair, MESSAGE + pair.server.out.offset);
+    tell(echo);
+    expect_undisturbed(&pair);
 }

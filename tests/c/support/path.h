@@ -35,9 +35,9 @@ uint64_t path_fast_received(int fd);
 #define CHECK_CARRIED(fd, sent, received) path_check_carried(fd, sent, received, __FILE__, __LINE__)
 
 /* The same for `length` bytes each way, where the peer has since closed, shut down or handed over.
- * A lane's writer recalls unread bytes then, so only earlier ones are sure to have been read there. */
+ * The writer recalls unread bytes then, so only earlier ones are sure to have been read there. */
 #define CHECK_CARRIED_UNTIL_RECALL(fd, length) \
-    CHECK_CARRIED(fd, length, path_expected() == PATH_SHM ? 1 : length)
+    CHECK_CARRIED(fd, length, path_is_direct() ? length : 1)
 
 void path_check(int fd, const char *file, int line);
 void path_check_carried(int fd, uint64_t sent, uint64_t received, const char *file, int line);

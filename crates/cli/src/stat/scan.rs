@@ -49,7 +49,7 @@ impl Scan {
         for record in own().flat_map(record::all) {
             let Some(&inode) = inodes.get(&record.fd).filter(|&&inode| seen.insert(inode)) else { continue };
             let known = table.get(&inode).filter(|(kind, _)| *kind != Kind::Listener).map(|&(_, addresses)| addresses);
-            // The kernel has other addresses for a relayed socket, and none for a direct rsocket.
+            // The kernel has other addresses for a stand-in, and none for a direct rsocket.
             if let Some(addresses) = record.addresses.or(known) {
                 self.connections.push(row(record.fd, inode, addresses, record.path, Some(record.counts)));
             }

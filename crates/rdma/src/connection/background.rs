@@ -15,9 +15,6 @@ use sys::{Errno, Result, clock};
 const LINGER: Duration = Duration::from_secs(60);
 /// Replaces `LINGER` while the process is waiting to exit.
 const LINGER_AT_EXIT: Duration = Duration::from_secs(10);
-/// Replaces `LINGER` for a promotion's link. TCP already has all the bytes, so giving up loses only the disconnect
-/// message.
-const LINGER_OF_A_LINK: Duration = Duration::from_millis(500);
 /// How long a closed connection waits for an iWARP client's first message.
 const SILENCE_LIMIT: Duration = Duration::from_secs(1);
 
@@ -94,8 +91,9 @@ impl LockedState {
             Status::Connecting if clock::now() < self.connect_deadline => NextService::At(self.connect_deadline),
             Status::Connecting => NextService::Release(Errno::TIMEDOUT),
             Status::Failed(error) => NextService::Release(error),
+            // A link has no last words to deliver: its connection goes on, or ends, on TCP.
             Status::Connected if self.is_closing() && info.options.promotion_tag.is_some() => {
-                self.finish_closing(info, LINGER_OF_A_LINK, watch)
+                NextService::Release(Errno::CONNABORTED)
             }
             Status::Connected if self.is_closing() => {
                 self.finish_closing(info, if exiting { LINGER_AT_EXIT } else { LINGER }, watch)

@@ -2,21 +2,17 @@
 
 use super::RdmaConnection;
 use crate::protocol::Ending;
-use crate::transport::{Batching, Transport};
+use crate::transport::Transport;
 use sys::buffer::Source;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Health {
     pub is_up: bool,
-    /// The peer's application has closed the connection.
-    pub is_peer_closed: bool,
     pub is_writable: bool,
     pub unread: usize,
-    /// How many marks have arrived; the sender posts one with each `Fast` header. The count includes every mark that
-    /// was sent before any of the `unread` bytes.
-    pub marks: u64,
-    /// Accepted bytes that the peer's device is not known to have.
-    pub undelivered: usize,
+    pub has_notes: bool,
+    /// The peer's device has acknowledged every note of ours.
+    pub are_notes_delivered: bool,
 }
 
 fn is_up(transport: &Transport) -> bool {
@@ -28,11 +24,10 @@ impl RdmaConnection {
         self.polled(|state| {
             state.transport.as_ref().map_or_else(Health::default, |transport| Health {
                 is_up: is_up(transport),
-                is_peer_closed: transport.protocol().peer_ending() == Ending::Disconnected,
                 is_writable: is_up(transport) && transport.is_writable(),
                 unread: transport.protocol().unread(),
-                marks: transport.protocol().ignored_messages(),
-                undelivered: transport.undelivered(),
+                has_notes: transport.protocol().notes.has_unread(),
+                are_notes_delivered: transport.are_notes_delivered(),
             })
         })
     }
@@ -42,20 +37,16 @@ impl RdmaConnection {
         self.polled(|state| state.transport.as_mut().filter(|it| is_up(it)).map_or(0, |it| it.write(source)))
     }
 
-    pub fn mark(&self) -> bool {
-        self.polled(|state| state.transport.as_mut().is_some_and(Transport::mark))
+    pub fn send_note(&self, note: u64) {
+        self.call(|state| state.transport.iter_mut().for_each(|transport| transport.send_note(note)));
     }
 
-    pub fn copy_undelivered(&self) -> Vec<u8> {
-        self.inner.lock().state.transport.as_ref().map(Transport::copy_undelivered).unwrap_or_default()
+    pub fn take_note(&self) -> Option<u64> {
+        self.inner.lock().state.transport.as_mut()?.take_note()
     }
 
-    /// If the last requests were posted unsignalled, posts a signalled one, whose completion confirms them all.
-    pub fn confirm_delivery(&self) {
-        self.polled(|state| {
-            state.progress(Batching::Flush);
-            state.transport.iter_mut().for_each(Transport::confirm_delivery);
-        });
+    pub fn copy_last_sent(&self, length: usize) -> Vec<u8> {
+        self.inner.lock().state.transport.as_ref().map(|transport| transport.copy_last_sent(length)).unwrap_or_default()
     }
 
     pub fn sever(&self) {

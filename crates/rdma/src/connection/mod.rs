@@ -170,7 +170,7 @@ impl RdmaConnection {
 
     pub fn establish(&self, mut transport: Transport, local: SocketAddr, peer: SocketAddr) {
         if self.requested.options.promotion_tag.is_some() {
-            transport.handle_late_completions();
+            transport.serve_as_link();
         }
         let options = self.requested.options.with_sizes(transport.sizes());
         let _ = self.established.set(Box::new(ConnectionInfo { local, peer, options }));

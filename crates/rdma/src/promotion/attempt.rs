@@ -1,6 +1,7 @@
 //! Makes a link to the far end of a TCP connection, through the connection manager.
 
-use super::budget::{Permit, RING};
+use super::budget::{Permit, RECEIVE_RING, SEND_RING};
+use super::wire::Note;
 use super::{Health, Link, Role};
 use crate::host::Host;
 use crate::protocol::PromotionTag;
@@ -49,17 +50,19 @@ impl LinkAttempt {
         if is_allowed { Ok(permit) } else { Err(Denial::Quota) }
     }
 
+    /// `receive_buffer` is the TCP socket's. A small one bounds the bytes in flight on the link too.
     pub fn begin(
         role: Role,
         Addresses { local, peer }: Addresses,
         traffic_class: Option<u8>,
+        receive_buffer: u32,
         permit: Permit,
     ) -> Result<Self> {
         let server_port = if role == Role::Dialler { local.port() } else { peer.port() };
         let promotion_tag = Some(PromotionTag { peer: peer.ip().to_canonical(), server_port });
         let options = Options {
-            send_buffer: Some(RING),
-            receive_buffer: Some(RING),
+            send_buffer: Some(SEND_RING),
+            receive_buffer: Some(receive_buffer.clamp(*RECEIVE_RING.start(), *RECEIVE_RING.end())),
             traffic_class,
             promotion_tag,
             ..Options::default()
@@ -72,7 +75,7 @@ impl LinkAttempt {
         let mut source: SocketAddr = local;
         source.set_port(0);
         let stream = Stream::connect(Some(source), peer, &options)?;
-        Ok(Self(Stage::Dialling(QueueLink { stream, _permit: permit, is_closing: false })))
+        Ok(Self(Stage::Dialling(QueueLink { stream, _permit: permit })))
     }
 
     /// Advances the attempt, and must run on one of the program's threads. Returns whether `link` will now succeed.
@@ -98,7 +101,7 @@ impl LinkAttempt {
         match self.0 {
             Stage::Listening(listener, observer) => {
                 let permit = observer.0.lock().take()?;
-                let link = QueueLink { stream: listener.accept()?, _permit: permit, is_closing: false };
+                let link = QueueLink { stream: listener.accept()?, _permit: permit };
                 let port = link.stream.peer_address().port();
                 Some((link, port))
             }
@@ -115,35 +118,28 @@ impl LinkAttempt {
 pub struct QueueLink {
     pub stream: Stream,
     _permit: Permit,
-    is_closing: bool,
 }
 
 impl QueueLink {
     /// Both ends of a link on simulated verbs.
     #[cfg(feature = "sim")]
     pub fn simulated_pair() -> [Self; 2] {
-        let options = Options { send_buffer: Some(RING), receive_buffer: Some(RING), ..Options::default() };
+        let promotion_tag = Some(PromotionTag { peer: std::net::Ipv4Addr::LOCALHOST.into(), server_port: 1 });
+        let (send_buffer, receive_buffer) = (Some(SEND_RING), Some(*RECEIVE_RING.end()));
+        let options = Options { send_buffer, receive_buffer, promotion_tag, ..Options::default() };
         let streams: [Stream; 2] = crate::sim::pair(&options).into();
-        streams.map(|stream| Self { stream, _permit: Permit::simulated(), is_closing: false })
+        streams.map(|stream| Self { stream, _permit: Permit::simulated() })
     }
 
     /// Frees the queue pair and its descriptor now, and not in the background.
     pub fn release(self) {
         self.stream.release();
     }
-
-    /// Drops the link with a disconnect message, which tells the peer that the application has closed. If unsent bytes
-    /// would delay that message, the link is severed instead.
-    pub fn close(mut self) {
-        self.is_closing = self.stream.unsent() == 0;
-    }
 }
 
 impl Drop for QueueLink {
     fn drop(&mut self) {
-        if !self.is_closing {
-            self.stream.sever();
-        }
+        self.stream.sever();
     }
 }
 
@@ -156,16 +152,20 @@ impl Link for QueueLink {
         self.stream.offer(source)
     }
 
-    fn mark(&mut self) -> bool {
-        self.stream.mark()
-    }
-
     fn receive(&mut self, sink: &mut Sink, peek: bool) -> usize {
         self.stream.receive(sink, peek).unwrap_or(0)
     }
 
-    fn copy_undelivered(&mut self) -> Vec<u8> {
-        self.stream.copy_undelivered()
+    fn send_note(&mut self, note: Note) {
+        self.stream.send_note(note.encode());
+    }
+
+    fn take_note(&mut self) -> Option<u64> {
+        self.stream.take_note()
+    }
+
+    fn copy_last_sent(&mut self, length: usize) -> Vec<u8> {
+        self.stream.copy_last_sent(length)
     }
 
     fn sever(&mut self) {

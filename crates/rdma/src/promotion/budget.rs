@@ -1,13 +1,18 @@
 //! Keeps promoted connections inside half of `RLIMIT_MEMLOCK`. The program may use verbs itself.
 
 use crate::host::Host;
+use crate::transport::SMALL_WRITE;
 use rustix::process::{Resource, getrlimit};
+use std::ops::RangeInclusive;
 use std::sync::atomic::Ordering::Relaxed;
 
 /// What one link pins at most.
 const PINNED: u64 = 256 * 1024;
-/// The size of each of its two rings. The rest is for tables, and for rounding to pages.
-pub const RING: u32 = 120 * 1024;
+/// The sizes that a link's receive ring can have. Half of the smallest is what a program may expect any socket to take.
+pub const RECEIVE_RING: RangeInclusive<u32> = 48 * 1024..=120 * 1024;
+/// The send ring still has every byte that the peer has not read, so a recall needs no other copy. The rest of `PINNED`
+/// is for tables, and for rounding to pages.
+pub const SEND_RING: u32 = *RECEIVE_RING.end() + SMALL_WRITE as u32;
 
 /// Reserves one link's share of the memlock budget until it is dropped.
 pub struct Permit(&'static Host);

@@ -1,7 +1,7 @@
 //! A simulated TCP socket and RDMA link, for the model and the fuzzer. Each delivery and each acknowledgement is a
 //! separate step.
 
-use crate::promotion::wire::{KEY_SIZE, SIZE};
+use crate::promotion::wire::{KEY_SIZE, Note, SIZE};
 use crate::promotion::{Health, Link, Peeked, Tcp, TcpInput};
 use sys::buffer::{Sink, Source};
 use sys::memory::Span;
@@ -20,11 +20,11 @@ pub struct ModelSocket {
     pub received: Vec<u8>,
     pub has_fin: bool,
     pub is_reset: bool,
+    /// This end has reset the connection.
+    pub has_aborted: bool,
     pub is_full: bool,
     /// Split each header into two segments, so that the reader can see half of one.
     pub splits: bool,
-    /// Makes `was_empty` always true, as for a reader that has not been told of bytes that have arrived.
-    pub is_unwatched: bool,
     pub written: u64,
     pub read: u64,
 }
@@ -46,13 +46,21 @@ impl TcpInput for ModelSocket {
         }
     }
 
-    fn was_empty(&self) -> bool {
-        self.is_unwatched
+    fn unread(&mut self) -> u64 {
+        self.received.len() as u64
+    }
+
+    fn position(&mut self, _: u64) -> u64 {
+        self.read
+    }
+
+    fn take_error(&mut self) -> Option<Errno> {
+        None
     }
 
     fn abort(&mut self) {
         self.received.clear();
-        self.is_reset = true;
+        (self.is_reset, self.has_aborted) = (true, true);
     }
 }
 
@@ -69,46 +77,51 @@ impl Tcp for ModelSocket {
 
     fn write_whole(&mut self, bytes: &[u8]) {
         self.written += bytes.len() as u64;
-        let cuts = if self.splits { [KEY_SIZE / 2, SIZE] } else { [0, SIZE] };
-        let pieces = [&bytes[..cuts[0]], &bytes[cuts[0]..cuts[1]], &bytes[cuts[1]..]];
-        self.flight.extend(pieces.into_iter().filter(|piece| !piece.is_empty()).map(Vec::from));
+        let (header, payload) = bytes.split_at(if bytes.len() >= SIZE { SIZE } else { 0 });
+        let (first, second) = header.split_at(if self.splits { header.len().min(KEY_SIZE / 2) } else { 0 });
+        self.flight.extend([first, second, payload].into_iter().filter(|piece| !piece.is_empty()).map(Vec::from));
     }
 
     fn is_writable(&mut self) -> bool {
         !self.is_full
     }
 
-    fn unacknowledged(&mut self) -> u64 {
-        self.flight.iter().map(|segment| segment.len() as u64).sum()
+    fn written(&mut self, _: u64) -> Option<u64> {
+        (!self.is_reset).then_some(self.written)
     }
+}
+
+#[derive(Clone, Debug, Hash)]
+#[cfg_attr(not(test), allow(dead_code, reason = "the fuzzer plays the peer itself"))]
+pub enum Packet {
+    Bytes(Vec<u8>),
+    Note(Note),
 }
 
 #[derive(Clone, Debug, Default, Hash)]
 pub struct Queue {
-    /// Messages that are not acknowledged yet. The first `arrived` of them have reached the peer. An empty message
-    /// stands for a mark.
-    pub undelivered: Vec<Vec<u8>>,
-    pub arrived: usize,
+    /// What was sent and has not reached the peer.
+    pub flight: Vec<Packet>,
+    /// A note has reached the peer, and its acknowledgement has not come back.
+    pub awaits_acknowledgement: bool,
+    /// The application's bytes that were sent.
+    pub history: Vec<u8>,
     pub ring: Vec<u8>,
-    pub marks: u64,
+    pub notes: Vec<u64>,
     pub is_down: bool,
-    pub is_peer_closed: bool,
     /// The peer's ring is full.
     pub is_shut: bool,
-    /// Application bytes were sent since the last `copy_undelivered`, so TCP has no copy of them.
-    pub has_sole_copy: bool,
 }
 
 impl Link for Queue {
     fn health(&mut self) -> Health {
-        let is_up = !self.is_down && !self.is_peer_closed;
+        let has_note_in_flight = self.flight.iter().any(|packet| matches!(packet, Packet::Note(_)));
         Health {
-            is_up,
-            is_peer_closed: self.is_peer_closed,
-            is_writable: is_up && !self.is_shut,
+            is_up: !self.is_down,
+            is_writable: !self.is_down && !self.is_shut,
             unread: self.ring.len(),
-            marks: self.marks,
-            undelivered: self.undelivered.iter().map(Vec::len).sum(),
+            has_notes: !self.notes.is_empty(),
+            are_notes_delivered: !has_note_in_flight && !self.awaits_acknowledgement,
         }
     }
 
@@ -117,14 +130,9 @@ impl Link for Queue {
             return 0;
         }
         let bytes = take_all(source);
-        self.undelivered.push(bytes.clone());
-        self.has_sole_copy |= bytes.len() != SIZE;
+        self.history.extend(&bytes);
+        self.flight.push(Packet::Bytes(bytes.clone()));
         bytes.len()
-    }
-
-    fn mark(&mut self) -> bool {
-        self.undelivered.push(Vec::new());
-        true
     }
 
     fn receive(&mut self, sink: &mut Sink, peek: bool) -> usize {
@@ -133,14 +141,19 @@ impl Link for Queue {
         count
     }
 
-    fn copy_undelivered(&mut self) -> Vec<u8> {
-        self.has_sole_copy = false;
-        self.undelivered.concat()
+    fn send_note(&mut self, note: Note) {
+        self.flight.push(Packet::Note(note));
+    }
+
+    fn take_note(&mut self) -> Option<u64> {
+        (!self.notes.is_empty()).then(|| self.notes.remove(0))
+    }
+
+    fn copy_last_sent(&mut self, length: usize) -> Vec<u8> {
+        self.history[self.history.len().saturating_sub(length)..].to_vec()
     }
 
     fn sever(&mut self) {
-        let Health { is_up, undelivered, .. } = self.health();
-        assert!(!(is_up && undelivered != 0 && self.has_sole_copy), "a process stopped here withholds accepted bytes");
         self.is_down = true;
     }
 }

@@ -1,7 +1,7 @@
-//! Private data, and a session whose peer may send any message and any header.
+//! Private data, and a session whose peer may send any message, note and header.
 
 use super::channels::{ModelSocket, Queue};
-use super::wire::{Control, FrameHeader, KEY_SIZE, Key, ProofToken, SIZE};
+use super::wire::{Control, KEY_SIZE, Key, Note, ProofToken, SIZE, StreamHeader};
 use super::{Handshake, Role, Secrets, Session};
 use crate::protocol::fuzz::{any_end, maybe_corrupted};
 use crate::protocol::{HELLO_SIZE, Hello, PromotionTag};
@@ -52,11 +52,6 @@ struct Harness {
 }
 
 impl Harness {
-    fn attach(&mut self, role: Role, class: u8) {
-        let handshake = Handshake::new(role, Secrets::new([0xa5; _], 0xa5a5), class);
-        self.session.attach(Queue::default(), handshake, [self.tcp.written, self.tcp.read]);
-    }
-
     fn arrive_on_tcp(&mut self, bytes: &[u8]) {
         self.has_had_proof |= bytes.contains(&1);
         self.given[0] += bytes.len() as u64;
@@ -64,56 +59,54 @@ impl Harness {
     }
 
     fn arrive_on_link(&mut self, bytes: &[u8]) {
-        self.has_had_echo |= bytes.contains(&4);
+        self.has_had_echo |= bytes.contains(&2);
         self.given[1] += bytes.len() as u64;
         self.session.link().into_iter().for_each(|link| link.ring.extend(bytes));
     }
 
+    fn arrive_note(&mut self, number: u64) {
+        self.session.link().into_iter().for_each(|link| link.notes.push(number));
+        self.session.refresh(&mut self.tcp);
+    }
+
     fn complete_honest_handshake(&mut self) {
-        self.arrive_on_link(&Control::Offer { offset: 0, class: 0 }.encode());
-        self.arrive_on_tcp(&FrameHeader::Proof(TOKEN).encode(&KEY));
-        for answer in [Control::Agree(KEY), Control::Echo(TOKEN)] {
-            self.session.refresh(&mut self.tcp);
-            self.arrive_on_link(&answer.encode());
-        }
+        self.arrive_on_link(&Control::Greeting { key: KEY, class: 0 }.encode());
+        self.arrive_note(Note::Offer(0).encode());
+        self.session.note_call(&mut self.tcp, true);
+        self.arrive_on_tcp(&StreamHeader::Proof(TOKEN).encode(&KEY));
+        self.session.refresh(&mut self.tcp);
+        self.arrive_note(Note::Accept(1).encode());
+        self.arrive_on_link(&Control::Echo(TOKEN).encode());
         self.session.refresh(&mut self.tcp);
         assert!(self.session.is_promoted());
     }
 
     fn act_as_peer(&mut self, input: &mut Unstructured) -> Result<()> {
-        match input.int_in_range(0..=7)? {
-            0 | 1 => {
-                let offer = Control::Offer { offset: number(input, self.given[0])?, class: input.int_in_range(0..=1)? };
-                let messages = [offer, Control::Agree(KEY), Control::Refuse, Control::Echo(TOKEN), Control::Redial(1)];
-                let bytes = input.choose(&messages)?.encode();
+        match input.int_in_range(0..=9)? {
+            0 => {
+                let greeting = Control::Greeting { key: KEY, class: input.int_in_range(0..=1)? };
+                let bytes = input.choose(&[greeting, Control::Echo(TOKEN), Control::Redial(1)])?.encode();
                 self.arrive_on_link(&maybe_corrupted(input, bytes)?);
             }
-            2..=4 => {
-                let len = number(input, 8)? as u32;
-                let back = FrameHeader::Back { delivered: number(input, self.taken[1])?, repeated: len };
-                let headers = [
-                    FrameHeader::Proof(TOKEN),
-                    FrameHeader::Slow(len),
-                    FrameHeader::Fast,
-                    back,
-                    FrameHeader::End,
-                    FrameHeader::Closed,
-                ];
-                let bytes = input.choose(&headers)?.encode(&KEY);
+            1..=4 => {
+                let likely = [0, 1, self.given[0], self.taken[1], self.session.sending_progress().0];
+                let value = input.choose(&likely).copied().and_then(|likely| number(input, likely))?;
+                self.arrive_note(value << 4 | input.int_in_range(1..=11)?);
+            }
+            5 => {
+                let back = StreamHeader::Back { from: number(input, self.taken[1])?, len: number(input, 8)? as u32 };
+                let bytes = input.choose(&[StreamHeader::Proof(TOKEN), back])?.encode(&KEY);
                 let len = number(input, SIZE as u64)?.min(SIZE as u64) as usize;
                 self.arrive_on_tcp(&maybe_corrupted(input, bytes)?[..len]);
             }
-            5 => self.arrive_on_tcp(&vec![input.arbitrary()?; input.int_in_range(1..=40)?]),
-            6 => self.arrive_on_link(&vec![input.arbitrary()?; input.int_in_range(1..=40)?]),
-            _ => match (input.int_in_range(0..=9)?, self.session.link()) {
+            6 => self.arrive_on_tcp(&vec![input.arbitrary()?; input.int_in_range(1..=40)?]),
+            7 | 8 => self.arrive_on_link(&vec![input.arbitrary()?; input.int_in_range(1..=40)?]),
+            _ => match (input.int_in_range(0..=5)?, self.session.link()) {
                 (0, _) => self.tcp.has_fin = true,
                 (1, _) => self.tcp.is_full ^= true,
-                (2, _) => self.tcp.is_unwatched ^= true,
-                (3, Some(link)) => link.is_shut ^= true,
-                (4, Some(link)) => link.is_down = true,
-                (5, Some(link)) => link.is_peer_closed = true,
-                (6, Some(link)) => link.undelivered.clear(),
-                (7, Some(link)) => link.marks += 1,
+                (2, Some(link)) => link.is_shut ^= true,
+                (3, Some(link)) => link.is_down = true,
+                (4, Some(link)) => link.flight.clear(),
                 _ => self.tcp.flight.clear(),
             },
         }
@@ -122,29 +115,26 @@ impl Harness {
 
     fn act_as_application(&mut self, input: &mut Unstructured) -> Result<()> {
         let (session, tcp, mut bytes) = (&mut self.session, &mut self.tcp, vec![0; input.int_in_range(1..=64)?]);
-        if session.inbound.has_peer_closed() || tcp.received.ends_with(&FrameHeader::Closed.encode(&KEY)) {
-            // The peer has closed, so `Queue::sever` need not insist that TCP has a copy of the undelivered bytes.
-            session.link().into_iter().for_each(|link| link.has_sole_copy = false);
-        }
         session.refresh(tcp);
-        match input.int_in_range(0..=15)? {
+        match input.int_in_range(0..=17)? {
             0..=5 => {
                 let mut sink = Sink::from_slice(&mut bytes);
                 let counts = session.receive(tcp, &mut sink).unwrap_or_default();
                 assert_eq!(counts[0] + counts[1], sink.done());
                 self.taken = [0, 1].map(|way| self.taken[way] + counts[way] as u64);
             }
-            6 => assert!(session.peek(&mut Sink::from_slice(&mut bytes), || tcp.received.clone()) <= bytes.len()),
-            7..=9 => {
+            6 => assert!(session.peek(&mut Sink::from_slice(&mut bytes), &mut tcp.received.clone(), tcp.has_fin) <= 64),
+            7..=10 => {
                 let mut source = Source::from_slice(&bytes);
-                assert_eq!(session.send(tcp, &mut source).is_ok(), source.done() != 0);
+                assert_eq!(session.send(tcp, &mut source, true).is_ok(), source.done() != 0);
             }
-            10 => session.retry_offer(input.arbitrary()?),
-            11 => session.grant_overflow_quota(),
-            12 => session.bypass(tcp),
-            13 => assert!(session.take_leftover().0.len() as u64 <= self.given[1]),
-            14 => session.finish_sending(tcp),
-            _ => session.leave(tcp),
+            11 => session.give_up_offer(),
+            12 => session.answer_now(),
+            13 => session.request_recall(),
+            14 => session.inbound.stop_waiting_for_replay(),
+            15 => session.recall(tcp, input.arbitrary()?),
+            16 => session.begin_leaving(tcp),
+            _ => drop(session.unlink(tcp)),
         }
         Ok(())
     }
@@ -152,11 +142,11 @@ impl Harness {
 
 /// The application gets no more than was sent, and nothing from a link that was not proven.
 pub fn session(input: &mut Unstructured) -> Result<()> {
-    let (session, tcp, role) =
-        (Session::new(), ModelSocket::default(), *input.choose(&[Role::Dialler, Role::Listener])?);
+    let (role, is_honest_at_first) = (*input.choose(&[Role::Dialler, Role::Listener])?, input.arbitrary()?);
+    let class = if is_honest_at_first { 0 } else { input.int_in_range(0..=1)? };
+    let handshake = Handshake::new(role, Secrets::new([0xa5; _], 0xa5a5), class);
+    let (session, tcp) = (Session::linked(Queue::default(), handshake, [0; 2]), ModelSocket::default());
     let mut harness = Harness { session, tcp, given: [0; 2], taken: [0; 2], has_had_proof: false, has_had_echo: false };
-    let is_honest_at_first = input.arbitrary()?;
-    harness.attach(role, if is_honest_at_first { 0 } else { input.int_in_range(0..=1)? });
     if is_honest_at_first {
         harness.complete_honest_handshake();
     }

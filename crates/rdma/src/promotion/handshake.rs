@@ -1,14 +1,8 @@
 //! Proves that a link ends where the TCP connection does.
 
-use super::inbound::Inbound;
-use super::outbound::Outbound;
-use super::wire::{Control, Key, ProofToken, SIZE};
-use super::{Link, Tcp};
+use super::wire::{Control, Key, ProofToken, SIZE, StreamHeader};
+use super::{Failed, Link};
 use sys::buffer::{Sink, Source};
-
-/// The most control messages that one call handles. An honest peer waits for our answers and never queues this many, so
-/// reaching the limit fails the handshake.
-const MOST_WAITING: usize = 16;
 
 #[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
 pub enum Role {
@@ -35,36 +29,22 @@ impl Secrets {
     }
 }
 
-#[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
-enum Offer {
-    /// An offer is to be sent, for the offset this many bytes past what we have written to TCP.
-    Due(u64),
-    Made {
-        offset: u64,
-        from: u64,
-    },
-    Refused,
-    Agreed {
-        offset: u64,
-        key: Key,
-    },
-    ProofWritten,
-}
-
-/// The link cannot be trusted or used.
-pub struct Failed;
-
 #[derive(Clone, Debug, Hash)]
 pub struct Handshake {
     role: Role,
-    pub secrets: Secrets,
+    pub(super) secrets: Secrets,
     /// This end's traffic class, or zero.
     class: u8,
-    pub requested_class: Option<u8>,
-    offer: Offer,
+    pub(super) requested_class: Option<u8>,
+    pub(super) peer_key: Option<Key>,
+    has_greeted: bool,
+    /// The peer's messages so far. A third would be the application's bytes.
+    messages: u8,
+    may_prove: bool,
+    has_written_proof: bool,
     has_echoed: bool,
     /// The peer has echoed our token.
-    pub is_proven: bool,
+    is_proven: bool,
 }
 
 fn send_control(link: &mut impl Link, message: Control) -> Result<(), Failed> {
@@ -73,98 +53,72 @@ fn send_control(link: &mut impl Link, message: Control) -> Result<(), Failed> {
 
 impl Handshake {
     pub fn new(role: Role, secrets: Secrets, class: u8) -> Self {
-        Self { role, secrets, class, requested_class: None, offer: Offer::Due(0), has_echoed: false, is_proven: false }
+        Self {
+            role,
+            secrets,
+            class,
+            requested_class: None,
+            peer_key: None,
+            has_greeted: false,
+            messages: 0,
+            may_prove: false,
+            has_written_proof: false,
+            has_echoed: false,
+            is_proven: false,
+        }
     }
 
-    pub fn is_complete(&self) -> bool {
+    pub(super) fn is_complete(&self) -> bool {
         self.is_proven && self.has_echoed
     }
 
-    /// Where the proof goes, once the peer has agreed.
-    pub fn agreement(&self) -> Option<(u64, Key)> {
-        if let Offer::Agreed { offset, key } = self.offer { Some((offset, key)) } else { None }
+    /// Our proof, while it is waiting to be written.
+    pub(super) fn due_proof(&self) -> Option<[u8; SIZE]> {
+        let key = self.peer_key.filter(|_| self.may_prove && !self.has_written_proof)?;
+        Some(StreamHeader::Proof(self.secrets.token).encode(&key))
     }
 
-    /// Offers again if the peer refused, or if the application stopped short of the agreed offset.
-    pub fn retry(&mut self, is_sender_idle: bool) {
-        if self.offer == Offer::Refused || (is_sender_idle && self.agreement().is_some()) {
-            self.offer = Offer::Due(0);
-        }
+    pub(super) fn note_proof_written(&mut self) {
+        self.has_written_proof = true;
     }
 
-    /// Handles the control messages that have arrived. `sent` counts our bytes on TCP. `inbound` is `None` when the
-    /// link is being ended, and offers then get no answer.
-    pub fn handle_messages(
-        &mut self,
-        link: &mut impl Link,
-        mut inbound: Option<&mut Inbound>,
-        sent: u64,
-    ) -> Result<(), Failed> {
-        for _ in 0..MOST_WAITING {
-            if self.is_proven || link.health().unread < SIZE {
-                return Ok(());
-            }
+    /// Handles the messages that have arrived, and sends those that are due. `peer_token` is what we have found in TCP.
+    pub(super) fn advance(&mut self, link: &mut impl Link, peer_token: Option<ProofToken>) -> Result<(), Failed> {
+        while !self.is_proven && link.health().unread >= SIZE {
             let mut bytes = [0; SIZE];
             link.receive(&mut Sink::from_slice(&mut bytes), false);
-            match (Control::decode(&bytes).ok_or(Failed)?, self.offer) {
-                (Control::Offer { class: 0, .. }, _) if self.role == Role::Listener && self.class != 0 => {
-                    send_control(link, Control::Redial(self.class))?;
-                }
-                (Control::Redial(class), _) if self.role == Role::Dialler && self.class == 0 => {
-                    self.requested_class = Some(class);
-                    return Err(Failed);
-                }
-                (Control::Offer { offset, .. }, _) if !self.has_echoed => {
-                    if let Some(inbound) = inbound.as_deref_mut() {
-                        let key = self.secrets.key;
-                        send_control(
-                            link,
-                            if inbound.expect(offset, &key) { Control::Agree(key) } else { Control::Refuse },
-                        )?;
-                    }
-                }
-                (Control::Agree(_) | Control::Refuse, Offer::Made { offset, from }) if sent > offset => {
-                    self.offer = Offer::Due(2 * (sent - from));
-                }
-                (Control::Agree(key), Offer::Made { offset, .. }) => self.offer = Offer::Agreed { offset, key },
-                (Control::Refuse, Offer::Made { .. }) => self.offer = Offer::Refused,
-                (Control::Echo(token), Offer::ProofWritten) if token == self.secrets.token => self.is_proven = true,
-                _ => return Err(Failed),
-            }
+            self.handle(link, Control::decode(&bytes).ok_or(Failed)?)?;
         }
-        Err(Failed)
-    }
-
-    /// Sends what is due: our offer on the link, our proof on TCP, and the echo of the peer's token.
-    pub fn send_due(
-        &mut self,
-        tcp: &mut impl Tcp,
-        link: &mut impl Link,
-        inbound: &Inbound,
-        outbound: &mut Outbound,
-    ) -> Result<(), Failed> {
-        let peer_token = inbound.token(&self.secrets.key);
+        if !self.has_greeted && (self.role == Role::Dialler || self.peer_key.is_some()) {
+            self.has_greeted = true;
+            send_control(link, Control::Greeting { key: self.secrets.key, class: self.class })?;
+        }
         if peer_token.is_some_and(|token| token[13..] != self.secrets.token[13..]) {
             return Err(Failed);
         }
-        match self.offer {
-            Offer::Due(ahead) if self.role == Role::Dialler || peer_token.is_some() => {
-                // A header must start a TCP segment. Unacknowledged bytes may sit in a segment that the kernel would
-                // append to, and only a write of ours ends it. So offer at least one byte ahead.
-                let (from, least) = (outbound.position, u64::from(tcp.unacknowledged() != 0));
-                let offset = from + ahead.max(least);
-                self.offer = Offer::Made { offset, from };
-                send_control(link, Control::Offer { offset, class: self.class })?;
-            }
-            Offer::Agreed { offset, key } if offset == outbound.position && tcp.is_writable() => {
-                self.offer = Offer::ProofWritten;
-                outbound.begin(tcp, key, Some(self.secrets.token));
-            }
-            _ => {}
-        }
-        if let Some(token) = peer_token.filter(|_| self.offer == Offer::ProofWritten && !self.has_echoed) {
+        self.may_prove = self.role == Role::Dialler || peer_token.is_some();
+        if let Some(token) = peer_token.filter(|_| self.has_written_proof && !self.has_echoed) {
             self.has_echoed = true;
             send_control(link, Control::Echo(token))?;
+        }
+        Ok(())
+    }
+
+    fn handle(&mut self, link: &mut impl Link, message: Control) -> Result<(), Failed> {
+        self.messages += 1;
+        match (self.messages, self.role, message) {
+            (1, Role::Listener, Control::Greeting { class: 0, .. }) if self.class != 0 => {
+                send_control(link, Control::Redial(self.class))?;
+            }
+            (1, _, Control::Greeting { key, .. }) => self.peer_key = Some(key),
+            (1, Role::Dialler, Control::Redial(class)) if self.class == 0 => {
+                self.requested_class = Some(class);
+                return Err(Failed);
+            }
+            (2, _, Control::Echo(token)) if self.has_written_proof && token == self.secrets.token => {
+                self.is_proven = true;
+            }
+            _ => return Err(Failed),
         }
         Ok(())
     }

@@ -12,21 +12,24 @@ mod channels;
 pub mod fuzz;
 mod handshake;
 mod inbound;
+mod input;
 #[cfg(test)]
 mod model;
 mod outbound;
+mod responder;
 mod session;
 mod wire;
 
 pub use attempt::{Denial, LinkAttempt, QueueLink};
-pub use budget::RING;
 pub use handshake::{Handshake, Role, Secrets};
-pub use inbound::{Inbound, Leftover, NextInput};
+pub use inbound::{Inbound, NextInput};
+pub use outbound::{RunNews, Sending};
 pub use session::Session;
 
 use super::connection::Health;
-use sys::Result;
 use sys::buffer::{Sink, Source};
+use sys::{Errno, Result};
+use wire::Note;
 
 /// The result of `TcpInput::peek`.
 pub struct Peeked {
@@ -40,38 +43,46 @@ pub trait TcpInput {
     /// Copies the first unread bytes. It consumes neither them nor a pending socket error.
     fn peek(&mut self, bytes: &mut [u8]) -> Peeked;
     fn read(&mut self, sink: &mut Sink) -> Result<usize>;
-    /// Whether the socket was empty at the last read, and no wait has reported it readable since. The reader may then
-    /// skip a system call.
-    fn was_empty(&self) -> bool {
-        false
-    }
+    fn unread(&mut self) -> u64;
+    /// How many bytes have been read from the socket by anybody, given that we have `counted` so many.
+    fn position(&mut self, counted: u64) -> u64;
     /// Whether a `recv` that has already copied some bytes would continue with more.
     fn has_more(&mut self) -> bool {
-        self.peek(&mut [0]).len != 0
+        self.unread() != 0
     }
+    fn take_error(&mut self) -> Option<Errno>;
     /// Resets the connection and drops what is unread.
     fn abort(&mut self);
 }
 
 pub trait Tcp: TcpInput {
-    /// Writes as much as fits, and ends the TCP segment there, so that a header written next starts its own.
+    /// Writes as much as fits.
     fn write(&mut self, source: &mut Source) -> Result<usize>;
     /// Writes all of these bytes, or else the connection is lost.
     fn write_whole(&mut self, bytes: &[u8]);
     fn is_writable(&mut self) -> bool;
-    /// Bytes that the peer's kernel has not acknowledged.
-    fn unacknowledged(&mut self) -> u64;
+    /// Keeps other holders from writing until this call of the session's has ended. Returns false if one of them writes.
+    fn lock_out_others(&mut self) -> bool {
+        true
+    }
+    /// How many bytes have been written to the socket by anybody, given that we have `counted` so many. `None` if it takes no
+    /// more, or is out of our reach.
+    fn written(&mut self, counted: u64) -> Option<u64>;
 }
 
 /// The RDMA stream. No call waits for the peer.
 pub trait Link {
     fn health(&mut self) -> Health;
     fn send(&mut self, source: &mut Source) -> usize;
-    /// Sends a mark: a message that carries no bytes and that the peer counts. It arrives before any byte sent later.
-    /// Returns false if it cannot be posted now.
-    fn mark(&mut self) -> bool;
     fn receive(&mut self, sink: &mut Sink, peek: bool) -> usize;
-    fn copy_undelivered(&mut self) -> Vec<u8>;
-    /// Stops both directions. Every byte that the peer's device has seen acknowledged stays readable here.
+    /// Notes arrive in their order, however many bytes are unread.
+    fn send_note(&mut self, note: Note);
+    fn take_note(&mut self) -> Option<u64>;
+    /// The last `length` bytes that `send` has taken. Of those that the peer has read, the oldest may be missing.
+    fn copy_last_sent(&mut self, length: usize) -> Vec<u8>;
+    /// Stops both directions. Every byte and note that the peer's device has seen acknowledged stays readable here.
     fn sever(&mut self);
 }
+
+/// The peer has broken the protocol, or the link cannot be trusted.
+pub(super) struct Failed;

@@ -1,161 +1,275 @@
-//! The sending direction. It buffers nothing: an accepted byte is in the link's send ring or in the TCP socket.
+//! The sending direction. An accepted byte is in the TCP socket, or in the link's send ring until its run has ended.
 
-use super::inbound::at_most;
-use super::wire::{FrameHeader, Key, ProofToken};
-use super::{Link, Tcp};
+use super::input::at_most;
+use super::wire::{Key, Note, StreamHeader};
+use super::{Failed, Link, Tcp};
 use sys::buffer::Source;
 use sys::{Errno, Result};
 
-const LONGEST_RUN: usize = 64 * 1024;
-/// How many bytes a writer may send over TCP after it has waited a while for room on the link. Without a limit, a bulk
-/// flow would keep TCP's backlog too large ever to return to the link.
-const OVERFLOW_QUOTA: u64 = 128 * 1024;
-/// The sender returns to the link only when TCP has at most this many unacknowledged bytes. If the link then ends, the
-/// socket must have room for a copy of the whole send ring on top of them.
-const LARGEST_BACKLOG: u64 = 128 * 1024;
+/// A writer that is this far ahead of its reader waits for the answer to its offer. A run begins only when the reader has
+/// drained the kernel, which it never would behind a bulk flow.
+const BACKLOG_TO_WAIT_AT: u64 = 64 * 1024;
+/// A reader that makes no calls takes no notes either, and has room for only so many.
+const MOST_UNANSWERED_OFFERS: u8 = 8;
 
 #[derive(Clone, Copy, Debug, Default, Hash, PartialEq, Eq)]
-enum SendPath {
+pub enum Sending {
     #[default]
-    Plain,
-    /// On TCP, with this many bytes of the application's still to write before the next header.
-    Framed(u64),
-    Fast,
+    OnTcp,
+    /// Still on TCP. The next write there withdraws the offer.
+    Offered,
+    OnLink,
+    /// We wait for the answer to a recall, and go on sending on the link meanwhile.
+    Recalling,
+    /// The same after a `LastRecall`, so that sends must wait.
+    Finishing,
+}
+
+/// What recalls have found since the socket layer last asked.
+#[derive(Clone, Copy, Debug, Default, Hash)]
+pub struct RunNews {
+    /// The reader has stood still before unread bytes.
+    pub was_reader_still: bool,
+    /// Code outside our hooks has written to the socket.
+    pub has_unseen_writer: bool,
+    /// So many bytes were repeated for a reader that may have closed or died with them unread.
+    pub repeated_in_doubt: usize,
 }
 
 #[derive(Clone, Debug, Default, Hash)]
 pub struct Outbound {
-    mode: SendPath,
-    key: Key,
+    pub state: Sending,
     /// Bytes written to TCP, including headers.
     pub position: u64,
-    fast_sent: u64,
-    /// `fast_sent` at the last `Fast`.
-    fast_start: u64,
-    overflow_quota: u64,
-    /// The link has stopped delivering, without having failed.
-    pub is_stalled: bool,
-    /// `Session::send` has already written to TCP since the peer's `End`, to find out whether the peer has closed.
-    pub has_probed_for_close: bool,
+    /// How many of those the reader is known to have read.
+    reader_position: u64,
+    /// The length of the run so far.
+    length: u64,
+    offers: u64,
+    unanswered_offers: u8,
+    /// How many offers in a row the application's next write has overtaken.
+    pub missed_offers: u32,
+    pub wants_offer: bool,
+    is_requested: bool,
+    /// No run will begin any more.
+    is_finished: bool,
+    pub news: RunNews,
 }
 
 impl Outbound {
-    pub fn is_fast(&self) -> bool {
-        self.mode == SendPath::Fast
+    pub fn new(position: u64) -> Self {
+        Self { position, reader_position: position, ..Self::default() }
     }
 
-    fn write_whole(&mut self, tcp: &mut impl Tcp, bytes: &[u8]) {
-        tcp.write_whole(bytes);
-        self.position += bytes.len() as u64;
+    pub fn has_run(&self) -> bool {
+        matches!(self.state, Sending::OnLink | Sending::Recalling | Sending::Finishing)
     }
 
-    fn write_header(&mut self, tcp: &mut impl Tcp, header: FrameHeader) {
-        self.write_whole(tcp, &header.encode(&self.key));
+    /// Whether sends wait for the answer to an offer.
+    pub fn is_held(&self) -> bool {
+        self.state == Sending::Offered && self.position - self.reader_position >= BACKLOG_TO_WAIT_AT
     }
 
-    /// Writes the first header, at the agreed offset: `Proof`, or without a token `End`, which tells the peer to expect
-    /// no more headers.
-    pub fn begin(&mut self, tcp: &mut impl Tcp, key: Key, token: Option<ProofToken>) {
-        let mode = if token.is_some() { SendPath::Framed(0) } else { SendPath::Plain };
-        *self = Self { mode, key, position: self.position, ..Self::default() };
-        self.write_header(tcp, token.map_or(FrameHeader::End, FrameHeader::Proof));
+    /// Changes with each offer, and whenever the reader is heard to advance in the TCP stream.
+    pub fn progress(&self) -> (u64, u64) {
+        (self.offers, self.reader_position)
     }
 
-    pub fn write_plain(&mut self, tcp: &mut impl Tcp, source: &mut Source, most: u64) -> Result<usize> {
-        source.at_most(at_most(most), |source| tcp.write(source)).inspect(|&count| self.position += count as u64)
-    }
-
-    fn can_go_fast(&mut self, tcp: &mut impl Tcp, link: &mut impl Link) -> bool {
-        let health = link.health();
-        self.is_stalled &= health.undelivered != 0;
-        health.is_writable && !self.is_stalled && tcp.unacknowledged() <= LARGEST_BACKLOG
-    }
-
-    fn may_overflow(&self) -> bool {
-        self.overflow_quota != 0 || self.is_stalled
-    }
-
-    /// `link` is `None` until it is proven.
-    pub fn is_writable(&mut self, tcp: &mut impl Tcp, link: Option<&mut impl Link>) -> bool {
-        let Some(link) = link else { return tcp.is_writable() };
-        let mode = self.mode;
-        match mode {
-            SendPath::Fast if link.health().is_writable => true,
-            SendPath::Framed(0) if self.can_go_fast(tcp, link) => tcp.is_writable(),
-            SendPath::Fast | SendPath::Framed(0) => self.may_overflow() && tcp.is_writable(),
-            SendPath::Plain | SendPath::Framed(_) => tcp.is_writable(),
+    pub fn is_writable(&self, tcp: &mut impl Tcp, link: &mut impl Link) -> bool {
+        match self.state {
+            Sending::OnLink | Sending::Recalling => link.health().is_writable,
+            Sending::Finishing => false,
+            Sending::OnTcp | Sending::Offered => !self.is_held() && tcp.is_writable(),
         }
-    }
-
-    /// Whether a writer that finds the link full needs `grant_overflow_quota` before it may use TCP.
-    pub fn needs_overflow_quota(&self) -> bool {
-        matches!(self.mode, SendPath::Fast | SendPath::Framed(0)) && !self.may_overflow()
-    }
-
-    pub fn grant_overflow_quota(&mut self) {
-        self.overflow_quota = OVERFLOW_QUOTA;
     }
 
     /// Sends at least one byte, or fails. Returns true if the bytes went over RDMA.
-    pub fn send(&mut self, tcp: &mut impl Tcp, mut link: Option<&mut impl Link>, source: &mut Source) -> Result<bool> {
-        loop {
-            match (self.mode, link.as_deref_mut()) {
-                (SendPath::Fast, Some(link)) => match link.send(source) {
-                    0 if self.may_overflow() => self.return_to_tcp(tcp, link),
-                    0 => return Err(Errno::AGAIN),
-                    count => {
-                        (self.fast_sent, self.overflow_quota) = (self.fast_sent + count as u64, 0);
-                        return Ok(true);
-                    }
-                },
-                (SendPath::Framed(0), _) if !tcp.is_writable() => return Err(Errno::AGAIN),
-                (SendPath::Framed(0), proven) => {
-                    let needs_quota = proven.is_some();
-                    if proven.is_some_and(|link| self.can_go_fast(tcp, link) && link.mark()) {
-                        self.write_header(tcp, FrameHeader::Fast);
-                        (self.mode, self.fast_start, self.overflow_quota) = (SendPath::Fast, self.fast_sent, 0);
-                    } else if needs_quota && !self.may_overflow() {
-                        return Err(Errno::AGAIN);
-                    } else {
-                        let len = source.remaining().min(LONGEST_RUN);
-                        self.write_header(tcp, FrameHeader::Slow(len as u32));
-                        (self.mode, self.overflow_quota) =
-                            (SendPath::Framed(len as u64), self.overflow_quota.saturating_sub(len as u64));
-                    }
-                }
-                (SendPath::Framed(run), _) => {
-                    self.mode = SendPath::Framed(run - self.write_plain(tcp, source, run)? as u64);
-                    return Ok(false);
-                }
-                _ => return self.write_plain(tcp, source, u64::MAX).map(|_| false),
+    pub fn send(
+        &mut self,
+        tcp: &mut impl Tcp,
+        link: &mut impl Link,
+        source: &mut Source,
+        may_offer: bool,
+    ) -> Result<bool> {
+        if matches!(self.state, Sending::OnLink | Sending::Recalling) {
+            let count = link.send(source);
+            self.length += count as u64;
+            return if count == 0 { Err(Errno::AGAIN) } else { Ok(true) };
+        }
+        if self.state != Sending::OnTcp && !self.is_writable(tcp, link) {
+            return Err(Errno::AGAIN);
+        }
+        self.missed_offers = self.missed_offers.saturating_add((self.state == Sending::Offered).into());
+        self.withdraw(link);
+        self.wants_offer = may_offer && !self.is_finished;
+        let will_offer = self.wants_offer && self.unanswered_offers < MOST_UNANSWERED_OFFERS;
+        let most = if will_offer { at_most(BACKLOG_TO_WAIT_AT) } else { usize::MAX };
+        self.position += source.at_most(most, |source| tcp.write(source))? as u64;
+        if !self.wants_offer {
+            // The reader reports only after an offer, so these bytes would seem unread for ever.
+            self.reader_position = self.position;
+        }
+        self.offer(link, false);
+        Ok(false)
+    }
+
+    /// Makes an offer if one is due. A writer that `has_turned_to_read` may make one more, since no write will overtake that.
+    pub fn offer(&mut self, link: &mut impl Link, has_turned_to_read: bool) {
+        let may_offer = self.unanswered_offers < MOST_UNANSWERED_OFFERS + u8::from(has_turned_to_read);
+        if self.wants_offer && self.state == Sending::OnTcp && may_offer && !self.is_finished {
+            (self.state, self.wants_offer, self.length, self.is_requested) = (Sending::Offered, false, 0, false);
+            (self.offers, self.unanswered_offers) = (self.offers + 1, self.unanswered_offers + 1);
+            link.send_note(Note::Offer(self.position));
+        }
+    }
+
+    fn withdraw(&mut self, link: &mut impl Link) {
+        if self.state == Sending::Offered {
+            self.end_run(link, Note::End(0));
+        }
+    }
+
+    /// For an offer that has gone unanswered. No other follows until the reader is heard from.
+    pub fn give_up_offer(&mut self, link: &mut impl Link) {
+        if self.state == Sending::Offered {
+            self.news.was_reader_still |= self.is_held();
+            self.unanswered_offers = MOST_UNANSWERED_OFFERS + 1;
+            self.withdraw(link);
+        }
+    }
+
+    /// Writes the proof in place of the run that the reader has accepted.
+    pub fn write_proof(
+        &mut self,
+        tcp: &mut impl Tcp,
+        link: &mut impl Link,
+        proof: &[u8],
+    ) -> std::result::Result<(), Failed> {
+        if !self.write_if_next(tcp, proof) {
+            self.end_run(link, Note::End(0));
+            return Err(Failed);
+        }
+        (self.state, self.wants_offer) = (Sending::OnTcp, false);
+        Ok(())
+    }
+
+    /// Takes one of the reader's notes.
+    pub fn handle(&mut self, tcp: &mut impl Tcp, link: &mut impl Link, note: Note) -> std::result::Result<(), Failed> {
+        match note {
+            Note::Accept(offer) if self.state == Sending::Offered && offer == self.offers => {
+                (self.state, self.reader_position) = (Sending::OnLink, self.position);
+                (self.unanswered_offers, self.missed_offers) = (0, 0);
+            }
+            Note::Position(position) => {
+                self.reader_position = position.clamp(self.reader_position, self.position);
+                self.unanswered_offers = 0;
+            }
+            Note::Request if self.state == Sending::OnLink => {
+                self.is_requested = true;
+                self.recall(tcp, link, false);
+            }
+            Note::Answer(consumed) | Note::Leave(consumed) if self.has_run() => {
+                let rest = at_most(self.length.checked_sub(consumed).ok_or(Failed)?);
+                return self.repeat(tcp, link, rest, matches!(note, Note::Leave(_)));
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// Asks the reader for the end of the run, or withdraws an offer. After one that `is_last`, no run begins any more.
+    pub fn recall(&mut self, tcp: &mut impl Tcp, link: &mut impl Link, is_last: bool) {
+        self.is_finished |= is_last;
+        let state = self.state;
+        match state {
+            Sending::Offered | Sending::OnLink if self.length == 0 => self.end_run(link, Note::End(0)),
+            Sending::OnLink if !self.is_at_end_of_tcp(tcp) => self.end_run(link, Note::Keep(self.length)),
+            Sending::OnLink | Sending::Recalling if is_last => {
+                self.state = Sending::Finishing;
+                link.send_note(Note::LastRecall(self.length));
+            }
+            Sending::OnLink => {
+                self.state = Sending::Recalling;
+                link.send_note(Note::Recall);
+            }
+            _ => {}
+        }
+    }
+
+    /// Ends the run at once if TCP is not as we have left it, since later bytes on the link would overtake what is there.
+    pub fn check_tcp(&mut self, tcp: &mut impl Tcp, link: &mut impl Link) {
+        if self.has_run() && !self.is_at_end_of_tcp(tcp) {
+            self.end_run(link, Note::Keep(self.length));
+        }
+    }
+
+    /// Whether what we write now directly follows what we wrote last. If not, no run begins any more.
+    fn is_at_end_of_tcp(&mut self, tcp: &mut impl Tcp) -> bool {
+        let written = tcp.written(self.position);
+        self.news.has_unseen_writer |= written.is_some_and(|written| written != self.position);
+        self.is_finished |= written != Some(self.position);
+        written == Some(self.position)
+    }
+
+    fn end_run(&mut self, link: &mut impl Link, note: Note) {
+        self.state = Sending::OnTcp;
+        link.send_note(note);
+    }
+
+    /// Writes bytes that must directly follow our last, and returns whether they could.
+    fn write_if_next(&mut self, tcp: &mut impl Tcp, bytes: &[u8]) -> bool {
+        if !tcp.lock_out_others() {
+            (self.news.has_unseen_writer, self.is_finished) = (true, true);
+            return false;
+        }
+        let is_next = self.is_at_end_of_tcp(tcp);
+        if is_next {
+            tcp.write_whole(bytes);
+            self.position += bytes.len() as u64;
+        }
+        is_next
+    }
+
+    /// Sends the run's last `rest` bytes through TCP, with no header.
+    fn repeat(
+        &mut self,
+        tcp: &mut impl Tcp,
+        link: &mut impl Link,
+        rest: usize,
+        has_reader_left: bool,
+    ) -> std::result::Result<(), Failed> {
+        let bytes = link.copy_last_sent(rest);
+        if bytes.len() != rest {
+            return Err(Failed);
+        }
+        if rest == 0 {
+            self.end_run(link, Note::End(self.length));
+        } else if self.write_if_next(tcp, &bytes) {
+            self.end_run(link, Note::End(self.length));
+            self.news.was_reader_still |= self.is_requested;
+            self.news.repeated_in_doubt += if has_reader_left { rest } else { 0 };
+        } else {
+            self.end_run(link, Note::Keep(self.length));
+            // The reader has given these bytes up, and can no longer be told to keep them.
+            if self.news.has_unseen_writer && !link.health().is_up {
+                tcp.abort();
             }
         }
+        Ok(())
     }
 
-    /// Returns to TCP, and repeats there what RDMA may not have delivered.
-    pub fn return_to_tcp(&mut self, tcp: &mut impl Tcp, link: &mut impl Link) {
-        if self.mode != SendPath::Fast {
-            return;
+    /// For a link that has ended with no answer. We cannot tell how much the reader has consumed, so TCP repeats all
+    /// that the link still has, behind a header which says where that begins.
+    pub fn fall_back(&mut self, tcp: &mut impl Tcp, link: &mut impl Link, key: &Key) {
+        if self.has_run() && self.length != 0 {
+            let bytes = link.copy_last_sent(at_most(self.length));
+            let header = StreamHeader::Back { from: self.length - bytes.len() as u64, len: bytes.len() as u32 };
+            if self.write_if_next(tcp, &[&header.encode(key)[..], &bytes].concat()) {
+                self.news.repeated_in_doubt += bytes.len();
+            } else if self.news.has_unseen_writer {
+                tcp.abort();
+            }
         }
-        let undelivered = link.copy_undelivered();
-        let repeated = undelivered.len().min(at_most(self.fast_sent - self.fast_start));
-        let header = FrameHeader::Back { delivered: self.fast_sent - repeated as u64, repeated: repeated as u32 };
-        self.write_whole(tcp, &[&header.encode(&self.key), &undelivered[undelivered.len() - repeated..]].concat());
-        self.mode = SendPath::Framed(0);
-    }
-
-    /// Returns to TCP and stops writing headers, so that any program may write to the socket afterwards. The header
-    /// `last` is optional in the protocol, and is left out if the socket is full.
-    pub fn finish(&mut self, tcp: &mut impl Tcp, link: &mut impl Link, last: FrameHeader) {
-        self.return_to_tcp(tcp, link);
-        if self.mode == SendPath::Framed(0) && tcp.is_writable() {
-            self.write_header(tcp, last);
-        }
-        self.forget();
-    }
-
-    /// Stops writing headers, without a last one. The kernel of a peer that has closed would answer it with a reset.
-    pub fn forget(&mut self) {
-        self.mode = SendPath::Plain;
+        self.state = Sending::OnTcp;
     }
 }

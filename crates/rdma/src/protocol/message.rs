@@ -5,7 +5,8 @@ use super::Violation;
 const TYPE_SHIFT: u32 = 29;
 const VALUE_MASK: u32 = (1 << TYPE_SHIFT) - 1;
 const DATA: u32 = 0;
-const UNUSED: u32 = 2;
+/// Upstream does not use this type, and ignores it.
+const NOTE: u32 = 2;
 const UPDATE: u32 = 4;
 const IOMAP: u32 = 6;
 const CONTROL: u32 = 7;
@@ -50,6 +51,8 @@ pub enum Message {
     Update(u16),
     /// This entry of the iomap table was written.
     Iomap(u32),
+    /// A part of a note. Only a promotion's link has those.
+    Note(u32),
     /// The end of the sender's data.
     Shutdown,
     /// The end of both directions.
@@ -64,6 +67,7 @@ impl Message {
             Self::Data(length) => (DATA, length),
             Self::Update(limit) => (UPDATE, limit.into()),
             Self::Iomap(index) => (IOMAP, index),
+            Self::Note(word) => (NOTE, word),
             Self::Shutdown => (CONTROL, SHUTDOWN),
             Self::Disconnect => (CONTROL, DISCONNECT),
             Self::Ignored => (CONTROL, KEEPALIVE),
@@ -79,7 +83,8 @@ impl Message {
             (IOMAP, index) => Self::Iomap(index),
             (CONTROL, DISCONNECT) => Self::Disconnect,
             (CONTROL, SHUTDOWN) => Self::Shutdown,
-            (CONTROL | UNUSED, _) => Self::Ignored,
+            (CONTROL, _) => Self::Ignored,
+            (NOTE, word) => Self::Note(word),
             _ => return Err(Violation::ReservedMessage),
         })
     }

@@ -9,6 +9,7 @@ pub mod fuzz;
 mod hello;
 mod iomap;
 mod message;
+mod notes;
 mod promotion_tag;
 mod receiver;
 mod sender;
@@ -23,6 +24,7 @@ pub use buffer::{Buffer, ByteOrder, SLOT_LENGTH_OFFSET, SLOT_SIZE};
 pub use hello::{HELLO_SIZE, Hello, IOMAP_ENTRY_SIZE, IomapSize, TableLayout};
 pub use iomap::{Iomap, IomapEntry};
 pub use message::{Message, Mode};
+use notes::Notes;
 pub use promotion_tag::PromotionTag;
 pub use receiver::LocalOffer;
 use receiver::Receiver;
@@ -52,7 +54,8 @@ pub struct Protocol {
     wanted: Ending,
     announced: Ending,
     peer: Ending,
-    ignored_messages: u64,
+    pub notes: Notes,
+    pub accepts_notes: bool,
 }
 
 impl Protocol {
@@ -66,7 +69,8 @@ impl Protocol {
             wanted: Ending::Open,
             announced: Ending::Open,
             peer: Ending::Open,
-            ignored_messages: 0,
+            notes: Notes::default(),
+            accepts_notes: false,
         }
     }
 
@@ -94,7 +98,8 @@ impl Protocol {
             Message::Iomap(_) => self.receiver.spend_credit()?,
             Message::Shutdown => self.peer = Ending::Shutdown,
             Message::Disconnect => self.peer = Ending::Disconnected,
-            Message::Ignored => self.ignored_messages += 1,
+            Message::Note(word) if self.accepts_notes => self.notes.handle_word(word)?,
+            Message::Note(_) | Message::Ignored => {}
         }
         Ok(())
     }
@@ -115,9 +120,14 @@ impl Protocol {
         if self.receiver.update_due() {
             return Some(self.receiver.update());
         }
-        if waiting > 0 {
-            let target = self.sender.place(ready)?;
+        if let Some(target) = (waiting > 0).then(|| self.sender.place(ready)).flatten() {
             return Some(Transmit { message: Message::Data(target.length), payload: SendData::Data { target } });
+        }
+        if let Some(word) = self.notes.next_word() {
+            return Some(Transmit { message: Message::Note(word), payload: SendData::None });
+        }
+        if waiting > 0 {
+            return None;
         }
         if self.iomap.owes_entry() && self.wanted != Ending::Disconnected {
             if self.announces_entries && !self.sender.spend_credit() {
@@ -137,7 +147,10 @@ impl Protocol {
     /// Whether a message other than data has yet to be sent.
     pub fn owes_message(&self) -> bool {
         !self.is_disconnected()
-            && (self.receiver.update_due() || self.announced != self.wanted || self.iomap.owes_entry())
+            && (self.receiver.update_due()
+                || self.announced != self.wanted
+                || self.iomap.owes_entry()
+                || self.notes.has_unsent())
     }
 
     /// Whether either end has sent its disconnect message.
@@ -147,10 +160,6 @@ impl Protocol {
 
     pub fn peer_ending(&self) -> Ending {
         self.peer
-    }
-
-    pub fn ignored_messages(&self) -> u64 {
-        self.ignored_messages
     }
 
     /// How many data messages may be sent.

@@ -14,6 +14,7 @@ pub enum Violation {
     WindowShrank,
     BadIomapIndex,
     ReservedMessage,
+    TooManyNotes,
     /// A receive completed without a message word.
     MissingMessage,
 }

@@ -128,8 +128,8 @@ impl Endpoint {
             }
         };
         let (remote, word) = (Remote { address: target.address, key: target.key }, self.mode.encode(message));
-        // The close waits for the completion of the disconnect message, so that message must be signalled.
-        let must_signal = message == Message::Disconnect;
+        // A close waits for the completion of these, so they must be signalled.
+        let must_signal = matches!(message, Message::Disconnect | Message::Note(_));
         if self.mode == Mode::Immediate {
             return self.post(Operation::WriteWithImmediate(remote, word), bytes, data, must_signal);
         }

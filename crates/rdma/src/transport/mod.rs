@@ -2,8 +2,8 @@
 
 mod closing;
 mod endpoint;
-mod failover;
 mod keepalive;
+mod link;
 mod memory;
 mod placement;
 mod queue_pair;
@@ -25,7 +25,7 @@ use runtime::log::debug;
 use sys::buffer::{Sink, Source};
 
 /// A write of up to this size is taken whole or not at all.
-const SMALL_WRITE: usize = 4096;
+pub const SMALL_WRITE: usize = 4096;
 /// Once this many bytes are waiting, they are posted without waiting for more to coalesce.
 const FULL_MESSAGE: usize = 16 * 1024;
 /// A large write is posted in pieces, so that the device sends one while we copy the next.
@@ -74,9 +74,11 @@ pub struct Transport {
     receipt: Receipt,
     peer: Hello,
     /// After a failure, keep handling successful completions until the receives are flushed. A promotion's link needs
-    /// this, because the peer does not repeat on TCP what our device has acknowledged.
+    /// this, because the peer relies on our having every note that our device has acknowledged.
     handles_late_completions: bool,
     awaits_flush: bool,
+    /// The id of the request that carries the last note, until it has completed.
+    last_note: Option<u64>,
     /// A completion event was requested and has not been taken from the channel. At most one is outstanding.
     awaits_event: bool,
     batch: Vec<Completion>,
@@ -96,6 +98,7 @@ impl Transport {
             peer,
             handles_late_completions: false,
             awaits_flush: false,
+            last_note: None,
             awaits_event: false,
             batch: Vec::with_capacity(BATCH),
             mappings: Mappings::default(),
@@ -198,6 +201,7 @@ impl Transport {
                     None => Ok(()),
                 }
             });
+        self.last_note.take_if(|id| self.batch.iter().any(|done| done.id == *id && done.failure.is_none()));
         self.handles_late_completions &= handled.is_ok() && !self.batch.iter().any(Endpoint::is_failed_receive);
         if let Err(violation) = handled {
             self.fail(violation);
@@ -229,6 +233,9 @@ impl Transport {
             let Some(transmit) = self.protocol.poll_transmit(self.unsent(), ready) else { return };
             if let Err(error) = self.end.transmit(transmit) {
                 self.fail(error);
+            }
+            if matches!(transmit.message, Message::Note(_)) {
+                self.last_note = Some(self.end.sends.last_id());
             }
         }
         if self.phase == (Phase::Aborting { probed: false }) && self.end.can_transmit() {

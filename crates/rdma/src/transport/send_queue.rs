@@ -54,16 +54,12 @@ impl SendQueue {
         self.size - self.waiting - self.posted.since(self.completed).1
     }
 
-    /// The ring ranges of the bytes that have not completed, in order.
-    pub fn undelivered(&self) -> [Range<usize>; 2] {
-        let length = self.size - self.free_bytes();
-        let start = self.wrap(self.head + self.size - (length - self.waiting));
+    /// The ring ranges of the last `length` bytes that were appended, in order, or of the whole ring.
+    pub fn last(&self, length: usize) -> [Range<usize>; 2] {
+        let length = length.min(self.size);
+        let start = self.wrap(self.wrap(self.head + self.waiting) + self.size - length);
         let first = length.min(self.size - start);
         [start..start + first, 0..length - first]
-    }
-
-    pub fn has_unsignalled(&self) -> bool {
-        self.posted.since(self.signalled).0 != 0
     }
 
     pub fn in_flight(&self) -> u16 {

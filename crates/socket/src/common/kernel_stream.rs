@@ -14,7 +14,7 @@ pub struct KernelStream {
     is_connector: bool,
     /// Looked up on first need.
     addresses: Option<Box<Addresses>>,
-    is_relayed: bool,
+    has_stand_in: bool,
     deferred_error: Option<Errno>,
 }
 
@@ -24,7 +24,7 @@ impl KernelStream {
         recalled: 0,
         is_connector: false,
         addresses: None,
-        is_relayed: false,
+        has_stand_in: false,
         deferred_error: None,
     };
 
@@ -111,13 +111,13 @@ impl KernelStream {
         self.addresses = Some(Box::new(addresses));
     }
 
-    /// Whether the kernel socket now leads to a relay process, so that its addresses are not the connection's.
-    pub fn is_relayed(&self) -> bool {
-        self.is_relayed
+    /// Whether the kernel socket is a stand-in, whose addresses are not the connection's.
+    pub fn has_stand_in(&self) -> bool {
+        self.has_stand_in
     }
 
-    pub fn note_relayed(&mut self) {
-        self.is_relayed = true;
+    pub fn note_stand_in(&mut self) {
+        self.has_stand_in = true;
     }
 
     /// Whether anything is known of a connection that a later one could be mixed up with.
@@ -126,7 +126,7 @@ impl KernelStream {
     }
 
     pub fn forget_peer(&mut self) {
-        (self.addresses, self.is_relayed, self.deferred_error) = (None, false, None);
+        (self.addresses, self.has_stand_in, self.deferred_error) = (None, false, None);
     }
 
     /// Keeps an error for the next call. The kernel reports a connection's error only once, and this call has to

@@ -26,6 +26,10 @@ pub enum Event {
     /// An epoll set that holds the socket is itself polled. The set's descriptor must not turn readable for
     /// traffic of our own.
     SetExposed,
+    /// Like `PrepareHandOver`, before a `Fork`.
+    PrepareFork,
+    /// Like `PrepareHandOver`, before the `Close` of an exit.
+    PrepareExit,
     /// The process is about to fork, and the child has been counted as a holder.
     Fork,
     /// Told in the child of a fork, where no other thread is inside a call any more.

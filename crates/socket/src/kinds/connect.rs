@@ -181,11 +181,8 @@ impl Kind {
         let has_kernel_listened = !matches!(self, Self::Listener(listener) if listener.replaces_kernel());
         self.on(cx, Event::Shutdown(how));
         Ok(match self {
-            Self::Tcp(connection) if how != Shutdown::Write => {
-                match connection.route_as_it_is().withhold_read_shutdown(cx) {
-                    true => (how == Shutdown::Both).then_some(Shutdown::Write),
-                    false => Some(how),
-                }
+            Self::Tcp(connection) if how == Shutdown::Both => {
+                Some(if connection.route_as_it_is().withhold_read_shutdown(cx) { Shutdown::Write } else { how })
             }
             Self::Direct(direct) => direct.shut_down(how).map(|()| None)?,
             Self::Tcp(_) | Self::Listener(_) | Self::Datagram(_) => has_kernel_listened.then_some(how),
@@ -213,11 +210,11 @@ impl Kind {
             let Addresses { local, peer } = direct.addresses();
             return Some((local, (!direct.is_connecting()).then_some(peer)));
         }
-        let relayed = || cx.kernel.known_addresses().filter(|_| cx.kernel.is_relayed());
+        let replaced = || cx.kernel.known_addresses().filter(|_| cx.kernel.has_stand_in());
         cx.preferences
             .native_address()
             .map(|local| (local, None))
-            .or_else(|| relayed().map(|it| (it.local, Some(it.peer))))
+            .or_else(|| replaced().map(|it| (it.local, Some(it.peer))))
     }
 }
 

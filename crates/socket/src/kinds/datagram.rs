@@ -109,6 +109,8 @@ impl Datagram {
             | Event::OptionSet { .. }
             | Event::Demote(_)
             | Event::PrepareHandOver(_)
+            | Event::PrepareFork
+            | Event::PrepareExit
             | Event::HandOver(_)
             | Event::UnseenWait
             | Event::SetExposed

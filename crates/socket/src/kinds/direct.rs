@@ -213,6 +213,8 @@ impl Direct {
             Event::Disconnect
             | Event::OptionSet { .. }
             | Event::PrepareHandOver(_)
+            | Event::PrepareFork
+            | Event::PrepareExit
             | Event::UnseenWait
             | Event::SetExposed
             | Event::Fork

@@ -86,10 +86,10 @@ impl Kind {
         }
     }
 
-    /// Follows `Event::HandOver`. Whether a reader of the kernel socket would miss bytes, or meet headers.
-    pub fn needs_relay(&mut self, cx: &mut Context) -> bool {
+    /// Follows `Event::HandOver`. Whether a reader of the kernel socket would miss bytes, or get foreign ones.
+    pub fn has_stranded_bytes(&mut self, cx: &mut Context) -> bool {
         match self {
-            Self::Tcp(connection) => connection.call(cx, |route, cx| route.needs_relay(cx)),
+            Self::Tcp(connection) => connection.call(cx, |route, cx| route.has_stranded_bytes(cx)),
             Self::Listener(_) | Self::Direct(_) | Self::Datagram(_) => false,
         }
     }
@@ -100,12 +100,13 @@ impl Kind {
         connection.route_as_it_is().has_bytes_of_dead_peer(cx)
     }
 
-    pub fn start_relay(&mut self, cx: &mut Context) -> Result<()> {
+    /// See `Route::replace_socket`.
+    pub fn replace_socket(&mut self, cx: &mut Context) -> Result<()> {
         let Self::Tcp(connection) = self else { return Ok(()) };
-        let started = connection.call(cx, |route, cx| route.start_relay(cx));
+        let outcome = connection.call(cx, |route, cx| route.replace_socket(cx));
         // Nothing is left to drain now.
         connection.refresh(cx);
-        started
+        outcome
     }
 
     /// See [`crate::routes::Connection::shed_descriptors`].

@@ -193,6 +193,8 @@ impl ListeningSocket {
             // A listener holds no bytes. A forked child takes the RDMA port over, if it can, when it first needs it.
             Event::Shutdown(Shutdown::Write)
             | Event::PrepareHandOver(_)
+            | Event::PrepareFork
+            | Event::PrepareExit
             | Event::UnseenWait
             | Event::SetExposed
             | Event::Fork

@@ -31,19 +31,19 @@ pub fn demote(socket: &Socket, fd: Fd, reason: Reason) {
     }
 }
 
-/// For a user that reads the kernel socket. If it would miss unread bytes, every descriptor of the socket becomes one
-/// end of a loopback connection that a relay feeds.
+/// For a user that reads the kernel socket. If the peer can no longer recall unread bytes, a socket that holds them takes
+/// the real one's place. That works only for a stream that has ended, and any other is reset.
 pub fn hand_over(socket: &Socket, fd: Fd, reason: Reason) {
     demote(socket, fd, reason);
     let mut locked = socket.lock();
-    if !locked.call_exactly(fd, |kind, cx| kind.is_at_descriptor(cx) && kind.needs_relay(cx)) {
+    if !locked.call_exactly(fd, |kind, cx| kind.is_at_descriptor(cx) && kind.has_stranded_bytes(cx)) {
         return;
     }
     let registrations = own_registrations(&mut locked);
     drop(locked);
     registrations.iter().for_each(|registration| registration.set_suspended(socket.id(), true));
-    if let Err(error) = socket.lock().call_exactly(fd, Kind::start_relay) {
-        warn!("descriptor {}: cannot start a relay for its unread bytes: {error}", fd.0);
+    if let Err(error) = socket.lock().call_exactly(fd, Kind::replace_socket) {
+        warn!("descriptor {}: cannot pass its unread bytes on: {error}", fd.0);
         // Under a seccomp filter our hooks still serve the reads. Any other user would read on behind a gap.
         if reason != Reason::Seccomp {
             let _ = rustix::net::connect_unspec(fd);
@@ -60,7 +60,7 @@ pub fn is_shared(socket: &Socket, fd: Fd) -> bool {
     })
 }
 
-/// Like `hand_over`, unless another process holds the socket. That one is its usual reader, and a relay would take the
+/// Like `hand_over`, unless another process holds the socket. That one is its usual reader, and a stand-in would take the
 /// bytes away from it.
 pub fn hand_over_unless_shared(socket: &Socket, fd: Fd, reason: Reason) {
     if is_shared(socket, fd) { demote(socket, fd, reason) } else { hand_over(socket, fd, reason) }

@@ -3,7 +3,7 @@
 use super::handover::{hand_over, hand_over_duplicate};
 use super::standing;
 use crate::common::{Common, Preferences};
-use crate::interface::{Event, KernelRole};
+use crate::interface::Event;
 use crate::kinds::{Inherited, Kind};
 use crate::socket::{SOCKETS, Socket};
 use libc::c_int;
@@ -85,16 +85,10 @@ pub fn forget(fd: Fd) {
 
 fn release(fd: Fd, is_still_open: bool) {
     let Some(socket) = SOCKETS.remove(fd.0) else { return };
-    let (registrations, is_last, may_outlive_close) = socket.lock().call_exactly(fd, |kind, cx| {
-        let registrations: SmallVec<[_; 1]> = cx.watchers.registrations().into();
-        let is_replaced = kind.readiness(cx, 0).kernel == KernelRole::Replaced;
-        (registrations, cx.descriptors.numbers() == [fd], is_replaced && !cx.holders.is_shared())
+    let (registrations, is_last) = socket.lock().call_exactly(fd, |_, cx| {
+        (SmallVec::<[_; 1]>::from(cx.watchers.registrations()), cx.descriptors.numbers() == [fd])
     });
     for registration in registrations.iter().filter(|registration| is_last || registration.fd() == fd) {
-        // If the route keeps the socket open to deliver its last bytes, the kernel would go on reporting it.
-        if is_last && may_outlive_close {
-            registration.set_suspended(socket.id(), true);
-        }
         registration.closing(socket.id(), is_last);
     }
     let mut locked = socket.lock();

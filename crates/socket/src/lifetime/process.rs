@@ -1,6 +1,7 @@
 //! What fork, exec and exit do to the sockets.
 
 use super::handover::{demote, hand_over, hand_over_unless_shared};
+use super::standing::may_have_rdma_left;
 use crate::common::{Common, Context, Share};
 use crate::interface::Event;
 use crate::kinds::Kind;
@@ -24,13 +25,13 @@ fn inheritable_fd(locked: &mut Locked) -> Option<Fd> {
         .find(|&fd| kernel::is_inheritable(fd) && locked.call_exactly(fd, |kind, cx| kind.is_at_descriptor(cx)))
 }
 
-/// Comes before anything that makes a process. If a dead peer has left bytes in a ring, a new holder could hand the socket
+/// Comes before anything that makes a process. If a dead peer has left bytes on a fast path, a new holder could hand the socket
 /// over only by taking them away from the others. So the socket is replaced now, for all of them at once.
 pub fn replace_sockets_of_dead_peers() {
-    if !shm::has_segments() {
+    if !shm::has_segments() && !may_have_rdma_left() {
         return;
     }
-    let unsettled = Standstill::begin().select(|view| !view.socket.attachments().is_lane_settled());
+    let unsettled = Standstill::begin().select(|view| !is_settled(view.socket));
     for socket in &unsettled {
         let is_due = |kind: &mut Kind, cx: &mut Context| !cx.holders.has_others() && kind.has_bytes_of_dead_peer(cx);
         if socket.lock().call_on_any(is_due) && process::owns_memory() {
@@ -41,9 +42,20 @@ pub fn replace_sockets_of_dead_peers() {
 
 /// Whether a fork need only count one more holder.
 fn is_quiet(socket: &Socket, kind: &Kind, common: &Common) -> bool {
-    kind.is_ready_for_fork(common)
-        && socket.attachments().notifier().is_none()
-        && socket.attachments().is_lane_settled()
+    kind.is_ready_for_fork(common) && is_settled(socket)
+}
+
+/// Whether the kernel is sure to have all of the socket's bytes.
+fn is_settled(socket: &Socket) -> bool {
+    socket.attachments().notifier().is_none() && socket.attachments().is_lane_settled()
+}
+
+/// Tells of `Event::PrepareFork` or `Event::PrepareExit`. Only a peer on another host has to be waited for.
+pub fn announce(event: Event) {
+    if may_have_rdma_left() {
+        let sockets = Standstill::begin().select(|view| !is_settled(view.socket));
+        sockets.iter().for_each(|socket| socket.lock().call_on_any(|kind, cx| kind.on(cx, event)));
+    }
 }
 
 /// Counts the child as a holder of every socket, and returns those that the rest of the fork must visit. The table must be
@@ -136,7 +148,6 @@ pub struct Departure {
 pub fn before_exec() -> Vec<Departure> {
     let mut departures = Vec::new();
     prepare_hand_over(Reason::Exec, false);
-    service_thread::prepare_exec();
     for socket in SOCKETS.objects() {
         let inheritable = inheritable_fd(&mut socket.lock());
         if let Some(fd) = inheritable {
@@ -167,6 +178,7 @@ impl Drop for Departure {
 }
 
 pub fn before_exit() {
+    announce(Event::PrepareExit);
     SOCKETS.objects().iter().for_each(|socket| socket.lock().call_on_any(Kind::depart));
     shielded(service_thread::finish);
 }

@@ -17,9 +17,11 @@ pub enum Change {
     Pause,
     /// The peer is not on this host, but RDMA may reach it.
     Dial(Addresses),
-    /// A link exists, so the TCP stream may hold headers from now on.
+    /// A link exists, so the kernel alone no longer serves the connection.
     Engage,
     /// Nothing is left to read outside the kernel, and no header can come.
     Drained,
+    /// The route belongs to the parent of this process.
+    Abandon,
     Demote(Reason),
 }

@@ -74,6 +74,11 @@ impl Connection {
             (Route::Dialling(path), Change::Engage) => Route::Rdma(path),
             (Route::Rdma(path), Change::Drained) => Route::Dialling(path),
 
+            (route, Change::Abandon) => {
+                std::mem::forget(route);
+                Route::Pinned(Pinned::orphan())
+            }
+
             (Route::Plain(_) | Route::Rendezvous(_), Change::Demote(reason)) => Route::Pinned(Pinned::new(reason)),
             (Route::Shm(mut path) | Route::Paused(mut path), Change::Demote(reason)) => {
                 path.detach(cx);
@@ -151,6 +156,9 @@ impl Connection {
 
     #[inline(never)]
     fn refresh_slowly(&mut self, cx: &mut Context) {
+        if self.route.is_orphaned() {
+            return self.change_route(cx, Change::Abandon);
+        }
         let was_passive = self.route.is_passive();
         if cx.holders.is_shared() {
             self.follow_other_holders(cx);
@@ -275,6 +283,9 @@ impl Connection {
         // A socket that has never had a peer is as good as new after a disconnect.
         if event == Event::Disconnect && !cx.kernel.has_had_peer() {
             return;
+        }
+        if event != Event::Forked && self.route.is_orphaned() {
+            self.change_route(cx, Change::Abandon);
         }
         if matches!(event, Event::Shutdown(_) | Event::HandOver(_)) {
             self.refresh(cx);

@@ -11,7 +11,7 @@ mod peer_search;
 mod pinned;
 mod plain;
 mod rdma;
-mod relay;
+mod recall;
 mod route;
 pub mod service_thread;
 mod services;
@@ -24,7 +24,8 @@ mod tests;
 
 pub use backoff::Backoff;
 pub use connection::Connection;
-pub use shm::{check_every_call, note_kernel_events};
+pub use recall::check_every_call;
+pub use shm::note_kernel_events;
 
 /// Whether any connection holds descriptors for shared memory that it can do without. It takes no lock.
 pub fn has_spare_descriptors() -> bool {

@@ -98,6 +98,8 @@ impl PeerSearch {
             | Event::Exec { .. } => Some(self.end()),
             Event::OptionSet { .. }
             | Event::PrepareHandOver(_)
+            | Event::PrepareFork
+            | Event::PrepareExit
             | Event::UnseenWait
             | Event::SetExposed
             | Event::Forked

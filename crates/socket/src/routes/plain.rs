@@ -92,10 +92,10 @@ fn begin_rendezvous(cx: &Context, addresses: Addresses) -> Result<Rendezvous, Fa
     if private::is_crowded() {
         return Err(Errno::MFILE.into());
     }
+    ProcessMark::current()?;
     if !settings().transports.shm {
         return Err(Failure::NotLocal);
     }
-    ProcessMark::current()?;
     if !service_thread::is_available() {
         return Err(Errno::AGAIN.into());
     }
@@ -114,6 +114,8 @@ pub fn on(cx: &mut Context, event: Event) {
         | Event::OptionSet { .. }
         | Event::Demote(_)
         | Event::PrepareHandOver(_)
+        | Event::PrepareFork
+        | Event::PrepareExit
         | Event::HandOver(_)
         | Event::UnseenWait
         | Event::SetExposed

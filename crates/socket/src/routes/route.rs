@@ -46,9 +46,9 @@ pub enum Route {
     DrainingRing(Box<ShmPath>, Reason),
     /// On TCP, trying to make an RDMA link to the peer.
     Dialling(Box<RdmaPath>),
-    /// It has a link, or has had one so recently that its TCP stream may still hold headers of ours.
+    /// It has a link, or has had one so recently that its last recall is unfinished.
     Rdma(Box<RdmaPath>),
-    /// On TCP for good, once the link's unread bytes and the last header have been read.
+    /// On TCP for good, once the link's last recall has finished.
     DrainingLink(Box<RdmaPath>, Reason),
     /// On TCP for good.
     Pinned(Pinned),
@@ -68,8 +68,8 @@ macro_rules! with_lane {
     };
 }
 
-/// The routes whose TCP stream may hold headers, so that the kernel alone cannot serve a read.
-macro_rules! framed {
+/// The routes whose stream may have its tail on a link, so that the kernel alone cannot serve a read.
+macro_rules! engaged {
     ($path:pat) => {
         Route::Rdma($path) | Route::DrainingLink($path, _)
     };
@@ -96,7 +96,11 @@ impl Route {
             Self::Shm(path) => path.try_send(cx, write),
             Self::Rdma(path) => path.try_send(cx, write),
             Self::Paused(path) | Self::DrainingRing(path, _) => path.send_by_kernel(cx, write),
-            tcp_only!() | Self::Dialling(_) | Self::DrainingLink(..) => Step::UseKernel,
+            Self::Pinned(pinned) => {
+                pinned.prepare_send(cx.fd());
+                Step::UseKernel
+            }
+            Self::Plain(_) | Self::Rendezvous(_) | Self::Dialling(_) | Self::DrainingLink(..) => Step::UseKernel,
         }
     }
 
@@ -104,7 +108,7 @@ impl Route {
     pub(super) fn try_recv(&mut self, cx: &mut Context, read: &mut Read) -> Step {
         match self {
             with_lane!(path) => path.try_recv(cx, read),
-            framed!(path) => path.try_recv(cx, read),
+            engaged!(path) => path.try_recv(cx, read),
             tcp_only!() | Self::Dialling(_) => Step::UseKernel,
         }
     }
@@ -113,7 +117,7 @@ impl Route {
     pub fn begin_kernel_call(&mut self, cx: &mut Context, call: &mut KernelCall) {
         match self {
             with_lane!(path) => path.begin_kernel_call(cx, call),
-            tcp_only!() | Self::Dialling(_) | framed!(_) => {}
+            tcp_only!() | Self::Dialling(_) | engaged!(_) => {}
         }
     }
 
@@ -121,7 +125,7 @@ impl Route {
     pub(super) fn end_kernel_call(&mut self, cx: &mut Context, call: &KernelCall) {
         match self {
             with_lane!(path) => path.end_kernel_call(cx, call),
-            tcp_only!() | Self::Dialling(_) | framed!(_) => {}
+            tcp_only!() | Self::Dialling(_) | engaged!(_) => {}
         }
     }
 
@@ -129,7 +133,7 @@ impl Route {
     pub fn judge_end_of_input(&mut self, cx: &mut Context, last: Result<usize>) -> Option<Result<usize>> {
         match self {
             with_lane!(path) => path.judge_end_of_input(cx, last),
-            tcp_only!() | Self::Dialling(_) | framed!(_) => Some(last),
+            tcp_only!() | Self::Dialling(_) | engaged!(_) => Some(last),
         }
     }
 
@@ -166,7 +170,7 @@ impl Route {
             Self::Shm(path) => (!path.refresh() && !path.try_resume(cx)).then_some(Change::Pause),
             Self::Paused(path) => (path.refresh() || path.try_resume(cx)).then_some(Change::Resume),
             Self::DrainingRing(path, _) => path.is_drained(cx).then_some(Change::Drained),
-            framed!(path) => path.try_disengage(cx).then_some(Change::Drained),
+            engaged!(path) => path.try_disengage(cx).then_some(Change::Drained),
             tcp_only!() | Self::Dialling(_) => None,
         }
     }
@@ -177,7 +181,7 @@ impl Route {
         match self {
             Self::Shm(path) => path.refresh(),
             tcp_only!() | Self::Dialling(_) => true,
-            Self::Paused(_) | Self::DrainingRing(..) | framed!(_) => false,
+            Self::Paused(_) | Self::DrainingRing(..) | engaged!(_) => false,
         }
     }
 
@@ -185,8 +189,17 @@ impl Route {
     pub(super) fn catch_up_with_holders(&mut self) {
         match self {
             with_lane!(path) => path.catch_up_with_holders(),
-            // A framed stream's holders share their whole reading state, and load it in each call.
-            tcp_only!() | Self::Dialling(_) | framed!(_) => {}
+            // The holders of an engaged connection share their whole reading state, and load it in each call.
+            tcp_only!() | Self::Dialling(_) | engaged!(_) => {}
+        }
+    }
+
+    /// See `RdmaPath::is_orphaned`.
+    pub(super) fn is_orphaned(&self) -> bool {
+        match self {
+            Self::Dialling(path) | engaged!(path) => path.is_orphaned(),
+            // A lane lies in shared memory, so any child can follow it as a passive holder.
+            tcp_only!() | with_lane!(_) => false,
         }
     }
 
@@ -194,7 +207,7 @@ impl Route {
     pub(super) fn is_passive(&self) -> bool {
         match self {
             with_lane!(path) => path.is_passive(),
-            tcp_only!() | Self::Dialling(_) | framed!(_) => false,
+            tcp_only!() | Self::Dialling(_) | engaged!(_) => false,
         }
     }
 
@@ -202,7 +215,7 @@ impl Route {
     pub fn advance(&mut self, cx: &mut Context, interest: u32, purpose: Purpose) {
         match self {
             with_lane!(path) => path.advance(cx, interest, purpose),
-            framed!(path) => path.advance(cx, interest),
+            engaged!(path) => path.advance(cx, interest),
             tcp_only!() | Self::Dialling(_) => {}
         }
     }
@@ -212,7 +225,7 @@ impl Route {
     pub fn readiness(&self, common: &Common, interest: u32) -> Readiness {
         match self {
             with_lane!(path) => path.readiness(common, interest),
-            framed!(path) => path.readiness(),
+            engaged!(path) => path.readiness(),
             tcp_only!() | Self::Dialling(_) => Readiness::KERNEL_ONLY,
         }
     }
@@ -221,7 +234,7 @@ impl Route {
     pub fn prepare_nap(&mut self, cx: &mut Context) -> Option<(Nap, Duration)> {
         match self {
             Self::Shm(path) => path.prepare_lone_nap(cx),
-            tcp_only!() | Self::Paused(_) | Self::DrainingRing(..) | Self::Dialling(_) | framed!(_) => None,
+            tcp_only!() | Self::Paused(_) | Self::DrainingRing(..) | Self::Dialling(_) | engaged!(_) => None,
         }
     }
 
@@ -229,7 +242,7 @@ impl Route {
     pub fn prepare_sleep(&mut self, cx: &mut Context, interest: u32, hearing: Hearing) {
         match self {
             with_lane!(path) => path.prepare_sleep(cx, interest, hearing),
-            framed!(path) => path.prepare_sleep(cx),
+            engaged!(path) => path.prepare_sleep(cx),
             tcp_only!() | Self::Dialling(_) => {}
         }
     }
@@ -237,7 +250,7 @@ impl Route {
     /// What a sleeper polls in place of a kernel socket that is replaced.
     pub fn wake_fd(&self, cx: &Context) -> Option<RawFd> {
         match self {
-            framed!(path) => path.wake_fd(cx),
+            engaged!(path) => path.wake_fd(cx),
             tcp_only!() | with_lane!(_) | Self::Dialling(_) => None,
         }
     }
@@ -248,7 +261,7 @@ impl Route {
             Self::Plain(_) | Self::Rendezvous(_) => plain::on(cx, event),
             with_lane!(path) => path.on(cx, event),
             Self::Dialling(path) => path.on(cx, event, false),
-            framed!(path) => path.on(cx, event, true),
+            engaged!(path) => path.on(cx, event, true),
             Self::Pinned(_) => {}
         }
     }
@@ -287,7 +300,7 @@ impl Route {
     pub fn is_kernels_alone(&self) -> bool {
         match self {
             Self::Pinned(_) => true,
-            Self::Plain(_) | Self::Rendezvous(_) | with_lane!(_) | Self::Dialling(_) | framed!(_) => false,
+            Self::Plain(_) | Self::Rendezvous(_) | with_lane!(_) | Self::Dialling(_) | engaged!(_) => false,
         }
     }
 
@@ -296,7 +309,7 @@ impl Route {
         match self {
             Self::Pinned(_) => true,
             Self::Plain(_) | Self::Shm(_) => common.holders.can_pass_share_on(),
-            Self::Rendezvous(_) | Self::Paused(_) | Self::DrainingRing(..) | Self::Dialling(_) | framed!(_) => false,
+            Self::Rendezvous(_) | Self::Paused(_) | Self::DrainingRing(..) | Self::Dialling(_) | engaged!(_) => false,
         }
     }
 
@@ -304,7 +317,7 @@ impl Route {
     pub fn allows_late_epoll_ctl(&self) -> bool {
         match self {
             Self::Shm(_) => true,
-            tcp_only!() | Self::Paused(_) | Self::DrainingRing(..) | Self::Dialling(_) | framed!(_) => false,
+            tcp_only!() | Self::Paused(_) | Self::DrainingRing(..) | Self::Dialling(_) | engaged!(_) => false,
         }
     }
 
@@ -320,7 +333,7 @@ impl Route {
     pub fn unread(&mut self, cx: &mut Context, in_kernel: usize) -> usize {
         match self {
             with_lane!(path) => path.unread(cx, in_kernel),
-            framed!(path) => path.unread(cx),
+            engaged!(path) => path.unread(cx),
             tcp_only!() | Self::Dialling(_) => in_kernel,
         }
     }
@@ -329,7 +342,7 @@ impl Route {
     pub fn has_bytes_first(&mut self, cx: &mut Context) -> bool {
         match self {
             with_lane!(path) => path.has_unread(),
-            framed!(path) => path.has_bytes_first(cx),
+            engaged!(path) => path.has_bytes_first(cx),
             tcp_only!() | Self::Dialling(_) => false,
         }
     }
@@ -338,7 +351,7 @@ impl Route {
     pub fn intercept_option(&mut self, cx: &mut Context, level: c_int, name: c_int, value: c_int) -> bool {
         match self {
             with_lane!(path) => path.intercept_option(cx, level, name, value),
-            tcp_only!() | Self::Dialling(_) | framed!(_) => false,
+            tcp_only!() | Self::Dialling(_) | engaged!(_) => false,
         }
     }
 
@@ -346,15 +359,15 @@ impl Route {
     pub fn option(&mut self, cx: &mut Context, level: c_int, name: c_int) -> Option<c_int> {
         match self {
             with_lane!(path) => path.option(level, name),
-            framed!(path) if (level, name) == (SOL_SOCKET, SO_ERROR) => path.take_error(cx).map(Errno::raw_os_error),
-            tcp_only!() | Self::Dialling(_) | framed!(_) => None,
+            engaged!(path) if (level, name) == (SOL_SOCKET, SO_ERROR) => path.take_error(cx).map(Errno::raw_os_error),
+            tcp_only!() | Self::Dialling(_) | engaged!(_) => None,
         }
     }
 
-    /// Follows `Event::Shutdown`. Returns whether the route will shut the kernel's reading side down itself, later.
+    /// Follows a shutdown of both directions. Returns whether the route will shut the kernel's reading side down itself, later.
     pub fn withhold_read_shutdown(&mut self, cx: &mut Context) -> bool {
         match self {
-            framed!(path) => path.withhold_read_shutdown(cx),
+            engaged!(path) => path.withhold_read_shutdown(cx),
             tcp_only!() | with_lane!(_) | Self::Dialling(_) => false,
         }
     }
@@ -363,17 +376,17 @@ impl Route {
     /// cannot show. Only a route that would read or write there checks.
     pub fn is_at_descriptor(&self, cx: &Context) -> bool {
         match self {
-            Self::Dialling(path) | framed!(path) => path.is_at(cx.fd()),
+            Self::Dialling(path) | engaged!(path) => path.is_at(cx.fd()),
             with_lane!(path) => path.is_at(cx.fd()),
             tcp_only!() => true,
         }
     }
 
-    /// Follows `Event::HandOver`. Whether a reader of the kernel socket would miss bytes, or meet headers.
-    pub fn needs_relay(&mut self, cx: &mut Context) -> bool {
+    /// Follows `Event::HandOver`. Whether a reader of the kernel socket would miss bytes, or get foreign ones.
+    pub fn has_stranded_bytes(&mut self, cx: &mut Context) -> bool {
         match self {
             with_lane!(path) => path.has_stranded_bytes(cx),
-            framed!(path) => !path.await_plain_stream(cx),
+            engaged!(path) => path.has_stranded_bytes(cx),
             tcp_only!() | Self::Dialling(_) => false,
         }
     }
@@ -382,15 +395,16 @@ impl Route {
     pub fn has_bytes_of_dead_peer(&mut self, cx: &mut Context) -> bool {
         match self {
             with_lane!(path) => path.has_bytes_of_dead_peer(cx),
-            tcp_only!() | Self::Dialling(_) | framed!(_) => false,
+            engaged!(path) => path.has_bytes_of_dead_peer(cx),
+            tcp_only!() | Self::Dialling(_) => false,
         }
     }
 
-    /// Puts another socket at the program's descriptors, which gives a reader the right stream.
-    pub fn start_relay(&mut self, cx: &mut Context) -> Result<()> {
+    /// Puts another socket at the program's descriptors, which gives a reader the right stream. Fails unless that has ended.
+    pub fn replace_socket(&mut self, cx: &mut Context) -> Result<()> {
         match self {
             with_lane!(path) => path.replace_socket(cx),
-            framed!(path) => path.start_relay(cx),
+            engaged!(path) => path.replace_socket(cx),
             tcp_only!() | Self::Dialling(_) => Ok(()),
         }
     }
@@ -398,7 +412,7 @@ impl Route {
     /// Gives a way to take the lock that the route shares with a background thread, for the length of a fork.
     pub fn background_lock(&self) -> Option<impl FnOnce() -> Box<dyn Any> + use<>> {
         match self {
-            Self::Dialling(path) | framed!(path) => Some(path.background_lock()),
+            Self::Dialling(path) | engaged!(path) => Some(path.background_lock()),
             tcp_only!() | with_lane!(_) => None,
         }
     }

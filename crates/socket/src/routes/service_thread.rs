@@ -18,18 +18,16 @@ use std::time::{Duration, Instant};
 use sys::{Errno, Result, clock, kernel, process, tasks};
 
 /// How often the thread checks the lanes. A reader's request wakes it sooner, for as many lanes as one call can wait on.
-const TICK: Duration = Duration::from_millis(50);
+pub(super) const TICK: Duration = Duration::from_millis(50);
 const MOST_FUTEXES: usize = 128;
 /// How long we trust a look at the cgroup's limit on tasks, or a failure to start the thread.
 const ROOM_HOLDS: Duration = Duration::from_secs(1);
 /// The kernel lets go of an ended thread at once, unless a debugger has to reap it first.
 const LONGEST_THREAD_END: Duration = Duration::from_secs(1);
 
-/// Both calls come with no lock of this module held.
 pub trait TimerClient: Send + Sync {
+    /// Called with no lock of this module held.
     fn on_timeout(&self);
-    /// The process is about to exec or exit, which ends the thread.
-    fn on_process_end(&self);
 }
 
 /// Why a lane is being called.
@@ -297,17 +295,10 @@ pub fn may_exist() -> bool {
     work.is_running || work.ended.is_some()
 }
 
-/// Called before an exec, which may fail and so leaves the thread running.
-pub fn prepare_exec() {
-    let clients = WORK.lock().clients.clone();
-    clients.values().for_each(|client| client.on_process_end());
-}
-
 /// Stops the thread for good.
 pub fn finish() {
     WORK.lock().is_finished = true;
     stop();
-    prepare_exec();
 }
 
 /// Whether a connection has ever had timers here. It takes no lock.

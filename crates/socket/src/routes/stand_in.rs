@@ -7,14 +7,33 @@ use rustix::fs;
 use rustix::net::{self, AddressFamily, SendFlags, Shutdown, SocketFlags, SocketType, sockopt};
 use smallvec::SmallVec;
 use std::net::SocketAddr;
-use sys::{Fd, Result, kernel, tcp};
+use sys::{Errno, Fd, Result, kernel, tcp};
 
-/// Replaces the socket of a stream that has ended by one that holds its `rest`. No process stands behind that.
-pub fn fill(cx: &mut Context, rest: impl FnOnce(&mut Context) -> Result<Vec<u8>>) -> Result<()> {
+/// All that is unread of a stream that has ended.
+pub struct Remainder {
+    pub bytes: Vec<u8>,
+    /// More may have been sent, so an error must follow in place of the end of file.
+    pub is_cut: bool,
+}
+
+impl Remainder {
+    pub fn zeroed(len: usize) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        bytes.try_reserve_exact(len).map_err(|_| Errno::NOMEM)?;
+        bytes.resize(len, 0);
+        Ok(bytes)
+    }
+}
+
+/// Replaces the socket by one that holds its `rest`. No process stands behind that, so the stream must have ended.
+pub fn fill(cx: &mut Context, rest: impl FnOnce(&mut Context) -> Result<Remainder>) -> Result<()> {
+    if tcp::is_receiving(cx.fd()) {
+        return Err(Errno::ISCONN);
+    }
     let (user, feeder) = connect(cx.fd())?;
     // Both our own shutdown and a reset close a connection that has the peer's FIN, and only a reset leaves an error.
     let has_failed = cx.kernel.has_deferred_error() || kernel::events_now(cx.fd(), 0) & libc::POLLERR as u32 != 0;
-    let bytes = rest(cx)?;
+    let Remainder { bytes, is_cut } = rest(cx)?;
     // A low-water mark enlarges the receive buffer without privileges, so that all the bytes arrive at once.
     for mark in [bytes.len() as libc::c_int, 1] {
         tcp::set_option(Fd(user.as_raw_fd()), libc::SOL_SOCKET, libc::SO_RCVLOWAT, &mark.to_ne_bytes())?;
@@ -25,7 +44,7 @@ pub fn fill(cx: &mut Context, rest: impl FnOnce(&mut Context) -> Result<Vec<u8>>
         tcp::enlarge_send_buffer(&feeder);
         done += tcp::without_unsent_limit(Fd(feeder.as_raw_fd()), || send(done));
     }
-    if has_failed || done < bytes.len() {
+    if has_failed || is_cut || done < bytes.len() {
         tcp::reset_on_close(&feeder);
     }
     // The kernel delivers what a closed socket has queued.
@@ -34,7 +53,7 @@ pub fn fill(cx: &mut Context, rest: impl FnOnce(&mut Context) -> Result<Vec<u8>>
 }
 
 /// A socket for the user of `real`, with its flags and common options, and the far end of that socket's connection.
-pub fn connect(real: Fd) -> Result<(OwnedFd, OwnedFd)> {
+fn connect(real: Fd) -> Result<(OwnedFd, OwnedFd)> {
     let (user, feeder) = signal::with_all_blocked(|| local_pair(tcp::local_address(real)?))?;
     tcp::copy_options(real, &user);
     fs::fcntl_setfl(&user, fs::fcntl_getfl(real)?)?;
@@ -46,11 +65,11 @@ pub fn connect(real: Fd) -> Result<(OwnedFd, OwnedFd)> {
 }
 
 /// Puts `replacement` at every number of the real socket.
-pub fn put_in_place(cx: &mut Context, replacement: &OwnedFd) -> Result<()> {
+fn put_in_place(cx: &mut Context, replacement: &OwnedFd) -> Result<()> {
     let (fd, identity) = (cx.fd(), kernel::identity(cx.fd())?);
     // `getpeername` must go on giving the real connection's addresses.
     cx.addresses();
-    cx.kernel.note_relayed();
+    cx.kernel.note_stand_in();
     // A vfork child's numbers are not in our table, so the files themselves are compared.
     let candidates: SmallVec<[Fd; 8]> =
         cx.descriptors.numbers().iter().copied().chain([fd, Fd(0), Fd(1), Fd(2)]).collect();

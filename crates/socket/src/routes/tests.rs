@@ -26,6 +26,7 @@ use sys::{Errno, Fd, Result, kernel};
 
 const HANG_LIMIT: Duration = Duration::from_secs(30);
 const UNREAD: &[u8] = b"left unread before the event";
+const WARM_UP: &[u8] = b"w";
 /// The reason that the events carry, and that of the routes which are on TCP for good before the event.
 const NEW_REASON: Reason = Reason::HandedOver;
 const OLD_REASON: Reason = Reason::Stdio;
@@ -55,7 +56,7 @@ const ROUTES: [On; 9] = [
     On::Pinned(OLD_REASON),
 ];
 
-const EVENTS: [Event; 18] = [
+const EVENTS: [Event; 20] = [
     Event::Shutdown(Shutdown::Read),
     Event::Shutdown(Shutdown::Write),
     Event::Shutdown(Shutdown::Both),
@@ -66,6 +67,8 @@ const EVENTS: [Event; 18] = [
     Event::HandOver(NEW_REASON),
     Event::UnseenWait,
     Event::SetExposed,
+    Event::PrepareFork,
+    Event::PrepareExit,
     Event::Fork,
     Event::Forked,
     Event::Renumber,
@@ -101,6 +104,8 @@ fn expected(route: On, event: Event) -> On {
         Event::Fork | Event::Exec { .. } | Event::CloseDuringCall | Event::Close { .. } => without_rendezvous,
         Event::OptionSet { .. }
         | Event::PrepareHandOver(_)
+        | Event::PrepareFork
+        | Event::PrepareExit
         | Event::UnseenWait
         | Event::SetExposed
         | Event::Forked
@@ -113,7 +118,9 @@ fn may_input_stay_fast(route: On, event: Event) -> bool {
     match event {
         Event::Shutdown(Shutdown::Write) | Event::OptionSet { .. } | Event::Forked | Event::Renumber => true,
         // These end a link. A lane can stay open: the peer can recall it later, and an exposed set closes it itself.
-        Event::Fork | Event::CloseDuringCall | Event::SetExposed => route == On::Shm,
+        Event::PrepareFork | Event::PrepareExit | Event::Fork | Event::CloseDuringCall | Event::SetExposed => {
+            route == On::Shm
+        }
         Event::Shutdown(Shutdown::Read | Shutdown::Both)
         | Event::Disconnect
         | Event::Demote(_)
@@ -328,10 +335,10 @@ fn give_link(near: &mut End, far: &mut End) {
 /// Keeps the far end from answering a request for a recall, as if it were stopped. Its unread bytes would otherwise move to
 /// the kernel at a moment that no test can foresee.
 fn silence_service_thread(end: &mut End) {
-    end.with_connection(|connection, _| {
-        if let Route::Shm(path) = connection.route() {
-            path.leave_unwatched();
-        }
+    end.with_connection(|connection, _| match connection.route() {
+        Route::Shm(path) => path.leave_unwatched(),
+        Route::Rdma(path) => path.leave_unwatched(),
+        _ => {}
     });
 }
 
@@ -367,8 +374,13 @@ fn connect(route: On) -> (End, End) {
             (near.path() == path && far.path() == path).then_some(())
         });
     }
+    // A run on a link begins only after a write to the kernel has been read.
+    while fast_path == Some(Path::Rdma) && far.sent_fast() == 0 {
+        transfer(&mut far, &mut near, WARM_UP);
+    }
+    let before = far.sent_fast();
     send(&mut far, &mut near, UNREAD);
-    assert_eq!(far.sent_fast(), if fast_path.is_some() { UNREAD.len() as u64 } else { 0 });
+    assert_eq!(far.sent_fast() - before, if fast_path.is_some() { UNREAD.len() as u64 } else { 0 });
     silence_service_thread(&mut far);
     eventually(|| near.is_readable().then_some(()));
     match route {
@@ -431,9 +443,14 @@ fn check(route: On, event: Event) {
 
 #[test]
 fn every_route_answers_every_event() {
-    let pairs = ROUTES.into_iter().flat_map(|route| EVENTS.map(|event| (route, event)));
-    let failed: Vec<_> =
-        pairs.filter(|&(route, event)| std::panic::catch_unwind(|| check(route, event)).is_err()).collect();
+    // Side by side, because an end that leaves a link waits a while for its silent peer.
+    let failed: Vec<_> = std::thread::scope(|scope| {
+        let check_routes = |event| {
+            let fails = move |&(route, event): &(On, Event)| std::panic::catch_unwind(|| check(route, event)).is_err();
+            scope.spawn(move || ROUTES.into_iter().map(|route| (route, event)).filter(fails).collect::<Vec<_>>())
+        };
+        EVENTS.map(check_routes).into_iter().flat_map(|thread| thread.join().unwrap()).collect()
+    });
     assert_eq!(failed, []);
 }
 
@@ -441,14 +458,18 @@ fn every_route_answers_every_event() {
 fn a_draining_route_ends_once_its_bytes_are_read() {
     for route in [On::DrainingRing(OLD_REASON), On::DrainingLink(OLD_REASON)] {
         let (mut near, mut far) = connect(route);
+        let received_fast = |end: &End| {
+            let report = end.kind.report(&end.common);
+            report.shm[1] + report.rdma[1]
+        };
+        let before = received_fast(&near);
         assert_eq!(near.try_receive(UNREAD.len()).unwrap(), UNREAD);
         eventually(|| {
             far.advance();
             near.advance();
             (near.route() == On::Pinned(OLD_REASON)).then_some(())
         });
-        let report = near.kind.report(&near.common);
-        assert_eq!(report.shm[1] + report.rdma[1], UNREAD.len() as u64);
+        assert_eq!(received_fast(&near) - before, UNREAD.len() as u64);
         transfer(&mut far, &mut near, b"on TCP");
     }
 }

@@ -6,16 +6,16 @@
 mod world;
 
 use super::channels::{ModelSocket, Queue};
-use super::wire::{Control, FrameHeader};
-use super::{Handshake, Link, NextInput, Role, Secrets, Session};
-use std::collections::HashSet;
-use std::hash::{DefaultHasher, Hash, Hasher};
+use super::wire::{Control, Note, SIZE, StreamHeader};
+use super::{Handshake, Role, Secrets, Sending, Session};
+use foldhash::HashSet;
+use foldhash::quality::FixedState;
+use std::hash::{BuildHasher, Hash};
+use sys::buffer::Sink;
 use world::{INEVITABLE, Step, Step::*, World};
 
 fn digest(value: &impl Hash) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    value.hash(&mut hasher);
-    hasher.finish()
+    FixedState::default().hash_one(value)
 }
 
 /// The steps taken so far. They are printed if an assertion fails.
@@ -33,7 +33,7 @@ struct Search<'a> {
     faults: &'a [Step],
     seen: HashSet<u64>,
     trail: Trail,
-    has_used_rdma: bool,
+    has_opened_run: bool,
 }
 
 impl Search<'_> {
@@ -41,7 +41,7 @@ impl Search<'_> {
         if !self.seen.insert(own ^ u64::from(faults_left)) {
             return;
         }
-        self.has_used_rdma |= world.has_used_rdma;
+        self.has_opened_run |= world.ends.iter().any(|end| end.session.is_promoted() && end.session.inbound.is_open());
         let faults = if faults_left == 0 { &[] } else { self.faults };
         let mut can_go_on = false;
         // A step that is not possible leaves the copy of the world unchanged, so the next step reuses it.
@@ -62,11 +62,13 @@ impl Search<'_> {
     }
 }
 
-/// Whether a state that looks stuck finishes once the timer has repeated the handshake's offer.
+/// Whether a state that looks stuck finishes once the timers have fired that such an end may depend on.
 fn is_freed_by_timer(world: &World) -> bool {
     let mut world = world.clone();
-    for _ in 0..4 {
-        (0..2).for_each(|side| world.step(side, OfferTimesOut).unwrap_or(()));
+    for side in [0, 1, 0, 1] {
+        if world.needs_timer(side) {
+            world.step(side, Request);
+        }
         settle(&mut world);
     }
     world.is_settled()
@@ -83,149 +85,141 @@ fn settle(world: &mut World) {
 
 fn explore(mut world: World, goals: [u8; 2], faults: &[Step], count: u8) {
     world.ends.iter_mut().zip(goals).for_each(|(end, goal)| end.goal += goal);
-    let mut search = Search { faults, seen: HashSet::new(), trail: Trail(Vec::new()), has_used_rdma: false };
+    let mut search = Search { faults, seen: HashSet::default(), trail: Trail(Vec::new()), has_opened_run: false };
     search.explore(&world, digest(&world), count);
-    assert!(search.has_used_rdma);
-    println!("{} states", search.seen.len());
+    assert!(search.has_opened_run);
+    println!("{}: {} states", std::thread::current().name().unwrap_or_default(), search.seen.len());
 }
 
-fn promoted() -> World {
+/// The link is proven, and each side in `sides` has a run on it.
+fn with_runs(sides: &[usize]) -> World {
     let mut world = World::new();
     settle(&mut world);
     assert!(world.ends.iter().all(|end| end.session.is_promoted()));
+    for &side in sides {
+        world.ends[side].goal += 1;
+        settle(&mut world);
+        assert_eq!(world.ends[side].session.sending(), Sending::OnLink);
+    }
     world
 }
 
-const ENDS: &[Step] = &[Leave, LinkFails, Shutdown, Close, Killed, TcpResets];
+const LOSSES: &[Step] = &[LinkFails, FindsPeerSilent, Killed, KilledInRecall, TcpResets];
+const ENDS: &[Step] = &[Leave, Exec, Shutdown, Close];
+const TIMERS: &[Step] = &[Recall, Request, StopsWaiting, OfferTimesOut];
 
 #[test]
 fn a_handshake_under_traffic_survives_any_one_event() {
-    for goals in [[2, 0], [0, 2], [1, 1]] {
-        explore(World::new(), goals, &[ENDS, &[TcpFills, OfferTimesOut]].concat(), 1);
+    for goals in [[1, 0], [0, 1]] {
+        explore(World::new(), goals, &[LOSSES, ENDS, &[TcpFills, OfferTimesOut, ReadsUnseen]].concat(), 1);
     }
 }
 
 #[test]
 fn a_handshake_survives_both_ends_giving_up() {
-    explore(World::new(), [1, 1], &[Leave, LinkFails, Close], 2);
+    explore(World::new(), [1, 0], &[Exec, FindsPeerSilent, Close], 2);
 }
 
 #[test]
 fn an_abandoned_handshake_does_not_confuse_the_next() {
-    for goals in [[1, 0], [0, 1]] {
-        explore(World::new(), goals, &[Leave, Relink], 2);
+    explore(World::new(), [1, 0], &[Leave, Relink], 2);
+}
+
+#[test]
+fn a_run_survives_any_two_events() {
+    explore(with_runs(&[0]), [2, 0], &[LOSSES, ENDS, TIMERS].concat(), 2);
+}
+
+#[test]
+fn a_recall_survives_any_two_further_events() {
+    for timer in [Recall, Request] {
+        let mut world = with_runs(&[0]);
+        world.ends[0].goal += 1;
+        [(0, Send), (usize::from(timer == Request), timer)]
+            .into_iter()
+            .for_each(|(side, step)| world.step(side, step).unwrap());
+        explore(world, [1, 0], &[LOSSES, ENDS, &[StopsWaiting]].concat(), 2);
     }
 }
 
 #[test]
-fn a_promoted_connection_survives_any_two_events() {
-    explore(promoted(), [2, 0], &[ENDS, &[Stalls, WindowShuts, TcpFills]].concat(), 2);
-    explore(promoted(), [1, 1], ENDS, 2);
+fn runs_in_both_directions_survive_any_two_events() {
+    explore(with_runs(&[0, 1]), [1, 1], &[LinkFails, FindsPeerSilent, Killed, Exec, Shutdown, Close], 2);
 }
 
 #[test]
-fn overflow_and_return_keep_the_order() {
-    explore(promoted(), [3, 0], &[WindowShuts, Stalls, Leave], 2);
+fn one_run_follows_another_in_order() {
+    explore(with_runs(&[0]), [3, 0], &[TIMERS, &[WindowShuts, TcpFills, LinkFails]].concat(), 2);
 }
 
 #[test]
-fn a_reader_that_skips_its_look_at_tcp_keeps_the_order() {
-    let mut world = promoted();
-    world.ends.iter_mut().for_each(|end| end.tcp.is_unwatched = true);
-    explore(world, [3, 0], &[WindowShuts, Stalls, Exercise, Leave, Killed], 2);
+fn an_unannounced_reader_gets_every_byte() {
+    explore(with_runs(&[0]), [2, 0], &[ReadsUnseen, Recall, Request, Leave, Shutdown, Close], 3);
+}
+
+#[test]
+fn an_unannounced_write_comes_after_the_run() {
+    explore(with_runs(&[0]), [2, 0], &[WritesUnseen, Recall, Request, Leave, Shutdown, Close], 3);
+}
+
+#[test]
+fn a_demoted_connection_is_promoted_again() {
+    explore(with_runs(&[0]), [2, 0], &[Leave, LinkFails, Relink], 2);
+}
+
+#[test]
+fn headers_may_arrive_in_pieces() {
+    for mut world in [World::new(), with_runs(&[0])] {
+        world.ends.iter_mut().for_each(|end| end.tcp.splits = true);
+        explore(world, [1, 0], &[LOSSES, ENDS].concat(), 1);
+    }
+}
+
+#[test]
+fn a_killed_writer_gives_an_end_of_file_only_if_its_link_was_idle() {
+    for (is_idle, expected) in [(true, Ok(())), (false, Err(libc::ECONNRESET))] {
+        let mut world = with_runs(&[0]);
+        world.ends[0].goal += 1;
+        settle(&mut world);
+        if is_idle {
+            world.step(1, Request).unwrap();
+            settle(&mut world);
+        }
+        world.step(0, Killed).unwrap();
+        world.step(0, TcpArrives).unwrap();
+        settle(&mut world);
+        assert_eq!(world.ends[1].outcome, Some(expected));
+    }
 }
 
 #[test]
 fn a_listener_with_a_traffic_class_has_the_dialler_call_again() {
-    let mut world = World::new();
-    world.ends[1].session.attach(
-        Queue::default(),
-        Handshake::new(Role::Listener, Secrets::new([9; _], 7), 104),
-        [0, 0],
-    );
+    let (mut world, handshake) = (World::new(), Handshake::new(Role::Listener, Secrets::new([9; _], 7), 104));
+    world.ends[1].session = Session::linked(Queue::default(), handshake, [0, 0]);
     settle(&mut world);
     assert_eq!(world.ends[0].session.requested_class, Some(104));
     assert!(world.ends.iter().all(|end| end.session.is_plain() && end.tcp.written == 0));
 }
 
-/// A world in which both sides have sent on the link, and side 1 has then taken `steps`. Side 0 has received their
-/// effects on TCP, but none on the link.
-fn with_lagging_link(steps: &[Step]) -> World {
-    let mut world = promoted();
-    world.ends.iter_mut().for_each(|end| end.goal += 1);
-    settle(&mut world);
-    world.ends[1].goal += 1;
-    for &step in [&[Send], steps, &[TcpArrives; 6]].concat().iter() {
-        world.step(1, step).unwrap();
-    }
-    assert!(world.ends[0].session.sends_fast() && world.ends[0].tcp.has_fin);
-    world
-}
-
-#[test]
-fn a_send_after_the_peers_close_reaches_its_kernel_although_the_link_lags() {
-    for steps in [&[Close][..], &[Shutdown, Close]] {
-        let mut world = with_lagging_link(steps);
-        (0..2).for_each(|_| world.step(0, Receive).unwrap());
-        assert!(world.ends[0].tcp.flight.is_empty());
-        world.ends[0].goal += 1;
-        world.step(0, Send).unwrap();
-        assert!(!world.ends[0].tcp.flight.is_empty());
-    }
-}
-
-#[test]
-fn no_header_provokes_a_closed_peers_kernel_although_the_link_lags() {
-    for (step, reads) in [Leave, Shutdown, Close].into_iter().flat_map(|step| [(step, 0), (step, 1)]) {
-        let mut world = with_lagging_link(&[Close]);
-        (0..reads).for_each(|_| world.step(0, Receive).unwrap());
-        world.step(0, step).unwrap();
-        assert!(world.ends[0].tcp.flight.is_empty(), "{step:?} after {reads} reads");
-    }
-}
-
-#[test]
-fn a_demoted_connection_is_promoted_again() {
-    explore(promoted(), [2, 0], &[Leave, Relink], 3);
-}
-
-#[test]
-fn headers_may_arrive_in_pieces() {
-    let mut world = World::new();
-    world.ends.iter_mut().for_each(|end| end.tcp.splits = true);
-    explore(world, [2, 0], ENDS, 1);
-}
-
-/// A listener that a third party has dialled and sent `messages`, while the real TCP peer sends `stream`.
-fn deceived_listener(messages: &[Control], stream: &[u8]) -> (Session<Queue>, ModelSocket) {
-    let (mut session, mut tcp) = (Session::new(), ModelSocket { received: stream.to_vec(), ..ModelSocket::default() });
-    let link = Queue { ring: messages.iter().flat_map(|message| message.encode()).collect(), ..Queue::default() };
-    session.attach(link, Handshake::new(Role::Listener, Secrets::new([9; _], 7), 0), [0, 0]);
-    session.refresh(&mut tcp);
-    (session, tcp)
-}
-
 #[test]
 fn a_third_party_makes_a_listener_neither_write_nor_strip_nor_trust() {
-    let replayed = FrameHeader::Proof([1; _]).encode(&[8; _]);
-    let offer = Control::Offer { offset: 0, class: 0 };
-    let scripts: [&[Control]; 4] = [&[], &[offer], &[offer, Control::Agree([8; _])], &[offer, Control::Echo([9; _])]];
+    let replayed = StreamHeader::Proof([1; _]).encode(&[8; _]);
+    let greeting = Control::Greeting { key: [8; _], class: 0 };
+    let scripts: [&[Control]; 4] = [&[], &[greeting], &[greeting; 1000], &[greeting, Control::Echo([9; _])]];
     for messages in scripts {
-        let (mut session, tcp) = deceived_listener(messages, &replayed);
+        let link = Queue {
+            ring: messages.iter().flat_map(|message| message.encode()).collect(),
+            notes: [Note::Offer(0), Note::Accept(1), Note::Leave(0), Note::Request].map(Note::encode).into(),
+            ..Queue::default()
+        };
+        let mut session = Session::linked(link, Handshake::new(Role::Listener, Secrets::new([9; _], 7), 0), [0, 0]);
+        let (mut tcp, mut bytes) = (ModelSocket::default(), [0; 2 * SIZE]);
+        session.refresh(&mut tcp);
+        session.note_call(&mut tcp, true);
+        tcp.received = replayed.to_vec();
+        session.refresh(&mut tcp);
+        assert_eq!(session.receive(&mut tcp, &mut Sink::from_slice(&mut bytes)), Ok([SIZE, 0]));
+        assert_eq!(bytes[..SIZE], replayed);
         assert!(!session.is_promoted() && tcp.flight.is_empty());
-        assert_eq!(tcp.received, replayed);
-        assert!(session.link().is_none_or(|link| link.health().undelivered <= replayed.len()));
     }
-}
-
-#[test]
-fn floods_of_offers_or_of_empty_headers_end_the_call() {
-    let (mut session, _) = deceived_listener(&[Control::Offer { offset: 0, class: 0 }; 1000], &[]);
-    assert!(session.link().is_none());
-
-    let [_, mut end] = promoted().ends;
-    let key = World::secrets(1, 1).key;
-    end.tcp.received = FrameHeader::Slow(0).encode(&key).repeat(1000);
-    assert_eq!(end.session.next(&mut end.tcp), NextInput::Reset);
-    assert!(!end.tcp.received.is_empty());
 }

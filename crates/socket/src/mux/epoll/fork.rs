@@ -12,16 +12,17 @@ use runtime::table::Handle;
 
 impl Entries {
     /// Both processes must start from the same view. If one of them only later took a promoted socket out of the
-    /// kernel's set, the other would be left waiting for a registration that is gone.
+    /// kernel's set, or put it back, the other could be left waiting for a registration that is not there.
     /// Only the `busy` sockets, which are sorted by id, can be in that position.
     pub fn prepare_fork(&mut self, queue: &ReadyQueue, busy: &[Handle<Socket>]) {
         let is_busy = |entry: &Entry| busy.binary_search_by_key(&entry.socket().id().0, |socket| socket.id().0).is_ok();
         let mut ids = if busy.is_empty() { Vec::new() } else { self.ids() };
         ids.retain(|&id| self.get(id).is_some_and(is_busy));
         for &id in &ids {
-            let socket = self.get(id).filter(|entry| !entry.is_replaced()).map(|entry| entry.socket());
-            if socket.is_some_and(|socket| {
-                socket.may_have_own_events() && socket.readiness(0).kernel == KernelRole::Replaced
+            if self.get(id).is_some_and(|entry| {
+                let socket = entry.socket();
+                entry.is_replaced()
+                    != (socket.may_have_own_events() && socket.readiness(0).kernel == KernelRole::Replaced)
             }) {
                 self.observe(id, check);
             }
@@ -34,8 +35,8 @@ impl Entries {
         }
     }
 
-    /// Removes the registrations that relays have left behind, before a seccomp filter forbids the way to do that.
-    pub fn remove_relayed_originals(&mut self, queue: &ReadyQueue) {
+    /// Removes the registrations that stand-ins have left behind, before a seccomp filter forbids the way to do that.
+    pub fn remove_replaced_originals(&mut self, queue: &ReadyQueue) {
         for id in self.ids() {
             if self.get(id).is_some_and(|entry| entry.has_original()) {
                 self.sync_one(queue, id);

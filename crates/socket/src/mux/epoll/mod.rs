@@ -17,7 +17,7 @@ pub use control::{control, control_quickly};
 pub use entry::Interest;
 pub(crate) use sets::{
     SETS, duplicated, forget, hold_entries, hold_ready_queue, note_polled, note_polled_early, prepare_fork, release,
-    release_unused, remove_relayed_originals, reset_in_child, sync,
+    release_unused, remove_replaced_originals, reset_in_child, sync,
 };
 pub use sets::{is_set, track, with};
 pub use wait::{wait, wait_early};

@@ -94,8 +94,8 @@ pub fn prepare_fork(sets: &[Handle<Arc<Set>>], busy: &[Handle<Socket>]) {
     sets.iter().for_each(|set| set.state().lock().entries.prepare_fork(set.queue(), busy));
 }
 
-pub fn remove_relayed_originals(sets: &[Handle<Arc<Set>>]) {
-    sets.iter().for_each(|set| set.state().lock().entries.remove_relayed_originals(set.queue()));
+pub fn remove_replaced_originals(sets: &[Handle<Arc<Set>>]) {
+    sets.iter().for_each(|set| set.state().lock().entries.remove_replaced_originals(set.queue()));
 }
 
 /// Stops following the sets that have no sockets of ours.

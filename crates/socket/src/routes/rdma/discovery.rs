@@ -132,7 +132,8 @@ impl Discovery {
                     return self.fail(Errno::AGAIN);
                 }
                 self.class = traffic_class(fd, self.addresses).or(self.peer_class);
-                match LinkAttempt::begin(role, self.addresses, self.class, permit) {
+                let receive_buffer = tcp::integer_option(fd, libc::SOL_SOCKET, libc::SO_RCVBUF).unwrap_or(0) as u32;
+                match LinkAttempt::begin(role, self.addresses, self.class, receive_buffer, permit) {
                     Ok(attempt) => self.attempt = Some(attempt),
                     Err(error) => self.fail(error),
                 }

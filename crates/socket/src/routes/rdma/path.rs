@@ -2,12 +2,17 @@
 
 use super::discovery::NextStep;
 use super::promoted::Promoted;
+use super::tcp_channel::TcpSocket;
 use crate::common::Context;
 use crate::common::statistics::Record;
 use crate::interface::{Direction, Event, Path, Payload, Read, Readiness, RouteReport, Step, Write};
 use crate::routes::backoff::Backoff;
 use crate::routes::change::Change;
-use crate::routes::relay;
+use crate::routes::recall::{Patience, is_every_call_checked};
+use crate::routes::stand_in;
+use rdma::promotion::QueueLink;
+use runtime::process_mark::ProcessMark;
+use runtime::signal;
 use runtime::spin::time_arming;
 use shared::reason::Reason;
 use std::any::Any;
@@ -22,11 +27,27 @@ pub struct RdmaPath {
     promoted: Arc<Promoted>,
     /// What the last `advance` has found.
     readiness: Readiness,
+    patience: Patience,
+    /// The process whose link this is.
+    owner: ProcessMark,
 }
 
 impl RdmaPath {
     pub fn new(cx: &Context, backoff: Backoff, addresses: Addresses) -> Self {
-        Self { backoff, promoted: Promoted::new(cx.fd(), addresses, cx.record), readiness: Readiness::REPLACED }
+        Self {
+            backoff,
+            promoted: Promoted::new(TcpSocket::new(cx.fd(), cx.kernel.is_connector()), addresses, cx.record),
+            readiness: Readiness::REPLACED,
+            patience: Patience::default(),
+            owner: ProcessMark::current().unwrap_or(ProcessMark::never()),
+        }
+    }
+
+    /// Whether this is the child of a fork that no hook has seen. The link and its locks are the parent's, and the child must
+    /// not touch them. To the parent it is one more user that bypasses the hooks.
+    #[inline]
+    pub fn is_orphaned(&self) -> bool {
+        !self.owner.is_current()
     }
 
     pub fn count_call(&mut self, bytes: usize) -> bool {
@@ -35,6 +56,10 @@ impl RdmaPath {
 
     /// Takes the next step towards a link.
     pub fn step(&mut self, cx: &mut Context, is_engaged: bool) -> Option<Change> {
+        // An attempt loads libraries and starts threads, and the handler may have interrupted `malloc`.
+        if signal::is_in_handler() {
+            return None;
+        }
         let next_step = self.promoted.seek_link(cx, is_engaged);
         match next_step {
             NextStep::AtOnce => self.backoff.check_at_once(),
@@ -47,16 +72,21 @@ impl RdmaPath {
 
     /// Starts the handshake on a link that a test has made.
     #[cfg(test)]
-    pub fn engage_simulated(&self, cx: &mut Context, link: rdma::promotion::QueueLink) -> Result<Change> {
+    pub fn engage_simulated(&self, cx: &mut Context, link: QueueLink) -> Result<Change> {
         self.promoted.engage_simulated(cx, link).map(|()| Change::Engage)
     }
 
-    /// Gives the connection back to the kernel if nothing of ours is left in it, and returns whether it has.
-    pub fn try_disengage(&mut self, cx: &Context) -> bool {
-        self.promoted.try_disengage(cx.fd())
+    #[cfg(test)]
+    pub fn leave_unwatched(&self) {
+        self.promoted.stop_timers_for_test();
     }
 
-    /// Ends the link without waiting for the peer. What RDMA has delivered stays readable.
+    /// Gives the connection back to the kernel if nothing of ours is left in it, and returns whether it has.
+    pub fn try_disengage(&mut self, cx: &mut Context) -> bool {
+        self.promoted.try_disengage(cx)
+    }
+
+    /// Has both directions recalled, and ends the link.
     pub fn leave(&self, cx: &Context, reason: Reason) {
         self.promoted.leave(cx.fd(), reason);
     }
@@ -74,7 +104,7 @@ impl RdmaPath {
     pub fn try_send(&mut self, cx: &mut Context, write: &mut Write) -> Step {
         match write.payload() {
             Payload::Invalid(error) => Step::Failed(*error),
-            // The protocol must frame every byte that goes to TCP, which it cannot do for the kernel's own writes.
+            // The protocol must count every byte that goes to TCP, which it cannot do for the kernel's own writes.
             Payload::KernelOnly { reason, .. } => {
                 cx.demote(*reason);
                 Step::UseKernel
@@ -89,6 +119,10 @@ impl RdmaPath {
     }
 
     pub fn try_recv(&mut self, cx: &mut Context, read: &mut Read) -> Step {
+        if is_every_call_checked() && !self.promoted.is_at(cx.fd()) {
+            cx.demote(Reason::UnseenIo);
+            return Step::UseKernel;
+        }
         if read.is_peek() {
             // Asked first, so that no byte can arrive between the peek and the end.
             let has_ended = read.wants_all() && self.promoted.has_input_ended(cx.fd());
@@ -97,7 +131,7 @@ impl RdmaPath {
                 if count == 0 || has_ended { Step::Ended } else { Step::Moved }
             });
         }
-        self.promoted.receive(cx.fd(), read.sink()).map_or_else(Step::from, |[on_tcp, on_link]| {
+        self.promoted.receive(cx.fd(), read.sink(), &mut self.patience).map_or_else(Step::from, |[on_tcp, on_link]| {
             cx.kernel.count(Direction::Receive).add(on_tcp);
             if on_tcp + on_link == 0 { Step::Ended } else { Step::Moved }
         })
@@ -124,44 +158,51 @@ impl RdmaPath {
         match event {
             Event::Shutdown(how) => self.shut_down(cx, how),
             Event::Disconnect => promoted.forget_input(fd),
-            Event::PrepareHandOver(reason) => promoted.leave(fd, reason),
-            Event::HandOver(_) => _ = promoted.await_plain_stream(fd),
-            Event::UnseenWait => promoted.leave(fd, Reason::UnseenWait),
-            // Completions and headers would make the set readable with nothing to report.
+            Event::PrepareHandOver(reason) => promoted.begin_leaving(fd, reason),
+            Event::PrepareFork => promoted.begin_leaving(fd, Reason::SharedAfterFork),
+            Event::PrepareExit => {
+                promoted.note_closing();
+                promoted.begin_leaving(fd, Reason::Closing);
+            }
+            Event::HandOver(_) => promoted.hand_over(fd),
+            Event::UnseenWait => self.leave_for_kernel(fd, Reason::UnseenWait),
+            // Completions would make the set readable with nothing to report.
             Event::SetExposed if is_engaged => {
                 cx.demote(Reason::UnseenWait);
-                promoted.leave(fd, Reason::UnseenWait);
-                promoted.await_last_header(fd);
+                self.leave_for_kernel(fd, Reason::UnseenWait);
             }
             Event::Fork => promoted.prepare_fork(fd),
-            // The child makes a waker of its own, which its epoll sets must pick up.
-            Event::Forked if is_engaged => promoted.notify(),
-            Event::Renumber => promoted.renumber(fd),
-            // An exit would no longer find the socket, so the kernel must get its bytes now. And a header of the
-            // peer's that is left unread would turn our FIN into a reset.
-            Event::CloseDuringCall => {
-                promoted.leave(fd, Reason::Closing);
-                promoted.await_last_header(fd);
+            Event::Forked => {
+                self.owner = ProcessMark::current().unwrap_or(self.owner);
+                promoted.reset_in_child();
+                // The child makes a waker of its own, which its epoll sets must pick up.
+                if is_engaged {
+                    promoted.notify();
+                }
             }
+            Event::Renumber => promoted.renumber(fd),
+            // An exit would no longer find the socket, so the kernel must get its bytes now.
+            Event::CloseDuringCall => self.leave_for_kernel(fd, Reason::Closing),
             Event::Close { is_last } => {
-                let had_link = promoted.close_link(fd);
+                promoted.note_closing();
+                promoted.leave(fd, Reason::Closing);
                 if is_last && is_engaged {
-                    promoted.close_stream(fd, had_link, cx.holders.are_all_counted());
+                    promoted.close_stream(fd, cx.holders.are_all_counted());
                 }
                 promoted.renumber(Fd(-1));
             }
-            Event::Exec { is_last } => {
-                promoted.leave(fd, Reason::Exec);
-                if is_last && is_engaged {
-                    promoted.prepare_exec(fd);
-                }
-            }
+            Event::Exec { .. } => self.leave_for_kernel(fd, Reason::Exec),
             // The change of route that comes with it has ended the link.
             Event::Demote(_) => {}
             // `seek_link` asks about exposed sets before it makes a link.
             Event::SetExposed => {}
-            Event::OptionSet { .. } | Event::Forked => {}
+            Event::OptionSet { .. } => {}
         }
+    }
+
+    fn leave_for_kernel(&self, fd: Fd, reason: Reason) {
+        self.promoted.leave(fd, reason);
+        self.promoted.settle(fd);
     }
 
     fn shut_down(&mut self, cx: &mut Context, how: Shutdown) {
@@ -169,14 +210,13 @@ impl RdmaPath {
             // The other direction keeps this link, but a new one could not know of the shutdown.
             self.backoff.stop();
         } else {
-            self.promoted.leave(cx.fd(), Reason::Closing);
             cx.demote(Reason::Closing);
         }
     }
 
     pub fn withhold_read_shutdown(&self, cx: &Context) -> bool {
         // Only the kernel's shutdown can end the reads of another process.
-        !cx.holders.is_shared() && self.promoted.withhold_read_shutdown(cx.fd())
+        !cx.holders.has_others() && self.promoted.withhold_read_shutdown(cx.fd())
     }
 
     /// `reason` overrules that of the search for a link.
@@ -197,20 +237,23 @@ impl RdmaPath {
     }
 
     pub fn take_error(&self, cx: &Context) -> Option<Errno> {
-        self.promoted.take_reset(cx.fd())
+        self.promoted.take_error(cx.fd())
     }
 
     pub fn is_at(&self, fd: Fd) -> bool {
-        process::owns_memory() || Addresses::of(fd) == Ok(self.promoted.addresses())
+        process::owns_memory() || self.promoted.is_at(fd)
     }
 
-    /// See [`Promoted::await_plain_stream`].
-    pub fn await_plain_stream(&self, cx: &Context) -> bool {
-        self.promoted.await_plain_stream(cx.fd())
+    pub fn has_stranded_bytes(&self, cx: &Context) -> bool {
+        self.promoted.has_stranded_bytes(cx.fd())
     }
 
-    pub fn start_relay(&self, cx: &mut Context) -> Result<()> {
-        self.promoted.pass_input_on(cx.fd(), |first, unframer| relay::take_over(cx, first, Some(Box::new(unframer))))
+    pub fn has_bytes_of_dead_peer(&self, cx: &Context) -> bool {
+        self.promoted.has_bytes_of_dead_peer(cx.fd())
+    }
+
+    pub fn replace_socket(&self, cx: &mut Context) -> Result<()> {
+        stand_in::fill(cx, |cx| self.promoted.take_rest_of_stream(cx.fd()))
     }
 
     pub fn has_descriptors(&self) -> bool {
@@ -219,7 +262,7 @@ impl RdmaPath {
 
     /// Frees the link and its descriptor now, not in the background. Returns whether there was one.
     pub fn release_link(&self, cx: &Context) -> bool {
-        self.promoted.release_link(cx.fd())
+        self.promoted.leave(cx.fd(), Reason::NoResources).map(QueueLink::release).is_some()
     }
 
     pub fn background_lock(&self) -> impl FnOnce() -> Box<dyn Any> + use<> {

@@ -1,4 +1,4 @@
-//! The reading state of a stream that may have headers in it, while several processes hold its socket.
+//! The reading state of a stream whose last recall is unfinished, while several processes hold its socket.
 
 use rdma::promotion::Inbound;
 use rustix::fd::AsRawFd;

@@ -1,188 +1,199 @@
-//! The timeouts of one promoted connection: for a blocked writer, a stalled link, and the handshake.
+//! What the service thread does for one promoted connection, and when.
+//!
+//! It polls the link at each tick. Sleeping on the completion channel would wake it for every message.
 
-use super::tcp_channel::TcpChannel;
-use rdma::promotion::{Link, QueueLink, RING, Session};
+use super::tcp_channel::{ENDED, TcpChannel};
+use crate::routes::recall::{LONGEST_STANDSTILL, LONGEST_WAIT_FOR_OTHERS, LONGEST_WITHOUT_KERNEL};
+use rdma::promotion::{NextInput, QueueLink, Sending, Session, TcpInput};
 use std::time::{Duration, Instant};
 use sys::clock;
 
-/// How long a writer is blocked before some of its bytes may overflow onto TCP. A reader that is merely slow makes
-/// room sooner.
-const OVERFLOW_AFTER: Duration = Duration::from_millis(100);
-/// How often a writer that is blocked is checked.
-const PERIOD_WHILE_BLOCKED: Duration = Duration::from_millis(5);
-/// How often the link is checked while it may have bytes to deliver.
-const PERIOD_WHILE_OWING: Duration = Duration::from_millis(50);
-/// How long accepted bytes may stay undelivered before TCP repeats them.
-const STALL_LIMIT: Duration = Duration::from_millis(500);
-/// How long a link may then go on delivering nothing before it makes way for a new one.
-const RECOVERY_LIMIT: Duration = Duration::from_secs(5);
-/// Firewalls forget a quiet TCP connection, and the way back to TCP would be gone.
-const LONGEST_TCP_SILENCE: Duration = Duration::from_secs(20);
-const SHORTEST_PAUSE: Duration = Duration::from_millis(1);
-const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+/// How soon a process answers a recall while its program is busy elsewhere.
+const TICK: Duration = Duration::from_millis(20);
+/// For an end that has asked its peer something.
+const QUICK_TICK: Duration = Duration::from_millis(2);
+/// A connection that is looking for a link only needs to notice that it has gone idle.
+const SLOW_TICK: Duration = Duration::from_secs(1);
+/// A peer that leaves a question unanswered for this long is stopped or cut off, and we end the link.
+pub const LONGEST_SILENCE: Duration = Duration::from_millis(250);
+/// A peer finds a link broken at its next recall. So its `Back` header comes within this time.
+const LONGEST_WAIT_FOR_HEADER: Duration = Duration::from_secs(2);
+/// If so much is unread while our own writer is blocked, each end is probably waiting for the other to read.
+const UNREAD_IN_A_DEADLOCK: u64 = 16 * 1024;
 
 /// What a connection is waiting for, which decides when its next timeout comes.
 #[derive(Clone, Copy)]
 pub enum Awaiting {
     /// The connection manager, for a link.
     Link,
-    /// The peer, to finish the handshake or to take a closed socket's bytes.
-    Peer,
+    /// The peer, for an answer.
+    Answer,
     /// Nothing in particular: the link is in use.
     Traffic,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Delivery {
-    Fine,
-    /// The link has delivered nothing for a while, so TCP should take over.
-    Stalled,
-    /// It has not recovered, and should end.
-    Dead,
+/// Measures for how long a value has stayed the same.
+#[derive(Default)]
+struct Stopwatch<T> {
+    value: T,
+    age: Duration,
+}
+
+impl<T: PartialEq> Stopwatch<T> {
+    fn read(&self, value: &T) -> Duration {
+        if self.value == *value { self.age } else { Duration::ZERO }
+    }
+
+    fn advance(&mut self, value: T, elapsed: Duration) -> Duration {
+        self.age = if self.value == value { self.age + elapsed } else { Duration::ZERO };
+        self.value = value;
+        self.age
+    }
 }
 
 pub struct Timers {
-    /// When the earliest timeout that we have asked for is due.
-    due: Option<Instant>,
-    /// That timeout comes soon enough for a writer that is blocked.
-    is_due_soon: bool,
-    /// When the link began or ended, or the socket was closed.
+    /// When the earliest timeout that we have asked for is due, and how long its period is.
+    due: Option<(Instant, Duration)>,
+    /// When the link began or ended.
     phase_began: Instant,
-    /// Since the last timeout.
-    has_sent: bool,
-    blocked_since: Option<Instant>,
-    /// The link has taken nothing since a writer last overflowed onto TCP.
-    is_overflowing: bool,
-    /// Since when the link may have had bytes to deliver, and has delivered none.
-    owing_since: Option<Instant>,
-    /// How many it had delivered at the last timeout.
-    delivered: u64,
-    last_tcp_traffic: Instant,
+    leaving_began: Instant,
+    pub is_writer_blocked: bool,
+    sending: Stopwatch<(Sending, (u64, u64))>,
+    reading: Stopwatch<(bool, (u64, u64))>,
+    /// Whether the kernel has input that waits behind the link's.
+    kernel_input: Stopwatch<bool>,
+}
+
+fn reading_state(session: &Session<QueueLink>) -> (bool, (u64, u64)) {
+    (session.inbound.is_open(), session.inbound.progress())
 }
 
 impl Timers {
     pub fn new() -> Self {
-        let now = clock::now();
+        let (now, (sending, reading, kernel_input)) = (clock::now(), Default::default());
         Self {
             due: None,
-            is_due_soon: false,
             phase_began: now,
-            has_sent: false,
-            blocked_since: None,
-            is_overflowing: false,
-            owing_since: None,
-            delivered: 0,
-            last_tcp_traffic: now,
+            leaving_began: now,
+            is_writer_blocked: false,
+            sending,
+            reading,
+            kernel_input,
         }
     }
 
-    /// Called when a link begins, and when the socket starts to linger.
+    /// Called when a link begins or ends.
     pub fn begin_phase(&mut self) {
         self.phase_began = clock::now();
     }
 
-    /// The time since the link began or ended, or since the socket was closed.
     pub fn time_in_phase(&self) -> Duration {
-        self.phase_began.elapsed()
+        clock::now() - self.phase_began
     }
 
-    pub fn note_unlinked(&mut self) {
-        self.begin_phase();
-        (self.blocked_since, self.owing_since, self.is_due_soon, self.is_overflowing) = (None, None, false, false);
+    /// Whether the link has ended so recently that a header is still worth waiting for.
+    pub fn is_header_due(&self) -> bool {
+        self.time_in_phase() < LONGEST_WAIT_FOR_HEADER
     }
 
-    pub fn note_sent(&mut self, is_on_link: bool) {
-        self.has_sent = true;
-        if is_on_link {
-            (self.blocked_since, self.is_overflowing) = (None, false);
-            self.owing_since.get_or_insert_with(clock::now);
-        }
+    pub fn begin_leaving(&mut self) {
+        self.leaving_began = clock::now();
     }
 
-    pub fn note_blocked(&mut self) {
-        self.blocked_since.get_or_insert_with(clock::now);
+    /// Whether the peer has had its time to answer since we began to leave.
+    pub fn is_leaving_overdue(&self) -> bool {
+        clock::now() - self.leaving_began >= LONGEST_SILENCE
+    }
+
+    /// Whether the receiving direction has anything left that a tick could do.
+    #[inline]
+    pub fn is_reading_unsettled(&self, session: &Session<QueueLink>) -> bool {
+        let inbound = &session.inbound;
+        inbound.needs_link()
+            || inbound.may_meet_foreign_bytes()
+            || (inbound.awaits_replay() && self.reading.read(&reading_state(session)) < LONGEST_SILENCE)
     }
 
     /// The delay of a new timer, if none that is set comes soon enough.
     #[inline]
     pub fn plan(&mut self, awaiting: Awaiting) -> Option<Duration> {
-        let delay = match (awaiting, self.blocked_since, self.owing_since) {
-            (Awaiting::Link, ..) => LONGEST_PAUSE,
-            // The longer the peer has taken already, the less often it is worth checking.
-            (Awaiting::Peer, ..) => (self.time_in_phase() / 4).clamp(SHORTEST_PAUSE, LONGEST_PAUSE),
-            (Awaiting::Traffic, Some(_), _) if !self.is_due_soon => {
-                self.is_due_soon = true;
-                PERIOD_WHILE_BLOCKED
-            }
-            (Awaiting::Traffic, None, Some(_)) if self.due.is_none() => PERIOD_WHILE_OWING,
-            (Awaiting::Traffic, ..) => return None,
+        let period = match awaiting {
+            Awaiting::Link => SLOW_TICK,
+            Awaiting::Answer => QUICK_TICK,
+            Awaiting::Traffic => TICK,
         };
-        let due = clock::now() + delay;
-        self.due.is_none_or(|planned| due < planned).then(|| {
-            self.due = Some(due);
-            delay
-        })
+        self.due.is_none_or(|(_, planned)| period < planned).then(|| self.set(period))
+    }
+
+    /// All connections tick at the same moments, so that the thread wakes only once for them.
+    #[cold]
+    fn set(&mut self, period: Duration) -> Duration {
+        static ORIGIN: once_cell::race::OnceBox<Instant> = once_cell::race::OnceBox::new();
+        let now = clock::now();
+        let phase = now.saturating_duration_since(*ORIGIN.get_or_init(|| Box::new(now))).as_nanos() % period.as_nanos();
+        let delay = period - Duration::from_nanos(phase as u64);
+        self.due = Some((now + delay, period));
+        delay
     }
 
     pub fn cancel(&mut self) {
         self.due = None;
     }
 
-    /// `None` for a timer that a later plan has replaced. Otherwise, whether the program has sent nothing since the
-    /// last timeout.
-    pub fn take_timeout(&mut self, now: Instant) -> Option<bool> {
-        self.due.take_if(|due| *due <= now)?;
-        self.is_due_soon = false;
-        Some(!std::mem::take(&mut self.has_sent))
+    /// The time that this timeout stands for, or `None` for a timer that a later plan has replaced. Time in which this
+    /// process did not run is left out, so that it is not held against the peer.
+    pub fn take_timeout(&mut self, now: Instant) -> Option<Duration> {
+        let (due, period) = self.due.take_if(|(due, _)| *due <= now)?;
+        Some(period + (now - due).min(2 * TICK))
     }
 
-    /// Returns whether a writer that was blocked can go on, on the link or by overflowing onto TCP.
-    pub fn unblock_writer(&mut self, session: &mut Session<QueueLink>, tcp: &mut TcpChannel) -> bool {
-        let (Some(since), Some(health)) = (self.blocked_since, session.link().map(Link::health)) else { return false };
-        // This is polled, because no event says that TCP's backlog has become small enough for a return to the link.
-        if !session.is_writable(tcp) {
-            // If our own inbound ring is filling up too, the peer is probably blocked in a write, and will not read.
-            let is_hopeless = !health.is_writable && (self.is_overflowing || health.unread > RING as usize / 2);
-            if since.elapsed() < if is_hopeless { PERIOD_WHILE_BLOCKED } else { OVERFLOW_AFTER } {
-                return false;
-            }
-            self.is_overflowing = true;
-            session.grant_overflow_quota();
-        }
-        self.blocked_since = None;
-        true
+    /// Does what is due after a tick of length `elapsed`.
+    pub fn tick(&mut self, session: &mut Session<QueueLink>, tcp: &mut TcpChannel, elapsed: Duration) -> Verdict {
+        session.answer_now();
+        self.check_reading(session, tcp, elapsed).max(self.check_sending(session, tcp, elapsed))
     }
 
-    /// Whether TCP is due for some traffic, which keeps the connection in the tables of firewalls.
-    pub fn take_tcp_keepalive(&mut self) -> bool {
-        let is_due = self.last_tcp_traffic.elapsed() >= LONGEST_TCP_SILENCE;
-        if is_due {
-            self.last_tcp_traffic = clock::now();
+    fn check_sending(&mut self, session: &mut Session<QueueLink>, tcp: &mut TcpChannel, elapsed: Duration) -> Verdict {
+        let age = self.sending.advance((session.sending(), session.sending_progress()), elapsed);
+        match session.sending() {
+            Sending::Offered if age >= LONGEST_WAIT_FOR_OTHERS => session.give_up_offer(),
+            Sending::OnLink if age >= LONGEST_WITHOUT_KERNEL => session.recall(tcp, false),
+            Sending::Recalling | Sending::Finishing if age >= LONGEST_SILENCE => return Verdict::PeerIsSilent,
+            _ => return Verdict::Fine,
         }
-        is_due
+        Verdict::WakeWaiters
     }
 
-    /// Checks that the link delivers the `sent` bytes that it has accepted.
-    pub fn check_delivery(&mut self, link: &mut QueueLink, sent: u64, is_idle: bool) -> Delivery {
-        if self.owing_since.is_none() {
-            return Delivery::Fine;
+    fn check_reading(&mut self, session: &mut Session<QueueLink>, tcp: &mut TcpChannel, elapsed: Duration) -> Verdict {
+        let standstill = self.reading.advance(reading_state(session), elapsed);
+        let needs_link = session.inbound.needs_link();
+        let events = if needs_link && !standstill.is_zero() { tcp.events(libc::POLLIN as u32 | ENDED) } else { 0 };
+        let has_input = events != 0 && (tcp.unread() != 0 || tcp.has_ended());
+        let waited = self.kernel_input.advance(has_input, elapsed);
+        let is_broken = events & libc::POLLERR as u32 != 0;
+        if has_input && (is_broken || waited >= LONGEST_SILENCE || session.inbound.is_header_next(tcp)) {
+            return Verdict::PeerIsSilent;
         }
-        let delivered = sent.wrapping_sub(link.health().undelivered as u64);
-        if std::mem::replace(&mut self.delivered, delivered) != delivered {
-            self.owing_since = Some(clock::now());
-            // Further sends will bring further completions.
-            if !is_idle {
-                return Delivery::Fine;
-            }
+        // This also takes a header out of the way of a reader that bypasses our hooks.
+        let next = session.next(tcp);
+        let is_deadlock = self.is_writer_blocked && matches!(next, NextInput::Link(UNREAD_IN_A_DEADLOCK..));
+        if has_input || standstill >= if is_deadlock { 2 * TICK } else { LONGEST_STANDSTILL } {
+            session.request_recall();
         }
-        link.stream.confirm_delivery();
-        if link.health().undelivered == 0 {
-            self.owing_since = None;
+        let is_late = session.inbound.awaits_replay() && matches!(next, NextInput::Recalled(_) | NextInput::Wait);
+        if is_late && standstill >= LONGEST_SILENCE && standstill - elapsed < LONGEST_SILENCE {
+            session.inbound.stop_waiting_for_replay();
+            return Verdict::WakeWaiters;
         }
-        match self.owing_since.map_or(Duration::ZERO, |since| since.elapsed()) {
-            waited if waited >= RECOVERY_LIMIT => Delivery::Dead,
-            waited if waited >= STALL_LIMIT => Delivery::Stalled,
-            _ => Delivery::Fine,
-        }
+        Verdict::Fine
     }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Verdict {
+    Fine,
+    /// A send or a read that had to wait may now go on.
+    WakeWaiters,
+    /// The link must end.
+    PeerIsSilent,
 }

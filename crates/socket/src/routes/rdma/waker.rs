@@ -1,5 +1,6 @@
 //! The one descriptor that waits sleep on for an engaged connection, and its counters for edge-triggered epoll.
 
+use crate::interface::INPUT;
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLLET, EPOLLIN, EPOLLOUT, EPOLLRDHUP, epoll_event};
 use runtime::log::warn;
 use runtime::private::PrivateFd;
@@ -12,7 +13,7 @@ use sys::{Errno, Fd, Result, kernel, process};
 const SOCKET: u64 = 0;
 const CHANNEL: u64 = 1;
 
-/// Totals of all that has arrived. Comparing totals finds an edge whichever call has taken the header or completion.
+/// Totals of all that has arrived. Comparing totals finds an edge whichever call has taken the completion.
 #[derive(Clone, Copy, Default, PartialEq)]
 struct Arrivals {
     on_link: u64,
@@ -31,6 +32,7 @@ pub struct LinkWaker {
     edges: [u64; 2],
     last_arrivals: Arrivals,
     awaits_room: bool,
+    awaits_input: bool,
 }
 
 impl LinkWaker {
@@ -91,10 +93,17 @@ impl LinkWaker {
         self.awaits_room = true;
     }
 
-    /// Counts an input edge if any of these totals has changed. `on_link` is `None` without a link.
-    pub fn count_input_edge(&mut self, on_link: Option<u64>, on_tcp: u64, conditions: u32) {
+    pub fn note_no_input(&mut self) {
+        self.awaits_input = true;
+    }
+
+    /// Counts an input edge if any of these totals has changed, or if bytes that had to wait for a note can now be read.
+    /// `on_link` is `None` without a link.
+    pub fn count_input_edge(&mut self, on_link: Option<u64>, on_tcp: u64, events: u32) {
+        let (conditions, has_input) = (events & !INPUT, events & INPUT != 0);
         let arrivals = Arrivals { on_link: on_link.unwrap_or(self.last_arrivals.on_link), on_tcp, conditions };
-        self.edges[0] += u64::from(std::mem::replace(&mut self.last_arrivals, arrivals) != arrivals);
+        let is_released = std::mem::replace(&mut self.awaits_input, !has_input) && has_input;
+        self.edges[0] += u64::from(std::mem::replace(&mut self.last_arrivals, arrivals) != arrivals || is_released);
     }
 
     /// Counts an output edge if the connection has room again after it had none.

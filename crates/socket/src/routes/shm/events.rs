@@ -55,9 +55,9 @@ impl ShmPath {
             // An exposed set keeps the ring closed by itself, through `Watcher::admit`.
             Event::SetExposed => {}
             // The parent stays the owner, and the child finds out by itself that it is passive.
-            Event::Fork => {}
+            Event::PrepareFork | Event::Fork => {}
             Event::Forked => self.peer = None,
-            Event::OptionSet { .. } | Event::CloseDuringCall => {}
+            Event::OptionSet { .. } | Event::PrepareExit | Event::CloseDuringCall => {}
         }
         // The service thread must be done with the number before another file can take it.
         if matches!(event, Event::Close { .. }) && cx.fd() != Fd(-1) {

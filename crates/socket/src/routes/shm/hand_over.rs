@@ -2,7 +2,7 @@
 
 use super::ShmPath;
 use crate::common::Context;
-use crate::routes::{relay, stand_in};
+use crate::routes::stand_in::{self, Remainder};
 use sys::buffer::Sink;
 use sys::{Errno, Result, diag, kernel, tcp};
 
@@ -28,22 +28,12 @@ impl ShmPath {
 
     /// Puts another socket in the real one's place, which gives a reader the stranded bytes in their order.
     pub fn replace_socket(&mut self, cx: &mut Context) -> Result<()> {
-        if self.has_bytes_of_dead_peer(cx) {
-            return stand_in::fill(cx, |cx| self.take_rest_of_stream(cx));
-        }
-        if !tcp::is_receiving(cx.fd()) {
-            let bytes = self.take_rest_of_stream(cx)?;
-            return relay::take_over(cx, bytes, None);
-        }
-        let unread = self.lane.unread();
-        let mut bytes = zeroed(unread.len().min(shm::RING_BYTES as usize))?;
-        self.lane.peek(unread, &mut Sink::from_slice(&mut bytes)).map_err(|_| Errno::PROTO)?;
-        relay::take_over(cx, bytes, None).map(|()| self.lane.discard_unread())
+        stand_in::fill(cx, |cx| self.take_rest_of_stream(cx))
     }
 
     /// For a stream that has ended.
-    fn take_rest_of_stream(&mut self, cx: &mut Context) -> Result<Vec<u8>> {
-        let mut bytes = zeroed(shm::RING_BYTES as usize + tcp::unread(cx.fd()))?;
+    fn take_rest_of_stream(&mut self, cx: &mut Context) -> Result<Remainder> {
+        let mut bytes = Remainder::zeroed(shm::RING_BYTES as usize + tcp::unread(cx.fd()))?;
         let mut sink = Sink::from_slice(&mut bytes);
         self.lane.read(&mut sink).map_err(|_| Errno::PROTO)?;
         while tcp::unread(cx.fd()) != 0 && kernel::receive_now(cx.fd(), &mut sink, 0)? != 0 {}
@@ -51,13 +41,6 @@ impl ShmPath {
         self.lane.read(&mut sink).map_err(|_| Errno::PROTO)?;
         let len = sink.done();
         bytes.truncate(len);
-        Ok(bytes)
+        Ok(Remainder { bytes, is_cut: false })
     }
-}
-
-fn zeroed(len: usize) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    bytes.try_reserve_exact(len).map_err(|_| Errno::NOMEM)?;
-    bytes.resize(len, 0);
-    Ok(bytes)
 }

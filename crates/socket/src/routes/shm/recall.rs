@@ -3,6 +3,7 @@
 use super::ShmPath;
 use crate::common::Context;
 use crate::interface::{Direction, Step, Write};
+use crate::routes::recall::{SPARSE_SENDS, in_ticks};
 use crate::routes::service_thread;
 use rustix::net::sockopt;
 use shm::Recall;
@@ -11,9 +12,8 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 use sys::clock::{MILLISECOND, Ticks};
 use sys::{Errno, Fd, tcp};
 
-/// A send that comes later than this after the last one is not worth starting the service thread for.
-const SPARSE_SENDS: u64 = 100 * MILLISECOND;
-/// Unless the process has so many lanes that such sends follow each other within this time, so many times in a row.
+/// Sparse sends start the service thread only if the process has so many lanes that they follow each other within this time,
+/// so many times in a row.
 const DENSE_SENDS: (u64, u32) = (MILLISECOND, 16);
 
 fn is_process_sending_densely(now: Ticks) -> bool {
@@ -39,7 +39,8 @@ impl ShmPath {
             return false;
         }
         self.read_capacity(cx);
-        let may_start = gap < SPARSE_SENDS || self.lane.segment().is_spread() || is_process_sending_densely(now);
+        let may_start =
+            gap < in_ticks(SPARSE_SENDS) || self.lane.segment().is_spread() || is_process_sending_densely(now);
         service_thread::watch_lane(self.recaller.clone(), may_start)
     }
 

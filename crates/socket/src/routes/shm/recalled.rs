@@ -4,9 +4,9 @@
 //! have arrived stay there. So these go on counting as readable, and a read waits for them.
 
 use super::ShmPath;
-use super::recaller::LONGEST_WAIT_FOR_OTHERS;
 use crate::common::Context;
 use crate::interface::Direction;
+use crate::routes::recall::LONGEST_WAIT_FOR_OTHERS;
 use libc::{MSG_TRUNC, c_int};
 use rustix::thread::{Timespec, futex, nanosleep};
 use shm::{Recalled, Unread};

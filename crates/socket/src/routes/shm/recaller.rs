@@ -1,25 +1,22 @@
 //! The part of a lane that the program's threads share with the service thread: it makes recalls, and decides when one
 //! is overdue.
 
-use crate::routes::service_thread::{LaneCall, LaneClient};
+use crate::routes::recall::{LONGEST_STANDSTILL, LONGEST_WAIT_FOR_OTHERS, lock_out_other_holders};
+use crate::routes::service_thread::{LaneCall, LaneClient, TICK};
 use libc::c_int;
 use runtime::lock::AtomicLock;
 use rustix::net::sockopt;
-use rustix::thread::{Timespec, nanosleep};
 use shared::reason::Reason;
 use shm::{KernelWriter, Positions, Recall, Segment};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::AcqRel;
 use std::time::Duration;
-use sys::clock::Deadline;
 use sys::memory::Span;
 use sys::{Errno, Fd, kernel, tcp};
 
-/// How long a call waits for another process, whether the peer or another holder of the socket.
-pub const LONGEST_WAIT_FOR_OTHERS: Duration = Duration::from_millis(100);
-/// Bytes are recalled when the reader has not advanced for this many ticks of the service thread.
-const TICKS_OF_STANDSTILL: u8 = 4;
+/// For how many ticks of the service thread a reader may stand still.
+const TICKS_OF_STANDSTILL: u8 = (LONGEST_STANDSTILL.as_millis() / TICK.as_millis()) as u8;
 /// A ring that carries fewer bytes in a tick needs only the first pages of its memory.
 const TRICKLE: u32 = 8 * 1024;
 
@@ -206,20 +203,6 @@ impl LaneClient for Recaller {
     fn futex(&self) -> &AtomicU32 {
         self.segment.incoming_request()
     }
-}
-
-/// Keeps the recalls of different processes apart, by a lock that the kernel releases if its holder dies. Returns false
-/// if another process keeps it for long, which is then stopped in the middle of a recall.
-fn lock_out_other_holders(fd: Fd, patience: Duration) -> bool {
-    let mut deadline = None;
-    // The call that blocks for the lock has no timeout.
-    while kernel::set_process_lock(fd, true) == Err(Errno::AGAIN) {
-        if deadline.get_or_insert_with(|| Deadline::after(Some(patience))).has_passed() {
-            return false;
-        }
-        let _ = nanosleep(&Timespec { tv_sec: 0, tv_nsec: 50_000 });
-    }
-    true
 }
 
 struct SendingSocket<'a> {

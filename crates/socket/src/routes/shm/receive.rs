@@ -1,9 +1,9 @@
 //! Receiving beside a lane: from the ring while it has bytes, and from the kernel otherwise.
 
 use super::ShmPath;
-use super::schedule::is_every_call_checked;
 use crate::common::{Common, Context};
 use crate::interface::{Direction, Probe, Read, Step};
+use crate::routes::recall::is_every_call_checked;
 use libc::{MSG_PEEK, MSG_TRUNC, POLLIN, c_int};
 use runtime::spin::{Spin, fall_behind};
 use shared::reason::Reason;

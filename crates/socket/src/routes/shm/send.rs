@@ -3,16 +3,14 @@
 use super::ShmPath;
 use crate::common::{Common, Context};
 use crate::interface::{Direction, Payload, Probe, Step, Write};
+use crate::routes::recall::{LONGEST_WAIT_FOR_READER, in_ticks};
 use libc::MSG_FASTOPEN;
 use runtime::spin::Spin;
 use shm::{KernelStatus, WriteError};
 use std::time::Duration;
 use sys::buffer::Source;
-use sys::clock::{MILLISECOND, Ticks};
+use sys::clock::Ticks;
 
-/// How long a writer waits in all for a reader that is behind, before it turns to the kernel. The ring may be used only
-/// while the kernel's queue is empty, so without any wait a bulk flow that had once spilled would never return to it.
-const LONGEST_WAIT: u64 = 3 * MILLISECOND;
 /// A writer does not nap for fewer bytes in the kernel. Their reader catches up by itself, as the kernel slows the writer.
 const LARGE_BACKLOG: u64 = 64 * 1024;
 
@@ -100,7 +98,7 @@ impl ShmPath {
             self.last_backlog = backlog;
         }
         let restarts = has_advanced && write.call.blocks() && cx.timeout(Direction::Send).is_none();
-        let time_left = LONGEST_WAIT.saturating_sub(write.waited(now, restarts));
+        let time_left = in_ticks(LONGEST_WAIT_FOR_READER).saturating_sub(write.waited(now, restarts));
         if is_first || write.call.has_spin_seen_change() {
             write.call.start_spin(Spin::on_idle_core(self.send_policy.budget(), self.runs_apart()));
         }

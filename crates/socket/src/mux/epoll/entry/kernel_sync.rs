@@ -87,7 +87,7 @@ impl Entry {
     }
 
     pub fn set_suspended(&mut self, is_suspended: bool, is_passive: bool) {
-        // A relay is about to take the number, but the other process may be waiting in the set for the real socket. So
+        // A stand-in is about to take the number, but the other process may be waiting in the set for the real socket. So
         // its registration stays, and we keep a copy of it for removing that later.
         let is_needed_elsewhere = || self.in_kernel.is_some() && self.socket.has_other_holders();
         if is_suspended && is_passive && is_needed_elsewhere() && self.socket.has_descriptor(self.fd) {
@@ -112,10 +112,10 @@ impl Entry {
     }
 
     /// Whether a passive process must not add the socket. That could bring back a registration which the other process
-    /// has removed, and whose data it has freed. And a relay's registration is one that the other could never remove.
+    /// has removed, and whose data it has freed. And a stand-in's registration is one that the other could never remove.
     fn must_stay_out(&self) -> bool {
-        let is_relayed = self.is_suspended || self.socket.is_relayed();
-        self.socket.has_foreign_epoll_edit() || (is_relayed && self.socket.has_other_holders())
+        let has_stand_in = self.is_suspended || self.socket.has_stand_in();
+        self.socket.has_foreign_epoll_edit() || (has_stand_in && self.socket.has_other_holders())
     }
 
     /// Removes what the kernel's set may hold for this entry besides `in_kernel`.

@@ -80,7 +80,7 @@ pub struct Entry {
     is_replaced: bool,
     /// It was replaced at a fork. The other process may have put it back into the kernel's set since.
     may_be_in_kernel: bool,
-    /// It is out of the kernel's set while another file is put at its number, or while it lingers after its close.
+    /// It is out of the kernel's set while another file is put at its number.
     is_suspended: bool,
     /// What the socket has been told. A postponed change never withdraws it, which saves taking the socket's lock.
     has_asked_for_input: bool,
@@ -106,7 +106,7 @@ struct Overlay {
     reported_edges: Option<[u64; 2]>,
     /// By `IndexKey`.
     keys: [Option<u64>; 2],
-    /// The real socket, after a relay has taken its number while it stays registered for another process.
+    /// The real socket, after a stand-in has taken its number while it stays registered for another process.
     original: Option<PrivateFd>,
 }
 

@@ -1,196 +1,194 @@
 //! Leaving RDMA: for a fork, a hand-over, a shutdown or the close.
 
-use super::Promoted;
-use crate::routes::rdma::unframer::Unframer;
-use rdma::promotion::{NextInput, QueueLink, Session};
-use rdma::verbs::Uninherited;
-use rustix::event::{PollFd, PollFlags, Timespec};
-use rustix::net::{self, sockopt};
+use super::{Promoted, PromotedState};
+use crate::routes::rdma::delivery::Delivery;
+use crate::routes::rdma::shared_inbound::SharedInbound;
+use crate::routes::rdma::tcp_channel::TcpChannel;
+use crate::routes::rdma::timers::LONGEST_SILENCE;
+use crate::routes::stand_in::Remainder;
+use rdma::promotion::{NextInput, QueueLink, Sending, Session};
 use shared::reason::Reason;
 use std::net::Shutdown;
-use std::time::Duration;
-use sys::{Fd, Result, process, tcp};
-
-/// How long after the end of the link we still wait for the peer's `End` header.
-const END_HEADER_LIMIT: Duration = Duration::from_millis(250);
-
-/// Returns whether more can arrive afterwards. If not, every further wait would end at once.
-fn await_input(fd: Fd, limit: Duration) -> bool {
-    let mut watched = [PollFd::new(&fd, PollFlags::IN | PollFlags::RDHUP)];
-    let _ = rustix::event::poll(&mut watched, Timespec::try_from(limit).ok().as_ref());
-    (watched[0].revents() - PollFlags::IN).is_empty()
-}
+use sys::buffer::Sink;
+use sys::clock::Deadline;
+use sys::{Errno, Fd, Result, process, tcp};
 
 impl Promoted {
-    /// Gives the link up without waiting for the peer. What RDMA has delivered stays readable.
-    pub fn leave(&self, fd: Fd, reason: Reason) {
+    /// Asks the peer for what `leave` waits for.
+    pub fn begin_leaving(&self, fd: Fd, reason: Reason) {
         self.with(fd, |state, tcp| {
             state.discovery.stop(reason);
-            state.session.leave(tcp);
+            state.begin_leaving(tcp);
         });
     }
 
-    /// Like `leave`, but frees the link at once. Returns whether there was one.
-    pub fn release_link(&self, fd: Fd) -> bool {
-        self.with(fd, |state, tcp| {
-            state.discovery.stop(Reason::NoResources);
-            state.session.leave_and_take_link(tcp).map(QueueLink::release).is_some()
-        })
+    /// Has both directions recalled, and ends the link. It waits at most `LONGEST_SILENCE` for the peer.
+    pub fn leave(&self, fd: Fd, reason: Reason) -> Option<QueueLink> {
+        self.begin_leaving(fd, reason);
+        self.finish_leaving(fd)
+    }
+
+    /// After `leave`: waits until the kernel has the recalled bytes, and until no header can come.
+    pub fn settle(&self, fd: Fd) {
+        self.poll_until(fd, |state, tcp| !state.is_replay_due(tcp) && !state.is_header_due(tcp));
     }
 
     /// Lets the child go on reading where this process stops, and the other way round.
     pub fn prepare_fork(&self, fd: Fd) {
         self.leave(fd, Reason::SharedAfterFork);
+        self.poll_until(fd, |state, tcp| !state.is_replay_due(tcp));
         let state = &mut *self.state.lock();
-        // Without shared memory the two would take each other's headers for data. A reset is the lesser harm.
-        if !state.session.is_plain() && state.share_inbound().is_err() {
-            state.session.inbound.mark_broken();
-        }
-    }
-
-    /// After `leave`: waits for the peer's `End` header, unless unread bytes come before it. Returns whether a reader
-    /// of the kernel socket would now get exactly the peer's bytes.
-    pub fn await_plain_stream(&self, fd: Fd) -> bool {
-        self.await_headers(fd, false)
-    }
-
-    /// Like `await_plain_stream`, but also waits behind unread bytes, so that no header arrives later.
-    pub fn await_last_header(&self, fd: Fd) {
-        self.await_headers(fd, true);
-    }
-
-    fn await_headers(&self, fd: Fd, even_behind_bytes: bool) -> bool {
-        let mut can_more_come = true;
-        loop {
-            let (is_awaited, is_plain, waited) = self.with(fd, |state, tcp| {
-                let next = state.session.next(tcp);
-                let inbound = &state.session.inbound;
-                let is_awaited = tcp.awaits_header(next, inbound) || (even_behind_bytes && inbound.is_fast());
-                (is_awaited && !tcp.is_read_shut(), state.session.is_plain(), state.timers.time_in_phase())
-            });
-            match END_HEADER_LIMIT.checked_sub(waited) {
-                Some(limit) if is_awaited && can_more_come => can_more_come = await_input(fd, limit),
-                _ => return is_plain,
+        state.delivery.stop_waiting();
+        if !state.session.is_plain() && state.shared.is_none() {
+            state.shared = SharedInbound::new(&state.session.inbound).ok();
+            // Without shared memory each could get bytes that the other has had. A reset is the lesser harm.
+            if state.shared.is_none() {
+                state.session.inbound.mark_broken();
             }
         }
     }
 
-    /// Gives the rest of the stream to a relay: the bytes that come first, and a way to read on after them.
-    /// `start_relay` returns once the relay's socket has taken the place of `fd`.
-    pub fn pass_input_on(&self, fd: Fd, start_relay: impl FnOnce(Vec<u8>, Unframer) -> Result<()>) -> Result<()> {
-        let shared = self.state.lock().share_inbound()?;
-        // `with` holds the shared state's lock, so the relay reads the state only after we have stored it.
+    /// Follows `leave`, before code outside our hooks uses the socket.
+    pub fn hand_over(&self, fd: Fd) {
+        self.settle(fd);
         self.with(fd, |state, _| {
-            let (first, inbound, leftover) = state.session.take_leftover();
-            start_relay(first, Unframer::new(shared, leftover))
-                .map(|()| (state.session.inbound, state.has_relay) = (inbound, true))
-        })?;
-        // The parent of a vfork child still has the real socket, and goes on sharing the state with the relay.
-        if process::owns_memory() {
-            self.state.lock().shared = None;
-            self.forget_input(fd);
-        }
-        Ok(())
+            state.session.inbound.note_handed_over();
+            state.delivery = Delivery::Settled;
+            state.settle_read_shutdown(fd);
+        });
     }
 
-    /// `fd` no longer has the stream that had the link, so no holder expects headers or the link's bytes any more.
+    /// After `hand_over`: whether a reader of the kernel socket would miss bytes or an error, or get foreign bytes.
+    pub fn has_stranded_bytes(&self, fd: Fd) -> bool {
+        self.with(fd, |state, tcp| {
+            let has_ended = tcp.has_ended();
+            match state.session.next(tcp) {
+                NextInput::Reset => true,
+                NextInput::Link(_) if has_ended => true,
+                _ => state.session.inbound.is_sure_to_go_wrong(),
+            }
+        })
+    }
+
+    /// Whether the stream has ended with bytes that only we have. A run that is still open then has no writer any more.
+    pub fn has_bytes_of_dead_peer(&self, fd: Fd) -> bool {
+        if !self.with(fd, |state, tcp| !state.session.inbound.is_plain() && tcp.has_ended()) {
+            return false;
+        }
+        if self.state.lock().session.inbound.needs_link() {
+            self.leave(fd, Reason::Closing);
+        }
+        self.has_bytes_first(fd)
+    }
+
+    /// Reads a stream that has ended to its end.
+    pub fn take_rest_of_stream(&self, fd: Fd) -> Result<Remainder> {
+        let rest = self.with(fd, |state, tcp| {
+            let mut bytes = Remainder::zeroed(state.unread(tcp))?;
+            let mut sink = Sink::from_slice(&mut bytes);
+            while sink.remaining() != 0 && state.session.receive(tcp, &mut sink).is_ok_and(|counts| counts != [0; 2]) {}
+            let len = sink.done();
+            bytes.truncate(len);
+            Ok::<_, Errno>(Remainder { bytes, is_cut: state.session.next(tcp) == NextInput::Reset })
+        })?;
+        // The parent of a vfork child still has the real socket.
+        if process::owns_memory() {
+            self.forget_input(fd);
+        }
+        Ok(rest)
+    }
+
+    /// `fd` no longer has the stream that had the link, so no holder expects a header or the link's bytes any more.
     pub fn forget_input(&self, fd: Fd) {
         let state = &mut *self.state.lock();
         let guard = state.shared.take().map(|shared| shared.load(&mut state.session.inbound));
-        state.session = Session::new();
+        (state.session, state.delivery) = (Session::new(), Delivery::Settled);
         guard.into_iter().for_each(|guard| guard.store(&state.session.inbound));
         state.settle_read_shutdown(fd);
-        let _ = state.waker.watch(fd, None);
+        state.waker.unwatch(fd);
         self.notify();
     }
 
     /// Comes before the kernel's shutdown. Returns whether the link goes on for the other direction.
     pub fn shut_down(&self, fd: Fd, how: Shutdown) -> bool {
+        let deadline = Deadline::after(Some(LONGEST_SILENCE));
+        let (ends_input, ends_output) = (how != Shutdown::Write, how != Shutdown::Read);
         self.with(fd, |state, tcp| {
             state.discovery.stop(Reason::Closing);
-            state.is_read_shut |= how != Shutdown::Write;
-            state.is_write_shut |= how != Shutdown::Read;
-            if how != Shutdown::Read {
-                state.session.finish_sending(tcp);
+            if ends_input {
+                state.session.finish_receiving();
             }
-            state.session.is_promoted() && how != Shutdown::Both
-        })
-    }
-
-    /// Stands in for the kernel's shutdown of the reading side while a header can still come. Returns whether it does.
-    pub fn withhold_read_shutdown(&self, fd: Fd) -> bool {
-        let state = &mut *self.state.lock();
-        state.owes_read_shutdown = !state.session.is_plain() && !tcp::is_unused(fd);
-        self.notify();
-        state.owes_read_shutdown
-    }
-
-    /// Ends the link, and tells the peer that the program has closed. Returns whether there was one.
-    pub fn close_link(&self, fd: Fd) -> bool {
-        self.with(fd, |state, tcp| {
-            // Set first, so that the log does not report the close as a change of path.
-            state.is_on_rdma = false;
-            state.discovery.stop(Reason::Closing);
-            state.session.close(tcp).map(QueueLink::close).is_some()
-        })
-    }
-
-    /// The last holder that we know of is about to close the socket. `sends_fin` if there can be no other.
-    pub fn close_stream(&self, fd: Fd, had_link: bool, sends_fin: bool) {
-        if self.state.lock().has_relay {
-            return;
-        }
-        // A header that is unread at the close would turn the FIN into a reset.
-        if !sends_fin && !had_link {
-            self.await_plain_stream(fd);
-        }
-        self.with(fd, |state, channel| {
-            if state.unread(channel) != 0 {
-                // Unread bytes must reset the connection. For its own bytes the kernel does that itself.
-                if matches!(state.session.next(channel), NextInput::Fast(_)) {
-                    tcp::reset_on_close(fd);
-                }
-                return;
+            if ends_output {
+                state.session.recall(tcp, true);
             }
-            if state.session.is_plain() || sockopt::socket_linger(fd) == Ok(Some(Duration::ZERO)) {
-                return;
-            }
-            // The peer must see the end now, even if we keep the socket open.
-            if sends_fin {
-                let _ = net::shutdown(fd, net::Shutdown::Write);
-            }
-            if !state.must_linger(channel) {
-                return;
-            }
-            let keeper = rustix::io::fcntl_dupfd_cloexec(fd, 0).and_then(Uninherited::new);
-            state.keeper = keeper.ok().filter(|_| self.start_timers(&mut state.is_timer_client));
-            if state.keeper.is_some() { state.timers.begin_phase() } else { state.linger_in_own_process(channel) }
         });
+        self.poll_until(fd, |state, tcp| {
+            state.session.answer_now();
+            let awaits_input = ends_input
+                && (state.session.inbound.needs_link() || matches!(state.session.next(tcp), NextInput::Recalled(_)));
+            !(awaits_input || (ends_output && state.session.sending() != Sending::OnTcp)) || deadline.has_passed()
+        });
+        let goes_on = self.with(fd, |state, tcp| {
+            let is_output_due = ends_output && state.session.sending() != Sending::OnTcp;
+            let goes_on = state.session.is_promoted() && how != Shutdown::Both && !is_output_due;
+            if !goes_on {
+                state.begin_leaving(tcp);
+            }
+            goes_on
+        });
+        if !goes_on {
+            self.finish_leaving(fd);
+        }
+        self.with(fd, |state, _| {
+            state.socket.is_read_shut |= ends_input;
+            state.delivery.stop_waiting();
+        });
+        self.notify();
+        goes_on
     }
 
-    /// The last holder is about to close the socket by an exec, which ends the service thread too.
-    pub fn prepare_exec(&self, fd: Fd) {
-        if !self.await_plain_stream(fd) {
-            self.with(fd, |state, tcp| state.linger_in_own_process(tcp));
+    /// Follows `shut_down` of both directions. Returns whether the kernel must be told of the reading side only later.
+    pub fn withhold_read_shutdown(&self, fd: Fd) -> bool {
+        self.with(fd, |state, tcp| {
+            state.session.next(tcp);
+            state.owes_read_shutdown = !state.session.is_plain() && tcp::is_receiving(fd);
+            state.owes_read_shutdown
+        })
+    }
+
+    /// From now on the end of the link is not reported as a change of path.
+    pub fn note_closing(&self) {
+        self.state.lock().is_closing = true;
+    }
+
+    /// Follows `leave`, when the last holder that we know of closes the socket. `can_reset` if there can be no other.
+    pub fn close_stream(&self, fd: Fd, can_reset: bool) {
+        // The kernel resets a connection that is closed with bytes unread, but it does not know of these.
+        if can_reset && self.has_bytes_first(fd) {
+            return tcp::reset_on_close(fd);
         }
+        // It answers a header for a closed socket with a reset too, and drops what it has yet to deliver.
+        self.poll_until(fd, |state, tcp| !state.is_header_due(tcp));
     }
 }
 
-#[cfg(test)]
-#[cfg(not(loom))]
-mod tests {
-    use super::*;
-    use std::io::Write;
-    use std::os::fd::AsRawFd;
-    use std::os::unix::net::UnixStream;
+impl PromotedState {
+    pub(super) fn settle_read_shutdown(&mut self, fd: Fd) {
+        if std::mem::take(&mut self.owes_read_shutdown) {
+            let _ = rustix::net::shutdown(fd, rustix::net::Shutdown::Read);
+        }
+    }
 
-    #[test]
-    fn no_header_is_awaited_from_an_ended_stream_or_a_lost_descriptor() {
-        let (ours, mut theirs) = UnixStream::pair().unwrap();
-        theirs.write_all(b"x").unwrap();
-        assert!(await_input(Fd(ours.as_raw_fd()), END_HEADER_LIMIT));
-        theirs.shutdown(Shutdown::Write).unwrap();
-        assert!(!await_input(Fd(ours.as_raw_fd()), END_HEADER_LIMIT));
-        assert!(!await_input(Fd(-1), END_HEADER_LIMIT));
+    fn is_replay_due(&mut self, tcp: &mut TcpChannel) -> bool {
+        matches!(self.session.next(tcp), NextInput::Recalled(_)) && !self.timers.is_leaving_overdue()
+    }
+
+    /// Only after a link has failed, or its peer has fallen silent.
+    fn is_header_due(&mut self, tcp: &mut TcpChannel) -> bool {
+        self.session.next(tcp);
+        self.session.inbound.may_meet_foreign_bytes()
+            && self.timers.is_header_due()
+            && !tcp.has_ended()
+            && !tcp.is_out_of_reach()
     }
 }

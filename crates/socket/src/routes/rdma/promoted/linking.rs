@@ -2,17 +2,17 @@
 
 use super::{Promoted, PromotedState};
 use crate::common::{Context, Notifier};
+use crate::routes::rdma::delivery::Delivery;
 use crate::routes::rdma::discovery::NextStep;
 use crate::routes::service_thread;
 use rdma::Observer;
 use rdma::promotion::{Handshake, QueueLink, Role, Secrets, Session};
 use runtime::critical::shielded;
-use rustix::net;
 use rustix::rand::{GetRandomFlags, getrandom};
 use shared::reason::Reason;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
-use sys::{Errno, Fd, Result, process, tcp};
+use sys::{Errno, Result, process, tcp};
 
 /// Takes the link's events. The `rdma` crate may call it while `Promoted`'s lock is held, so it must not take that.
 struct LinkObserver {
@@ -48,16 +48,22 @@ impl Promoted {
     }
 
     fn step_discovery(&self, cx: &mut Context, state: &mut PromotedState, is_engaged: bool) -> NextStep {
-        if state.session.link().is_some() {
-            return NextStep::Rarely;
+        if is_engaged {
+            // The next link can begin only when the last has left nothing behind.
+            return if state.session.has_link() { NextStep::Rarely } else { NextStep::Soon };
+        }
+        // Such a reader would get the proof.
+        if state.has_had_unseen_reader {
+            cx.demote(Reason::UnseenIo);
+            return NextStep::Never;
         }
         if cx.watchers.must_input_pass_kernel() || cx.watchers.is_any_set_exposed() {
             state.discovery.stop(Reason::UnseenWait);
             return NextStep::Never;
         }
-        state.fd = cx.fd();
+        state.socket.fd = cx.fd();
         match state.discovery.step(cx.fd(), role(cx), || self.start_timers(&mut state.is_timer_client)) {
-            NextStep::Linked if is_engaged || may_engage(cx, state) => {}
+            NextStep::Linked if may_engage(cx, state) => {}
             NextStep::Linked => return NextStep::Soon,
             next_step => return next_step,
         }
@@ -85,6 +91,11 @@ impl Promoted {
             (Err(Errno::AGAIN), _) | (_, Err(Errno::AGAIN)) => return Ok(false),
             (sent, received) => [sent?, received?],
         };
+        // Later links find headers and recalled bytes in the kernel's counts.
+        if self.notifier.get().is_none() && counts != [cx.kernel.sent().bytes(), cx.kernel.received().bytes()] {
+            cx.demote(Reason::UnseenIo);
+            return Ok(false);
+        }
         let notifier = cx.make_notifier().ok_or(Errno::MFILE)?;
         let mut random = [0; _];
         getrandom(&mut random, GetRandomFlags::NONBLOCK)?;
@@ -92,12 +103,11 @@ impl Promoted {
         state.waker.watch(fd, link.stream.wake_fd())?;
         link.stream.observe(Arc::new(LinkObserver { promoted: self.this.clone(), notifier: notifier.clone() }));
         let _ = self.notifier.set(Box::new(notifier.clone()));
-        // The other holders have gone, so the reading state returns from shared memory.
-        state.shared.take().inspect(|shared| shared.load(&mut state.session.inbound).store(&state.session.inbound));
         let handshake = Handshake::new(role(cx), Secrets::new(random, port), state.discovery.class());
-        state.session.attach(link, handshake, counts);
+        state.session = Session::linked(link, handshake, counts);
         state.discovery.count_attempt();
         state.timers.begin_phase();
+        self.start_timers(&mut state.is_timer_client);
         self.notify();
         Ok(true)
     }
@@ -108,17 +118,25 @@ impl Promoted {
     }
 
     /// Returns whether the kernel alone can serve the connection again. The waker then no longer watches it.
-    pub fn try_disengage(&self, fd: Fd) -> bool {
-        if self.state.lock().is_on_rdma {
-            return false;
+    pub fn try_disengage(&self, cx: &mut Context) -> bool {
+        {
+            let state = &mut *self.state.lock();
+            if std::mem::take(&mut state.has_unseen_writer) {
+                cx.demote(Reason::UnseenIo);
+            }
+            if state.is_on_rdma {
+                return false;
+            }
         }
-        self.with(fd, |state, _| {
+        self.with(cx.fd(), |state, tcp| {
+            state.session.next(tcp);
             // A vfork child's descriptors are not its parent's, so the waker's entry could not be named.
-            let is_plain = state.session.is_plain() && process::owns_memory();
+            let is_plain =
+                state.session.is_plain() && state.delivery.check(tcp) == Delivery::Settled && process::owns_memory();
             if is_plain {
                 (state.session, state.shared) = (Session::new(), None);
-                state.waker.unwatch(fd);
-                state.settle_read_shutdown(fd);
+                state.settle_read_shutdown(tcp.fd());
+                state.waker.unwatch(tcp.fd());
                 self.notify();
             }
             is_plain
@@ -133,13 +151,4 @@ fn may_engage(cx: &mut Context, state: &mut PromotedState) -> bool {
         state.discovery.set_reason(Reason::UnseenWait);
     }
     are_waits_seen && !cx.kernel.sent().has_call_under_way() && !cx.kernel.received().has_call_under_way()
-}
-
-impl PromotedState {
-    /// Passes a withheld shutdown on to the kernel, once no more headers can come.
-    pub(super) fn settle_read_shutdown(&mut self, fd: Fd) {
-        if std::mem::take(&mut self.owes_read_shutdown) {
-            let _ = net::shutdown(fd, net::Shutdown::Read);
-        }
-    }
 }

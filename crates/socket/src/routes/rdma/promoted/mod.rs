@@ -5,12 +5,12 @@ mod linking;
 mod transfers;
 mod waits;
 
+use super::delivery::Delivery;
 use super::discovery::Discovery;
-use super::linger::{self, LINGER_LIMIT};
+use super::pacing::Pacing;
 use super::shared_inbound::SharedInbound;
-use super::tcp_channel::TcpChannel;
-use super::timers::{Awaiting, Delivery, Timers};
-use super::unframer::Unframer;
+use super::tcp_channel::{TcpChannel, TcpSocket};
+use super::timers::{Awaiting, Timers, Verdict};
 use super::waker::LinkWaker;
 use crate::common::Notifier;
 use crate::common::statistics::Record;
@@ -18,20 +18,22 @@ use crate::interface::Path;
 use crate::routes::service_thread::{self, TimerClient};
 use once_cell::race::OnceBox;
 use rdma::Observer;
-use rdma::promotion::{QueueLink, Session, TcpInput};
-use rdma::verbs::Uninherited;
+use rdma::promotion::{QueueLink, RunNews, Sending, Session};
 use runtime::critical::shielded;
 use runtime::lock::{self, Lock};
-use runtime::log::{debug, info, warn};
+use runtime::log::{debug, info};
+use rustix::thread::{Timespec, nanosleep};
 use shared::reason::Reason;
 use std::any::Any;
-use std::os::fd::{AsFd, AsRawFd};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
-use sys::tcp::{self, Addresses};
-use sys::{Fd, Result, clock};
+use sys::Fd;
+use sys::clock::{self, Ticks};
+use sys::tcp::Addresses;
 
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
+/// The pause between two polls of the link, in nanoseconds, doubles from the first to the second.
+const POLLING_PAUSES: (i64, i64) = (10_000, 1_000_000);
 
 pub struct Promoted {
     state: Lock<PromotedState>,
@@ -42,52 +44,49 @@ pub struct Promoted {
 }
 
 struct PromotedState {
-    /// A descriptor of the socket, for the service thread.
-    fd: Fd,
+    socket: TcpSocket,
     record: Record,
     session: Session<QueueLink>,
     discovery: Discovery,
     timers: Timers,
     is_timer_client: bool,
     waker: LinkWaker,
+    pacing: Pacing,
+    delivery: Delivery,
     /// The program's bytes on RDMA, sent and received.
     carried: [u64; 2],
     /// What the log and the statistics have last said.
     is_on_rdma: bool,
+    /// The link ends only because the socket does, which the log does not report as a change of path.
+    is_closing: bool,
     /// Set while other processes may read the stream too.
     shared: Option<SharedInbound>,
-    /// Keeps a closed socket open while it lingers.
-    keeper: Option<Uninherited>,
-    is_read_shut: bool,
-    is_write_shut: bool,
-    /// The kernel has not been told of `is_read_shut` yet. Once both directions are shut, it would answer the peer's
-    /// last header with a reset, and drop what it has yet to deliver.
+    /// The kernel has not been told of a shutdown of both directions, but only of the sending one. It would answer recalled
+    /// bytes that are still on their way with a reset, and drop what it has yet to deliver.
     owes_read_shutdown: bool,
-    /// A relay holds the socket too, and reads it.
-    has_relay: bool,
-    /// TCP had no input at the last check, which saves a read from the link a system call.
-    was_tcp_empty: bool,
+    has_unseen_writer: bool,
+    has_had_unseen_reader: bool,
 }
 
 impl Promoted {
-    pub fn new(fd: Fd, addresses: Addresses, record: Record) -> Arc<Self> {
+    pub fn new(socket: TcpSocket, addresses: Addresses, record: Record) -> Arc<Self> {
         let state = PromotedState {
-            fd,
+            socket,
             record,
             session: Session::new(),
             discovery: Discovery::new(addresses),
             timers: Timers::new(),
             is_timer_client: false,
             waker: LinkWaker::default(),
+            pacing: Pacing::new(),
+            delivery: Delivery::Settled,
             carried: [0; 2],
             is_on_rdma: false,
+            is_closing: false,
             shared: None,
-            keeper: None,
-            is_read_shut: false,
-            is_write_shut: false,
             owes_read_shutdown: false,
-            has_relay: false,
-            was_tcp_empty: false,
+            has_unseen_writer: false,
+            has_had_unseen_reader: false,
         };
         Arc::new_cyclic(|this| Self {
             state: Lock::new(state),
@@ -95,10 +94,6 @@ impl Promoted {
             addresses,
             this: this.clone(),
         })
-    }
-
-    pub fn addresses(&self) -> Addresses {
-        self.addresses
     }
 
     pub fn path(&self) -> Path {
@@ -115,12 +110,29 @@ impl Promoted {
 
     /// Gives the service thread another descriptor, before the one that it uses closes.
     pub fn renumber(&self, fd: Fd) {
-        self.state.lock().fd = fd;
+        self.state.lock().socket.fd = fd;
+    }
+
+    pub fn is_at(&self, fd: Fd) -> bool {
+        self.state.lock().socket.is_at(fd)
     }
 
     /// Takes the lock for the length of a fork.
     pub fn hold(self: Arc<Self>) -> Box<dyn Any> {
         lock::hold(self, |promoted| &promoted.state)
+    }
+
+    /// The service thread has stayed with the parent.
+    pub fn reset_in_child(&self) {
+        let state = &mut *self.state.lock();
+        state.is_timer_client = false;
+        state.timers.cancel();
+    }
+
+    #[cfg(test)]
+    pub fn stop_timers_for_test(&self) {
+        self.reset_in_child();
+        service_thread::remove_client(self);
     }
 
     /// Wakes whoever waits for the socket.
@@ -133,25 +145,21 @@ impl Promoted {
     fn with<R>(&self, fd: impl Into<Option<Fd>>, body: impl FnOnce(&mut PromotedState, &mut TcpChannel) -> R) -> R {
         shielded(|| {
             let state = &mut *self.state.lock();
-            let is_kernel_read_shut = state.is_read_shut && !state.owes_read_shutdown;
-            let mut tcp = TcpChannel::new(fd.into().unwrap_or(state.fd), is_kernel_read_shut, state.was_tcp_empty);
+            let mut tcp = state.socket.channel(fd.into());
             let guard = state.shared.as_ref().map(|shared| shared.load(&mut state.session.inbound));
-            let before = (state.session.link().is_some(), state.session.is_promoted());
-            state.session.refresh(&mut tcp);
+            let before = (state.session.has_link(), state.session.is_promoted());
+            state.refresh(&mut tcp);
             let result = body(state, &mut tcp);
-            if tcp.has_hung_up() {
-                state.session.send_plainly();
-            }
             // `body` may have made the handshake's next step possible.
             if !state.session.is_promoted() {
                 state.session.refresh(&mut tcp);
             }
+            state.follow_recalls(&mut tcp);
             if let Some(guard) = guard {
                 guard.store(&state.session.inbound);
             }
-            tcp.push();
-            state.was_tcp_empty = tcp.was_empty();
-            if before != (state.session.link().is_some(), state.session.is_promoted()) {
+            tcp.finish();
+            if before != (state.session.has_link(), state.session.is_promoted()) {
                 self.follow_link(state);
             }
             self.plan_timeout(state);
@@ -160,18 +168,35 @@ impl Promoted {
         })
     }
 
+    /// Polls until `is_done`, which must come true within a bound of its own. The lock is free in between, because the
+    /// service thread may have to serve this connection before it gets to the peer's, if that is in this process too.
+    fn poll_until(&self, fd: Fd, mut is_done: impl FnMut(&mut PromotedState, &mut TcpChannel) -> bool) {
+        let mut pause = POLLING_PAUSES.0;
+        while !self.with(fd, &mut is_done) {
+            let _ = nanosleep(&Timespec { tv_sec: 0, tv_nsec: pause });
+            pause = (2 * pause).min(POLLING_PAUSES.1);
+        }
+    }
+
+    /// Waits for what `begin_leaving` has asked of the peer, and ends the link.
+    fn finish_leaving(&self, fd: Fd) -> Option<QueueLink> {
+        self.poll_until(fd, |state, _| state.session.can_unlink() || state.timers.is_leaving_overdue());
+        self.with(fd, |state, tcp| state.session.unlink(tcp))
+    }
+
     /// Called when a link appears, is proven, or ends.
     #[cold]
     fn follow_link(&self, state: &mut PromotedState) {
         let is_promoted = state.session.is_promoted();
         if is_promoted {
             state.discovery.note_proven();
-        } else if state.session.link().is_none() {
-            state.timers.note_unlinked();
+        } else if !state.session.has_link() {
+            state.timers.begin_phase();
             state.waker.note_unlinked();
             state.discovery.note_unlinked(state.session.requested_class.take());
+            state.has_had_unseen_reader |= state.session.inbound.has_unseen_reader();
         }
-        if std::mem::replace(&mut state.is_on_rdma, is_promoted) != is_promoted {
+        if !state.is_closing && std::mem::replace(&mut state.is_on_rdma, is_promoted) != is_promoted {
             info!("connection {} {}", self.addresses, state.path());
         }
         self.notify();
@@ -186,42 +211,49 @@ impl Promoted {
 
     #[inline]
     fn plan_timeout(&self, state: &mut PromotedState) {
-        let awaiting = match state.session.link().is_some() {
-            true if state.session.is_promoted() => Awaiting::Traffic,
-            false if state.discovery.has_attempt() => Awaiting::Link,
-            false if state.keeper.is_none() => {
-                if std::mem::take(&mut state.is_timer_client) {
-                    state.timers.cancel();
-                    service_thread::remove_client(self);
-                }
-                return;
+        let PromotedState { session, timers, delivery, .. } = state;
+        let is_unsettled = || timers.is_reading_unsettled(session) || matches!(delivery, Delivery::Awaited(_));
+        let awaiting = match session.sending() {
+            _ if !state.is_timer_client => return,
+            _ if session.is_leaving() => Awaiting::Answer,
+            Sending::Recalling | Sending::Finishing => Awaiting::Answer,
+            Sending::Offered | Sending::OnLink => Awaiting::Traffic,
+            Sending::OnTcp if session.is_promoted() && !is_unsettled() => return,
+            Sending::OnTcp if session.has_link() => Awaiting::Traffic,
+            Sending::OnTcp if is_unsettled() && !state.socket.fd.0.is_negative() && timers.is_header_due() => {
+                Awaiting::Traffic
             }
-            _ => Awaiting::Peer,
+            Sending::OnTcp if state.discovery.has_attempt() => Awaiting::Link,
+            Sending::OnTcp => {
+                state.is_timer_client = false;
+                timers.cancel();
+                delivery.stop_waiting();
+                service_thread::remove_client(self);
+                return self.notify();
+            }
         };
-        if let Some(delay) = state.timers.plan(awaiting) {
+        if let Some(delay) = timers.plan(awaiting) {
             service_thread::set_timer(self.this.clone(), delay);
         }
     }
 
-    fn check_link(&self, state: &mut PromotedState, tcp: &mut TcpChannel, is_idle: bool) {
-        let PromotedState { session, timers, discovery, carried, .. } = state;
-        if timers.unblock_writer(session, tcp) {
+    fn tick(&self, state: &mut PromotedState, tcp: &mut TcpChannel, elapsed: Duration) {
+        let (verdict, delivery) = (state.timers.tick(&mut state.session, tcp, elapsed), state.delivery);
+        if state.delivery.check(tcp) != delivery || verdict == Verdict::WakeWaiters {
             self.notify();
         }
-        if !is_idle && timers.take_tcp_keepalive() {
-            session.send_back_header(tcp);
-        }
-        match session.link().map(|link| timers.check_delivery(link, carried[0], is_idle)) {
-            Some(Delivery::Dead) => {
-                discovery.stop(Reason::RdmaUnreachable);
-                session.leave(tcp);
+        let is_unproven = !state.session.is_promoted() && state.timers.time_in_phase() >= HANDSHAKE_LIMIT;
+        if verdict == Verdict::PeerIsSilent {
+            debug!("connection {}: the peer is silent on RDMA, so TCP takes over", self.addresses);
+            state.discovery.set_reason(Reason::RdmaUnreachable);
+            state.session.unlink(tcp);
+        } else if state.session.is_leaving() {
+            if state.session.can_unlink() || state.timers.is_leaving_overdue() {
+                state.session.unlink(tcp);
             }
-            Some(Delivery::Stalled) if session.sends_fast() => {
-                debug!("connection {}: RDMA has stalled, so TCP takes over", self.addresses);
-                session.bypass(tcp);
-                self.notify();
-            }
-            Some(Delivery::Stalled | Delivery::Fine) | None => {}
+        } else if state.session.has_link() && (is_unproven || tcp.is_out_of_reach()) {
+            debug!("connection {}: the link was not proven in time, or its socket has gone", self.addresses);
+            state.begin_leaving(tcp);
         }
     }
 }
@@ -233,30 +265,11 @@ impl TimerClient for Promoted {
         }
         self.with(None, |state, tcp| {
             let now = clock::now();
-            let Some(is_idle) = state.timers.take_timeout(now) else { return };
-            state.discovery.expire(now);
-            if let Some(mut kept) = state.kept_channel() {
-                if !state.must_linger(&mut kept) || state.timers.time_in_phase() >= LINGER_LIMIT {
-                    state.keeper = None;
-                }
-            } else if state.session.is_promoted() {
-                self.check_link(state, tcp, is_idle);
-            } else if state.timers.time_in_phase() < HANDSHAKE_LIMIT {
-                state.session.retry_offer(is_idle);
-            } else if state.session.link().is_some() {
-                debug!("connection {}: the link was not proven in time", self.addresses);
-                state.session.leave(tcp);
+            if let Some(elapsed) = state.timers.take_timeout(now) {
+                state.discovery.expire(now);
+                self.tick(state, tcp, elapsed);
             }
         });
-    }
-
-    fn on_process_end(&self) {
-        if self.state.lock().keeper.is_some() {
-            self.with(None, |state, _| {
-                state.kept_channel().iter_mut().for_each(|kept| state.linger_in_own_process(kept));
-                state.keeper = None;
-            });
-        }
     }
 }
 
@@ -271,29 +284,30 @@ impl PromotedState {
         self.record.set_link((!self.is_on_rdma).then(|| self.discovery.reason()));
     }
 
-    /// Moves the reading state to shared memory, because other processes are about to read too.
-    fn share_inbound(&mut self) -> Result<SharedInbound> {
-        let shared = self.shared.take().map_or_else(|| SharedInbound::new(&self.session.inbound), Ok)?;
-        Ok(self.shared.insert(shared).clone())
+    #[inline]
+    fn refresh(&mut self, tcp: &mut TcpChannel) {
+        self.session.refresh(tcp);
+        self.follow_recalls(tcp);
     }
 
-    fn kept_channel(&self) -> Option<TcpChannel> {
-        self.keeper.as_ref().map(|keeper| TcpChannel::new(Fd(keeper.as_fd().as_raw_fd()), false, false))
-    }
-
-    fn must_linger(&mut self, tcp: &mut TcpChannel) -> bool {
-        linger::must_linger(self.session.next(tcp), &self.session.inbound, tcp)
-    }
-
-    /// For when the service thread cannot keep the socket. A process is started only if some bytes have not even left.
-    fn linger_in_own_process(&mut self, tcp: &mut TcpChannel) {
-        let fd = tcp.fd();
-        if tcp::unsent(fd) <= 1 || !self.must_linger(tcp) {
-            return;
+    #[inline]
+    fn follow_recalls(&mut self, tcp: &mut TcpChannel) {
+        let RunNews { was_reader_still, has_unseen_writer, repeated_in_doubt } = self.session.take_news();
+        if was_reader_still {
+            self.pacing.pause.begin(Ticks::now());
         }
-        let unframer = self.share_inbound().map(|shared| Unframer::new(shared, self.session.leftover()));
-        if let Err(error) = unframer.and_then(|unframer| linger::linger_in_own_process(fd, unframer)) {
-            warn!("descriptor {}: cannot keep the socket until its bytes have left: {error}", fd.0);
+        self.has_unseen_writer |= has_unseen_writer;
+        if std::mem::take(&mut tcp.has_taken_reset) {
+            self.delivery = Delivery::Refused;
+        } else if repeated_in_doubt != 0 {
+            self.delivery = Delivery::Awaited(repeated_in_doubt);
+        }
+    }
+
+    fn begin_leaving(&mut self, tcp: &mut TcpChannel) {
+        if self.session.has_link() && !self.session.is_leaving() {
+            self.timers.begin_leaving();
+            self.session.begin_leaving(tcp);
         }
     }
 }

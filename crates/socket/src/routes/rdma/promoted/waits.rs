@@ -1,51 +1,33 @@
 //! What the waits see of an engaged connection.
 
-use super::Promoted;
+use super::{Promoted, PromotedState};
 use crate::interface::{ALWAYS, INPUT, OUTPUT, Readiness, SpinTarget};
-use rdma::promotion::NextInput;
+use crate::routes::rdma::delivery::Delivery;
+use crate::routes::rdma::tcp_channel::TcpChannel;
+use rdma::promotion::{NextInput, TcpInput};
 use std::os::fd::RawFd;
-use sys::{Fd, kernel, tcp};
+use sys::Fd;
 
 const READ_HANGUP: u32 = libc::POLLRDHUP as u32;
 
 impl Promoted {
-    /// Takes the link's completions and the headers that TCP has, and returns what is ready then.
+    /// Takes the link's completions, and returns what is ready then.
     pub fn poll(&self, fd: Fd, interest: u32) -> Readiness {
-        self.with(fd, |state, channel| {
-            let kernels = channel.poll(INPUT | READ_HANGUP | libc::POLLPRI as u32);
-            // What the kernel would report if it knew of the shutdown.
-            let withheld = match (state.owes_read_shutdown, state.is_write_shut) {
-                (false, _) => 0,
-                (true, false) => INPUT | READ_HANGUP,
-                (true, true) => INPUT | READ_HANGUP | libc::POLLHUP as u32,
-            };
-            let is_writable = interest & OUTPUT != 0 && state.session.is_writable(channel);
+        self.with(fd, |state, tcp| {
+            state.session.note_call(tcp, interest & INPUT != 0);
+            let is_writable = interest & OUTPUT != 0 && state.session.is_writable(tcp);
             if interest & OUTPUT != 0 {
                 state.waker.count_output_edge(is_writable);
-                if !is_writable && state.session.needs_overflow_quota() {
-                    state.timers.note_blocked();
-                }
+                state.timers.is_writer_blocked = !is_writable;
             }
             // Counted before the input is checked, so that an arrival in between is an edge the next time too.
             let on_link = state.session.link().map(|link| link.stream.readiness().input_edge);
-            let in_kernel = if (kernels | withheld) & INPUT != 0 { tcp::unread(fd) as u64 } else { 0 };
-            state.waker.count_input_edge(
-                on_link,
-                state.session.inbound.position + in_kernel,
-                (kernels | withheld) & !INPUT,
-            );
-            let input = match state.session.next(channel) {
-                NextInput::Fast(_) => kernels | INPUT,
-                NextInput::Reset => kernels | INPUT | READ_HANGUP | ALWAYS,
-                NextInput::Tcp(_) if kernels == 0 => 0,
-                // The kernel's input may have been a header, which `next` has just taken.
-                NextInput::Tcp(_) => kernels & !INPUT | kernel::events_now(fd, INPUT),
-                NextInput::Wait if state.is_read_shut => kernels | INPUT,
-                // A FIN is not the end of the stream while the link has yet to deliver.
-                NextInput::Wait => 0,
-            };
+            let input = state.input_events(tcp);
+            let in_kernel = if input & INPUT != 0 && !state.session.inbound.needs_link() { tcp.unread() } else { 0 };
+            state.waker.count_input_edge(on_link, state.session.inbound.position() + in_kernel, input);
+            let has_hung_up = input & libc::POLLHUP as u32 != 0;
             Readiness {
-                events: input | withheld | if is_writable || channel.has_hung_up() { OUTPUT } else { 0 },
+                events: input | if is_writable || has_hung_up { OUTPUT } else { 0 },
                 edges: state.waker.edges(),
                 spin_target: if state.session.is_promoted() { SpinTarget::Queue } else { SpinTarget::Nothing },
                 ..Readiness::REPLACED
@@ -55,10 +37,9 @@ impl Promoted {
 
     /// Makes `wake_fd` turn readable at the next event of the socket or the link.
     pub fn arm(&self, fd: Fd) {
-        self.with(fd, |state, tcp| {
+        self.with(fd, |state, _| {
+            // Another thread may have been about to wake for the edge that this one takes.
             if state.waker.take_edge(fd) {
-                tcp.expect_input();
-                // Another thread may have been about to wake for the edge that this one has taken.
                 self.notify();
             }
             state.session.link().iter().for_each(|link| link.stream.arm());
@@ -71,5 +52,22 @@ impl Promoted {
 
     pub fn has_waker(&self) -> bool {
         self.state.lock().waker.is_open()
+    }
+}
+
+impl PromotedState {
+    fn input_events(&mut self, tcp: &mut TcpChannel) -> u32 {
+        let next = self.session.next(tcp);
+        // Whatever the kernel has comes after the run, even a FIN.
+        let is_kernel_next = !self.session.inbound.needs_link() && next != NextInput::Wait;
+        let kernels = if is_kernel_next { tcp.events(INPUT | READ_HANGUP | libc::POLLPRI as u32) } else { 0 };
+        let events = match (next, self.delivery.check(tcp)) {
+            (NextInput::Reset, _) | (_, Delivery::Refused) => kernels | INPUT | READ_HANGUP | ALWAYS,
+            (NextInput::Link(_) | NextInput::Recalled(_), _) => kernels | INPUT,
+            (NextInput::Tcp, Delivery::Awaited(_)) if tcp.unread() == 0 => 0,
+            (NextInput::Tcp | NextInput::Wait, _) => kernels,
+        };
+        let hang_up = if self.owes_read_shutdown { libc::POLLHUP as u32 } else { 0 };
+        events | if self.socket.is_read_shut { INPUT | READ_HANGUP | hang_up } else { 0 }
     }
 }

@@ -1,6 +1,6 @@
 //! How long reads may wait for recalled bytes.
 
-use super::recaller::LONGEST_WAIT_FOR_OTHERS;
+use super::LONGEST_WAIT_FOR_OTHERS;
 use std::time::Duration;
 use sys::clock::{self, Deadline};
 use sys::{Fd, kernel};

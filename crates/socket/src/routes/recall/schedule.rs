@@ -1,8 +1,9 @@
-//! When a send asks the kernel whether the ring may still be used.
+//! When a send asks the kernel whether the fast path may still be used.
 //!
 //! Only the kernel knows of a write or a close that has bypassed our hooks, of the peer's death, and of a new firewall
 //! rule. Asking costs more than the send, so most sends go without.
 
+use super::{LONGEST_WITHOUT_KERNEL, in_ticks};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use sys::clock::{MICROSECOND, MILLISECOND, Ticks};
@@ -12,11 +13,8 @@ const SHORTEST_KERNEL_WRITE: u64 = MICROSECOND;
 /// Sends that are further apart are checked, as long as the process makes one check in this time on average.
 const TIME_PER_CHECK: u64 = 2 * MILLISECOND;
 const MOST_SAVED_CHECKS: u64 = 16;
-/// Whatever that costs, a lane in use is checked this often.
+/// Whatever that costs, a fast path in use is checked this often.
 const LONGEST_UNCHECKED: u64 = 10 * MILLISECOND;
-/// One message goes through the kernel this often, and the reader must get it before the ring goes on. A firewall thus
-/// still stops the connection, and connection tracking keeps it.
-const LONGEST_WITHOUT_KERNEL: u64 = 900 * MILLISECOND;
 
 /// The time up to which the process has used its checks.
 static BUDGET_USED_UNTIL: AtomicU64 = AtomicU64::new(0);
@@ -66,7 +64,7 @@ impl SendChecks {
     }
 
     pub fn is_kernel_write_due(&self, now: Ticks) -> bool {
-        now.since(self.last_kernel_write) >= LONGEST_WITHOUT_KERNEL
+        now.since(self.last_kernel_write) >= in_ticks(LONGEST_WITHOUT_KERNEL)
     }
 
     pub fn note_check(&mut self, now: Ticks) {
