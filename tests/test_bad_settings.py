@@ -71,7 +71,7 @@ def test_restriction_works_as_people_type_it(host, name, value, reason):
         ("RSRS_TRANSPORT", "none", "disabled"),
         ("RSRS_PROMOTE_AFTER", "1,000,000", "disabled"),
         ("RSRS_EXCEPT", "22,127.0.0/8", "excluded"),
-        ("RSRS_EXCEPT", "localhost", "excluded"),
+        ("RSRS_EXCEPT", "db.example.com", "excluded"),
         ("RSRS_EXCEPT", "python\udcff", "excluded"),
         ("RSRS_ONLY", ",", "excluded"),
         ("RSRS_CONFIG_DIR", "/no/such/folder", "preload-config"),

@@ -19,6 +19,12 @@ CASES = [
     ("", "{port}", False),
     ("", "PYTHON3", False),
     ("python3", "127.0.0.1", False),
+    ("127.0.0.1:{port}", "[::1]:{port}; localhost:1-1023", True),
+    ("22 localhost:{port}", "", True),
+    ("localhost", "program:db1", True),
+    ("127.0.0.2:{port}", "", False),
+    ("", "22;localhost", False),
+    ("", "127.0.0.1:1024-{port}", False),
 ]
 
 
@@ -40,6 +46,21 @@ def test_a_bad_rule_is_reported_and_widens_nothing(host):
     staged = scene(host, "busy", RSRS_ONLY="127.0.0.0/33")
     assert 'ignoring "127.0.0.0/33" in RSRS_ONLY' in staged.process.output
     assert staged.row["reason"] == "excluded"
+
+
+@pytest.mark.parametrize("name", ["RSRS_ONLY", "RSRS_EXCEPT"])
+def test_a_bare_name_is_reported_with_both_readings(host, name):
+    staged = scene(host, "busy", **{name: "db1"})
+    assert "program:db1" in staged.process.output and "host:db1" in staged.process.output
+    assert staged.row["reason"] == "excluded"
+
+
+@pytest.mark.root
+def test_a_host_is_found_in_the_hosts_file(host):
+    port, hosts = host.free_port(), host.write("hosts", "127.0.0.1 db1\n")
+    prefix = ["unshare", "-m", "sh", "-c", f'mount --bind {hosts} /etc/hosts; exec "$@"', "sh"]
+    staged = scene(host, "busy", port, prefix=prefix, RSRS_ONLY=f"db1:{port}")
+    assert staged.row["path"] == "shm" and "warn" not in staged.process.output
 
 
 def test_an_excluded_socket_stays_out_of_fork_mode(host):

@@ -2,13 +2,14 @@
 
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::{Arg, ArgMatches, Command, ValueHint};
+use shared::scope::COULD_MEAN;
 use shared::settings::Settings;
 use std::ffi::OsString;
 
 /// For each setting: its environment variable, the placeholder for its value, and its help text.
 pub const SETTINGS: [(&str, &str, &str); 12] = [
     ("RSRS_TRANSPORTS", "LIST", "Paths allowed besides kernel TCP: shm, rdma, shm,rdma or none"),
-    ("RSRS_ONLY", "RULES", "Accelerate only these server ports, port ranges, peer subnets and programs"),
+    ("RSRS_ONLY", "RULES", "Accelerate only these ports, servers (HOST:PORT), peer subnets and programs"),
     ("RSRS_EXCEPT", "RULES", "Never accelerate these"),
     ("RSRS_CONNECT", "MODE", "How connections begin: tcp-first, rdma-first or upstream-fork"),
     ("RSRS_PROMOTE_AFTER", "CALLS", "Calls after which a connection counts as busy"),
@@ -26,7 +27,8 @@ pub struct Flags(pub Vec<(&'static str, OsString)>);
 
 fn checked(variable: &str, value: OsString) -> Result<OsString, String> {
     let (_, complaints) = Settings::parse(|name| (name == variable).then(|| value.to_string_lossy().into_owned()));
-    let Some(complaint) = complaints.first() else { return Ok(value) };
+    // Whether a name is clear depends on the program that runs, so the library reports that.
+    let Some(complaint) = complaints.iter().find(|complaint| !complaint.contains(COULD_MEAN)) else { return Ok(value) };
     // Nothing runs after a bad flag, so the complaint's last part, which says what applies instead, is left out.
     let cause = complaint.rsplit_once("; ").map_or(&complaint[..], |(cause, _)| cause);
     Err(cause.rfind("expected").map_or(cause, |start| &cause[start..]).to_owned())

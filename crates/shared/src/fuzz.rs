@@ -1,5 +1,6 @@
 //! The `RSRS_*` variables, with any value.
 
+use crate::names::SampleNames;
 use crate::scope::{Facts, Scope, unquoted};
 use crate::settings::Settings;
 use arbitrary::{Result, Unstructured};
@@ -45,18 +46,19 @@ pub fn settings(input: &mut Unstructured) -> Result<()> {
 }
 
 const RULE_WORDS: &[&str] = &[
-    "80", "65535", "65536", "-", ",", " ", "10.0.0.0", "::", "::ffff:", "[", "]", "/", "8", "96", "128", "redis", "*",
+    "80", "65535", "65536", "-", ",", " ", "10.0.0.0", "::", "::ffff:", "[", "]", "/", "8", "96", "128", "redis", "*", ":", ";", "localhost", "db1", "host:", "program:",
 ];
 
 /// A valid list excludes as `RSRS_EXCEPT` exactly what it includes as `RSRS_ONLY`, and one with a bad rule excludes
-/// everything. An answer given on partial facts does not change when more become known.
+/// at least that. An answer given on partial facts does not change when more become known.
 pub fn rules(input: &mut Unstructured) -> Result<()> {
     let list = String::from_utf8_lossy(&text(input, RULE_WORDS)?).into_owned();
-    let facts = Facts { server_port: Some(input.arbitrary()?), peer: Some(input.arbitrary()?) };
+    let server = Some(input.arbitrary()?);
+    let facts = Facts { server_port: Some(input.arbitrary()?), server, peer: server };
     let [(only, _), (except, is_sound)] = ["RSRS_ONLY", "RSRS_EXCEPT"].map(|name| {
         let mut complaints = Vec::new();
         let scope =
-            Scope::parse(|asked| (asked == name).then(|| list.clone()), || vec!["redis".into()], &mut complaints);
+            Scope::parse(|asked| (asked == name).then(|| list.clone()), &SampleNames, &mut complaints);
         assert!(complaints.iter().all(|complaint| complaint.contains(name)));
         let answer = scope.allows(facts);
         assert!(answer.is_some() && [None, answer].contains(&scope.allows(Facts::default())));
@@ -65,7 +67,7 @@ pub fn rules(input: &mut Unstructured) -> Result<()> {
     if is_sound {
         assert_eq!(only == except, unquoted(&list).is_empty());
     } else {
-        assert_eq!(except, Some(false));
+        assert!(only == Some(false) || except == Some(false));
     }
     Ok(())
 }

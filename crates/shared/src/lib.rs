@@ -3,7 +3,9 @@
 
 #[cfg(feature = "fuzz")]
 pub mod fuzz;
+pub mod names;
 pub mod reason;
+pub mod rule;
 pub mod scope;
 pub mod settings;
 pub mod statistics;

@@ -1,82 +1,27 @@
 //! `RSRS_ONLY` and `RSRS_EXCEPT`: which connections may leave TCP.
 
+use crate::names::Names;
+use crate::rule::{self, Reading, Rule};
 use ipnet::IpNet;
 use std::net::IpAddr;
-use std::ops::RangeInclusive;
 
 /// Appended to the warning about a bad value in a setting that restricts.
 pub const STAYS_ON_TCP: &str = "every connection stays on TCP";
+/// Part of the warning about a rule with two meanings.
+pub const COULD_MEAN: &str = "could mean";
+
+const SEPARATORS: [char; 3] = [',', ';', '\n'];
 
 /// Drops surrounding spaces, and the quotes that some environment files, such as Docker's, leave in a value.
 pub fn unquoted(text: &str) -> &str {
     text.trim_matches(|letter: char| letter.is_whitespace() || "\"'".contains(letter))
 }
 
-/// An IPv4-mapped subnet becomes the IPv4 subnet that it stands for, as a peer's address does before it is compared.
-pub fn subnet(address: IpAddr, prefix: u8) -> Option<IpNet> {
-    match address.to_canonical() {
-        plain if plain != address && prefix >= 96 => IpNet::new(plain, prefix - 96).ok(),
-        _ => IpNet::new(address, prefix).ok(),
-    }
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum Rule {
-    /// A range of the server's port. The client's port is random, so rules never match on it.
-    Ports(RangeInclusive<u16>),
-    /// A subnet that contains the peer's address.
-    Subnet(IpNet),
-    Program(String),
-}
-
-/// Any word could be a program's name, so a mistyped port or address would pass for one and silently match nothing.
-/// This refuses the words that are far more likely to be such a typing error.
-fn program_name(text: &str) -> Result<String, &'static str> {
-    const DOMAINS: [&str; 9] = ["com", "net", "org", "io", "local", "localdomain", "internal", "lan", "example"];
-    let lower = text.to_ascii_lowercase();
-    let is_number = |part: &str| part.parse::<u32>().is_ok();
-    if text.contains(|letter: char| letter.is_whitespace() || "*;".contains(letter)) {
-        Err("commas between rules, and no wildcards")
-    } else if lower == "all" {
-        Err("a port, a subnet or a program's name, and there is no rule for all")
-    } else if lower == "localhost" || lower.rsplit_once('.').is_some_and(|(_, last)| DOMAINS.contains(&last)) {
-        Err("an address in place of a host name")
-    } else if !text.chars().all(|letter| letter.is_alphanumeric() || "._-+@".contains(letter))
-        || !text.contains(char::is_alphabetic)
-        || text.split(['.', '-']).take(2).all(is_number)
-    {
-        Err("a port, a subnet, or a program's name made of letters, digits and ._-+@")
-    } else {
-        Ok(text.to_owned())
-    }
-}
-
-impl std::str::FromStr for Rule {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let is_made_of = |others: &str| text.chars().all(|letter| letter.is_ascii_digit() || others.contains(letter));
-        if is_made_of("- ") {
-            let (first, last) = text.split_once('-').unwrap_or((text, text));
-            let ports = first.trim().parse().ok().zip(last.trim().parse().ok()).map(|(first, last)| first..=last);
-            let ports = ports.filter(|ports| *ports.start() != 0 && !ports.is_empty());
-            ports.map(Self::Ports).ok_or("a port from 1 to 65535, or a rising range such as 7000-7005")
-        } else if is_made_of(".-*") || text.contains(['/', ':']) {
-            let (address, prefix) = text.split_once('/').map_or((text, None), |(left, right)| (left, Some(right)));
-            let subnet = address.trim_matches(['[', ']']).parse().ok().and_then(|address: IpAddr| {
-                subnet(address, prefix.map_or(Ok(if address.is_ipv4() { 32 } else { 128 }), str::parse).ok()?)
-            });
-            subnet.map(Self::Subnet).ok_or("an address, a subnet such as 10.0.0.0/8, or a name without its folder")
-        } else {
-            program_name(text).map(Self::Program)
-        }
-    }
-}
-
 /// What is known of a connection so far.
 #[derive(Clone, Copy, Default)]
 pub struct Facts {
     pub server_port: Option<u16>,
+    pub server: Option<IpAddr>,
     pub peer: Option<IpAddr>,
 }
 
@@ -88,51 +33,84 @@ pub struct Scope {
     names: Vec<String>,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum RuleList {
+    Only,
+    Except,
+}
+
+/// A bad or unclear rule never accelerates more than the user meant. `None` if one in `RSRS_EXCEPT` could have been meant
+/// for any connection.
+fn read(list: RuleList, text: &str, names: &impl Names, complaints: &mut Vec<String>) -> Option<Vec<Rule>> {
+    const NOTHING: &str = "this rule matches nothing";
+    let name = if list == RuleList::Only { "RSRS_ONLY" } else { "RSRS_EXCEPT" };
+    let (mut rules, mut is_bounded) = (Vec::new(), true);
+    for phrase in text.split(SEPARATORS).map(unquoted) {
+        let readings = rule::phrase(phrase, names).unwrap_or_else(|expected| {
+            let instead = if list == RuleList::Only { NOTHING } else { STAYS_ON_TCP };
+            complaints.push(format!("ignoring {phrase:?} in {name}: expected {expected}; {instead}"));
+            is_bounded &= list == RuleList::Only;
+            Vec::new()
+        });
+        for (text, reading) in readings {
+            match reading {
+                Reading::Clear(clear) => rules.extend(clear),
+                Reading::Unclear { meanings, narrow, wide } => {
+                    let (chosen, instead) = match (list, wide) {
+                        (RuleList::Only, _) if narrow.is_empty() => (None, NOTHING),
+                        (RuleList::Only, _) => (Some(narrow), "it is read as the first"),
+                        (RuleList::Except, None) => (None, STAYS_ON_TCP),
+                        (RuleList::Except, wide) => (wide, "both stay on TCP"),
+                    };
+                    complaints.push(format!("{text:?} in {name} {COULD_MEAN} {meanings}; {instead}"));
+                    is_bounded &= list == RuleList::Only || chosen.is_some();
+                    rules.extend(chosen.into_iter().flatten());
+                }
+            }
+        }
+    }
+    is_bounded.then_some(rules)
+}
+
+/// These two combine answers that may be unknown.
+fn any(answers: impl IntoIterator<Item = Option<bool>>) -> Option<bool> {
+    answers.into_iter().fold(Some(false), |sum, answer| match (sum, answer) {
+        (Some(true), _) | (_, Some(true)) => Some(true),
+        _ => sum.and(answer),
+    })
+}
+
+fn both(answers: [Option<bool>; 2]) -> Option<bool> {
+    any(answers.map(|answer| answer.map(|is_true| !is_true))).map(|has_false| !has_false)
+}
+
 impl Scope {
-    /// A bad rule never accelerates more than the user meant. In `RSRS_ONLY` it matches nothing. In `RSRS_EXCEPT` it
-    /// could have been meant for any connection, so it leaves all of them on TCP.
-    pub fn parse(
-        variable: impl Fn(&str) -> Option<String>,
-        own_names: impl FnOnce() -> Vec<String>,
-        complaints: &mut Vec<String>,
-    ) -> Self {
-        let list = |name| variable(name).filter(|text| !unquoted(text).is_empty());
-        let mut read = |name: &str, list: &str, instead: &str| -> Vec<Option<Rule>> {
-            let parse = |text: &str| {
-                let complain =
-                    |allowed| complaints.push(format!("ignoring {text:?} in {name}: expected {allowed}; {instead}"));
-                text.parse().map_err(complain).ok()
-            };
-            list.split(',').map(unquoted).filter(|text| !text.is_empty()).map(parse).collect()
-        };
-        let only = list("RSRS_ONLY").map(|list| read("RSRS_ONLY", &list, "this rule matches nothing"));
-        let except = list("RSRS_EXCEPT").map(|list| read("RSRS_EXCEPT", &list, STAYS_ON_TCP)).unwrap_or_default();
-        if only.as_ref().is_some_and(Vec::is_empty) {
+    pub fn parse(variable: impl Fn(&str) -> Option<String>, names: &impl Names, complaints: &mut Vec<String>) -> Self {
+        let [only, except] =
+            ["RSRS_ONLY", "RSRS_EXCEPT"].map(|name| variable(name).filter(|text| !unquoted(text).is_empty()));
+        if only.as_ref().is_some_and(|text| text.split(SEPARATORS).all(|phrase| unquoted(phrase).is_empty())) {
             complaints.push(format!("RSRS_ONLY has only commas: expected a rule; {STAYS_ON_TCP}"));
         }
-        let only = only.map(|rules| rules.into_iter().flatten().collect());
-        match except.into_iter().collect::<Option<Vec<_>>>() {
+        let only = only.map(|text| read(RuleList::Only, &text, names, complaints).unwrap_or_default());
+        match read(RuleList::Except, &except.unwrap_or_default(), names, complaints) {
             None => Self { only: Some(Vec::new()), ..Self::default() },
             Some(except) if except.is_empty() && only.is_none() => Self::default(),
-            Some(except) => Self { only, except, names: own_names() },
+            Some(except) => Self { only, except, names: names.own() },
         }
     }
 
-    fn any_matches(&self, rules: &[Rule], facts: Facts) -> Option<bool> {
-        let mut answer = Some(false);
-        for rule in rules {
-            let matches = match rule {
-                Rule::Ports(ports) => facts.server_port.map(|port| ports.contains(&port)),
-                Rule::Subnet(subnet) => facts.peer.map(|peer| subnet.contains(&peer.to_canonical())),
-                Rule::Program(name) => Some(self.names.iter().any(|own| own.eq_ignore_ascii_case(name))),
-            };
-            match matches {
-                Some(true) => return Some(true),
-                Some(false) => {}
-                None => answer = None,
+    fn any_matches(&self, list: RuleList, rules: &[Rule], facts: Facts) -> Option<bool> {
+        let is_in = |subnet: &IpNet, address: Option<IpAddr>| address.map(|it| subnet.contains(&it.to_canonical()));
+        any(rules.iter().map(|rule| match rule {
+            Rule::Ports(ports) => facts.server_port.map(|port| ports.contains(&port)),
+            Rule::Subnet(subnet) => is_in(subnet, facts.peer),
+            Rule::Server(subnet, ports) => {
+                // At a server, an exception may as well be meant for the clients from there.
+                let is_peer = if list == RuleList::Except { is_in(subnet, facts.peer) } else { Some(false) };
+                both([any([is_in(subnet, facts.server), is_peer]), facts.server_port.map(|port| ports.contains(&port))])
             }
-        }
-        answer
+            Rule::Program(name) => Some(self.names.iter().any(|own| own.eq_ignore_ascii_case(name))),
+        }))
     }
 
     #[allow(dead_code, reason = "only the tool asks")]
@@ -142,29 +120,90 @@ impl Scope {
 
     /// `None` if the answer depends on a fact that is missing.
     pub fn allows(&self, facts: Facts) -> Option<bool> {
-        let is_wanted = self.only.as_ref().map_or(Some(true), |only| self.any_matches(only, facts));
-        match (is_wanted, self.any_matches(&self.except, facts)) {
-            (Some(false), _) | (_, Some(true)) => Some(false),
-            (Some(true), Some(false)) => Some(true),
-            _ => None,
-        }
+        let is_wanted = self.only.as_ref().map_or(Some(true), |only| self.any_matches(RuleList::Only, only, facts));
+        both([is_wanted, self.any_matches(RuleList::Except, &self.except, facts).map(|is_left_out| !is_left_out)])
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::names::SampleNames;
 
     fn parse(only: &str, except: &str) -> (Scope, Vec<String>) {
         let mut complaints = Vec::new();
         let variable = |name: &str| Some(if name == "RSRS_ONLY" { only } else { except }.to_owned());
-        (Scope::parse(variable, || vec!["redis-server".into()], &mut complaints), complaints)
+        (Scope::parse(variable, &SampleNames, &mut complaints), complaints)
     }
 
     fn allows(only: &str, except: &str, port: u16, peer: &str) -> bool {
         let (scope, complaints) = parse(only, except);
         assert_eq!(complaints, [""; 0]);
-        scope.allows(Facts { server_port: Some(port), peer: peer.parse().ok() }).unwrap()
+        scope.allows(to(peer, port)).unwrap()
+    }
+
+    /// A connection as its client sees it.
+    fn to(server: &str, port: u16) -> Facts {
+        Facts { server_port: Some(port), server: server.parse().ok(), peer: server.parse().ok() }
+    }
+
+    #[test]
+    fn a_server_is_written_as_in_other_tools() {
+        for (rule, address) in [
+            ("10.0.0.5:6379", "10.0.0.5"),
+            ("10.0.0.0/24:6379", "10.0.0.5"),
+            ("10.0.0.5:6000 - 6379", "::ffff:10.0.0.5"),
+            ("[::1]:6379", "::1"),
+            ("[::1]:6378-6379", "::1"),
+            ("[2001:db8::/32]:6379", "2001:db8::9"),
+            ("localhost:6379", "127.0.0.1"),
+            ("LocalHost:6379", "::1"),
+            ("DB1:6379", "2001:db8::5"),
+            ("db1.example.com:6379", "10.0.0.5"),
+        ] {
+            assert!(allows(rule, "", 6379, address) && !allows("", rule, 6379, address), "{rule}");
+            assert!(!allows(rule, "", 6380, address) && !allows(rule, "", 6379, "192.0.2.1"), "{rule}");
+        }
+        for every_address in [":80", "*:80", "0.0.0.0:80", "[::]:80"] {
+            assert_eq!(parse(every_address, ""), parse("80", ""));
+        }
+        for host in ["host:db1.example.com", "db1.example.com", "10.0.0.5:*"] {
+            assert_eq!(parse(host, ""), parse("10.0.0.5", ""));
+        }
+        assert!(allows("localhost", "", 1, "127.0.0.1") && !allows("localhost", "", 1, "10.0.0.1"));
+    }
+
+    #[test]
+    fn a_server_finds_itself_in_a_rule_and_its_clients_only_in_an_exception() {
+        let accepted = Facts { peer: "10.0.0.9".parse().ok(), ..to("10.0.0.5", 80) };
+        let answers = |rule| [parse(rule, "").0.allows(accepted), parse("", rule).0.allows(accepted)].map(Option::unwrap);
+        assert_eq!([answers("10.0.0.5:80"), answers("10.0.0.9:80")], [[true, false], [false, false]]);
+    }
+
+    #[test]
+    fn spaces_and_semicolons_separate_rules() {
+        let clean = "80,7000-7005,10.0.0.0/8,22,nginx";
+        for typed in ["80 7000-7005 10.0.0.0/8 22 nginx", "80; 7000 -7005;10.0.0.0/8\t'22'\r\nnginx;"] {
+            assert_eq!(parse(typed, typed), parse(clean, clean));
+        }
+    }
+
+    #[test]
+    fn a_rule_with_two_meanings_is_reported_with_both_and_read_strictly() {
+        let probes = [to("10.0.0.5", 80), to("10.0.0.5", 81), to("::1", 80), to("::1:80", 81), to("192.0.2.1", 81)];
+        for (rule, meanings, only, except) in [
+            ("db1", ["program:db1", "host:db1"], [0, 0, 0, 0, 0], [0, 0, 1, 1, 1]),
+            ("db2", ["program:db2", "host:db2"], [0, 0, 0, 0, 0], [0, 0, 0, 0, 0]),
+            ("redis", ["program:redis", "host:redis"], [0, 0, 0, 0, 0], [0, 0, 0, 0, 0]),
+            ("::1:80", ["[::1:80]", "[::1]:80"], [0, 0, 0, 0, 0], [1, 1, 0, 0, 1]),
+            ("10.0.0.5 80", ["10.0.0.5:80", "10.0.0.5,80"], [1, 0, 0, 0, 0], [0, 0, 0, 1, 1]),
+        ] {
+            for ((scope, complaints), expected) in [(parse(rule, ""), only), (parse("", rule), except)] {
+                assert!(matches!(&complaints[..], [one] if meanings.iter().all(|it| one.contains(it))), "{complaints:?}");
+                assert_eq!(probes.map(|facts| u8::from(scope.allows(facts).unwrap())), expected, "{rule}");
+            }
+        }
+        assert!(allows("program:redis", "program:db2,pg_dump,[::1:80]", 80, "10.0.0.6"));
     }
 
     #[test]
@@ -172,7 +211,7 @@ mod tests {
         assert!(allows("", " ", 1, "::1"));
         assert!(allows("nginx, 7000 - 7005,", "", 7005, "::1") && !allows("nginx,7000-7005", "", 7006, "::1"));
         assert!(allows("Redis-Server", "22", 80, "::1") && !allows("redis-server", "22", 22, "::1"));
-        assert!(!allows("redis", "", 80, "::1") && allows("", "7z,python3.11", 80, "::1"));
+        assert!(!allows("program:redis-s", "", 80, "::1") && allows("", "7z,python3.11", 80, "::1"));
     }
 
     #[test]
@@ -185,7 +224,7 @@ mod tests {
 
     #[test]
     fn an_answer_waits_only_for_facts_that_matter() {
-        let port = |port| Facts { server_port: Some(port), peer: None };
+        let port = |port| Facts { server_port: Some(port), ..Facts::default() };
         assert_eq!(parse("80", "redis-server").0.allows(Facts::default()), Some(false));
         assert_eq!(parse("80,redis-server", "").0.allows(Facts::default()), Some(true));
         assert_eq!([80, 81].map(|number| parse("80", "10.0.0.0/8").0.allows(port(number))), [None, Some(false)]);
@@ -201,8 +240,8 @@ mod tests {
 
     #[test]
     fn a_bad_rule_is_reported_and_allows_nothing() {
-        let numbers = ["0", "65536", "9-8", "-1", "10.0.0/8", "10.0.0.0/33", "10.0.0.1:80", "10.0.0.x", "80–90"];
-        let words = ["/bin/nc", "80 81", "a b", "*", "port=80", "!80", "“80”", "$PORT", "n\u{fffd}", "all", "db.lan"];
+        let numbers = ["0", "65536", "9-8", "-1", "10.0.0/8", "10.0.0.0/33", "10.0.0.1:0", "10.0.0.x", "80–90"];
+        let words = ["/bin/nc", "not 80", "! 80", "80 to 90", "db2:80", "[::1]:", "tcp://db1:80", "*", "port=80", "!80", "“80”", "$PORT", "n\u{fffd}", "all", "db.lan"];
         for bad in numbers.into_iter().chain(words) {
             let among_good = format!("22,{bad}");
             for (name, (scope, complaints)) in

@@ -3,6 +3,7 @@
 //! A bad value is always reported. In a setting that restricts, it then counts as the strictest value:
 //! the user wanted something left out, and the default would accelerate it.
 
+use crate::names::SystemNames;
 use crate::scope::{STAYS_ON_TCP, Scope, unquoted};
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
@@ -158,7 +159,7 @@ impl Settings {
             rdma_tos: parser.read("RSRS_RDMA_TOS", "a number from 0 to 255", byte),
             gate: parser.read("RSRS_GATE", "always or shared", |text| one_of(text, &gates)).unwrap_or(GateMode::Always),
             log: parser.read("RSRS_LOG", "off, warn, info or debug", level).unwrap_or(Level::Off),
-            scope: Scope::parse(&parser.variable, process::own_names, &mut parser.complaints),
+            scope: Scope::parse(&parser.variable, &SystemNames, &mut parser.complaints),
             stats: parser
                 .try_read("RSRS_STATS", "on or off", "no statistics are published", switch)
                 .is_ok_and(|is_on| is_on.unwrap_or(true)),

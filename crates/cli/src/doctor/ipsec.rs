@@ -7,7 +7,8 @@ use super::report::Report;
 use crate::output::quoted;
 use ipnet::IpNet;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netlink};
-use shared::scope::{self, Facts};
+use shared::rule;
+use shared::scope::Facts;
 use shared::settings::{Connect, Settings};
 use std::net::IpAddr;
 use sys::{Errno, Result, errno};
@@ -57,7 +58,7 @@ fn protected_subnet(message: &[u8]) -> Option<Protected> {
         _ => IpAddr::from(policy.destination),
     };
     let covers_tcp = policy.direction == XFRM_POLICY_OUT && [0, libc::IPPROTO_TCP].contains(&policy.protocol.into());
-    scope::subnet(address, policy.destination_prefix)
+    rule::subnet(address, policy.destination_prefix)
         .filter(|_| covers_tcp && has_attribute(attributes, XFRMA_TMPL))
         .map(|subnet| Protected { subnet, needs_mark: has_attribute(attributes, XFRMA_MARK) })
 }
@@ -99,7 +100,7 @@ pub fn check(report: &mut Report, peer: Option<IpAddr>, settings: &Settings, has
             return report.note("ipsec", &finding, Some("sudo rsrs doctor"));
         }
     };
-    let is_excluded = |peer| settings.scope.allows(Facts { server_port: None, peer: Some(peer) }) == Some(false);
+    let is_excluded = |peer| settings.scope.allows(Facts { peer: Some(peer), ..Facts::default() }) == Some(false);
     subnets.retain(|Protected { subnet, .. }| match peer {
         _ if !settings.transports.rdma => false,
         Some(peer) => subnet.contains(&peer.to_canonical()) && !is_excluded(peer),
