@@ -1,11 +1,14 @@
 """`rsrs doctor` finds each fault, and its advice cures it."""
 
+import json
 import re
 import shlex
 
 import pytest
 
-from support.tool import rsrs, tool
+from support.apps import redis
+from support.ends import End
+from support.tool import rsrs, scene, tool
 
 
 def problems(output):
@@ -115,3 +118,53 @@ def test_faults_of_a_host_with_a_device(guest, pytestconfig):
     fixes = {topic: fix for topic, _, fix in problems(output)}
     assert status == 1 and set(fixes) == {"device", "address", "memlock", "route"}, output
     assert fixes["device"] == "sudo ip link set spare up" and "dev spare" in fixes["address"]
+
+
+def test_a_healthy_process(host):
+    staged = scene(host, "fast", RSRS_SPIN_US=5)
+    status, output = rsrs(host, "doctor", staged.pid)
+    assert status == 0 and "RSRS_SPIN_US=5" in output and "2 connections on shm" in output, output
+    report = json.loads(rsrs(host, "doctor", "--json", staged.pid)[1])
+    topics = {finding["topic"] for finding in report["findings"]}
+    assert topics >= {"library", "settings", "limits", "sandbox", "namespaces", "traffic"}
+    assert (report["fast_connections"], report["problems"]) == (2, 0)
+
+
+def test_a_process_without_the_library(host):
+    status, output = rsrs(host, "doctor", host.start(["sleep", 600]).pid)
+    assert status == 1 and problems(output)[0][:2] == ("library", "not loaded")
+    misled = host.start(["sleep", 600], {"LD_PRELOAD": "/nowhere/librsrs.so.0"})
+    assert "could not load" in rsrs(host, "doctor", misled.pid)[1]
+    assert rsrs(host, "doctor", 2**31 - 1) == (1, f"rsrs: error: there is no process {2**31 - 1}\n")
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "advice"),
+    [
+        ("busy", {"RSRS_TRANSPORTS": "none"}, "RSRS_TRANSPORTS"),
+        ("out_of_descriptors", {}, "prlimit --nofile="),
+        ("inherited", {}, "SOCK_CLOEXEC"),
+        ("peer_demoted", {}, "that is the peer"),
+    ],
+)
+def test_each_reason_of_a_process_has_its_change(host, name, settings, advice):
+    status, output = rsrs(host, "doctor", scene(host, name, **settings).pid)
+    assert status == 1 and any(advice in fix for _, _, fix in problems(output)), output
+
+
+def test_the_advice_for_a_process_that_is_off_cures_it(host):
+    staged = scene(host, "fast")
+    rsrs(host, "off", staged.pid)
+    [fix] = {fix for _, _, fix in problems(rsrs(host, "doctor", staged.pid)[1])}
+    assert rsrs(host, *fix.split()[1:])[0] == rsrs(host, "doctor", staged.pid)[0] == 0
+
+
+@pytest.mark.redis
+def test_settings_of_a_server_that_overwrites_its_environment(host):
+    server = redis.serve(End(host, host.preload(RSRS_EXCEPT="22")))
+    assert "RSRS_EXCEPT" not in host.read(f"/proc/{server.process.pid}/environ")
+    assert "RSRS_EXCEPT=22" in rsrs(host, "doctor", server.process.pid)[1]
+
+
+def test_the_host_as_json(host):
+    assert json.loads(rsrs(host, "doctor", "--json")[1])["working"][0] == "shm"

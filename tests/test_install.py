@@ -37,6 +37,9 @@ def check_manual(host, prefix):
         ("rsrs", "rsrs-stat(1)"),
         ("rsrs-stat", "not-busy"),
         ("rsrs-run", "RSRS_ONLY"),
+        ("rsrs-advise", "--output"),
+        ("rsrs-off", "--all"),
+        ("rsrs-on", "--all"),
     ]:
         env = {"MANPATH": prefix / "share" / "man", "MANWIDTH": 200, "MANOPT": "--warnings"}
         output = host.run(["man", page], env)

@@ -58,8 +58,8 @@ def test_a_bare_name_is_reported_with_both_readings(host, name):
 @pytest.mark.root
 def test_a_host_is_found_in_the_hosts_file(host):
     port, hosts = host.free_port(), host.write("hosts", "127.0.0.1 db1\n")
-    prefix = ["unshare", "-m", "sh", "-c", f'mount --bind {hosts} /etc/hosts; exec "$@"', "sh"]
-    staged = scene(host, "busy", port, prefix=prefix, RSRS_ONLY=f"db1:{port}")
+    script = f'mount --bind {hosts} /etc/hosts; RSRS_ONLY=db1:{port} exec "$@"'
+    staged = scene(host, "busy", port, prefix=["unshare", "-m", "sh", "-c", script, "sh"])
     assert staged.row["path"] == "shm" and "warn" not in staged.process.output
 
 

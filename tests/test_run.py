@@ -11,7 +11,7 @@ from support.log import Log
 from support.project import ROOT
 from support.tool import rsrs, tool
 
-COMMANDS = ["run", "stat", "doctor", "ping", "completions"]
+COMMANDS = ["run", "advise", "stat", "off", "on", "doctor", "ping", "completions"]
 SHOW_PRELOAD = ["printenv", "LD_PRELOAD"]
 
 
@@ -123,8 +123,10 @@ def test_bash_completes(host):
     script = f"""source <({tool(host)} completions bash)
         try() {{ COMP_WORDS=("$@") COMP_CWORD=$(($# - 1)); _rsrs rsrs "${{@: -1}}" "${{@: -2:1}}"
                  echo "${{COMPREPLY[@]}}"; }}
-        try rsrs p; try rsrs stat --pro; try rsrs run --tra"""
-    assert host.run(["bash", "-c", script]).split() == ["ping", "--prometheus", "--transports"]
+        try rsrs p; try rsrs stat --pro; try rsrs run --tra
+        try rsrs off --a; try rsrs advise --ou"""
+    completed = host.run(["bash", "-c", script]).split()
+    assert completed == ["ping", "--prometheus", "--transports", "--all", "--output"]
 
 
 def test_tool_has_no_hooks_and_library_none_of_the_tool(host):

@@ -1,7 +1,9 @@
 """`rsrs stat`, and what publishing for it costs a program."""
 
+import itertools
 import json
 import re
+import shlex
 import shutil
 import signal
 import socket
@@ -11,8 +13,10 @@ import pytest
 from support.apps import nginx
 from support.ends import End
 from support.host import wait_until
+from support.network import dropping_rdma
 from support.programs import PROGRAMS
-from support.tool import PYTHON, as_user, rsrs, scene, scenes, stage, stat, tool
+from support.promotion import SHM, TCP, Echo, Steady
+from support.tool import CONTAINER, PYTHON, as_user, rsrs, scene, scenes, stage, stat, tool
 
 HOSTILE_NAME = 'a\x1b[2J\n"\\\x9b\u202e'
 
@@ -49,8 +53,11 @@ def test_table_explains_its_codes_and_has_colour_only_on_a_terminal(host):
     staged = scene(host, "cold")
     _, plain = rsrs(host, "stat", staged.pid)
     heading, client, _, _, legend = plain.splitlines()
+    assert heading.split() == ["Process", "PID", "Port", "Peer", "Path", "Fast", "Bytes", "Reason"]
+    assert client.split()[4:] == ["tcp", "(0%)", "21", "not-busy"]
+    heading, client, *_ = rsrs(host, "stat", "--wide", staged.pid)[1].splitlines()
     assert heading.split()[:6] == ["Process", "PID", "FD", "Local", "Peer", "Path"]
-    assert client.split()[5:] == ["tcp", "15/6", "0/0", "0/0", "0", "0", "not-busy"]
+    assert client.split()[5:] == ["tcp", "(0%)", "21", "15/6", "0/0", "0/0", "0", "0", "not-busy"]
     assert legend == "not-busy: It has not made enough calls yet."
     on_terminal = ["script", "-qec", f"{tool(host)} stat {staged.pid}", "/dev/null"]
     colourful = {"TERM": "xterm", "NO_COLOR": "", "CLICOLOR": "1"}
@@ -67,16 +74,18 @@ def test_prometheus(host):
     labels = f'{process},fd="{row["fd"]}",local="{row["local"]}",peer="{row["peer"]}"'
     assert f'rsrs_sent_bytes_total{{{labels},path="shm"}} {row["shm_sent"]}\n' in text
     series = [line.rsplit(" ", 1)[0] for line in text.splitlines() if not line.startswith("#")]
-    assert len(series) == len(set(series)) == 1 + 2 * 8
+    assert len(series) == len(set(series)) == 1 + 2 * 8 + 11
 
 
 def test_a_name_stays_text(host):
     staged = scene(host, "renamed", HOSTILE_NAME.encode().hex())
     assert staged.row["process"] == HOSTILE_NAME
-    for options in [], ["--json"], ["--prometheus"]:
-        _, text = rsrs(host, "stat", staged.pid, *options)
+    others = ["doctor", "doctor --json", "off", "on --json", "stat -s", "stat -sj", "stat --wide"]
+    for command in [*others, "stat", "stat --json", "stat --prometheus"]:
+        _, text = rsrs(host, *command.split(), staged.pid)
+        assert "2J" in text
         assert all(line.isascii() and line.isprintable() for line in text.split("\n")), text
-    sample = r'\w+\{(\w+="([^"\\]|\\[\\"n])*",?)+\} \d+'
+    sample = r'\w+\{(\w+="([^"\\]|\\[\\"n])*",?)+\} [\d.]+'
     assert all(re.fullmatch(f"#.*|{sample}", line) for line in text.splitlines()), text
 
 
@@ -87,6 +96,81 @@ def test_watch_follows_a_process_until_it_ends(host):
     assert json.loads(watch.output.splitlines()[2])[0] == staged.row
     staged.process.stop(signal.SIGKILL)
     assert watch.wait() == 1
+
+
+def test_tables_fit_80_columns(host):
+    name = b"\x01\x02\x03 long name".hex()
+    staged = scene(host, "renamed", name)
+    rsrs(host, "off", staged.pid)
+    other = scene(host, "peer_demoted")
+    for pid, options in itertools.product([staged.pid, other.pid], [[], ["--summary"]]):
+        status, text = rsrs(host, "stat", pid, *options)
+        assert status == 0 and max(map(len, text.splitlines())) <= 80, text
+
+
+def test_the_recent_share_and_the_rates_are_those_of_the_moment(host):
+    end = End(host, host.preload())
+    server = Echo(end)
+    client = Steady(end, server)
+    client.wait_for(SHM)
+
+    def shares():
+        return [row["recent_fast_share"] or 0 for row in stat(host, client.process.pid)]
+
+    wait_until(lambda: min(shares()) > 0.5, "a moment on shared memory")
+    assert rsrs(host, "off", server.process.pid)[0] == 0
+    client.wait_for(TCP)
+    watch = host.start([tool(host), "stat", "-wjn", "0.1", client.process.pid])
+    watch.wait_until(lambda: re.search(r'"sent_per_second":[1-9].*\n', watch.output), "a rate")
+    [row] = json.loads(re.search(r'.*"sent_per_second":[1-9].*', watch.output)[0])
+    assert row["shm_sent"] > 0 and row["recent_fast_share"] == 0
+    host.start([tool(host), "stat", "--watch", client.process.pid]).wait_for_output("Bytes/s")
+
+
+def test_an_idle_end_shows_that_its_peer_has_left(host):
+    port = host.free_port()
+    echo = host.serve(["socat", f"TCP-LISTEN:{port}", "PIPE"], port, host.preload().env)
+    staged = scene(host, "client_of", port)
+    assert staged.row["path"] == "shm"
+    assert rsrs(host, "off", echo.pid)[0] == 0
+    assert (staged.row["path"], staged.row["reason"]) == ("tcp", "peer-on-tcp")
+
+
+def test_a_broken_fabric_is_named(roce, guests, promoting):
+    with dropping_rdma(promoting.client.host):
+        server = Echo(promoting.server)
+        client = Steady(promoting.client, server)
+
+        def reasons():
+            return [row["reason"] for row in stat(promoting.server.host, server.process.pid)]
+
+        wait_until(lambda: reasons() == ["rdma-unreachable"], "the dialler's verdict")
+        client.finish()
+
+
+def test_summary(host):
+    staged = scene(host, "many", 20)
+    groups = json.loads(rsrs(host, "stat", "--summary", "--json", staged.pid)[1])
+    counted = sorted((group["connections"], group["path"], group["reason"]) for group in groups)
+    assert counted == [(2, "shm", None), (40, "tcp", "not-busy")]
+    [cold] = [group for group in groups if group["path"] == "tcp"]
+    assert cold["tcp_sent"] == cold["tcp_received"] == 20 * 7
+    assert f":{cold['port']}" in stat(host, staged.pid)[0]["peer"]
+    assert re.search(r" 40 +tcp +\(0%\) +280 +not-busy", rsrs(host, "stat", "-s", staged.pid)[1])
+
+
+@pytest.mark.root
+def test_summary_of_a_crowded_host(host, full):
+    """It prints the time that docs/tool.md gives. Each pair is two connections."""
+    processes, pairs = (5, 5000) if full else (2, 500)
+    crowd = f"{shlex.join(PYTHON)} {PROGRAMS / 'scenes.py'} many {host.address} {pairs}"
+    script = f"""ip link set lo up; mkfifo ready; exec 3<>ready
+        for _ in $(seq {processes}); do LD_PRELOAD={host.library} {crowd} >&3 & read -r <&3; done
+        for _ in 1 2 3; do time {tool(host)} stat --summary --json; done"""
+    output = host.run([*CONTAINER, "bash", "-ec", script])
+    print(re.findall(r"real.*", output))
+    groups = json.loads(output.splitlines()[0])
+    assert sum(group["connections"] for group in groups) == processes * (2 * pairs + 2)
 
 
 def test_bad_requests(host):
@@ -172,7 +256,7 @@ def test_nonsense_in_a_segment(host, offset):
     staged = scene(host, "scribbled", offset)
     for options in [], ["--prometheus"], ["--json"]:
         status, text = rsrs(host, "stat", staged.pid, *options)
-        assert status == 0 and ("and this tool reads version 1" in text) == (offset == 8), text
+        assert status == 0 and ("and this tool reads version 2" in text) == (offset == 8), text
     assert 2 <= len(json.loads(text.splitlines()[0])) <= 3
 
 

@@ -11,6 +11,8 @@ from .host import Command, Environment, Host, Process
 from .programs import PROGRAMS
 
 PYTHON = ["/usr/bin/python3", "-I", "-S"]
+# What runs in here sees no other process, segment or socket.
+CONTAINER = ["unshare", "-inpf", "--mount-proc", "--kill-child"]
 Row = dict[str, Any]
 
 
@@ -27,6 +29,14 @@ def rsrs(host: Host, *words: object, env: Environment | None = None) -> tuple[in
 def stat(host: Host, *pid: int, command: Command | None = None) -> list[Row]:
     rows: list[Row] = json.loads(host.run([*(command or [tool(host)]), "stat", "--json", *pid]))
     return rows
+
+
+def metrics(host: Host, pid: int) -> dict[str, float]:
+    """The totals of a process, by their names without the prefix, and by their last label."""
+    text = host.run([tool(host), "stat", "--prometheus", "--summary", pid])
+    sample = r'^rsrs_process_(\w+?)(?:_total)?\{.*?(?:,(?:path|reason)="(.*)")?\} (\S+)$'
+    found = re.findall(sample, text, re.MULTILINE)
+    return {f"{name} {label}".strip(): float(value) for name, label, value in found}
 
 
 def as_user(uid: int) -> Command:

@@ -3,15 +3,19 @@
 // would inherit both changes.
 #![no_main]
 
+mod advise;
 mod arguments;
+mod columns;
 mod doctor;
 mod flags;
 mod installation;
 mod manual;
 mod output;
 mod ping;
+mod remedies;
 mod run;
 mod stat;
+mod switch;
 
 use clap::{CommandFactory, Parser};
 
@@ -26,13 +30,46 @@ use clap::{CommandFactory, Parser};
     version,
     after_help = "\
 Examples:
-  rsrs run redis-server    Start a server under the library
-  rsrs stat                See which path each connection is on, and why
-  rsrs doctor              Check this host"
+  rsrs advise redis-server    Find out what would be accelerated
+  rsrs run redis-server       Start a server under the library
+  rsrs stat                   See which path each connection is on, and why
+  rsrs off 812                Put a running process back on TCP
+  rsrs doctor                 Check this host"
 )]
 enum Command {
     Run(run::Options),
+    Advise(advise::Options),
     Stat(stat::Options),
+    /// Put running processes back on TCP
+    ///
+    /// Their connections leave shared memory and RDMA with nothing lost. New connections
+    /// and forked children stay on TCP too, until `rsrs on`. Direct rsockets have no TCP
+    /// connection to return to. Only a process's user and root may switch it.
+    #[command(verbatim_doc_comment)]
+    #[command(after_help = "\
+Examples:
+  rsrs off 812      Process 812 and its descendants
+  rsrs off --all    Every process that you may switch
+
+Exit status:
+  0  Every connection is on TCP
+  1  A process could not be switched, or is still on a fast path
+  3  Only direct rsockets are left on RDMA")]
+    Off(switch::Options),
+    /// Let processes use fast paths again after `rsrs off`
+    ///
+    /// Each connection returns to its fast path when it is next busy. Only a process's
+    /// user and root may switch it.
+    #[command(verbatim_doc_comment)]
+    #[command(after_help = "\
+Examples:
+  rsrs on 812      Process 812 and its descendants
+  rsrs on --all    Every process that you may switch
+
+Exit status:
+  0  Every process is switched on
+  1  A process could not be switched")]
+    On(switch::Options),
     Doctor(doctor::Options),
     Ping(ping::Options),
     /// Print the completion script for a shell
@@ -60,7 +97,10 @@ enum Internal {
 extern "C" fn main() -> ! {
     let outcome = match Command::parse() {
         Command::Run(options) => Ok(run::run(options)),
+        Command::Advise(options) => Ok(advise::run(&options)),
         Command::Stat(options) => stat::run(&options),
+        Command::Off(options) => switch::off(&options),
+        Command::On(options) => switch::on(&options),
         Command::Doctor(options) => doctor::run(&options),
         Command::Ping(options) => ping::run(&options),
         Command::Completions { shell } => manual::print_completions(&Command::command(), shell),

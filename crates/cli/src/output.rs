@@ -29,6 +29,18 @@ pub fn quoted(word: &str) -> String {
     }
 }
 
+/// One line of ASCII. JSON lets some control characters through that a terminal would obey.
+pub fn json(value: &impl serde::Serialize) -> Result<String, String> {
+    let mut line = String::new();
+    for unit in serde_json::to_string(value).context("cannot write JSON")?.encode_utf16() {
+        match u8::try_from(unit) {
+            Ok(byte @ ..0x7f) => line.push(byte.into()),
+            _ => line += &format!("\\u{unit:04x}"),
+        }
+    }
+    Ok(line + "\n")
+}
+
 /// Styles are dropped unless standard output is a terminal that wants them.
 pub fn print(text: &str) -> Result<(), String> {
     let mut stdout = anstream::stdout().lock();

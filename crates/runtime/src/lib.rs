@@ -18,6 +18,7 @@ pub mod log;
 mod pages;
 pub mod private;
 pub mod process_mark;
+pub mod published;
 pub mod reserve;
 pub mod semaphore;
 pub mod settings;

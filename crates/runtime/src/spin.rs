@@ -3,7 +3,7 @@
 use crate::settings::given_spin;
 use crate::signal::Interruptions;
 use crate::thread::local;
-use crate::{critical, idle_core};
+use crate::{critical, idle_core, published};
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
@@ -263,7 +263,8 @@ impl Spin {
         }
         if !found || self.rounds > 1 || self.greedy_rounds == 0 {
             let now = clock::now();
-            self.spent = now - *self.start.get_or_insert(now);
+            let spent = now - *self.start.get_or_insert(now);
+            published::count_spin(spent.saturating_sub(std::mem::replace(&mut self.spent, spent)));
         }
         found
     }

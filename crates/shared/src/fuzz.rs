@@ -46,7 +46,29 @@ pub fn settings(input: &mut Unstructured) -> Result<()> {
 }
 
 const RULE_WORDS: &[&str] = &[
-    "80", "65535", "65536", "-", ",", " ", "10.0.0.0", "::", "::ffff:", "[", "]", "/", "8", "96", "128", "redis", "*", ":", ";", "localhost", "db1", "host:", "program:",
+    "80",
+    "65535",
+    "65536",
+    "-",
+    ",",
+    " ",
+    "10.0.0.0",
+    "::",
+    "::ffff:",
+    "[",
+    "]",
+    "/",
+    "8",
+    "96",
+    "128",
+    "redis",
+    "*",
+    ":",
+    ";",
+    "localhost",
+    "db1",
+    "host:",
+    "program:",
 ];
 
 /// A valid list excludes as `RSRS_EXCEPT` exactly what it includes as `RSRS_ONLY`, and one with a bad rule excludes
@@ -57,8 +79,7 @@ pub fn rules(input: &mut Unstructured) -> Result<()> {
     let facts = Facts { server_port: Some(input.arbitrary()?), server, peer: server };
     let [(only, _), (except, is_sound)] = ["RSRS_ONLY", "RSRS_EXCEPT"].map(|name| {
         let mut complaints = Vec::new();
-        let scope =
-            Scope::parse(|asked| (asked == name).then(|| list.clone()), &SampleNames, &mut complaints);
+        let scope = Scope::parse(|asked| (asked == name).then(|| list.clone()), &SampleNames, &mut complaints);
         assert!(complaints.iter().all(|complaint| complaint.contains(name)));
         let answer = scope.allows(facts);
         assert!(answer.is_some() && [None, answer].contains(&scope.allows(Facts::default())));

@@ -37,7 +37,8 @@ impl Names for SystemNames {
     }
 
     fn hosts(&self) -> String {
-        String::from_utf8_lossy(&kernel::read_file("/etc/hosts").unwrap_or_default()).into_owned()
+        let bytes = kernel::open_to_read("/etc/hosts").and_then(|file| kernel::read_all(&file));
+        String::from_utf8_lossy(&bytes.unwrap_or_default()).into_owned()
     }
 }
 

@@ -51,7 +51,7 @@ reasons! {
     Excluded = "excluded",
     /// The peer is on another host, in another network namespace or behind NAT, or has not accepted yet.
     PeerNotLocal = "peer-not-local",
-    /// No library has answered at the peer: it has none, leaves this connection out, or is not busy yet.
+    /// No library has answered at the peer: it has none, leaves this connection out, is not busy yet, or cannot reach us on RDMA.
     NoPeerLibrary = "no-peer-library",
     /// The peer has the library, but a reason of its own to use TCP.
     PeerOnTcp = "peer-on-tcp",
@@ -115,4 +115,6 @@ reasons! {
     Privileged = "privileged",
     /// The program has called `mlockall`, and a fast path would take from its `RLIMIT_MEMLOCK`.
     LockedMemory = "locked-memory",
+    /// `rsrs off` has switched the process off.
+    SwitchedOff = "switched-off",
 }

@@ -64,7 +64,10 @@ fn numeric_subnet(text: &str) -> Option<IpNet> {
 /// The addresses of a subnet, an address or a host's name.
 fn place(text: &str, names: &impl Names) -> Result<Vec<IpNet>, Expected> {
     if text.eq_ignore_ascii_case("localhost") {
-        return Ok(subnet(Ipv4Addr::LOCALHOST.into(), 8).into_iter().chain([IpAddr::from(Ipv6Addr::LOCALHOST).into()]).collect());
+        return Ok(subnet(Ipv4Addr::LOCALHOST.into(), 8)
+            .into_iter()
+            .chain([IpAddr::from(Ipv6Addr::LOCALHOST).into()])
+            .collect());
     }
     if is_made_of(text, ".-*") || text.contains(['/', ':', '[']) {
         let expected = "an address, a subnet such as 10.0.0.0/8, HOST:PORT, or a name without its folder";
@@ -112,8 +115,13 @@ fn bare_name(text: &str, names: &impl Names) -> Result<Reading, Expected> {
         return place(text, names).map(peers).map(Reading::Clear);
     }
     let could_be_host = !text.contains(['_', '+', '@']);
-    let is_program = || names.own().iter().any(|own| own.eq_ignore_ascii_case(text)) || names.is_installed(&lower) || names.is_installed(text);
-    let meanings = format!("the program (program:{text}) or a host (host:{text} if it is in /etc/hosts, or its address)");
+    let is_program = || {
+        names.own().iter().any(|own| own.eq_ignore_ascii_case(text))
+            || names.is_installed(&lower)
+            || names.is_installed(text)
+    };
+    let meanings =
+        format!("the program (program:{text}) or a host (host:{text} if it is in /etc/hosts, or its address)");
     Ok(match place(text, names) {
         Ok(host) => Reading::Unclear { meanings, narrow: vec![], wide: Some([peers(host), vec![program]].concat()) },
         Err(_) if could_be_host && !is_program() => Reading::Unclear { meanings, narrow: vec![], wide: None },
@@ -123,12 +131,17 @@ fn bare_name(text: &str, names: &impl Names) -> Result<Reading, Expected> {
 
 fn word(text: &str, names: &impl Names) -> Result<Reading, Expected> {
     let after = |prefix: &str| text.split_once(':').filter(|(kind, _)| kind.eq_ignore_ascii_case(prefix));
-    let endpoint = text.rsplit_once(':').filter(|(_, port)| *port == "*" || (!port.is_empty() && is_made_of(port, "-")));
+    let endpoint =
+        text.rsplit_once(':').filter(|(_, port)| *port == "*" || (!port.is_empty() && is_made_of(port, "-")));
     let rules = match (endpoint, numeric_subnet(text)) {
         _ if is_made_of(text, "-") => vec![Rule::Ports(ports(text)?)],
         (Some((host, port)), Some(address)) if let Ok(rules) = server(host, port, names) => {
             let meanings = format!("an IPv6 address ([{text}]) or a port after one ([{host}]:{port})");
-            return Ok(Reading::Unclear { meanings, narrow: vec![], wide: Some([rules, peers(vec![address])].concat()) });
+            return Ok(Reading::Unclear {
+                meanings,
+                narrow: vec![],
+                wide: Some([rules, peers(vec![address])].concat()),
+            });
         }
         (_, Some(subnet)) => peers(vec![subnet]),
         (Some((host, port)), None) => server(host, port, names)?,
@@ -145,7 +158,11 @@ fn host_and_port(host: &str, port: &str, names: &impl Names) -> Option<Reading> 
     let port_rule = Rule::Ports(ports(port).ok()?);
     let is_single = !host.contains('/') && !is_made_of(host, "-");
     let (subnets, narrow) = (place(host, names).ok().filter(|_| is_single)?, server(host, port, names).ok()?);
-    let joined = if host.contains(':') && !host.starts_with('[') { format!("[{host}]:{port}") } else { format!("{host}:{port}") };
+    let joined = if host.contains(':') && !host.starts_with('[') {
+        format!("[{host}]:{port}")
+    } else {
+        format!("{host}:{port}")
+    };
     let meanings = format!("one server ({joined}) or two rules ({host},{port})");
     Some(Reading::Unclear { meanings, narrow, wide: Some([peers(subnets), vec![port_rule]].concat()) })
 }

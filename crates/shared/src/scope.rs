@@ -74,10 +74,15 @@ fn read(list: RuleList, text: &str, names: &impl Names, complaints: &mut Vec<Str
 
 /// These two combine answers that may be unknown.
 fn any(answers: impl IntoIterator<Item = Option<bool>>) -> Option<bool> {
-    answers.into_iter().fold(Some(false), |sum, answer| match (sum, answer) {
-        (Some(true), _) | (_, Some(true)) => Some(true),
-        _ => sum.and(answer),
-    })
+    let mut otherwise = Some(false);
+    for answer in answers {
+        match answer {
+            Some(true) => return answer,
+            Some(false) => {}
+            None => otherwise = None,
+        }
+    }
+    otherwise
 }
 
 fn both(answers: [Option<bool>; 2]) -> Option<bool> {
@@ -176,7 +181,8 @@ mod tests {
     #[test]
     fn a_server_finds_itself_in_a_rule_and_its_clients_only_in_an_exception() {
         let accepted = Facts { peer: "10.0.0.9".parse().ok(), ..to("10.0.0.5", 80) };
-        let answers = |rule| [parse(rule, "").0.allows(accepted), parse("", rule).0.allows(accepted)].map(Option::unwrap);
+        let answers =
+            |rule| [parse(rule, "").0.allows(accepted), parse("", rule).0.allows(accepted)].map(Option::unwrap);
         assert_eq!([answers("10.0.0.5:80"), answers("10.0.0.9:80")], [[true, false], [false, false]]);
     }
 
@@ -199,7 +205,10 @@ mod tests {
             ("10.0.0.5 80", ["10.0.0.5:80", "10.0.0.5,80"], [1, 0, 0, 0, 0], [0, 0, 0, 1, 1]),
         ] {
             for ((scope, complaints), expected) in [(parse(rule, ""), only), (parse("", rule), except)] {
-                assert!(matches!(&complaints[..], [one] if meanings.iter().all(|it| one.contains(it))), "{complaints:?}");
+                assert!(
+                    matches!(&complaints[..], [one] if meanings.iter().all(|it| one.contains(it))),
+                    "{complaints:?}"
+                );
                 assert_eq!(probes.map(|facts| u8::from(scope.allows(facts).unwrap())), expected, "{rule}");
             }
         }
@@ -241,7 +250,23 @@ mod tests {
     #[test]
     fn a_bad_rule_is_reported_and_allows_nothing() {
         let numbers = ["0", "65536", "9-8", "-1", "10.0.0/8", "10.0.0.0/33", "10.0.0.1:0", "10.0.0.x", "80–90"];
-        let words = ["/bin/nc", "not 80", "! 80", "80 to 90", "db2:80", "[::1]:", "tcp://db1:80", "*", "port=80", "!80", "“80”", "$PORT", "n\u{fffd}", "all", "db.lan"];
+        let words = [
+            "/bin/nc",
+            "not 80",
+            "! 80",
+            "80 to 90",
+            "db2:80",
+            "[::1]:",
+            "tcp://db1:80",
+            "*",
+            "port=80",
+            "!80",
+            "“80”",
+            "$PORT",
+            "n\u{fffd}",
+            "all",
+            "db.lan",
+        ];
         for bad in numbers.into_iter().chain(words) {
             let among_good = format!("22,{bad}");
             for (name, (scope, complaints)) in

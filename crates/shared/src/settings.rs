@@ -10,6 +10,17 @@ use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
 use sys::process;
 
+/// A rendezvous costs about as much as ten round trips on TCP, so a connection must first show that it is busy.
+pub const BUSY_AFTER_CALLS: u64 = 128;
+/// A connection to a service that has had busy ones need only show that it is not for a single request.
+pub const EARLY_CALLS: u64 = 6;
+/// By default a large transfer counts as one more call for each of these.
+pub const BYTES_PER_CALL: usize = 8 * 1024;
+/// A lane that has served so many calls has paid for its rendezvous.
+pub const CALLS_THAT_PAY: u64 = 48;
+/// A send that comes later than this after the last one is not worth the service thread's attention.
+pub const SPARSE_SENDS: Duration = Duration::from_millis(100);
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Connect {
     TcpFirst,

@@ -1,15 +1,22 @@
-//! Asks the kernel, through `sock_diag`, who owns the other end of a TCP connection within this network namespace.
+//! Asks the kernel, through `sock_diag`, about the TCP sockets of this network namespace.
 
 use crate::tcp::Addresses;
-use crate::{Errno, Fd, Result};
+use crate::{Errno, Fd, Result, clock, kernel, socket_table};
+use linux_raw_sys::net::tcp_info;
 use rustix::fd::OwnedFd;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netlink, sockopt};
+use std::mem::offset_of;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use zerocopy::network_endian::U16;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
 const LISTENING: u8 = 10;
+const TIME_WAIT: u8 = 6;
+/// The attribute that holds `struct tcp_info`.
+const INET_DIAG_INFO: u16 = 2;
 
 /// `struct nlmsghdr`, which starts every netlink message.
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -87,12 +94,60 @@ fn open() -> Result<OwnedFd> {
 /// this network namespace has such a socket open.
 pub fn far_owner(addresses: Addresses) -> Result<Option<u32>> {
     let Addresses { local, peer } = addresses.canonical();
-    Ok(look_up(&open()?, peer, local)?.map(|far| far.uid))
+    match open() {
+        Err(Errno::AFNOSUPPORT) => Ok(search_tables(Addresses { local, peer })?.1),
+        kernel => Ok(look_up(&kernel?, peer, local)?.map(|far| far.uid)),
+    }
+}
+
+/// The inode of the socket with these addresses, and the uid of the one with their reverse.
+fn search_tables(Addresses { local, peer }: Addresses) -> Result<(Option<u64>, Option<u32>)> {
+    let (mut near, mut far) = (None, None);
+    for table in ["/proc/thread-self/net/tcp", "/proc/thread-self/net/tcp6"] {
+        let outcome = socket_table::read(table, |row| {
+            let ends = Some((row.addresses.local, row.addresses.peer)).filter(|_| row.inode != 0);
+            near = near.or((ends == Some((local, peer))).then_some(row.inode));
+            far = far.or((ends == Some((peer, local))).then_some(row.uid));
+            near.is_none() || far.is_none()
+        });
+        // A kernel without IPv6 has no second table.
+        if outcome.is_err_and(|error| !(table.ends_with('6') && error == Errno::NOENT)) {
+            outcome?;
+        }
+        if near.is_some() && far.is_some() {
+            break;
+        }
+    }
+    Ok((near, far))
+}
+
+/// `peer_owner` for a process that may not use netlink, as under systemd's `RestrictAddressFamilies=`. Reading the tables takes
+/// time in proportion to the host's sockets, so a process spends only a small share of its time on it.
+fn peer_owner_by_tables(fd: Fd, Addresses { local, peer }: Addresses) -> Result<Option<u32>> {
+    const ONE_PART_IN: u64 = 50;
+    const MOST_SAVED_MICROSECONDS: u64 = 250_000 * ONE_PART_IN;
+    static BUDGET_USED_UNTIL: AtomicU64 = AtomicU64::new(0);
+    let now = || clock::monotonic().as_micros() as u64;
+    let start = now();
+    if !peer.ip().is_loopback() && peer.ip() != local.ip() {
+        return Ok(None);
+    }
+    if BUDGET_USED_UNTIL.fetch_max(start.saturating_sub(MOST_SAVED_MICROSECONDS), Relaxed) > start {
+        return Err(Errno::AGAIN);
+    }
+    let found = search_tables(Addresses { local, peer });
+    BUDGET_USED_UNTIL.fetch_add(ONE_PART_IN * now().saturating_sub(start), Relaxed);
+    let ((near, far), (_, inode)) = (found?, kernel::identity(fd)?);
+    Ok(far.filter(|_| near == Some(inode) && !is_redirected(fd, local, peer)))
 }
 
 /// Like `far_owner`, and makes sure that this socket is the other end of `fd`.
 pub fn peer_owner(fd: Fd, addresses: Addresses) -> Result<Option<u32>> {
-    let (kernel, Addresses { local, peer }) = (open()?, addresses.canonical());
+    let Addresses { local, peer } = addresses.canonical();
+    let kernel = match open() {
+        Err(Errno::AFNOSUPPORT) => return peer_owner_by_tables(fd, Addresses { local, peer }),
+        kernel => kernel?,
+    };
     let Some(far) = look_up(&kernel, peer, local)? else { return Ok(None) };
     // The thread may have moved to another network namespace than the socket's, where the same addresses name a
     // different connection. Finding our own socket by its cookie rules that out.
@@ -113,8 +168,8 @@ fn is_redirected(fd: Fd, local: SocketAddr, peer: SocketAddr) -> bool {
         .is_ok_and(|dialled| [local, peer].iter().all(|end| (end.ip(), end.port()) != (dialled.ip(), dialled.port())))
 }
 
-fn look_up(kernel: &OwnedFd, local: SocketAddr, peer: SocketAddr) -> Result<Option<DiagReply>> {
-    let request = DiagRequest {
+fn request(local: SocketAddr, peer: SocketAddr) -> DiagRequest {
+    DiagRequest {
         header: NetlinkHeader {
             len: size_of::<DiagRequest>() as u32,
             kind: SOCK_DIAG_BY_FAMILY,
@@ -134,8 +189,11 @@ fn look_up(kernel: &OwnedFd, local: SocketAddr, peer: SocketAddr) -> Result<Opti
             interface: 0,
             cookie: [u32::MAX; 2],
         },
-    };
-    net::send(kernel, request.as_bytes(), SendFlags::empty())?;
+    }
+}
+
+fn look_up(kernel: &OwnedFd, local: SocketAddr, peer: SocketAddr) -> Result<Option<DiagReply>> {
+    net::send(kernel, request(local, peer).as_bytes(), SendFlags::empty())?;
     let mut bytes = [0; 512];
     let (len, _) = net::recv(kernel, &mut bytes, RecvFlags::DONTWAIT)?;
     let (header, body) = NetlinkHeader::read_from_prefix(&bytes[..len]).map_err(|_| Errno::PROTO)?;
@@ -148,4 +206,68 @@ fn look_up(kernel: &OwnedFd, local: SocketAddr, peer: SocketAddr) -> Result<Opti
     let DiagReply { family, id, .. } = &reply;
     let found = (decode(*family, id.local, id.local_port), decode(*family, id.peer, id.peer_port));
     Ok((reply.state != LISTENING && found == (local, peer) && reply.inode != 0).then_some(reply))
+}
+
+pub struct TcpSocketSummary {
+    pub inode: u64,
+    pub addresses: Addresses,
+    pub is_listening: bool,
+    /// Both are of the two directions together, and leave out segments without data.
+    pub bytes: u64,
+    pub segments: u64,
+}
+
+fn attribute(mut attributes: &[u8], wanted: u16) -> Option<&[u8]> {
+    loop {
+        let ([len, kind], _) = <[u16; 2]>::read_from_prefix(attributes).ok()?;
+        let value = attributes.get(4..len.into())?;
+        if kind == wanted {
+            return Some(value);
+        }
+        attributes = attributes.get(usize::from(len).next_multiple_of(4)..)?;
+    }
+}
+
+fn summarise(message: &[u8]) -> Option<TcpSocketSummary> {
+    fn field<T: FromBytes + Into<u64>>(info: &[u8], offset: usize) -> u64 {
+        info.get(offset..).and_then(|rest| T::read_from_prefix(rest).ok()).map_or(0, |(value, _)| value.into())
+    }
+    let (DiagReply { family, state, id, inode, .. }, attributes) = DiagReply::read_from_prefix(message).ok()?;
+    let info = attribute(attributes, INET_DIAG_INFO).unwrap_or_default();
+    let bytes = [offset_of!(tcp_info, tcpi_bytes_sent), offset_of!(tcp_info, tcpi_bytes_received)];
+    let segments = [offset_of!(tcp_info, tcpi_data_segs_out), offset_of!(tcp_info, tcpi_data_segs_in)];
+    Some(TcpSocketSummary {
+        inode: inode.into(),
+        addresses: Addresses {
+            local: decode(family, id.local, id.local_port),
+            peer: decode(family, id.peer, id.peer_port),
+        },
+        is_listening: state == LISTENING,
+        bytes: bytes.into_iter().map(|offset| field::<u64>(info, offset)).sum(),
+        segments: segments.into_iter().map(|offset| field::<u32>(info, offset)).sum(),
+    })
+}
+
+/// For the tool: it takes time in proportion to the sockets.
+pub fn all_tcp_sockets() -> Result<Vec<TcpSocketSummary>> {
+    let (kernel, mut sockets, mut buffer) = (open()?, Vec::new(), vec![0; 32 * 1024]);
+    'families: for any in [SocketAddr::from((Ipv4Addr::UNSPECIFIED, 0)), (Ipv6Addr::UNSPECIFIED, 0).into()] {
+        let mut dump = request(any, any);
+        dump.header.flags |= libc::NLM_F_DUMP as u16;
+        (dump.extensions, dump.states) = (1 << (INET_DIAG_INFO - 1), !(1 << TIME_WAIT));
+        net::send(&kernel, dump.as_bytes(), SendFlags::empty())?;
+        loop {
+            let (len, _) = net::recv(&kernel, &mut buffer[..], RecvFlags::empty())?;
+            let mut rest = &buffer[..len];
+            while let Ok((header, _)) = NetlinkHeader::read_from_prefix(rest) {
+                if header.kind != SOCK_DIAG_BY_FAMILY {
+                    continue 'families;
+                }
+                sockets
+                    .extend(summarise(rest.get(size_of::<NetlinkHeader>()..header.len as usize).ok_or(Errno::PROTO)?));
+                rest = rest.get((header.len as usize).next_multiple_of(4)..).unwrap_or_default();
+            }
+        }
+    }
+    Ok(sockets)
 }

@@ -16,6 +16,7 @@ pub mod process;
 pub mod real;
 pub mod routing;
 pub mod seccomp;
+pub mod socket_table;
 pub mod sysv;
 pub mod tasks;
 pub mod tcp;

@@ -61,7 +61,7 @@ TAGGED_CASE(memfd_create_is_refused, "starving")
 
 TAGGED_CASE(netlink_is_refused, "starving")
 {
-    refuse(SYS_socket, AF_NETLINK, EAFNOSUPPORT);
+    refuse(SYS_socket, AF_NETLINK, EACCES);
     check_stays_on_tcp();
 }
 

@@ -8,6 +8,8 @@ use rustix::fs::{Access, access};
 use rustix::process::{Resource, getrlimit};
 use shared::settings::{self, Settings};
 use shared::upstream;
+use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use sys::memory::Mapping;
@@ -46,28 +48,38 @@ fn check_log_file(report: &mut Report) -> bool {
 }
 
 pub fn check_settings(report: &mut Report) -> Settings {
-    let variable = |name: &str| Some(std::env::var_os(name)?.to_string_lossy().into_owned());
-    let names = std::env::vars_os().map(|(name, _)| name.to_string_lossy().into_owned());
+    let text = |word: OsString| word.to_string_lossy().into_owned();
+    let variables: BTreeMap<_, _> = std::env::vars_os().map(|(name, value)| (text(name), text(value))).collect();
+    let is_clean = check_log_file(report);
+    let unset = |name: &str| format!("unset {}    # `rsrs run --help` lists the settings", quoted(name));
+    check_variables(report, &variables, is_clean, unset);
+    Settings::parse(|name| variables.get(name).cloned()).0
+}
+
+/// `is_clean` if no problem with the settings has been reported yet.
+pub fn check_variables(
+    report: &mut Report,
+    variables: &BTreeMap<String, String>,
+    mut is_clean: bool,
+    unset: impl Fn(&str) -> String,
+) {
     let mut sound = Vec::new();
-    let mut is_clean = check_log_file(report);
-    for name in names.filter(|name| name.starts_with("RSRS_")) {
-        let (_, mut complaints) = Settings::parse(|asked| variable(asked).filter(|_| asked == name));
+    for (name, value) in variables.iter().filter(|(name, _)| name.starts_with("RSRS_")) {
+        let (_, mut complaints) = Settings::parse(|asked| (asked == name).then(|| value.clone()));
         if complaints.is_empty() && !SETTINGS.iter().any(|(known, ..)| *known == name) {
             complaints.push(format!("{name} is not a setting"));
         }
         if complaints.is_empty() {
-            sound.push(format!("{name}={}", quoted(&variable(&name).unwrap_or_default())));
+            sound.push(format!("{name}={}", quoted(value)));
         }
         is_clean &= complaints.is_empty();
-        let fix = format!("unset {}    # `rsrs run --help` lists the settings", quoted(&name));
-        complaints.iter().for_each(|complaint| report.problem("settings", complaint, &fix));
+        complaints.iter().for_each(|complaint| report.problem("settings", complaint, &unset(name)));
     }
     if !sound.is_empty() {
         report.ok("settings", &sound.join(" "));
     } else if is_clean {
         report.ok("settings", "all at their defaults");
     }
-    Settings::parse(variable).0
 }
 
 pub fn check_files(report: &mut Report) {
@@ -102,12 +114,16 @@ pub fn check_statistics(report: &mut Report, settings: &Settings) {
 }
 
 pub fn check_memlock(report: &mut Report) {
-    let Some(limit) = getrlimit(Resource::Memlock).current else { return report.ok("memlock", "unlimited") };
+    check_memlock_limit(report, getrlimit(Resource::Memlock).current, RAISE_MEMLOCK);
+}
+
+pub fn check_memlock_limit(report: &mut Report, limit: Option<u64>, raise: &str) {
+    let Some(limit) = limit else { return report.ok("memlock", "unlimited") };
     let links = limit / LIMIT_FOR_EACH_LINK;
     let finding = format!("{} KiB, enough to promote {links} connections of a process to RDMA", limit / KIB);
     match links {
-        0 => report.problem("memlock", &finding, RAISE_MEMLOCK),
-        1..ENOUGH_LINKS => report.note("memlock", &finding, Some(RAISE_MEMLOCK)),
+        0 => report.problem("memlock", &finding, raise),
+        1..ENOUGH_LINKS => report.note("memlock", &finding, Some(raise)),
         _ => report.ok("memlock", &finding),
     }
 }

@@ -1,6 +1,6 @@
 //! `rsrs run`: becomes a program, with the library preloaded.
 
-mod program;
+pub mod program;
 
 use crate::{flags, installation, output};
 use std::ffi::{CString, OsString};
@@ -8,7 +8,7 @@ use std::io;
 use std::os::unix::ffi::OsStringExt;
 
 // The same exit statuses as those of `env`.
-const OWN_FAILURE: i32 = 125;
+pub const OWN_FAILURE: i32 = 125;
 const NOT_EXECUTABLE: i32 = 126;
 const NOT_FOUND: i32 = 127;
 
@@ -63,7 +63,12 @@ pub fn run(Options { library, settings, command }: Options) -> i32 {
         }
     };
     program::obstacle(&command[0]).inspect(|obstacle| output::warning(obstacle));
-    let error = exec(&command, &variables);
+    become_program(&command, &variables)
+}
+
+/// Returns only if that fails, with the status to exit with.
+pub fn become_program(command: &[OsString], variables: &[(&str, OsString)]) -> i32 {
+    let error = exec(command, variables);
     output::error(&format!("cannot run {}: {error}", command[0].display()));
     if error.kind() == io::ErrorKind::NotFound { NOT_FOUND } else { NOT_EXECUTABLE }
 }

@@ -78,3 +78,17 @@ pub fn obstacle(name: &OsStr) -> Option<String> {
     let path = std::iter::successors(locate(name), |path| interpreter(path)).take(1 + MOST_INTERPRETERS).last()?;
     Some(format!("{} {}", path.display(), linkage(&path).or_else(|| privilege(&path))?))
 }
+
+/// Like `obstacle`, for the program that a process is running. A privileged one counts only if it has gained by that.
+pub fn obstacle_of_running(pid: i32) -> Option<String> {
+    let link = PathBuf::from(format!("/proc/{pid}/exe"));
+    let is_secure = || {
+        let words = std::fs::read(link.with_file_name("auxv")).unwrap_or_default();
+        words.chunks(16).any(|pair| pair == [libc::AT_SECURE, 1].map(u64::to_ne_bytes).concat())
+    };
+    Some(format!(
+        "{} {}",
+        link.read_link().ok()?.display(),
+        linkage(&link).or_else(|| privilege(&link).filter(|_| is_secure()))?
+    ))
+}

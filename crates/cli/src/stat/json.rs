@@ -1,17 +1,13 @@
-//! The listing for scripts. Fields may be added, but never changed.
+//! The listings for scripts. Fields may be added, but never changed.
 
-use super::connection::Connection;
-use crate::output::Context;
+use super::connection::{Bytes, Connection, Path, Rates};
+use super::summary::Group;
+use crate::output;
 use std::net::SocketAddr;
 
 /// Named as in `struct rsrs_socket_info`.
 #[derive(serde::Serialize)]
-struct Row<'a> {
-    pid: i32,
-    process: &'a str,
-    fd: u32,
-    local: SocketAddr,
-    peer: SocketAddr,
+struct Traffic {
     path: &'static str,
     reason: Option<&'static str>,
     explanation: Option<&'static str>,
@@ -21,21 +17,40 @@ struct Row<'a> {
     shm_received: Option<u64>,
     rdma_sent: Option<u64>,
     rdma_received: Option<u64>,
+    sent_per_second: Option<u64>,
+    received_per_second: Option<u64>,
+    recent_fast_share: Option<f64>,
+}
+
+#[derive(serde::Serialize)]
+struct Row<'a> {
+    pid: i32,
+    process: &'a str,
+    fd: u32,
+    local: SocketAddr,
+    peer: SocketAddr,
+    #[serde(flatten)]
+    traffic: Traffic,
     sleeps: Option<u64>,
     gate_wakeups: Option<u64>,
 }
 
-fn row(connection: &Connection) -> Row<'_> {
-    let (counts, (reason, explanation)) = (connection.counts, connection.path.reason().unzip());
+#[derive(serde::Serialize)]
+struct GroupRow<'a> {
+    pid: i32,
+    process: &'a str,
+    port: u16,
+    connections: u64,
+    #[serde(flatten)]
+    traffic: Traffic,
+}
+
+fn traffic(path: Path, bytes: Option<Bytes>, rates: Option<Rates>) -> Traffic {
+    let (reason, explanation) = path.reason().unzip();
     let [[tcp_sent, tcp_received], [shm_sent, shm_received], [rdma_sent, rdma_received]] =
-        counts.map_or_else(Default::default, |counts| counts.bytes.map(|pair| pair.map(Some)));
-    Row {
-        pid: connection.pid,
-        process: &connection.process,
-        fd: connection.fd,
-        local: connection.addresses.local,
-        peer: connection.addresses.peer,
-        path: connection.path.name(),
+        bytes.map_or_else(Default::default, |bytes| bytes.0.map(|pair| pair.map(Some)));
+    Traffic {
+        path: path.name(),
         reason,
         explanation,
         tcp_sent,
@@ -44,17 +59,33 @@ fn row(connection: &Connection) -> Row<'_> {
         shm_received,
         rdma_sent,
         rdma_received,
-        sleeps: counts.map(|counts| counts.sleeps),
-        gate_wakeups: counts.map(|counts| counts.gate_wakeups),
+        sent_per_second: rates.map(|rates| rates.sent as u64),
+        received_per_second: rates.map(|rates| rates.received as u64),
+        recent_fast_share: rates.and_then(Rates::fast_share),
     }
 }
 
-pub fn render(connections: &[Connection]) -> Result<String, String> {
-    let text = serde_json::to_string(&connections.iter().map(row).collect::<Vec<_>>()).context("cannot write JSON")?;
-    // JSON lets some control characters through that a terminal would obey.
-    let as_ascii = |unit: u16| match u8::try_from(unit) {
-        Ok(byte @ ..0x7f) => char::from(byte).to_string(),
-        _ => format!("\\u{unit:04x}"),
-    };
-    Ok(text.encode_utf16().map(as_ascii).chain(["\n".into()]).collect())
+pub fn connections(connections: &[Connection]) -> Result<String, String> {
+    let rows = connections.iter().map(|row| Row {
+        pid: row.pid,
+        process: &row.process,
+        fd: row.fd,
+        local: row.addresses.local,
+        peer: row.addresses.peer,
+        traffic: traffic(row.path, row.counts.map(|counts| counts.bytes), row.rates),
+        sleeps: row.counts.map(|counts| counts.sleeps),
+        gate_wakeups: row.counts.map(|counts| counts.gate_wakeups),
+    });
+    output::json(&rows.collect::<Vec<_>>())
+}
+
+pub fn summary(groups: &[Group]) -> Result<String, String> {
+    let rows = groups.iter().map(|&Group { pid, process, port, path, connections, bytes, rates }| GroupRow {
+        pid,
+        process,
+        port,
+        connections,
+        traffic: traffic(path, Some(bytes), Some(rates)),
+    });
+    output::json(&rows.collect::<Vec<_>>())
 }

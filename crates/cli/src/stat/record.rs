@@ -1,9 +1,9 @@
 //! Decodes the records of a segment. Another process writes them, so any field may hold any value.
 
-use super::connection::{Counts, Path};
+use super::connection::{Bytes, Counts, Path};
 use super::segment::Segment;
 use shared::reason::Reason;
-use shared::statistics::{self as layout, Detail, RDMA, SEE_LINK, SHM, Summary};
+use shared::statistics::{self as layout, Detail, FIRST_RECORD, RDMA, SEE_LINK, SHM, Summary};
 use std::net::{Ipv6Addr, SocketAddr};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -17,7 +17,7 @@ pub struct Record {
     pub addresses: Option<Addresses>,
 }
 
-fn reason(number: u16) -> Option<Reason> {
+pub fn reason(number: u16) -> Option<Reason> {
     Reason::ALL.iter().copied().find(|reason| reason.number() == number)
 }
 
@@ -40,12 +40,13 @@ fn decode((summary, detail): (&Summary, &Detail)) -> Option<Record> {
     let path = match (summary.path.load(Relaxed), detail.map_or(0, |detail| detail.link.load(Relaxed))) {
         (_, RDMA) => Path::Rdma,
         (SHM, _) => Path::Shm,
-        (SEE_LINK, 0) => Path::Tcp(Some(Reason::NotBusy)),
+        // It is busy, and has only just begun to look for its peer.
+        (SEE_LINK, 0) => Path::Tcp(Some(Reason::NoPeerLibrary)),
         (SEE_LINK, number) | (number, _) => Path::Tcp(reason(number)),
     };
     let [shm, rdma] = detail.map(|detail| [pair(&detail.shm), pair(&detail.rdma)]).unwrap_or_default();
     let counts = Counts {
-        bytes: [pair(&summary.tcp), shm, rdma],
+        bytes: Bytes([pair(&summary.tcp), shm, rdma]),
         sleeps: summary.sleeps.load(Relaxed),
         gate_wakeups: detail.map_or(0, |detail| detail.gate_wakeups.load(Relaxed)),
     };
@@ -53,8 +54,19 @@ fn decode((summary, detail): (&Summary, &Detail)) -> Option<Record> {
     Some(Record { fd, path, counts, addresses })
 }
 
+fn places(segment: &Segment) -> impl Iterator<Item = (&Summary, &Detail)> {
+    (FIRST_RECORD..).map_while(|number| layout::record(segment.blocks(), number))
+}
+
 pub fn all(segment: &Segment) -> impl Iterator<Item = Record> {
-    (1..).map_while(|number| layout::record(segment.blocks(), number)).filter_map(decode)
+    places(segment).filter_map(decode)
+}
+
+/// For each record, the bytes that all its sockets have sent and received on shared memory.
+pub fn lasting_shm_bytes(segment: &Segment) -> impl Iterator<Item = [u64; 2]> {
+    places(segment)
+        .filter(|(summary, _)| summary.has_detail.load(Relaxed) != 0)
+        .map(|(_, detail)| pair(&detail.lasting_shm))
 }
 
 /// Why all sockets without a record are on TCP, if the process says so.

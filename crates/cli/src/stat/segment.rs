@@ -4,11 +4,11 @@
 use super::process::{self, Process};
 use crate::output::Context;
 use rustix::mm::{Advice, madvise};
-use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
+use rustix::thread::{LinkNameSpaceType, futex, move_into_link_name_space};
 use shared::statistics::{Block, Header, MAGIC, SEGMENT_BYTES, VERSION};
 use std::ffi::c_void;
 use std::os::fd::AsFd;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use sys::sysv;
 
 pub struct Segment {
@@ -23,11 +23,11 @@ pub struct Segment {
 unsafe impl Send for Segment {}
 
 impl Segment {
-    /// Attaches segment `id` for reading. `None` if it has gone or holds no statistics yet. Unlike a file, a
+    /// Attaches segment `id` with these flags of `shmat`. `None` if it has gone or holds no statistics yet. Unlike a file, a
     /// segment cannot shrink while we read it.
-    fn attach(id: usize, pid: i32) -> Result<Option<Self>, String> {
+    fn attach(id: usize, pid: i32, flags: libc::c_int) -> Result<Option<Self>, String> {
         // SAFETY: the kernel chooses the address, so nothing is replaced.
-        let start = unsafe { libc::shmat(id as i32, std::ptr::null(), libc::SHM_RDONLY) };
+        let start = unsafe { libc::shmat(id as i32, std::ptr::null(), flags) };
         if start as isize == -1 {
             let error = std::io::Error::last_os_error();
             let has_ended = matches!(error.raw_os_error(), Some(libc::EINVAL | libc::EIDRM));
@@ -56,6 +56,17 @@ impl Segment {
         unsafe { &*self.start.cast() }
     }
 
+    /// Whether its header has the process's totals, settings and switch.
+    pub fn is_first(&self) -> bool {
+        self.is_own && self.len == SEGMENT_BYTES[0]
+    }
+
+    /// See `Header::settings`. `None` if they did not fit.
+    pub fn settings(&self) -> Option<String> {
+        let bytes: Vec<_> = self.header().settings.iter().map(|byte| byte.load(Relaxed)).collect();
+        bytes.ends_with(&[0, 0]).then(|| String::from_utf8_lossy(&bytes).into_owned())
+    }
+
     pub fn blocks(&self) -> &[Block] {
         // SAFETY: as above, and the kernel has given the length.
         unsafe { std::slice::from_raw_parts(self.start.cast(), self.len / size_of::<Block>()) }
@@ -70,10 +81,29 @@ impl Drop for Segment {
 }
 
 pub fn attach_all(process: &Process) -> Result<Vec<Segment>, String> {
+    attach_with(process, libc::SHM_RDONLY)
+}
+
+/// Returns whether the switch has moved, or `None` if the process has none. The kernel lets only the segment's owner and
+/// root attach it.
+pub fn set_switch(process: &Process, is_off: bool) -> Result<Option<bool>, String> {
+    Ok(attach_with(process, 0)?.iter().find(|segment| segment.is_first()).map(|first| {
+        let switch = &first.header().switch;
+        let was_off = switch.swap(is_off.into(), SeqCst) != 0;
+        let _ = futex::wake(switch, futex::Flags::empty(), i32::MAX as u32);
+        was_off != is_off
+    }))
+}
+
+fn attach_with(process: &Process, flags: libc::c_int) -> Result<Vec<Segment>, String> {
     let ids = || process.segments.iter().take(SEGMENT_BYTES.len());
-    let attach = || ids().filter_map(|&id| Segment::attach(id, process.pid).transpose()).collect();
-    if process.segments.is_empty() || process.namespace("ipc") == process::namespace("/proc/self".as_ref(), "ipc") {
-        return attach();
+    let attach = || ids().filter_map(|&id| Segment::attach(id, process.pid, flags).transpose()).collect();
+    match process.namespace("ipc") {
+        _ if process.segments.is_empty() => return Ok(Vec::new()),
+        same if same == process::namespace("/proc/self".as_ref(), "ipc") => return attach(),
+        // It has ended.
+        None => return Ok(Vec::new()),
+        Some(_) => {}
     }
     // A container's segments exist only in its own IPC namespace. A separate thread enters it, so that this one
     // stays in ours.

@@ -1,11 +1,9 @@
 //! The kernel's tables of sockets, as a process's network namespace has them.
 
-use std::collections::HashMap;
-use std::net::{IpAddr, SocketAddr};
+use std::collections::{HashMap, HashSet};
 use std::path::Path;
+use sys::socket_table;
 use sys::tcp::Addresses;
-
-const LISTENING: &str = "0A";
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
@@ -14,33 +12,44 @@ pub enum Kind {
     Datagram,
 }
 
-/// The sockets of one network namespace, by inode.
-pub type Sockets = HashMap<u64, (Kind, Addresses)>;
-
-/// The address is in hexadecimal words of the machine's own byte order.
-fn address(text: &str) -> Option<SocketAddr> {
-    let (words, port) = text.split_once(':')?;
-    let word = |start| Some(u32::from_str_radix(words.get(start..start + 8)?, 16).ok()?.to_ne_bytes());
-    let bytes = (0..words.len()).step_by(8).map(word).collect::<Option<Vec<_>>>()?.concat();
-    let ip = <[u8; 4]>::try_from(&bytes[..]).map(IpAddr::from).or(<[u8; 16]>::try_from(&bytes[..]).map(IpAddr::from));
-    Some(SocketAddr::new(ip.ok()?, u16::from_str_radix(port, 16).ok()?))
+/// The sockets of one network namespace.
+pub struct Sockets {
+    by_inode: HashMap<u64, (Kind, Addresses)>,
+    listening: HashSet<u16>,
 }
 
-fn entry(line: &str, kind: Kind) -> Option<(u64, (Kind, Addresses))> {
-    let fields: Vec<_> = line.split_ascii_whitespace().collect();
-    let [_, local, peer, state, _, _, _, _, _, inode, ..] = fields[..] else { return None };
-    let addresses = Addresses { local: address(local)?, peer: address(peer)? }.canonical();
-    Some((inode.parse().ok()?, (if state == LISTENING { Kind::Listener } else { kind }, addresses)))
+/// Which of a connection's ports is the server's. Where no listener tells, it is the lower one.
+pub fn server_port(listening: &HashSet<u16>, Addresses { local, peer }: Addresses) -> u16 {
+    let ports = [local.port(), peer.port()];
+    ports.into_iter().find(|port| listening.contains(port)).unwrap_or(ports[0].min(ports[1]))
+}
+
+impl Sockets {
+    pub fn get(&self, inode: u64) -> Option<(Kind, Addresses)> {
+        self.by_inode.get(&inode).copied()
+    }
+
+    /// The inode of a socket that passes the test.
+    pub fn find(&self, test: impl Fn(Kind, Addresses) -> bool) -> Option<u64> {
+        self.by_inode.iter().find(|(_, (kind, addresses))| test(*kind, *addresses)).map(|(inode, _)| *inode)
+    }
+
+    pub fn server_port(&self, addresses: Addresses) -> u16 {
+        server_port(&self.listening, addresses)
+    }
 }
 
 pub fn read(process_folder: &Path) -> Sockets {
-    let mut sockets = Sockets::new();
+    let mut by_inode = HashMap::new();
     for (name, kind) in [("tcp", Kind::Connection), ("udp", Kind::Datagram)] {
         for family in ["", "6"] {
             // A kernel without IPv6 has no such table.
-            let table = std::fs::read_to_string(process_folder.join(format!("net/{name}{family}"))).unwrap_or_default();
-            sockets.extend(table.lines().filter_map(|line| entry(line, kind)));
+            let _ = socket_table::read(&format!("{}/net/{name}{family}", process_folder.display()), |row| {
+                by_inode.insert(row.inode, (if row.is_listening { Kind::Listener } else { kind }, row.addresses));
+                true
+            });
         }
     }
-    sockets
+    let listeners = by_inode.values().filter(|(kind, _)| *kind == Kind::Listener);
+    Sockets { listening: listeners.map(|(_, addresses)| addresses.local.port()).collect(), by_inode }
 }

@@ -1,76 +1,91 @@
-//! The listing for people.
+//! The listings for people.
 
-use super::connection::{Connection, Path};
+use super::connection::{Bytes, Connection, Path, Rates};
+use super::summary::Group;
+use crate::columns::{Table, percent, short, wrapped};
 use crate::output::{DOUBTFUL, GOOD, HEADING, escaped};
 use anstyle::Style;
 use std::collections::BTreeMap;
 
-const HEADINGS: [&str; 12] = [
-    "Process",
-    "PID",
-    "FD",
-    "Local",
-    "Peer",
-    "Path",
-    "TCP out/in",
-    "SHM out/in",
-    "RDMA out/in",
-    "Sleeps",
-    "Wake-ups",
-    "Reason",
-];
-const PATH_COLUMN: usize = 5;
-
-/// To three digits, with a decimal prefix.
-fn short(count: u64) -> String {
-    let (mut value, mut prefixes) = (count as f64, "kMGTPE".chars());
-    let mut prefix = None;
-    while value >= 999.5 {
-        (value, prefix) = (value / 1000.0, prefixes.next());
-    }
-    match prefix {
-        None => count.to_string(),
-        Some(prefix) => format!("{value:.*}{prefix}", usize::from(value < 99.95) + usize::from(value < 9.995)),
-    }
+#[derive(Clone, Copy)]
+pub struct Layout {
+    pub is_wide: bool,
+    /// Bytes in each second take the place of bytes so far.
+    pub has_rates: bool,
 }
 
-fn cells(row: &Connection) -> [String; 12] {
-    let pair = |[sent, received]: [u64; 2]| format!("{}/{}", short(sent), short(received));
-    let [tcp, shm, rdma, sleeps, gate_wakeups] = match row.counts {
-        Some(counts) => {
-            let [tcp, shm, rdma] = counts.bytes.map(pair);
-            [tcp, shm, rdma, short(counts.sleeps), short(counts.gate_wakeups)]
+const UNKNOWN: &str = "-";
+
+/// The recent share, or in brackets the share so far if nothing has moved lately.
+fn fast_share(bytes: Bytes, rates: Rates) -> String {
+    let so_far = || bytes.fast_share().map(|share| format!("({})", percent(share)));
+    rates.fast_share().map(percent).or_else(so_far).unwrap_or_else(|| UNKNOWN.into())
+}
+
+fn colour(path: Path, bytes: Bytes, rates: Rates) -> Style {
+    let is_mostly_fast = rates.fast_share().or(bytes.fast_share()).is_none_or(|share| share >= 0.5);
+    if matches!(path, Path::Shm | Path::Rdma) && is_mostly_fast { GOOD } else { DOUBTFUL }
+}
+
+impl Layout {
+    /// The columns that every listing ends with.
+    fn last_headings(self) -> Vec<&'static str> {
+        let per_path = ["TCP out/in", "SHM out/in", "RDMA out/in"].into_iter().filter(|_| self.is_wide);
+        ["Path", "Fast", if self.has_rates { "Bytes/s" } else { "Bytes" }].into_iter().chain(per_path).collect()
+    }
+
+    fn last_cells(self, path: Path, bytes: Option<Bytes>, rates: Rates) -> Vec<String> {
+        let known = |cell: &dyn Fn(Bytes) -> String| bytes.map_or_else(|| UNKNOWN.into(), cell);
+        let amount = |bytes: Bytes| short(if self.has_rates { rates.total() as u64 } else { bytes.total() });
+        let per_path = (0..3).filter(|_| self.is_wide).map(|path| known(&|bytes| bytes.0[path].map(short).join("/")));
+        let cells = [path.name().into(), known(&|bytes| fast_share(bytes, rates)), known(&amount)];
+        cells.into_iter().chain(per_path).collect()
+    }
+
+    fn finish(self, table: &Table, paths: impl Iterator<Item = Path>) -> String {
+        let mut text = table.render(if self.is_wide { &[] } else { &["Process", "Peer"] });
+        let reasons: BTreeMap<_, _> = paths.filter_map(Path::reason).collect();
+        if !reasons.is_empty() {
+            text.push('\n');
         }
-        None => ["-"; 5].map(String::from),
+        text.extend(reasons.iter().map(|(code, words)| wrapped(&format!("{HEADING}{code}{HEADING:#}:"), words, "  ")));
+        text
+    }
+}
+
+pub fn connections(connections: &[Connection], layout: Layout) -> String {
+    let (own, more): (&[_], &[_]) =
+        if layout.is_wide { (&["FD", "Local"], &["Sleeps", "Wake-ups"]) } else { (&["Port"], &[]) };
+    let headings = [&["Process", "PID"], own, &["Peer"], &layout.last_headings(), more, &["Reason"]].concat();
+    let row = |row: &Connection| {
+        let (bytes, rates) = (row.counts.map(|counts| counts.bytes), row.rates.unwrap_or_default());
+        let mut cells = vec![escaped(&row.process), row.pid.to_string()];
+        match layout.is_wide {
+            true => cells.extend([row.fd.to_string(), row.addresses.local.to_string()]),
+            false => cells.push(row.addresses.local.port().to_string()),
+        }
+        cells.push(row.addresses.peer.to_string());
+        cells.extend(layout.last_cells(row.path, bytes, rates));
+        if layout.is_wide {
+            cells.extend(
+                row.counts.map_or([UNKNOWN; 2].map(String::from), |it| [it.sleeps, it.gate_wakeups].map(short)),
+            );
+        }
+        cells.push(row.path.code().into());
+        (cells, colour(row.path, bytes.unwrap_or_default(), rates))
     };
-    let (name, pid, fd) = (escaped(&row.process), row.pid.to_string(), row.fd.to_string());
-    let (local, peer) = (row.addresses.local.to_string(), row.addresses.peer.to_string());
-    let reason = row.path.reason().map_or("", |(code, _)| code);
-    [name, pid, fd, local, peer, row.path.name().into(), tcp, shm, rdma, sleeps, gate_wakeups, reason.into()]
+    let table = Table { headings, rows: connections.iter().map(row).collect() };
+    layout.finish(&table, connections.iter().map(|row| row.path))
 }
 
-fn line(cells: &[String; 12], widths: [usize; 12], style: impl Fn(usize) -> Style) -> String {
-    let padded = cells.iter().zip(widths).enumerate().map(|(column, (cell, width))| {
-        let style = style(column);
-        format!("{style}{cell}{style:#}{:1$}", "", width - cell.chars().count() + 2)
-    });
-    padded.collect::<String>().trim_end().to_owned() + "\n"
-}
-
-pub fn render(connections: &[Connection]) -> String {
-    let (headings, rows) = (HEADINGS.map(String::from), connections.iter().map(cells).collect::<Vec<_>>());
-    let widths = std::array::from_fn(|column| {
-        rows.iter().chain([&headings]).map(|row| row[column].chars().count()).max().unwrap_or(0)
-    });
-    let mut text = line(&headings, widths, |_| HEADING);
-    for (cells, connection) in rows.iter().zip(connections) {
-        let colour = if matches!(connection.path, Path::Shm | Path::Rdma) { GOOD } else { DOUBTFUL };
-        text += &line(cells, widths, |column| if column == PATH_COLUMN { colour } else { Style::new() });
-    }
-    let reasons: BTreeMap<_, _> = connections.iter().filter_map(|connection| connection.path.reason()).collect();
-    if !reasons.is_empty() {
-        text.push('\n');
-    }
-    text.extend(reasons.iter().map(|(code, words)| format!("{HEADING}{code}{HEADING:#}: {words}\n")));
-    text
+pub fn summary(groups: &[Group], layout: Layout) -> String {
+    let headings = [&["Process", "PID", "Port", "Count"][..], &layout.last_headings(), &["Reason"]].concat();
+    let row = |group: &Group| {
+        let mut cells = vec![escaped(group.process), group.pid.to_string(), group.port.to_string()];
+        cells.push(group.connections.to_string());
+        cells.extend(layout.last_cells(group.path, Some(group.bytes), group.rates));
+        cells.push(group.path.code().into());
+        (cells, colour(group.path, group.bytes, group.rates))
+    };
+    layout.finish(&Table { headings, rows: groups.iter().map(row).collect() }, groups.iter().map(|group| group.path))
 }

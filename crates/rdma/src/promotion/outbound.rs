@@ -30,6 +30,8 @@ pub enum Sending {
 pub struct RunNews {
     /// The reader has stood still before unread bytes.
     pub was_reader_still: bool,
+    /// Bytes of a run have been sent again through TCP.
+    pub has_repeated: bool,
     /// Code outside our hooks has written to the socket.
     pub has_unseen_writer: bool,
     /// So many bytes were repeated for a reader that may have closed or died with them unread.
@@ -246,6 +248,7 @@ impl Outbound {
             self.end_run(link, Note::End(self.length));
         } else if self.write_if_next(tcp, &bytes) {
             self.end_run(link, Note::End(self.length));
+            self.news.has_repeated = true;
             self.news.was_reader_still |= self.is_requested;
             self.news.repeated_in_doubt += if has_reader_left { rest } else { 0 };
         } else {
@@ -265,6 +268,7 @@ impl Outbound {
             let bytes = link.copy_last_sent(at_most(self.length));
             let header = StreamHeader::Back { from: self.length - bytes.len() as u64, len: bytes.len() as u32 };
             if self.write_if_next(tcp, &[&header.encode(key)[..], &bytes].concat()) {
+                self.news.has_repeated = true;
                 self.news.repeated_in_doubt += bytes.len();
             } else if self.news.has_unseen_writer {
                 tcp.abort();

@@ -2,7 +2,7 @@
 
 use super::driver::retry;
 use super::kernel_call::Original;
-use crate::common::ForkRole;
+use crate::common::{ForkRole, statistics};
 use crate::interface::{Direction, INPUT};
 use crate::kinds::{AcceptStep, Inherited};
 use crate::lifetime;
@@ -31,6 +31,7 @@ pub fn accept(
     flags: c_int,
     original: &mut dyn FnMut(Fd) -> Result<usize>,
 ) -> Result<(Fd, Option<SocketAddr>)> {
+    statistics::share_after_fork();
     let are_flags_valid = flags & !(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC) == 0;
     let accepted = if listener.may_have_own_events() && are_flags_valid {
         let blocks = listener.call(fd, |kind, cx| kind.blocks(cx, 0));

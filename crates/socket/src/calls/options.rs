@@ -106,6 +106,7 @@ pub fn unsent(socket: &Socket) -> usize {
 pub fn report(socket: &Socket, fd: Fd) -> Report {
     socket.call(fd, |kind, cx| {
         kind.refresh(cx);
-        cx.complete_report(kind.report(cx))
+        let report = cx.complete_report(kind.report(cx));
+        Report { path: report.path.or_switched_off(), ..report }
     })
 }

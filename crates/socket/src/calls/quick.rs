@@ -8,6 +8,7 @@ use crate::kinds::Kind;
 use crate::socket::SOCKETS;
 use libc::{MSG_DONTWAIT, MSG_MORE, MSG_NOSIGNAL, c_int};
 use runtime::critical;
+use runtime::published::is_switched_off;
 use runtime::signal::bus;
 use shm::PIECE_BYTES;
 use sys::Fd;
@@ -20,7 +21,7 @@ fn with_kind(fd: Fd, call: impl FnOnce(&mut Kind, &Common) -> Option<usize>) -> 
         #[inline(always)]
         || {
             // Sockets without shared memory have no short way, and are spared the lock.
-            let socket = SOCKETS.get(fd.0).filter(|socket| socket.attachments().has_segment())?;
+            let socket = SOCKETS.get(fd.0).filter(|socket| socket.attachments().has_segment() && !is_switched_off())?;
             bus::prepare_copy();
             let mut locked = socket.lock();
             let (kind, common) = locked.parts();

@@ -1,5 +1,7 @@
 //! Counts the bytes that have passed through the kernel socket in one direction.
 
+use crate::interface::Direction;
+use runtime::published;
 use sys::{Errno, Result};
 
 pub struct ByteCount {
@@ -8,10 +10,19 @@ pub struct ByteCount {
     calls: u32,
     /// False after a call that never returned, and after another process has held the socket.
     is_exact: bool,
+    /// The calls that have moved bytes.
+    transfers: u64,
+    direction: Direction,
 }
 
 impl ByteCount {
-    pub(super) const ZERO: Self = Self { bytes: 0, calls: 0, is_exact: true };
+    pub(super) const fn new(direction: Direction) -> Self {
+        Self { bytes: 0, calls: 0, is_exact: true, transfers: 0, direction }
+    }
+
+    pub fn transfers(&self) -> u64 {
+        self.transfers
+    }
 
     #[inline(always)]
     pub fn bytes(&self) -> u64 {
@@ -33,7 +44,16 @@ impl ByteCount {
     }
 
     /// Counts bytes that moved while the socket's lock was held.
+    #[inline]
     pub fn add(&mut self, bytes: usize) {
+        if bytes != 0 {
+            (self.bytes, self.transfers) = (self.bytes + bytes as u64, self.transfers + 1);
+            published::count_tcp(self.direction as usize, bytes as u64);
+        }
+    }
+
+    /// The process's totals have these bytes already, as sent through a ring.
+    pub(super) fn add_recalled(&mut self, bytes: usize) {
         self.bytes += bytes as u64;
     }
 
@@ -47,7 +67,7 @@ impl ByteCount {
     pub fn end_call(&mut self, moved: Option<usize>) {
         // If a signal handler has forked during the call, the child's count is zero already.
         self.calls = self.calls.saturating_sub(1);
-        self.bytes += moved.unwrap_or(0) as u64;
+        self.add(moved.unwrap_or(0));
         self.is_exact &= moved.is_some();
     }
 

@@ -2,8 +2,9 @@
 
 use super::byte_count::ByteCount;
 use crate::interface::Direction;
+use std::time::Duration;
 use sys::tcp::{self, Addresses};
-use sys::{Errno, Fd, Result};
+use sys::{Errno, Fd, Result, clock};
 
 pub struct KernelStream {
     /// By `Direction`. A wait for input counts as a receiving call, since either may be asleep in the kernel.
@@ -12,15 +13,15 @@ pub struct KernelStream {
     recalled: u64,
     /// This end called `connect`. The kernel then counts its SYN as a byte.
     is_connector: bool,
-    /// Looked up on first need.
-    addresses: Option<Box<Addresses>>,
+    /// Looked up on first need, with the time of that.
+    addresses: Option<Box<(Addresses, Duration)>>,
     has_stand_in: bool,
     deferred_error: Option<Errno>,
 }
 
 impl KernelStream {
     pub(super) const NEW: Self = Self {
-        counts: [ByteCount::ZERO; 2],
+        counts: [ByteCount::new(Direction::Send), ByteCount::new(Direction::Receive)],
         recalled: 0,
         is_connector: false,
         addresses: None,
@@ -45,7 +46,7 @@ impl KernelStream {
 
     pub fn count_recalled(&mut self, bytes: usize) {
         self.recalled += bytes as u64;
-        self.count(Direction::Send).add(bytes);
+        self.count(Direction::Send).add_recalled(bytes);
         // A count that was taken from the kernel meanwhile includes these bytes already.
         self.count(Direction::Send).distrust();
     }
@@ -98,17 +99,22 @@ impl KernelStream {
     /// The result is kept, because the kernel no longer tells the addresses of a connection that was reset.
     pub fn look_up_addresses(&mut self, fd: Fd) -> Option<Addresses> {
         if self.addresses.is_none() {
-            self.addresses = Addresses::of(fd).ok().map(Box::new);
+            self.addresses = Addresses::of(fd).ok().map(|addresses| Box::new((addresses, clock::monotonic())));
         }
         self.known_addresses()
     }
 
     pub fn known_addresses(&self) -> Option<Addresses> {
-        self.addresses.as_deref().copied()
+        self.addresses.as_deref().map(|(addresses, _)| *addresses)
+    }
+
+    /// For the log, which looks the addresses up at the connect or the first transfer.
+    pub fn known_since(&self) -> Option<Duration> {
+        self.addresses.as_deref().map(|(_, since)| *since)
     }
 
     pub fn set_addresses(&mut self, addresses: Addresses) {
-        self.addresses = Some(Box::new(addresses));
+        self.addresses = Some(Box::new((addresses, self.known_since().unwrap_or_else(clock::monotonic))));
     }
 
     /// Whether the kernel socket is a stand-in, whose addresses are not the connection's.

@@ -1,5 +1,6 @@
 //! What a socket tells about itself, for `rsrs_socket_info`, the log and the statistics.
 
+use runtime::published;
 use shared::reason::Reason;
 use std::fmt;
 
@@ -9,6 +10,16 @@ pub enum Path {
     Tcp(Reason),
     Shm,
     Rdma,
+}
+
+impl Path {
+    /// Puts the switch before any other reason for TCP. The statistics go without, since the tool reads the switch itself.
+    pub fn or_switched_off(self) -> Self {
+        match self {
+            Self::Tcp(_) if published::is_switched_off() => Self::Tcp(Reason::SwitchedOff),
+            path => path,
+        }
+    }
 }
 
 impl fmt::Display for Path {

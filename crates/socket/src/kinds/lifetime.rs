@@ -6,7 +6,7 @@ use crate::interface::{Event, Report};
 use runtime::log::{self, Level, info};
 use shared::reason::Reason;
 use std::any::Any;
-use sys::Result;
+use sys::{Result, clock};
 
 impl Kind {
     /// Whether `prepare_fork` would do no more than count the child.
@@ -56,7 +56,16 @@ impl Kind {
             let Report { path, tcp, shm, rdma, .. } = cx.complete_report(self.report(cx));
             let counts = [("tcp", tcp), ("shm", shm), ("rdma", rdma)]
                 .map(|(name, [sent, received])| format!("{name}_sent={sent} {name}_received={received}"));
-            info!("closed {addresses} {path} {}", counts.join(" "));
+            let role = if cx.kernel.is_connector() { "client" } else { "server" };
+            let (calls, began) = (
+                cx.kernel.sent().transfers() + cx.kernel.received().transfers(),
+                cx.kernel.known_since().unwrap_or_default(),
+            );
+            let [began, lasted] = [began, clock::monotonic().saturating_sub(began)].map(|time| time.as_micros());
+            let (path, counts) = (path.or_switched_off(), counts.join(" "));
+            info!(
+                "closed {addresses} {path} {counts} role={role} tcp_calls={calls} began_us={began} lasted_us={lasted}"
+            );
         }
         self.on(cx, Event::Close { is_last });
     }

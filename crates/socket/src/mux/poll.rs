@@ -69,6 +69,9 @@ pub fn wait(fds: &[Cell<pollfd>], terms: &mut Terms, original: Option<Original>)
     critical::guarded(Poll::default(), |poll| {
         critical::interruption_point();
         poll.find_members(fds)?;
+        if !poll.members.is_empty() {
+            crate::common::statistics::share_after_fork();
+        }
         let is_kernels_alone = |poll: &Poll| poll.members.iter().all(|member| !member.socket.may_have_own_events());
         if let Some(original) = original.filter(|_| is_kernels_alone(poll)) {
             poll.begin_sleep();

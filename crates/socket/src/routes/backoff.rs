@@ -4,20 +4,18 @@ use super::services;
 use crate::common::Context;
 use crate::interface::Path;
 use runtime::log::{self, Level};
+use runtime::published;
 use runtime::settings::settings;
 use shared::reason::Reason;
+use shared::settings::{BUSY_AFTER_CALLS, BYTES_PER_CALL, EARLY_CALLS};
 use sys::clock::Ticks;
 
-/// A rendezvous costs about as much as ten round trips on TCP, so a connection must first show that it is busy.
-const BUSY_AFTER_CALLS: u64 = 128;
-/// A connection to a service that has had busy ones need only show that it is not for a single request.
-const EARLY_CALLS: u64 = 6;
-/// By default a large transfer counts as one more call for each of these.
-const BYTES_PER_CALL: usize = 8 * 1024;
 /// How often one attempt is checked, at growing intervals: over about 4,000 calls in all. A rendezvous has fewer checks,
 /// because a peer without the library never comes, and each costs two system calls.
 const MOST_CHECKS: u16 = 256;
 const MOST_RENDEZVOUS_CHECKS: u16 = 46;
+/// While the process was switched off, the peer's tries have grown rare. So many checks outlast its longest pause.
+const MOST_PATIENT_CHECKS: u16 = 1000;
 /// In calls.
 const LONGEST_PAUSE: u64 = 1 << 16;
 const NEVER: u64 = u64::MAX;
@@ -30,6 +28,8 @@ pub struct Backoff {
     /// How often the current attempt has been checked.
     checks: u16,
     failures: u8,
+    /// A step has fallen due while the process was switched off.
+    was_held_back: bool,
     /// Why the connection is still on TCP.
     reason: Reason,
 }
@@ -41,7 +41,7 @@ impl Backoff {
             true => (settings().promote_after.unwrap_or(usual), Reason::NotBusy),
             false => (NEVER, Reason::Disabled),
         };
-        Self { calls: 0, next_step, checks: 0, failures: 0, reason }
+        Self { calls: 0, next_step, checks: 0, failures: 0, was_held_back: false, reason }
     }
 
     pub fn reason(&self) -> Reason {
@@ -53,7 +53,13 @@ impl Backoff {
     pub(super) fn count_call(&mut self, bytes: usize) -> bool {
         let extra = if settings().promote_after.is_none() { bytes / BYTES_PER_CALL } else { 0 };
         self.calls += 1 + extra as u64;
-        self.calls >= self.next_step
+        self.calls >= self.next_step && !self.is_held_back()
+    }
+
+    fn is_held_back(&mut self) -> bool {
+        let is_off = published::is_switched_off();
+        self.was_held_back |= is_off;
+        is_off
     }
 
     /// Whether the connection has yet to show that it is busy.
@@ -103,8 +109,9 @@ impl Backoff {
     /// Like `check_again`, with pauses that grow faster. Returns false when it is time to give up.
     pub(super) fn check_rendezvous_again(&mut self) -> bool {
         self.checks += 1;
-        self.next_step = self.calls + 1 + u64::from(self.checks).pow(2) / 8;
-        self.checks <= MOST_RENDEZVOUS_CHECKS
+        self.next_step = self.calls + 1 + u64::from(self.checks.min(MOST_RENDEZVOUS_CHECKS)).pow(2) / 8;
+        self.was_held_back &= self.checks <= MOST_PATIENT_CHECKS;
+        self.was_held_back || self.checks <= MOST_RENDEZVOUS_CHECKS
     }
 
     /// Checks after the longest pause.

@@ -10,6 +10,7 @@ use super::shm::ShmPath;
 use crate::common::{Context, statistics};
 use crate::interface::{CallState, Direction, Event, KernelCall, Path, Purpose, Read, Step, Write};
 use libc::{MSG_FASTOPEN, MSG_OOB};
+use runtime::published;
 use shared::reason::Reason;
 use sys::{process, tcp};
 
@@ -127,7 +128,12 @@ impl Connection {
         let report = self.route.report(cx);
         // RDMA logs its changes of path itself, since they also happen between the program's calls.
         if was_on_shm != matches!(self.route, Route::Shm(_)) {
-            cx.log_path(report.path);
+            let path = report.path.or_switched_off();
+            match path {
+                Path::Tcp(reason) => published::count_demotion(reason),
+                Path::Shm | Path::Rdma => published::count_promotion_to_shm(),
+            }
+            cx.log_path(path);
         }
         cx.publish(report);
     }

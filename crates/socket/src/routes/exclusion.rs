@@ -23,12 +23,12 @@ pub fn excludes_destination(destination: SocketAddr) -> bool {
 /// For a connection whose `connect` we have not judged. It makes system calls only if a rule needs the addresses.
 pub fn excludes_connection(cx: &Context) -> bool {
     allows_program().is_none()
-        && Addresses::of(cx.fd()).is_ok_and(|Addresses { local, peer }| {
-excludes(if cx.kernel.is_connector() { peer } else { local }, peer)
-        })
+        && Addresses::of(cx.fd())
+            .is_ok_and(|Addresses { local, peer }| excludes(if cx.kernel.is_connector() { peer } else { local }, peer))
 }
 
 /// A listener on RDMA cannot turn single clients away, so it may open only on a port where no rule leaves one out.
 pub fn allows_every_client(port: u16) -> bool {
-    settings().scope.allows(Facts { server_port: Some(port).filter(|&port| port != 0), ..Facts::default() }) == Some(true)
+    settings().scope.allows(Facts { server_port: Some(port).filter(|&port| port != 0), ..Facts::default() })
+        == Some(true)
 }

@@ -5,6 +5,7 @@
 //! exception is [`keep_across`].
 
 use runtime::lock::{AtomicGuard, AtomicLock};
+use runtime::published;
 use runtime::{background, signal, sole};
 use rustix::process::Pid;
 use rustix::thread::futex::{self, Flags, Timespec, Wait, WaitFlags, WaitPtr, WaitvFlags};
@@ -19,6 +20,8 @@ use sys::{Errno, Result, clock, kernel, process, tasks};
 
 /// How often the thread checks the lanes. A reader's request wakes it sooner, for as many lanes as one call can wait on.
 pub(super) const TICK: Duration = Duration::from_millis(50);
+/// How often it reads the switch for idle links, on a kernel where it cannot wait for that too.
+const SWITCH_CHECK: Duration = Duration::from_millis(500);
 const MOST_FUTEXES: usize = 128;
 /// How long we trust a look at the cgroup's limit on tasks, or a failure to start the thread.
 const ROOM_HOLDS: Duration = Duration::from_secs(1);
@@ -109,6 +112,14 @@ impl Work {
         })
     }
 
+    /// An idle link has no timer, and would not notice the switch.
+    fn call_every_client(&mut self, now: Instant) {
+        for client in self.clients.values() {
+            self.serial += 1;
+            self.timers.insert((now, self.serial), Arc::downgrade(client));
+        }
+    }
+
     fn has_room_for_thread(&mut self) -> bool {
         let now = clock::now();
         self.room.take_if(|(_, when)| now - *when >= ROOM_HOLDS);
@@ -196,11 +207,15 @@ pub(super) fn set_timer(client: Weak<dyn TimerClient>, delay: Duration) {
 fn run() {
     let _ = set_name(c"rsrs-service");
     let (mut next_tick, mut futexes, mut has_waitv) = (clock::now() + TICK, Vec::new(), true);
+    let mut switch = 0;
     loop {
         let (seen, mut work, now) = (CHANGES.load(Acquire), WORK.lock(), clock::now());
         let call = if now >= next_tick { LaneCall::Tick } else { LaneCall::Wake };
         if call == LaneCall::Tick {
             next_tick = now + TICK;
+        }
+        if std::mem::replace(&mut switch, published::switch().load(Acquire)) != switch {
+            work.call_every_client(now);
         }
         work.lanes.retain(|_, lane| lane.serve(call));
         if work.is_over() {
@@ -218,8 +233,10 @@ fn run() {
         let due = first_timer.into_iter().chain((!work.lanes.is_empty()).then_some(next_tick)).min();
         futexes.clear();
         futexes.push(futex_entry(&CHANGES, seen, WaitFlags::PRIVATE));
-        let lanes = work.lanes.values().take(MOST_FUTEXES - 1);
+        futexes.push(futex_entry(published::switch(), switch, WaitFlags::empty()));
+        let lanes = work.lanes.values().take(MOST_FUTEXES - futexes.len());
         futexes.extend(lanes.map(|lane| futex_entry(lane.futex(), 0, WaitFlags::empty())));
+        let has_clients = !work.clients.is_empty();
         drop(work);
         let pause = due.map(|due| due - now);
         // Before Linux 5.16 a request waits for the next tick. `EFAULT` means that a lane has closed meanwhile.
@@ -229,6 +246,7 @@ fn run() {
             matches!(woken, Ok(_) | Err(Errno::AGAIN | Errno::TIMEDOUT | Errno::INTR | Errno::FAULT))
         };
         if !has_waitv {
+            let pause = pause.into_iter().chain(has_clients.then_some(SWITCH_CHECK)).min();
             let _ = futex::wait(&CHANGES, Flags::PRIVATE, seen, pause.and_then(|pause| pause.try_into().ok()).as_ref());
         }
     }

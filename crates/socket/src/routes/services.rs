@@ -3,12 +3,11 @@
 //! Both ends keep such a score, and so come to the rendezvous at about the same call.
 
 use crate::common::Context;
+use shared::settings::CALLS_THAT_PAY;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU8};
 
-/// A lane that has served so many calls has paid for its rendezvous.
-const CALLS_THAT_PAY: u64 = 48;
 /// So many early lanes in a row that do not pay end the early starts.
 const FULL_SCORE: u8 = 4;
 

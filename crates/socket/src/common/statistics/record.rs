@@ -1,6 +1,7 @@
 //! One socket's record.
 
 use crate::interface::{Direction, Path, RouteReport};
+use runtime::published;
 use shared::reason::Reason;
 use shared::statistics::{Detail, RDMA, SEE_LINK, SHM, Summary};
 use std::net::IpAddr;
@@ -72,15 +73,29 @@ impl Record {
         }
     }
 
-    /// `set_route` has marked the details as used, so a message through the ring costs only this one store.
+    /// Stores a count, and returns by how much it has grown. A forked child's record is blank at first, and the count that
+    /// the child has inherited is its parent's work.
+    #[inline(always)]
+    fn advance(self, word: &AtomicU64, count: u64) -> u64 {
+        let before = word.load(Relaxed);
+        word.store(count, Relaxed);
+        if before == 0 && self.is_blank() { 0 } else { count.saturating_sub(before) }
+    }
+
+    /// `set_route` has marked the details as used, so a message through the ring touches only one cache line.
     #[inline(always)]
     pub fn set_shm(self, direction: Direction, bytes: u64) {
-        self.detail.shm[direction as usize].store(bytes, Relaxed);
+        let (own, lasting) = (&self.detail.shm[direction as usize], &self.detail.lasting_shm[direction as usize]);
+        lasting.store(lasting.load(Relaxed).wrapping_add(self.advance(own, bytes)), Relaxed);
     }
 
     #[inline]
     pub fn set_rdma(self, bytes: [u64; 2]) {
-        store_pair(&self.detail().rdma, bytes);
+        for (direction, word) in self.detail().rdma.iter().enumerate() {
+            if let growth @ 1.. = self.advance(word, bytes[direction]) {
+                published::count_rdma(direction, growth);
+            }
+        }
     }
 
     /// Why the socket is not on RDMA, or `None` if it is. Background threads call this without the socket's lock.
@@ -132,7 +147,7 @@ impl Record {
         summary.descriptor.store(0, Relaxed);
         if self.has_detail() {
             detail.shm.iter().chain(&detail.rdma).chain([&detail.gate_wakeups]).for_each(|word| word.store(0, Relaxed));
-            [&detail.link, &detail.has_addresses, &summary.has_detail].iter().for_each(|word| word.store(0, Relaxed));
+            [&detail.link, &detail.has_addresses].iter().for_each(|word| word.store(0, Relaxed));
         }
         store_pair(&summary.tcp, [0; 2]);
     }

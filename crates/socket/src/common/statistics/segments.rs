@@ -6,11 +6,12 @@ use super::record::Record;
 use once_cell::race::OnceBox;
 use runtime::lock::{Guard, Lock};
 use runtime::log::debug;
-use runtime::settings::settings;
+use runtime::published;
+use runtime::settings::{given_variables, settings};
 use shared::reason::Reason;
-use shared::statistics::{self as layout, Block, Header, MAGIC, SEGMENT_BYTES, VERSION};
+use shared::statistics::{self as layout, Block, FIRST_RECORD, Header, MAGIC, SEGMENT_BYTES, VERSION};
 use std::sync::atomic::Ordering::{Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use sys::memory::Mapping;
 use sys::{process, sysv};
 
@@ -44,13 +45,26 @@ fn blocks(chunk: &Mapping) -> &[Block] {
     unsafe { std::slice::from_raw_parts(span.as_ptr().cast(), span.len() / size_of::<Block>()) }
 }
 
+/// Shares the chunk, and keeps what its header has gathered so far: the first call's bytes, and a parent's switch.
+fn share_with_header(chunk: &Mapping) -> sys::Result<()> {
+    // SAFETY: the header's size and alignment are multiples of a word's, and any bits are valid atomics.
+    let words: &[AtomicU64] =
+        unsafe { std::slice::from_raw_parts(chunk.span().as_ptr().cast(), size_of::<Header>() / 8) };
+    let kept: Vec<_> = words.iter().map(|word| (word, word.load(Relaxed))).filter(|(_, value)| *value != 0).collect();
+    let outcome = sysv::replace_by_segment(chunk);
+    kept.into_iter().for_each(|(word, value)| word.store(value, Relaxed));
+    outcome
+}
+
 impl FreeRecords {
     #[cold]
     fn grow(&mut self) -> Option<()> {
         let memory = Mapping::private(*SEGMENT_BYTES.get(self.chunks)?).ok()?;
-        self.last_chunk = blocks(CHUNKS.get(self.chunks)?.get_or_init(|| Box::new(memory)));
-        // The header takes the place of record zero.
-        (self.chunks, self.fresh) = (self.chunks + 1, 1);
+        let chunk = CHUNKS.get(self.chunks)?.get_or_init(|| Box::new(memory));
+        if self.chunks == 0 {
+            published::set_header(header(chunk));
+        }
+        (self.last_chunk, self.chunks, self.fresh) = (blocks(chunk), self.chunks + 1, FIRST_RECORD);
         Some(())
     }
 
@@ -76,8 +90,13 @@ impl FreeRecords {
             return;
         }
         for chunk in chunks().skip(OFFERED.swap(self.chunks, Relaxed)) {
-            match sysv::replace_by_segment(chunk) {
+            match share_with_header(chunk) {
                 Ok(()) => {
+                    header(chunk)
+                        .settings
+                        .iter()
+                        .zip(given_variables().bytes())
+                        .for_each(|(to, byte)| to.store(byte, Relaxed));
                     header(chunk).version.store(VERSION, Relaxed);
                     header(chunk).magic.store(MAGIC, Release);
                 }
@@ -105,7 +124,7 @@ pub fn give_back(record: Record) {
     }
 }
 
-/// A forked child gets its segments at its first use of a socket, so one that only execs pays nothing.
+/// A forked child gets its segments when it first uses a socket or waits for one, so one that only execs pays nothing.
 #[inline(always)]
 pub fn share_after_fork() {
     #[cold]
@@ -141,6 +160,10 @@ pub fn freeze() -> Guard<'static, FreeRecords> {
 /// seccomp filter the system call is risked only if the child `has_sockets`.
 pub fn reset_in_child(has_sockets: bool) {
     if has_sockets || !IS_RETIRED.load(Relaxed) {
+        let is_switched_off = published::is_switched_off();
         chunks().take(OFFERED.swap(0, Relaxed)).for_each(sysv::replace_by_private_memory);
+        if is_switched_off {
+            published::switch().store(1, Relaxed);
+        }
     }
 }

@@ -93,6 +93,7 @@ pub fn wait(
     original: Original,
 ) -> Result<usize> {
     critical::interruption_point();
+    crate::common::statistics::share_after_fork();
     set.update_inner_sets();
     let (mut batch, mut state, queue) = (Batch { events, len: 0, number: 0 }, WaitState::new(terms), set.queue());
     let mut is_last_scan = false;

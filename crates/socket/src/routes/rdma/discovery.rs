@@ -16,6 +16,8 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 // Being refused memory or quota costs only a read of a counter, so it does not count as an attempt.
 const PAUSE_WITHOUT_MEMORY: Duration = Duration::from_secs(1);
 const PAUSE_WITHOUT_QUOTA: Duration = Duration::from_millis(100);
+/// A host with no listener refuses a dialler at once, but the connection manager takes far longer to give up on a silent one.
+const LONGEST_ANSWER: Duration = Duration::from_secs(2);
 /// An attempt ends once its connection has made no calls for this long.
 const IDLE_LIMIT: Duration = Duration::from_secs(5);
 
@@ -35,6 +37,7 @@ pub enum NextStep {
 pub struct Discovery {
     addresses: Addresses,
     attempt: Option<LinkAttempt>,
+    attempt_began: Instant,
     attempts: u32,
     /// When a link that had been proven ended. Its peer has the library, but may stay on TCP for long, as during a
     /// background save. So the attempts are then no longer limited.
@@ -73,6 +76,7 @@ impl Discovery {
         Self {
             addresses,
             attempt: None,
+            attempt_began: now,
             attempts: 0,
             lost_at: None,
             is_proven: false,
@@ -108,6 +112,9 @@ impl Discovery {
         match self.attempt.as_ref().map(LinkAttempt::advance) {
             Some(Ok(true)) => return NextStep::Linked,
             Some(Ok(false)) if self.attempt.as_ref().is_some_and(LinkAttempt::is_awaited) => return NextStep::AtOnce,
+            Some(Ok(false)) if role == Role::Dialler && self.last_step - self.attempt_began >= LONGEST_ANSWER => {
+                self.explain(Reason::RdmaUnreachable);
+            }
             Some(Ok(false)) => {}
             Some(Err(error)) => self.fail(error),
             None if self.attempts >= MOST_ATTEMPTS => return NextStep::Never,
@@ -134,7 +141,7 @@ impl Discovery {
                 self.class = traffic_class(fd, self.addresses).or(self.peer_class);
                 let receive_buffer = tcp::integer_option(fd, libc::SOL_SOCKET, libc::SO_RCVBUF).unwrap_or(0) as u32;
                 match LinkAttempt::begin(role, self.addresses, self.class, receive_buffer, permit) {
-                    Ok(attempt) => self.attempt = Some(attempt),
+                    Ok(attempt) => (self.attempt, self.attempt_began) = (Some(attempt), clock::now()),
                     Err(error) => self.fail(error),
                 }
             }
@@ -192,9 +199,7 @@ impl Discovery {
 
     /// Ends the attempt of a connection that has gone idle, which frees its port and its memory.
     pub fn expire(&mut self, now: Instant) {
-        if self.attempt.take_if(|_| now.duration_since(self.last_step) >= IDLE_LIMIT).is_some() {
-            self.reason = Reason::NotBusy;
-        }
+        self.attempt.take_if(|_| now.duration_since(self.last_step) >= IDLE_LIMIT);
     }
 
     pub fn fail(&mut self, error: Errno) {

@@ -11,6 +11,7 @@ pub use holders::lock_out_other_holders;
 pub use patience::Patience;
 pub use pause::RecallPause;
 pub use schedule::{SendChecks, check_every_call, is_every_call_checked};
+pub use shared::settings::SPARSE_SENDS;
 
 use std::time::Duration;
 
@@ -24,8 +25,6 @@ pub const LONGEST_WAIT_FOR_OTHERS: Duration = Duration::from_millis(100);
 /// How long a writer waits in all for a reader that is behind, before it turns to the kernel. A fast path may be used only
 /// while the kernel's queue is empty, so without any wait a steady flow that had once spilled would never return to it.
 pub const LONGEST_WAIT_FOR_READER: Duration = Duration::from_millis(3);
-/// A send that comes later than this after the last one is not worth the service thread's attention.
-pub const SPARSE_SENDS: Duration = Duration::from_millis(100);
 
 /// In the unit of `Ticks::since`.
 pub const fn in_ticks(duration: Duration) -> u64 {

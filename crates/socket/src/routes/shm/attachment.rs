@@ -4,6 +4,7 @@ use super::{ShmPath, recall};
 use crate::common::Context;
 use crate::interface::Direction;
 use runtime::process_mark::ProcessMark;
+use runtime::published;
 use shared::reason::Reason;
 use sys::{process, tcp};
 
@@ -14,6 +15,10 @@ impl ShmPath {
         if self.lane.was_paused_for_us() {
             self.pause(cx);
         }
+        let is_switched_off = published::is_switched_off();
+        if is_switched_off && self.lane.is_attached() {
+            self.suspend(cx);
+        }
         if self.lane.has_detached() {
             self.follow_recalls(cx);
             // Unless a recall has given a reason, the holder that has detached was one that no count knows of.
@@ -21,6 +26,7 @@ impl ShmPath {
         } else if self.lane.has_peer_detached() {
             cx.demote(Reason::PeerOnTcp);
         } else if !self.lane.is_attached()
+            && !is_switched_off
             && cx.holders.allow_fast_path()
             && !cx.preferences.has_kernel_option()
             && self.recall(cx)

@@ -33,6 +33,7 @@ use nagle::Nagle;
 use naps::Naps;
 use recaller::Recaller;
 use runtime::process_mark::ProcessMark;
+use runtime::published;
 use runtime::spin::{self, SpinPolicy};
 use runtime::thread;
 use rustix::net::sockopt::{self, Timeout};
@@ -139,10 +140,10 @@ impl ShmPath {
     }
 
     /// Reads the peer's status, which must come before every check of the ring. Returns whether both ends follow
-    /// the protocol, and this process owns its end.
+    /// the protocol, and this process owns its end and is not switched off.
     #[inline(always)]
     pub fn refresh(&mut self) -> bool {
-        self.lane.refresh() && !self.is_passive()
+        self.lane.refresh() && !self.is_passive() && !published::is_switched_off()
     }
 
     fn read_timeout(&mut self, fd: Fd) {

@@ -5,6 +5,7 @@ use crate::routes::recall::{LONGEST_STANDSTILL, LONGEST_WAIT_FOR_OTHERS, lock_ou
 use crate::routes::service_thread::{LaneCall, LaneClient, TICK};
 use libc::c_int;
 use runtime::lock::AtomicLock;
+use runtime::published;
 use rustix::net::sockopt;
 use shared::reason::Reason;
 use shm::{KernelWriter, Positions, Recall, Segment};
@@ -167,7 +168,7 @@ impl LaneClient for Recaller {
     }
 
     fn serve(&self, call: LaneCall) -> bool {
-        let is_asked = self.futex().swap(0, AcqRel) != 0 || call == LaneCall::Stop;
+        let is_asked = self.futex().swap(0, AcqRel) != 0 || call == LaneCall::Stop || published::is_switched_off();
         if !is_asked && call == LaneCall::Wake {
             return true;
         }
@@ -234,6 +235,9 @@ impl KernelWriter for SendingSocket<'_> {
             done += tcp::without_unsent_limit(fd, || send_after(done));
         }
         self.news.bytes += done;
+        if done != 0 {
+            published::count_recall();
+        }
         done
     }
 }

@@ -22,6 +22,7 @@ use rdma::promotion::{QueueLink, RunNews, Sending, Session};
 use runtime::critical::shielded;
 use runtime::lock::{self, Lock};
 use runtime::log::{debug, info};
+use runtime::published;
 use rustix::thread::{Timespec, nanosleep};
 use shared::reason::Reason;
 use std::any::Any;
@@ -197,7 +198,12 @@ impl Promoted {
             state.has_had_unseen_reader |= state.session.inbound.has_unseen_reader();
         }
         if !state.is_closing && std::mem::replace(&mut state.is_on_rdma, is_promoted) != is_promoted {
-            info!("connection {} {}", self.addresses, state.path());
+            let path = state.path().or_switched_off();
+            match path {
+                Path::Tcp(reason) => published::count_demotion(reason),
+                Path::Shm | Path::Rdma => published::count_promotion_to_rdma(),
+            }
+            info!("connection {} {path}", self.addresses);
         }
         self.notify();
     }
@@ -287,12 +293,19 @@ impl PromotedState {
     #[inline]
     fn refresh(&mut self, tcp: &mut TcpChannel) {
         self.session.refresh(tcp);
+        if published::is_switched_off() {
+            self.discovery.stop(self.discovery.reason());
+            self.begin_leaving(tcp);
+        }
         self.follow_recalls(tcp);
     }
 
     #[inline]
     fn follow_recalls(&mut self, tcp: &mut TcpChannel) {
-        let RunNews { was_reader_still, has_unseen_writer, repeated_in_doubt } = self.session.take_news();
+        let RunNews { was_reader_still, has_repeated, has_unseen_writer, repeated_in_doubt } = self.session.take_news();
+        if has_repeated {
+            published::count_recall();
+        }
         if was_reader_still {
             self.pacing.pause.begin(Ticks::now());
         }
