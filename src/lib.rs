@@ -15,10 +15,12 @@ mod exports;
 
 mod address;
 mod admission;
+mod adoption;
 mod bypasses;
 mod connections;
 mod datagrams;
 mod descriptors;
+mod inheritance;
 mod locked_memory;
 mod namesakes;
 mod neighbours;

@@ -1,5 +1,6 @@
 //! Calls that start, replace and end processes.
 
+use super::inheritance::{around_exec, own_environment};
 use super::{opening, startup};
 use libc::{FILE, c_char, c_int, c_void, pid_t, posix_spawn_file_actions_t};
 use runtime::critical;
@@ -7,7 +8,7 @@ use runtime::signal::bus;
 use shared::reason::Reason;
 use socket::descriptors::handing_over;
 use socket::lifetime;
-use socket::process::{self, around_exec, before_spawn};
+use socket::process::{self, before_spawn};
 use std::ffi::CStr;
 use sys::Fd;
 use sys::real::{self, ForkHandler, Strings, Symbol, symbols};
@@ -28,6 +29,7 @@ pub fn around_bare_fork(fork: impl FnOnce() -> i64) -> i64 {
 pub fn before_sharing_memory() {
     sys::process::claim_memory_if_unclaimed();
     bus::give_back();
+    process::note_new_process();
     process::replace_sockets_of_dead_peers();
 }
 
@@ -39,7 +41,7 @@ pub unsafe fn spawn(function: &Symbol, arguments: [usize; 7]) -> c_int {
     if !function.exists() {
         return libc::ENOSYS;
     }
-    before_spawn();
+    let _under_way = before_spawn();
     // SAFETY: the same contract as this function's.
     unsafe { function.call(arguments) as c_int }
 }
@@ -114,27 +116,29 @@ export! {
     }
 
     fn execv(path: *const c_char, arguments: Strings) -> c_int {
-        around_exec(|| real::execv(path, arguments))
+        let own = own_environment();
+        around_exec(own, |new| if new == own { real::execv(path, arguments) } else { real::execve(path, arguments, new) })
     }
 
     fn execve(path: *const c_char, arguments: Strings, environment: Strings) -> c_int {
-        around_exec(|| real::execve(path, arguments, environment))
+        around_exec(environment, |environment| real::execve(path, arguments, environment))
     }
 
     fn execvp(file: *const c_char, arguments: Strings) -> c_int {
-        around_exec(|| real::execvp(file, arguments))
+        let own = own_environment();
+        around_exec(own, |new| if new == own { real::execvp(file, arguments) } else { real::execvpe(file, arguments, new) })
     }
 
     fn execvpe(file: *const c_char, arguments: Strings, environment: Strings) -> c_int {
-        around_exec(|| real::execvpe(file, arguments, environment))
+        around_exec(environment, |environment| real::execvpe(file, arguments, environment))
     }
 
     fn fexecve(fd: c_int, arguments: Strings, environment: Strings) -> c_int {
-        around_exec(|| real::fexecve(fd, arguments, environment))
+        around_exec(environment, |environment| real::fexecve(fd, arguments, environment))
     }
 
     fn execveat(folder: c_int, path: *const c_char, arguments: Strings, environment: Strings, flags: c_int) -> c_int {
-        around_exec(|| real::execveat(folder, path, arguments, environment, flags))
+        around_exec(environment, |environment| real::execveat(folder, path, arguments, environment, flags))
     }
 
     fn pidfd_spawn(a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> c_int {
@@ -172,12 +176,12 @@ export! {
     }
 
     fn system(command: *const c_char) -> c_int {
-        before_spawn();
+        let _under_way = before_spawn();
         real::system(command)
     }
 
     fn popen(command: *const c_char, mode: *const c_char) -> *mut FILE {
-        before_spawn();
+        let _under_way = before_spawn();
         opening::note_stream(real::popen(command, mode))
     }
 }

@@ -211,7 +211,7 @@ export! {
         let Some(buffers) = SOCKETS.contains(fd).then(|| sending::buffers_of(message)).flatten() else {
             let result = original();
             if result >= 0 {
-                rights::note_received(message);
+                rights::note_received(message, flags);
             }
             return result;
         };
@@ -222,7 +222,7 @@ export! {
         let limit = SOCKETS.contains(fd).then(|| waits::read_timespec(timeout).ok()).flatten();
         let Some(limit) = limit.filter(|_| is_plausible(messages)) else {
             let received = real::recvmmsg(fd, messages, count, flags, timeout);
-            (0..received as isize).for_each(|index| rights::note_received(&raw const (*messages.offset(index)).msg_hdr));
+            (0..received as isize).for_each(|index| rights::note_received(&raw const (*messages.offset(index)).msg_hdr, flags));
             return received;
         };
         let deadline = Deadline::after(limit);

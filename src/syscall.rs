@@ -121,7 +121,7 @@ export! {
             libc::SYS_rt_sigprocmask => signals::before_mask_change(a as c_int, b as _),
             libc::SYS_mlockall => return locked_memory::mlockall(a as c_int).into(),
             libc::SYS_exit_group => process::before_exit(),
-            libc::SYS_execve | libc::SYS_execveat => return process::around_exec(original),
+            libc::SYS_execve | libc::SYS_execveat => return process::around_exec(|_| original()),
             #[cfg(target_arch = "x86_64")]
             libc::SYS_fork => return processes::around_bare_fork(original),
             // With a stack of its own the child would not return here.

@@ -48,9 +48,12 @@ def test_generated_on_shared_memory(run_seeds):
 
 
 @pytest.mark.parametrize("path", ["tcp", "shm"])
-def test_generated_with_unseen_calls_and_kills(host, full, path):
-    # Several processes, because each spends most of its time waiting for timed recalls.
-    processes, first = 10, 1_000_000
+@pytest.mark.parametrize(
+    "first", [1_000_000, 2_000_000], ids=["unseen-calls-and-kills", "sleepers"]
+)
+def test_generated_with_further_steps(host, full, first, path):
+    # Several processes, because each spends much of its time waiting for timed recalls.
+    processes = 10
     count = (50_000 if full else SHARE) // processes
     env = {"TEST_PATH": path, "TEST_ADDRESS": host.address}
     if path != "tcp":

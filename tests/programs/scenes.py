@@ -121,7 +121,7 @@ def unsound_offer():
     send_alone(client, 130)
     first, second = sorted([client.getsockname()[1], client.getpeername()[1]])
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as caller:
-        caller.connect(f"\0rsrs3 {ADDRESS}:{first} {ADDRESS}:{second}")
+        caller.connect(f"\0rsrs4 {ADDRESS}:{first} {ADDRESS}:{second}")
         caller.send(b"no segment")
         send_alone(client, 20)
     return client
@@ -187,8 +187,11 @@ def sent_away():
 
 
 def received():
-    sent_away().close()
-    return socket.socket(fileno=socket.recv_fds(kept[-1][1], 1, 1)[1][0])
+    # A connection that is on TCP for good is not offered for adoption.
+    kept.append(channel := socket.socketpair())
+    with urgent() as client:
+        socket.send_fds(channel[0], [b"."], [client.fileno()])
+    return socket.socket(fileno=socket.recv_fds(channel[1], 1, 1)[1][0])
 
 
 def urgent():

@@ -73,7 +73,7 @@ reasons! {
     UrgentData = "urgent-data",
     /// A socket option needs the kernel to see every byte.
     SocketOption = "socket-option",
-    /// The process has set up an io_uring.
+    /// It goes through an io_uring, or the process has one whose requests the library cannot read.
     IoUring = "io-uring",
     /// The process has installed a seccomp filter.
     Seccomp = "seccomp",

@@ -7,7 +7,7 @@
 use crossbeam_utils::CachePadded;
 use runtime::sync::{AtomicU32, AtomicU64};
 
-pub const VERSION: u8 = 3;
+pub const VERSION: u8 = 4;
 
 /// The size of each direction's ring. It must divide 2^32.
 pub const RING_BYTES: u32 = if cfg!(loom) { 4 } else { 512 * 1024 };
@@ -37,6 +37,8 @@ pub mod tail {
     pub const RELEASING: u64 = 128;
     /// A reader waits on these flags as a futex.
     pub const NAPPING: u64 = 256;
+    /// Comes with `DETACHED`: another program may go on with the writer's socket, and offer a new lane.
+    pub const SUCCEEDED: u64 = 512;
     /// Unless they are zero, these bits are the `BellAddress` of a reader that waits in poll or epoll.
     pub const BELL: u64 = 0xf_ffff << BELL_SHIFT;
     pub const BELL_SHIFT: u32 = 12;
@@ -126,6 +128,8 @@ pub struct Introduction {
     pub attachment: std::sync::atomic::AtomicU32,
     /// For each side: not zero once it has closed the descriptors that belong to this segment's bells.
     pub has_left: [std::sync::atomic::AtomicU32; 2],
+    /// Which end of the connection the creator holds: 1 for that with the lower address, and 2 for the other.
+    pub creator_end: std::sync::atomic::AtomicU32,
     /// A random number that stands for the creator's process.
     pub creator: std::sync::atomic::AtomicU64,
     /// A random number that stands for this segment's bells.

@@ -6,6 +6,7 @@ pub mod doorbell;
 pub mod fuzz;
 mod lane;
 mod layout;
+pub mod mailbox;
 #[cfg(all(test, loom))]
 mod model;
 mod passing;

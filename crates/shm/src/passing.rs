@@ -43,6 +43,15 @@ fn take_file<const LEN: usize>(
     socket: impl AsFd,
     is_harmless: impl Fn(&OwnedFd) -> bool,
 ) -> Result<([u8; LEN], OwnedFd)> {
+    let (text, file) = peek_file(&socket)?;
+    if !is_harmless(&file) {
+        return Err(Errno::PROTO);
+    }
+    net::recv(&socket, &mut [0], RecvFlags::empty()).map(|_| (text, file))
+}
+
+/// Like `take_file`, for any file. The message stays in the queue.
+pub fn peek_file<const LEN: usize>(socket: impl AsFd) -> Result<([u8; LEN], OwnedFd)> {
     let (mut text, mut space) = ([0; LEN], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
     let (mut control, flags) = (RecvAncillaryBuffer::new(&mut space), RecvFlags::PEEK | RecvFlags::CMSG_CLOEXEC);
     let peeked = net::recvmsg(&socket, &mut [IoSliceMut::new(&mut text)], &mut control, flags)?;
@@ -53,9 +62,7 @@ fn take_file<const LEN: usize>(
         }
     }
     match (files.pop(), peeked.flags.contains(ReturnFlags::CTRUNC)) {
-        (Some(file), false) if files.is_empty() && is_harmless(&file) => {
-            net::recv(&socket, &mut [0], RecvFlags::empty()).map(|_| (text, file))
-        }
+        (Some(file), false) if files.is_empty() => Ok((text, file)),
         (None, true) => Err(Errno::MFILE),
         (None, false) if peeked.bytes == 0 => Err(Errno::PIPE),
         _ => Err(Errno::PROTO),

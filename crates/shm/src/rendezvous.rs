@@ -59,6 +59,9 @@ impl From<Errno> for Failure {
 pub struct RendezvousListener {
     socket: PrivateFd,
     owner: u32,
+    /// See `Introduction::creator_end`.
+    end: u32,
+    keeps_file: bool,
     /// A verified peer whose segment has not come yet.
     caller: Option<PrivateFd>,
     /// A caller that has sent descriptors which could block our close. See `passing.rs`.
@@ -73,14 +76,16 @@ pub enum Rendezvous {
     Offered(LaneOffer),
 }
 
-/// A segment that the peer has yet to attach.
-pub struct LaneOffer(Arc<PeerProcess>);
+/// A segment that the peer has yet to attach, and its memfd if the meeting is to have that.
+pub struct LaneOffer(Arc<PeerProcess>, Option<PrivateFd>);
 
 /// What both ends have after a rendezvous.
 pub struct Meeting {
     pub segment: Arc<Segment>,
     /// Without it, the lane has no bells.
     pub peer: Option<Arc<PeerProcess>>,
+    /// The segment's memfd, if `begin` was told to keep it.
+    pub file: Option<PrivateFd>,
 }
 
 pub enum Progress {
@@ -95,6 +100,12 @@ pub fn has_listeners() -> bool {
 fn name(addresses: Addresses) -> Result<SocketAddrUnix, Errno> {
     let Addresses { local, peer } = addresses.canonical();
     SocketAddrUnix::new_abstract_name(format!("rsrs{VERSION} {} {}", local.min(peer), local.max(peer)).as_bytes())
+}
+
+/// See `Introduction::creator_end`.
+fn own_end(addresses: Addresses) -> u32 {
+    let Addresses { local, peer } = addresses.canonical();
+    1 + u32::from(local > peer)
 }
 
 fn unix_socket() -> Result<OwnedFd, Errno> {
@@ -117,22 +128,24 @@ fn is_ambiguous(uid: u32) -> bool {
 }
 
 impl Rendezvous {
-    pub fn begin(fd: Fd, addresses: Addresses) -> Result<Self, Failure> {
+    pub fn begin(fd: Fd, addresses: Addresses, keeps_file: bool) -> Result<Self, Failure> {
         let owner = diag::peer_owner(fd, addresses)?.ok_or(Failure::NotLocal)?;
         if is_ambiguous(owner) {
             return Err(Failure::Untrusted);
         }
         // Before we connect, because a listener takes a caller that hangs up for a peer that stays on TCP.
         check_room(&OFFERS)?;
-        let (name, socket) = (name(addresses)?, PrivateFd::new(unix_socket()?)?);
+        let (name, end, socket) = (name(addresses)?, own_end(addresses), PrivateFd::new(unix_socket()?)?);
         match net::connect(&socket, &name) {
-            Ok(()) if is_run_by(&socket, owner) => LaneOffer::make(socket, owner).map(Self::Offered),
+            Ok(()) if is_run_by(&socket, owner) => LaneOffer::make(socket, owner, end, keeps_file).map(Self::Offered),
             Ok(()) => {
                 hang_up(socket);
                 Err(Failure::Untrusted)
             }
             Err(Errno::AGAIN) => Err(Failure::Untrusted),
-            Err(Errno::CONNREFUSED) => RendezvousListener::open(socket, &name, owner).map(Self::Listening),
+            Err(Errno::CONNREFUSED) => {
+                RendezvousListener::open(socket, &name, owner, end, keeps_file).map(Self::Listening)
+            }
             Err(error) => Err(error.into()),
         }
     }
@@ -164,7 +177,7 @@ fn hang_up(socket: PrivateFd) {
 }
 
 impl LaneOffer {
-    fn make(socket: PrivateFd, owner: u32) -> Result<Self, Failure> {
+    fn make(socket: PrivateFd, owner: u32, end: u32, keeps_file: bool) -> Result<Self, Failure> {
         let (segment, file) = match Segment::create() {
             Ok(created) => created,
             Err(error) => {
@@ -172,18 +185,24 @@ impl LaneOffer {
                 return Err(error.into());
             }
         };
-        let offer = Self::of(PeerProcess::propose(&Arc::new(segment), socket, owner)?);
-        send_file(offer.0.channel(), &HELLO, file)?;
+        segment.introduction().creator_end.store(end, Relaxed);
+        let mut offer = Self::of(PeerProcess::propose(&Arc::new(segment), socket, owner)?);
+        if keeps_file {
+            let file = offer.1.insert(PrivateFd::new(file)?);
+            send_file(offer.0.channel(), &HELLO, file)?;
+        } else {
+            send_file(offer.0.channel(), &HELLO, file)?;
+        }
         Ok(offer)
     }
 
     pub fn of(proposal: Arc<PeerProcess>) -> Self {
         OFFERS.fetch_add(1, Relaxed);
-        Self(proposal)
+        Self(proposal, None)
     }
 
-    fn meeting(&self) -> Meeting {
-        Meeting { segment: self.0.segment().clone(), peer: self.0.chosen() }
+    fn meeting(mut self) -> Meeting {
+        Meeting { segment: self.0.segment().clone(), peer: self.0.chosen(), file: self.1.take() }
     }
 }
 
@@ -194,13 +213,13 @@ impl Drop for LaneOffer {
 }
 
 impl RendezvousListener {
-    fn open(socket: PrivateFd, name: &SocketAddrUnix, owner: u32) -> Result<Self, Failure> {
+    fn open(socket: PrivateFd, name: &SocketAddrUnix, owner: u32, end: u32, keeps_file: bool) -> Result<Self, Failure> {
         check_room(&LISTENERS)?;
         net::bind(&socket, name)
             .map_err(|error| if error == Errno::ADDRINUSE { Failure::Contended } else { error.into() })?;
         net::listen(&socket, 4)?;
         LISTENERS.fetch_add(1, Relaxed);
-        Ok(Self { socket, owner, caller: None, unsafe_caller: None, holder: None })
+        Ok(Self { socket, owner, end, keeps_file, caller: None, unsafe_caller: None, holder: None })
     }
 
     /// Asks with `poll`, which costs a fraction of an `accept` that finds nobody.
@@ -230,9 +249,14 @@ impl RendezvousListener {
     }
 
     fn attach(&mut self, file: OwnedFd) -> sys::Result<Meeting> {
-        let segment = Arc::new(Segment::open(file)?);
+        let segment = Arc::new(Segment::open(&file)?);
+        // The caller is another holder of our own socket, which knows nothing of us.
+        if segment.introduction().creator_end.load(Relaxed) == self.end {
+            return Err(Errno::CANCELED);
+        }
+        let file = self.keeps_file.then(|| PrivateFd::new(file)).transpose()?;
         let peer = PeerProcess::choose(&segment, &mut self.caller, self.owner)?;
-        segment.attach().map(|()| Meeting { segment, peer: Some(peer) })
+        segment.attach().map(|()| Meeting { segment, peer: Some(peer), file })
     }
 
     /// Stops accepting, and closes each pending caller. Returns false if one may have sent a descriptor whose close

@@ -88,6 +88,11 @@ impl Segment {
 
     /// Maps a file from the peer.
     pub fn open(file: impl AsFd) -> Result<Self> {
+        Self::open_as(file, 1)
+    }
+
+    /// Maps a file for a holder of the end that has this `side`.
+    pub(super) fn open_as(file: impl AsFd, side: usize) -> Result<Self> {
         // Read now, since the service thread needs the answer and must open no file.
         is_memory_accounted();
         let is_sound = fs::fcntl_get_seals(&file)?.contains(SEALS)
@@ -97,7 +102,7 @@ impl Segment {
         if !is_sound {
             return Err(Errno::PROTO);
         }
-        Self::map(file, 1)
+        Self::map(file, side)
     }
 
     /// Tells the creator that we have taken its offer. Fails with `ECANCELED` if it has withdrawn that.

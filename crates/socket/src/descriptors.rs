@@ -1,7 +1,8 @@
 //! What closing, duplicating and passing a descriptor mean for sockets and epoll sets alike.
 
-use crate::common::urings;
+use crate::common::{Context, urings};
 use crate::interface::Event;
+use crate::kinds::Kind;
 use crate::mux::epoll::{self, SETS};
 use crate::socket::{SOCKETS, with};
 use crate::{lifetime, mux, routes};
@@ -53,6 +54,15 @@ fn forget_closed(fd: Fd) {
 /// Announces that `fd` is one of several that are about to be handed over, so that the waits for their peers overlap.
 pub fn prepare_hand_over(fd: Fd, reason: Reason) {
     with(fd, |socket| socket.call(fd, |kind, cx| kind.on(cx, Event::PrepareHandOver(reason))));
+}
+
+/// `fd` is about to be sent with `SCM_RIGHTS`. Returns whether it is a socket of ours, which `handing_over` must follow.
+pub fn sending(fd: Fd) -> bool {
+    let prepare = |kind: &mut Kind, cx: &mut Context| {
+        kind.offer_in_message(cx);
+        kind.on(cx, Event::PrepareHandOver(Reason::HandedOver));
+    };
+    with(fd, |socket| socket.call(fd, prepare)).is_some()
 }
 
 /// `new` has just become another number for `fd`'s file.

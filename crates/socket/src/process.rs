@@ -1,8 +1,9 @@
 //! Fork, exec and exit, for the whole library.
 
+use crate::common::census::{self, SpawnUnderWay};
 use crate::common::{statistics, urings};
 use crate::interface::Event;
-use crate::lifetime::{self, process as sockets};
+use crate::lifetime::{self, process as sockets, programs};
 use crate::mux::epoll::{self, SETS};
 use crate::routes::service_thread;
 use crate::socket::SOCKETS;
@@ -12,8 +13,9 @@ use rdma::verbs;
 use runtime::{critical, fork_locks, gate, heap, private, signal, sole};
 use shared::reason::Reason;
 use std::any::Any;
-use sys::{errno, process};
+use sys::{Fd, errno, process};
 
+pub use crate::common::note_new_process;
 pub use crate::common::statistics::publish_general_reason;
 pub use crate::routes::check_every_call;
 pub use sockets::release_parent;
@@ -41,6 +43,7 @@ fn has_no_records() -> bool {
 }
 
 pub fn before_fork() {
+    note_new_process();
     // The handler of a fault cannot be deferred, so one that forks may have interrupted us with a lock held.
     if critical::is_open() || has_no_records() {
         return;
@@ -120,6 +123,7 @@ fn reset_in_child(frozen: Frozen) {
         signal::forget_deferred();
         process::claim_memory();
         exit::reset_in_child();
+        census::reset_in_child();
         statistics::reset_in_child(!SOCKETS.is_empty());
         drop((frozen.heap, frozen.inner));
         let used_sockets = sockets::select_in_child(frozen.sockets);
@@ -200,28 +204,36 @@ pub fn before_unsharing_descriptors() -> bool {
     is_still_shared
 }
 
-/// Wraps a call that replaces the program, and undoes the preparations if it returns.
-pub fn around_exec<R>(exec: impl FnOnce() -> R) -> R {
-    let exec = || signal::bus::around_exec(exec);
+/// Wraps a call that replaces the program, and undoes the preparations if it returns. `exec` is given the highest number at
+/// which the new program may find a socket to adopt.
+pub fn around_exec<R>(exec: impl FnOnce(Option<Fd>) -> R) -> R {
+    let exec = |highest| signal::bus::around_exec(|| exec(highest));
     if critical::is_open() || !(mux::may_concern_us() || lifetime::may_have_rdma_left()) {
-        return exec();
+        return exec(None);
     }
     // A vfork child must leave nothing behind in its parent's memory, not even a clean-up handler.
     if !process::owns_memory() {
-        before_spawn();
-        return exec();
+        return exec(lend_sockets(true));
     }
     critical::section(|| {
         epoll::sync(&SETS.objects());
-        critical::guarded(sockets::before_exec(), |_| critical::interruptible(exec))
+        let (departures, highest) = programs::before_exec();
+        critical::guarded(departures, |_| critical::interruptible(|| exec(highest)))
     })
 }
 
-pub fn before_spawn() {
+/// The caller keeps the result until the new process exists.
+#[must_use]
+pub fn before_spawn() -> SpawnUnderWay {
+    let under_way = SpawnUnderWay::begin();
+    note_new_process();
+    lend_sockets(false);
+    under_way
+}
+
+fn lend_sockets(is_vfork_child: bool) -> Option<Fd> {
     signal::bus::give_back();
-    if !SOCKETS.is_empty() {
-        critical::section(sockets::before_spawn);
-    }
+    (!SOCKETS.is_empty()).then(|| critical::section(|| programs::before_spawn(is_vfork_child)))?
 }
 
 pub fn before_exit() {

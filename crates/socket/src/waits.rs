@@ -6,6 +6,7 @@
 
 use crate::common::{Registration, WatcherId};
 use crate::interface::{Direction, Event, Hearing, INPUT, Purpose, Readiness};
+use crate::kinds::Kind;
 use crate::socket::{Locked, Socket};
 use runtime::gate;
 use shm::{Nap, Snapshot};
@@ -190,6 +191,15 @@ impl Socket {
 
     pub(crate) fn has_other_holders(&self) -> bool {
         self.lock().common().holders.has_others()
+    }
+
+    /// Tells the other holders that this process may wait for the socket.
+    pub(crate) fn note_use(&self) {
+        self.lock().call_on_any(|kind, cx| {
+            if let Kind::Tcp(connection) = kind {
+                connection.refresh(cx);
+            }
+        });
     }
 
     /// Tells the other holders that this process is changing the socket's registration in a set that they have too.

@@ -82,13 +82,17 @@ pub fn own_names() -> Vec<String> {
     paths.iter().flatten().map(|path| String::from_utf8_lossy(file_name(path.to_bytes())).into_owned()).collect()
 }
 
+/// Whether a list like that of `LD_PRELOAD` has this library.
+pub fn names_own_library(list: &[u8]) -> bool {
+    let own = Some(file_name(elf::this_library().path())).filter(|name| !name.is_empty());
+    list.split(|byte| b" :\t\n".contains(byte)).any(|path| Some(file_name(path)) == own)
+}
+
 /// Whether the user preloaded the library, as opposed to the program only linking it.
 pub fn is_preloaded() -> bool {
     static PRELOADED: OnceBool = OnceBool::new();
     PRELOADED.get_or_init(|| {
-        let own = Some(file_name(elf::this_library().path())).filter(|name| !name.is_empty());
-        let names_us =
-            |list: Vec<u8>| list.split(|byte| b" :\t\n".contains(byte)).any(|path| Some(file_name(path)) == own);
+        let names_us = |list: Vec<u8>| names_own_library(&list);
         std::env::var_os("LD_PRELOAD").map(OsString::into_vec).is_some_and(names_us)
             || kernel::read_file("/etc/ld.so.preload").is_ok_and(names_us)
     })

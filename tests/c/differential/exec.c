@@ -168,6 +168,8 @@ static struct pair close_on_exec_pair(void)
         struct pair pair = pair_with_unread();                               \
         run_by_##name(&unrelated);                                           \
         finish_on_any_path(&pair);                                           \
+        if (path_expected() != PATH_RDMA)                                    \
+            pair_warm_up(&pair);                                             \
     }                                                                        \
     CASE(name##_leaves_close_on_exec_sockets_fast)                           \
     {                                                                        \

@@ -77,6 +77,27 @@ static void add_unseen_steps(struct random *random, struct step *steps, size_t c
     }
 }
 
+/* The first sleeper is often forked before the promotion. */
+static void add_sleeper_steps(struct random *random, struct sequence *sequence, size_t promotion)
+{
+    static const enum action actions[] = {
+        DO_wake_sleeper, DO_wake_sleeper, DO_wake_sleeper, DO_wake_sleeper, DO_sleeper,
+        DO_sleeper,      DO_end_sleeper,  DO_end_sleeper,  DO_promote,      DO_promote,
+        DO_subprocess,
+    };
+    size_t first = random_below(random, promotion + 3);
+    for (size_t i = first; i < sequence->length; i++) {
+        struct step *step = &sequence->steps[i];
+        if (i == first && i != promotion)
+            step->action = DO_sleeper;
+        else if (i > promotion && random_one_in(random, 6))
+            step->action = actions[random_below(random, sizeof actions / sizeof *actions)];
+        else
+            continue;
+        step->size = draw_size(random, odds[step->action].sizing);
+    }
+}
+
 struct sequence sequence_generate(uint64_t seed)
 {
     struct random random = random_seeded(seed);
@@ -86,7 +107,9 @@ struct sequence sequence_generate(uint64_t seed)
     /* Before this point, the calls so far decide whether and when promotion starts. */
     size_t point = random_below(&random, sequence.length / 2);
     sequence.steps[point] = (struct step){.action = DO_promote, .pieces = 1};
-    if (seed >= FIRST_SEED_WITH_UNSEEN_STEPS)
+    if (seed >= FIRST_SEED_WITH_SLEEPERS)
+        add_sleeper_steps(&random, &sequence, point);
+    else if (seed >= FIRST_SEED_WITH_UNSEEN_STEPS)
         add_unseen_steps(&random, sequence.steps + point + 1, sequence.length - point - 1);
     return sequence;
 }

@@ -1,15 +1,17 @@
 /* The steps that change who holds the connection, or its path. */
 #include <fcntl.h>
+#include <signal.h>
+#include <spawn.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "world.h"
 
-/* A child that is about to exit cannot change the descriptors that its parent goes on with. */
+/* Neither a child nor its parent can change the descriptors that the other goes on with. */
 static bool descriptors_are_fixed(void)
 {
-    return world->in_short_lived_child;
+    return world->in_short_lived_child || world->sleeper.process != 0;
 }
 
 static int *spare_slot(const struct step *step)
@@ -104,6 +106,73 @@ void do_move_to_child(const struct step *step)
     CHECK_OK(close(parent_done[1]));
 }
 
+void do_sleeper(const struct step *step)
+{
+    (void)step;
+    if (descriptors_are_fixed())
+        return;
+    /* The library would take the sleeper for a descendant of that program. */
+    world->handed_over |= world->has_recent_subprocess;
+    int channels[2];
+    CHECK_OK(socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, channels));
+    pid_t child = CHECK_OK(fork());
+    int channel = channels[child == 0];
+    CHECK_OK(close(channels[child != 0]));
+    if (child == 0) {
+        for (unsigned count; read(channel, &count, sizeof count) == sizeof count;) {
+            world_run_steps(count);
+            alarm(0);
+            CHECK_EQ(write(channel, "x", 1), 1);
+        }
+        exit(EXIT_SUCCESS);
+    }
+    world->sleeper = (struct sleeper){.process = child, .channel = channel};
+}
+
+/* The sleeper runs the next steps, and sleeps again. */
+void do_wake_sleeper(const struct step *step)
+{
+    if (world->in_short_lived_child || world->sleeper.process == 0)
+        return;
+    world->in_short_lived_child = world->sleeper.has_woken = true;
+    world->must_be_fast = false;
+    CHECK_EQ(write(world->sleeper.channel, &step->size, sizeof step->size), sizeof step->size);
+    CHECK_EQ(read(world->sleeper.channel, &(char){0}, 1), 1);
+    world->in_short_lived_child = false;
+}
+
+/* The sleeper exits, or without `wait` is killed. */
+void do_end_sleeper(const struct step *step)
+{
+    struct sleeper sleeper = world->sleeper;
+    if (world->in_short_lived_child || sleeper.process == 0)
+        return;
+    if (step->wait) {
+        CHECK_OK(shutdown(sleeper.channel, SHUT_WR));
+        await_success(sleeper.process);
+    } else {
+        CHECK_OK(kill(sleeper.process, SIGKILL));
+        await_killed(sleeper.process, SIGKILL);
+        /* It stays counted, and so a later child could not take the connection over. */
+        world->handed_over = true;
+    }
+    CHECK_OK(close(sleeper.channel));
+    world->sleeper = (struct sleeper){0};
+}
+
+/* A program inherits both ends, and exits without using them. */
+void do_subprocess(const struct step *step)
+{
+    (void)step;
+    /* The library cannot tell the program's descendants from the forked holders. */
+    world->handed_over |= descriptors_are_fixed();
+    world->must_be_fast = false;
+    world->has_recent_subprocess = true;
+    pid_t child;
+    CHECK_EQ(posix_spawn(&child, "/bin/true", NULL, NULL, (char *[]){"true", NULL}, environ), 0);
+    await_success(child);
+}
+
 static bool begin_hand_over(const struct step *step)
 {
     if (descriptors_are_fixed())
@@ -173,11 +242,12 @@ void do_promote(const struct step *step)
 {
     (void)step;
     const struct side *sides = world->model.sides;
-    if (world->in_short_lived_child || world->handed_over || sides[0].in.finished ||
-        sides[1].in.finished)
+    if (world->in_short_lived_child || world->handed_over || world->sleeper.has_woken ||
+        sides[0].in.finished || sides[1].in.finished)
         return;
     struct pair pair = {drained_end(0), drained_end(1)};
     pair_warm_up(&pair);
+    world->has_recent_subprocess = false;
     account_for_warm_up(0, &pair.client);
     account_for_warm_up(1, &pair.server);
     world->must_be_fast = true;

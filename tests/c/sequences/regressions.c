@@ -44,3 +44,33 @@ REGRESSION(bytes_that_were_seen_outlast_a_reset_in_mid_recall,
 
 REGRESSION(epoll_edit_between_two_forks_keeps_the_fast_path,
            "move_to_child b; epoll_level b; move_to_child a; promote a")
+
+REGRESSION(child_that_exits_during_its_rendezvous_leaves_the_lane_to_its_parent,
+           "waitall a size=1; fork a size=7; epoll_oneshot b; write b size=1; epoll_wait b; "
+           "sendmsg a size=1; epoll_edge b; write b size=1; poll_out b; promote a")
+
+REGRESSION(half_closed_lane_outlasts_an_idle_child,
+           "promote b; shutdown a; sleeper b; end_sleeper a wait; sendmsg a size=1")
+
+REGRESSION(sleeper_finds_the_bytes_that_its_parent_was_shown,
+           "promote a; sleeper a; sendmmsg a size=65537; fionread b; wake_sleeper a size=3; "
+           "write b size=1; sendmsg a size=1; fionread b")
+
+REGRESSION(sleeper_gets_no_one_shot_event_that_its_parent_has_had,
+           "promote a; sleeper a; send b size=1; epoll_oneshot a; epoll_wait a; "
+           "wake_sleeper b size=2; recv b; epoll_wait a")
+
+REGRESSION(shown_bytes_stay_readable_after_a_subprocess,
+           "promote a; write b size=131065; fionread a; subprocess a")
+
+REGRESSION(sleeper_waits_for_a_socket_that_its_parent_has_added,
+           "sleeper a; epoll_level a; promote a; write b size=1; epoll_wait a; "
+           "wake_sleeper a size=1; epoll_wait a")
+
+REGRESSION(sleeper_gets_the_event_that_its_parent_has_armed_again,
+           "promote a; epoll_oneshot a; writev b size=1; epoll_wait a; sleeper b; epoll_edge a; "
+           "wake_sleeper b size=1; epoll_wait a")
+
+REGRESSION(parent_finds_the_bytes_that_a_sleeper_was_shown_after_a_subprocess,
+           "promote a; sleeper a; sendfile a size=157979; subprocess a; wake_sleeper a size=1; "
+           "fionread b")

@@ -58,6 +58,10 @@ enum sizing { NO_SIZE, BYTES, REPEATS, STEPS };
     X(unseen_poll, 0, NO_SIZE)     \
     X(unseen_close, 0, NO_SIZE)    \
     X(kill, 0, BYTES)              \
+    X(sleeper, 0, NO_SIZE)         \
+    X(wake_sleeper, 0, STEPS)      \
+    X(end_sleeper, 0, NO_SIZE)     \
+    X(subprocess, 0, NO_SIZE)      \
     X(steal, 0, NO_SIZE)
 
 #define AS_ENUM(name, weight, sizing) DO_##name,
@@ -79,8 +83,9 @@ struct sequence {
     struct step steps[MAX_STEPS];
 };
 
-/* From this seed on, sequences also have the steps of unseen_steps.c, which RDMA does not serve. */
-enum { FIRST_SEED_WITH_UNSEEN_STEPS = 1000000 };
+/* From the first of these seeds on, sequences also have the steps of unseen_steps.c. From the
+ * second on, they have sleeping holders and subprocesses instead. */
+enum { FIRST_SEED_WITH_UNSEEN_STEPS = 1000000, FIRST_SEED_WITH_SLEEPERS = 2000000 };
 
 struct sequence sequence_generate(uint64_t seed);
 

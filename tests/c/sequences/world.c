@@ -84,6 +84,7 @@ static void finish_end(unsigned end)
 void world_finish(void)
 {
     world->next_step = world->sequence->length + 1;
+    do_end_sleeper(&(struct step){.wait = true});
     for (unsigned end = 0; end < 2; end++)
         if (!world->model.sides[end].closed)
             finish_end(end);

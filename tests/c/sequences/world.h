@@ -11,6 +11,13 @@ struct holder {
     bool nonblocking;
 };
 
+/* A forked child that holds both ends, and runs steps whenever it is woken. */
+struct sleeper {
+    pid_t process; /* zero if there is none */
+    int channel;
+    bool has_woken;
+};
+
 struct totals {
     uint64_t sequences, fast_sequences, steps, sends, fast_sends, bytes, fast_bytes;
 };
@@ -21,6 +28,8 @@ struct world {
     struct holder holders[2];
     uint64_t key;
     bool in_short_lived_child;
+    struct sleeper sleeper;
+    bool has_recent_subprocess; /* one has run since the last promotion */
     bool handed_over;
     bool must_be_fast; /* promoted, and nothing has happened since that may demote */
     bool was_fast;

@@ -93,6 +93,12 @@ impl Lane {
         self.pause();
     }
 
+    /// Like `detach`, and tells the peer that another program may offer it a new lane.
+    pub fn detach_for_successor(&mut self) {
+        self.segment.outbound().shared.writer.tail.fetch_or(tail::DETACHED | tail::SUCCEEDED, AcqRel);
+        self.pause();
+    }
+
     /// Loads what the peer has published, and returns `is_active`.
     #[inline(always)]
     pub fn refresh(&mut self) -> bool {
@@ -118,7 +124,17 @@ impl Lane {
         self.reader.tail() & tail::DETACHED != 0
     }
 
+    /// Whether the peer has detached with `detach_for_successor`.
+    pub fn has_peer_successor(&self) -> bool {
+        self.reader.tail() & tail::SUCCEEDED != 0
+    }
+
     /// Whether any holder of our own socket has.
+    pub fn has_successor(&self) -> bool {
+        self.segment.outbound().shared.writer.tail.load(Acquire) & tail::SUCCEEDED != 0
+    }
+
+    /// Whether any holder of our own socket has detached.
     pub fn has_detached(&self) -> bool {
         self.segment.outbound().shared.writer.tail.load(Acquire) & tail::DETACHED != 0
     }

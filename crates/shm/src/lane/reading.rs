@@ -127,6 +127,12 @@ impl Lane {
         unread
     }
 
+    /// Counts all bytes as shown, whether recalled or not. Another holder of the socket may have told the program of them.
+    pub fn show_all(&mut self) {
+        self.refresh();
+        self.shown = self.arrivals();
+    }
+
     /// A count that changes whenever a `refresh` finds new bytes.
     #[inline(always)]
     pub fn arrivals(&self) -> u32 {

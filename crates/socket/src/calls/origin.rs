@@ -1,6 +1,7 @@
 //! What a new socket becomes, by the call that has made it and by the settings.
 
 use super::accept::adopt_accepted;
+use crate::common::marks::{self, Mark};
 use crate::kinds::Inherited;
 use crate::lifetime;
 use crate::routes::exclusion;
@@ -13,6 +14,8 @@ use shared::settings::Connect;
 use shared::upstream::RuleKind;
 use std::net::Ipv6Addr;
 use sys::{AF_IB, Errno, Fd, Result, tcp};
+
+pub use crate::common::marks::Passage;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Api {
@@ -63,10 +66,46 @@ pub fn track_stream(fd: Fd, api: Api, domain: c_int, flags: c_int) {
     lifetime::track(fd, flags, Inherited { rdma, pinned });
 }
 
-/// For a connection that was accepted from a listener which we do not follow, such as an inherited one.
-pub fn track_orphan(fd: Fd, flags: c_int) {
+/// What the rules make of a connection whose `socket` call we have not seen.
+fn judge_foreign(fd: Fd) -> Inherited {
     let domain = || tcp::integer_option(fd, libc::SOL_SOCKET, libc::SO_DOMAIN).unwrap_or(libc::AF_UNSPEC);
     let excluded = (exclusion::allows_program() == Some(false)).then_some(Reason::Excluded);
     let unlisted = || (!upstream::rules().allow(RuleKind::Stream, domain)).then_some(Reason::PreloadConfig);
-    adopt_accepted(fd, flags, Inherited { rdma: None, pinned: excluded.or_else(unlisted) });
+    Inherited { rdma: None, pinned: excluded.or_else(unlisted) }
+}
+
+/// For a connection that was accepted from a listener which we do not follow, such as an inherited one.
+pub fn track_orphan(fd: Fd, flags: c_int) {
+    adopt_accepted(fd, flags, judge_foreign(fd));
+}
+
+/// The word of another program's library that a TCP socket may be adopted.
+pub struct Offer {
+    passage: Passage,
+    is_connector: bool,
+}
+
+impl Offer {
+    pub fn find(fd: Fd, passage: Passage) -> Option<Self> {
+        marks::find_offer(fd, passage, passage == Passage::Exec).map(|is_connector| Self { passage, is_connector })
+    }
+
+    /// Starts to follow the socket.
+    pub fn accept(self, fd: Fd) {
+        let Some(socket) = lifetime::track(fd, 0, judge_foreign(fd)) else { return };
+        socket.call(fd, |kind, cx| {
+            cx.kernel.set_connector(self.is_connector);
+            cx.holders.note_arrival(self.passage);
+            cx.read_status_flags();
+            cx.read_options();
+            cx.reload_counts();
+            kind.refresh(cx);
+            cx.publish(kind.report(cx));
+        });
+    }
+}
+
+/// For a TCP socket that we do not follow, and of which a copy is made that its other holders cannot find.
+pub fn note_escape(fd: Fd) {
+    Mark::Escaped.set(fd);
 }

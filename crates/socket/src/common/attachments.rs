@@ -8,51 +8,100 @@ use runtime::gate;
 use runtime::log::warn;
 use shm::{ReaderProgress, Segment, Snapshot};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
 
-/// Each part is set at most once, under the socket's lock, and then lives as long as the socket. So a thread
-/// can go on watching it while another thread changes the route.
+/// A connection gets a new lane each time that its peer passes the socket on, but no more than so many.
+const MOST_LANES: usize = 16;
+
+/// Each part is set under the socket's lock, and then lives as long as the socket. So a thread can go on watching it while
+/// another thread changes the route.
 #[derive(Default)]
 pub struct Attachments {
-    segment: OnceCell<Arc<Segment>>,
+    segments: SegmentList,
     notifier: OnceBox<Arc<Notifier>>,
+    /// The socket has a lane, or another holder may give it one.
+    may_have_lane: AtomicBool,
+}
+
+/// The segments of a connection's lanes, the oldest first.
+#[derive(Default)]
+struct SegmentList {
+    first: OnceCell<Arc<Segment>>,
+    rest: OnceBox<SegmentList>,
+}
+
+impl SegmentList {
+    fn tails(&self) -> impl Iterator<Item = &Self> {
+        std::iter::successors(Some(self), |list| list.rest.get())
+    }
+
+    /// The newest.
+    #[inline(always)]
+    fn get(&self) -> Option<&Arc<Segment>> {
+        if self.rest.get().is_none() { self.first.get() } else { self.last() }
+    }
+
+    #[cold]
+    fn last(&self) -> Option<&Arc<Segment>> {
+        self.tails().last()?.first.get()
+    }
 }
 
 impl Attachments {
     /// Whether the socket may have events that the kernel does not know. If not, waits leave it to the kernel.
     #[inline(always)]
     pub fn may_have_own_events(&self) -> bool {
-        self.has_segment() || self.notifier.get().is_some()
+        self.may_have_lane.load(Acquire) || self.notifier.get().is_some()
     }
 
     #[inline(always)]
     pub fn has_segment(&self) -> bool {
-        self.segment.get().is_some()
+        self.segments.first.get().is_some()
     }
 
-    pub fn attach_segment(&self, segment: Arc<Segment>) -> Arc<Segment> {
-        self.segment.get_or_init(|| segment).clone()
+    pub fn attach_segment(&self, segment: Arc<Segment>) {
+        if let Err(segment) = self.segments.first.set(segment) {
+            let new = Box::new(SegmentList { first: segment.into(), rest: OnceBox::new() });
+            self.segments.tails().last().map(|last| last.rest.set(new));
+        }
+        self.may_have_lane.store(true, Release);
+    }
+
+    #[cfg(all(test, not(loom)))]
+    pub fn segment(&self) -> Option<&Arc<Segment>> {
+        self.segments.get()
+    }
+
+    pub fn has_room_for_segment(&self) -> bool {
+        self.segments.tails().count() < MOST_LANES
+    }
+
+    /// While another holder may give the socket a lane, each wait must ask it.
+    pub fn set_expects_segment(&self, expects: bool) {
+        self.may_have_lane.store(expects || self.has_segment(), Release);
     }
 
     /// See [`Segment::is_settled`]. True for a socket without a lane.
     pub fn is_lane_settled(&self) -> bool {
-        self.segment.get().is_none_or(|segment| segment.is_settled())
+        self.segments.get().is_none_or(|segment| segment.is_settled())
     }
 
     /// Whether the peer has written, or changed its status, since `snapshot` was taken.
     #[inline(always)]
     pub fn has_input_changed(&self, snapshot: Snapshot) -> bool {
-        self.segment.get().is_none_or(|segment| snapshot.is_outdated(segment))
+        self.segments.get().is_none_or(|segment| snapshot.is_outdated(segment))
     }
 
     /// How far the peer has read.
     pub fn reader_progress(&self) -> Option<ReaderProgress> {
-        self.segment.get().map(|segment| segment.reader_progress())
+        self.segments.get().map(|segment| segment.reader_progress())
     }
 
     /// Loads the cache line that the next check for input will read.
     #[inline(always)]
     pub fn prefetch(&self) {
-        self.segment.get().inspect(|segment| segment.prefetch());
+        self.segments.get().inspect(|segment| segment.prefetch());
     }
 
     #[inline(always)]

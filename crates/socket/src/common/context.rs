@@ -12,11 +12,13 @@ use crate::interface::{Direction, Path, Report, RouteReport};
 use runtime::log::{self, Level, info};
 use rustix::fs::{OFlags, fcntl_getfl};
 use shared::reason::Reason;
+use shm::Segment;
+use shm::rendezvous::Meeting;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::time::Duration;
-use sys::tcp::Addresses;
-use sys::{Errno, Fd};
+use sys::tcp::{self, Addresses};
+use sys::{Errno, Fd, Result, process};
 
 /// Only a bundle: the state is in the parts, which keep it private.
 pub struct Common {
@@ -43,7 +45,14 @@ impl Common {
     /// The report of a route that is on TCP for now, for `reason` unless an option or another holder stands in the way.
     pub fn report_waiting(&self, reason: Reason) -> RouteReport {
         let option = self.preferences.has_kernel_option().then_some(Reason::SocketOption);
-        RouteReport::on_tcp(option.or(self.holders.is_shared().then_some(Reason::SharedAfterFork)).unwrap_or(reason))
+        let reason = option.or(self.holders.obstacle()).unwrap_or(reason);
+        RouteReport { shm: self.kernel.on_earlier_lanes(), ..RouteReport::on_tcp(reason) }
+    }
+
+    /// Whether the kernel may get bytes that our count of sent ones lacks.
+    #[inline]
+    pub fn may_be_writing(&self) -> bool {
+        !self.kernel.sent().is_final() || self.holders.has_outsiders()
     }
 
     pub fn complete_report(&self, RouteReport { path, shm, rdma, .. }: RouteReport) -> Report {
@@ -155,14 +164,80 @@ impl<'a> Context<'a> {
         self.common.preferences.timeout(self.fd, direction, self.common.holders.is_alone())
     }
 
-    /// This process is the only holder again. The others may have moved bytes, and changed flags and options.
+    /// This process is the only holder again.
     pub fn end_sharing(&mut self) {
+        self.close_mailbox();
         self.holders.drop_share();
+        self.reload_settings();
+    }
+
+    /// Other holders may have changed flags and options.
+    pub fn reload_settings(&mut self) {
         self.preferences.forget_timeouts();
-        self.kernel.distrust_counts();
         self.read_status_flags();
         if self.attachments.may_have_own_events() {
             self.read_options();
+        }
+    }
+
+    /// Takes both counts from the kernel now, so that a later comparison catches any I/O that is not ours.
+    pub fn reload_counts(&mut self) {
+        self.kernel.distrust_counts();
+        if tcp::is_established(self.fd) && self.recount(Direction::Send) {
+            self.recount(Direction::Receive);
+        }
+    }
+
+    /// Counts a call of the program's, and now and then looks for the outsiders. Returns whether they have just gone.
+    pub fn review_outsiders(&mut self) -> bool {
+        let (fd, Common { holders, kernel, .. }) = (self.fd, &mut *self.common);
+        let Some(outsiders) = holders.present_outsiders() else { return false };
+        // A vfork child may have other files at our numbers.
+        if !outsiders.count_call() || !process::owns_memory() {
+            return false;
+        }
+        if outsiders.review(fd) {
+            return true;
+        }
+        if !outsiders.may_receive() {
+            match kernel.has_seen_every_byte(fd) {
+                Ok(true) => outsiders.note_exclusive_use(),
+                Ok(false) | Err(_) => self.reload_counts(),
+            }
+        }
+        false
+    }
+
+    /// Lets a connection that has no lane at its first fork get one later, if descriptors allow.
+    pub fn open_mailbox(&mut self) {
+        self.attachments.set_expects_segment(self.common.holders.open_mailbox());
+    }
+
+    /// Attaches a new lane's segment, and gives it to the holders that were forked before it. The lane must not be used if
+    /// they cannot get it.
+    pub fn share_segment(&mut self, meeting: &Meeting) {
+        self.attachments.attach_segment(meeting.segment.clone());
+        if self.holders.has_mailbox() {
+            if !meeting.file.as_ref().is_some_and(|file| self.holders.post(&meeting.segment, file)) {
+                self.demote(Reason::NoResources);
+            }
+            self.close_mailbox();
+        }
+    }
+
+    /// Attaches the segment of a lane that another holder has got for the connection, if one has.
+    pub fn fetch_segment(&mut self) -> Option<Result<Arc<Segment>>> {
+        let segment = self.holders.fetch()?.map(Arc::new);
+        segment.iter().for_each(|segment| self.attachments.attach_segment(segment.clone()));
+        self.close_mailbox();
+        Some(segment)
+    }
+
+    pub fn close_mailbox(&mut self) {
+        self.attachments.set_expects_segment(false);
+        // A vfork child would close only its own copies, and its parent would forget the numbers.
+        if let Some(mailbox) = self.holders.close_mailbox().filter(|_| !process::owns_memory()) {
+            self.descriptors.retire(mailbox);
         }
     }
 

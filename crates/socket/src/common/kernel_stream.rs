@@ -11,6 +11,8 @@ pub struct KernelStream {
     counts: [ByteCount; 2],
     /// The sent bytes that a ring had taken first. Reports leave them with the ring, whose counter must not run backwards.
     recalled: u64,
+    /// The bytes sent and received on lanes that the connection no longer has. Boxed, since most have had none.
+    on_earlier_lanes: Option<Box<[u64; 2]>>,
     /// This end called `connect`. The kernel then counts its SYN as a byte.
     is_connector: bool,
     /// Looked up on first need, with the time of that.
@@ -23,6 +25,7 @@ impl KernelStream {
     pub(super) const NEW: Self = Self {
         counts: [ByteCount::new(Direction::Send), ByteCount::new(Direction::Receive)],
         recalled: 0,
+        on_earlier_lanes: None,
         is_connector: false,
         addresses: None,
         has_stand_in: false,
@@ -61,13 +64,21 @@ impl KernelStream {
         [self.sent().bytes().saturating_sub(self.recalled), self.received().bytes()]
     }
 
+    pub fn on_earlier_lanes(&self) -> [u64; 2] {
+        self.on_earlier_lanes.as_deref().copied().unwrap_or_default()
+    }
+
+    pub fn set_on_earlier_lanes(&mut self, bytes: [u64; 2]) {
+        self.on_earlier_lanes = Some(Box::new(bytes));
+    }
+
     /// In the child of a fork, which has none of the threads that were inside calls.
     pub fn forget_calls(&mut self) {
         self.counts.iter_mut().for_each(ByteCount::forget_calls);
     }
 
     /// Another process may have moved bytes.
-    pub(super) fn distrust_counts(&mut self) {
+    pub fn distrust_counts(&mut self) {
         self.counts.iter_mut().for_each(ByteCount::distrust);
     }
 

@@ -2,13 +2,16 @@
 
 mod attachments;
 mod byte_count;
+pub mod census;
 mod context;
 mod descriptors;
 mod fork_switch;
 mod holders;
 pub mod kernel_options;
 mod kernel_stream;
+pub mod marks;
 mod notifier;
+mod outsiders;
 mod preferences;
 mod share;
 pub mod statistics;
@@ -18,7 +21,9 @@ mod watchers;
 pub use attachments::Attachments;
 pub use context::{Common, Context};
 pub use fork_switch::{ForkRole, ForkSwitch, SwitchTurn};
+pub use holders::NewProgram;
 pub use notifier::Notifier;
+pub use outsiders::note_new_process;
 pub use preferences::{Preferences, keepalive, may_any_report_unread};
 pub use share::Share;
 pub use watchers::{Admission, Registration, SocketId, Watcher, WatcherId};

@@ -114,7 +114,11 @@ impl Kind {
     #[inline(always)]
     pub fn blocks(&self, cx: &mut Context, flags: c_int) -> bool {
         // Another holder may have changed the mode. That matters only if we, and not the kernel, would wait.
-        if cx.holders.is_shared() && matches!(self, Self::Tcp(_)) && cx.attachments().may_have_own_events() {
+        if cx.holders.has_company()
+            && (cx.holders.is_shared() || cx.holders.has_outsiders())
+            && matches!(self, Self::Tcp(_))
+            && cx.attachments().may_have_own_events()
+        {
             cx.read_status_flags();
         }
         cx.preferences.blocks(flags)

@@ -27,7 +27,8 @@ impl Kind {
             Self::Direct(_) => true,
             Self::Listener(_) | Self::Datagram(_) => false,
         };
-        if needs_share && !cx.holders.is_shared() {
+        let is_first = needs_share && !cx.holders.is_shared();
+        if is_first {
             match new_share() {
                 Some(share) => cx.holders.set_share(share),
                 None => self.on(cx, Event::Demote(Reason::NoResources)),
@@ -35,6 +36,9 @@ impl Kind {
         }
         cx.holders.add_child();
         self.on(cx, Event::Fork);
+        if let Self::Tcp(connection) = self {
+            connection.route_as_it_is().prepare_for_child(cx, is_first);
+        }
     }
 
     /// Gives a way to take the lock that the socket shares with a background thread, for the length of a fork.
@@ -68,6 +72,9 @@ impl Kind {
             );
         }
         self.on(cx, Event::Close { is_last });
+        if is_last {
+            self.release_to_successor(cx);
+        }
     }
 
     /// Whether the socket exists only on RDMA, in whole or in part, so that it can never be left to the kernel.

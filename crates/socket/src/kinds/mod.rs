@@ -12,6 +12,7 @@ mod lifetime;
 mod listen;
 mod listener;
 mod options;
+mod passing;
 
 pub use connect::{ConnectStep, Destination};
 pub use kind::Kind;

@@ -37,7 +37,9 @@ impl Kind {
         connection.refresh(cx);
         cx.preferences.expect_kernel_option();
         connection.begin_suspension(cx);
-        connection.finish_suspension(cx)
+        let is_settled = connection.finish_suspension(cx);
+        connection.leave_reads_to_kernel();
+        is_settled
     }
 
     /// What `TCP_INQ` reports after a read: the unread bytes, and one more for the end of the stream. An edge-triggered

@@ -2,7 +2,8 @@
 
 use super::handover::hand_over_unless_shared;
 use super::numbers::forget;
-use super::process::{before_spawn, prepare_hand_over};
+use super::process::prepare_hand_over;
+use super::programs::before_spawn;
 use super::standing;
 use crate::common::{statistics, urings};
 use crate::kinds::Kind;
@@ -19,11 +20,12 @@ pub fn give_up(reason: Reason) {
     }
     // A vfork child is about to exec, and its parent is not affected.
     if !process::owns_memory() {
-        return before_spawn();
+        before_spawn(true);
+        return;
     }
     standing::set_general_reason(reason);
     urings::forget_all();
-    prepare_hand_over(reason, false);
+    prepare_hand_over(reason);
     let mut is_rdma_needed = false;
     for socket in SOCKETS.objects() {
         let numbers = socket.lock().common().descriptors.numbers().to_vec();

@@ -4,6 +4,7 @@ mod give_up;
 mod handover;
 mod numbers;
 pub(crate) mod process;
+pub(crate) mod programs;
 mod standing;
 
 pub(crate) use give_up::{give_up, shed_descriptors};

@@ -1,6 +1,6 @@
-//! What fork, exec and exit do to the sockets.
+//! What fork and exit do to the sockets.
 
-use super::handover::{demote, hand_over, hand_over_unless_shared};
+use super::handover::hand_over;
 use super::standing::may_have_rdma_left;
 use crate::common::{Common, Context, Share};
 use crate::interface::Event;
@@ -10,15 +10,13 @@ use crate::socket::{Locked, SOCKETS, Socket};
 use crate::standstill::{Standstill, View};
 use runtime::critical::shielded;
 use runtime::table::Handle;
-use rustix::net::sockopt;
 use shared::reason::Reason;
 use smallvec::SmallVec;
 use std::any::Any;
-use std::time::Duration;
-use sys::{Fd, kernel, process, tcp};
+use sys::{Fd, kernel, process};
 
 /// A descriptor of the socket that a new program would get.
-fn inheritable_fd(locked: &mut Locked) -> Option<Fd> {
+pub(super) fn inheritable_fd(locked: &mut Locked) -> Option<Fd> {
     let numbers: SmallVec<[Fd; 2]> = locked.common().descriptors.numbers().into();
     numbers
         .into_iter()
@@ -116,64 +114,13 @@ pub fn release_parent() {
     SOCKETS.objects().iter().for_each(|socket| socket.lock().common().holders.release_parent());
 }
 
-/// Announces a hand-over to every socket, or with `only_inheritable` to those that a new program would get.
-pub fn prepare_hand_over(reason: Reason, only_inheritable: bool) {
+/// Announces a hand-over to every socket.
+pub fn prepare_hand_over(reason: Reason) {
     for socket in SOCKETS.objects() {
         let mut locked = socket.lock();
         let inheritable = socket.may_have_own_events().then(|| inheritable_fd(&mut locked)).flatten();
-        if let Some(fd) = inheritable.or_else(|| (!only_inheritable).then(|| locked.common().descriptors.any())) {
-            locked.call_exactly(fd, |kind, cx| kind.on(cx, Event::PrepareHandOver(reason)));
-        }
-    }
-}
-
-/// Another process is about to start with every descriptor that is not closed on exec.
-pub fn before_spawn() {
-    replace_sockets_of_dead_peers();
-    prepare_hand_over(Reason::Exec, true);
-    for socket in SOCKETS.objects() {
-        let inheritable = inheritable_fd(&mut socket.lock());
-        inheritable.into_iter().for_each(|fd| demote(&socket, fd, Reason::Exec));
-    }
-}
-
-/// A socket that an exec is about to close. Dropping this takes the preparations back, for an exec that has failed.
-pub struct Departure {
-    socket: Handle<Socket>,
-    was_last: bool,
-    /// The program's `SO_LINGER`, if we have changed it.
-    linger: Option<Option<Duration>>,
-}
-
-pub fn before_exec() -> Vec<Departure> {
-    let mut departures = Vec::new();
-    prepare_hand_over(Reason::Exec, false);
-    for socket in SOCKETS.objects() {
-        let inheritable = inheritable_fd(&mut socket.lock());
-        if let Some(fd) = inheritable {
-            hand_over_unless_shared(&socket, fd, Reason::Exec);
-            continue;
-        }
-        let (was_last, linger) = socket.lock().call_on_any(|kind, cx| {
-            let is_last = cx.holders.depart();
-            kind.on(cx, Event::Exec { is_last });
-            // The kernel resets a connection that is closed with bytes unread, but it does not know of these.
-            let linger = (is_last && kind.has_bytes_first(cx)).then(|| sockopt::socket_linger(cx.fd()).ok()).flatten();
-            (is_last, linger.inspect(|_| tcp::reset_on_close(cx.fd())))
-        });
-        departures.push(Departure { socket, was_last, linger });
-    }
-    departures
-}
-
-impl Drop for Departure {
-    fn drop(&mut self) {
-        self.socket.lock().call_on_any(|_, cx| {
-            cx.holders.rejoin(self.was_last);
-            if let Some(linger) = self.linger {
-                let _ = sockopt::set_socket_linger(cx.fd(), linger);
-            }
-        });
+        let fd = inheritable.unwrap_or_else(|| locked.common().descriptors.any());
+        locked.call_exactly(fd, |kind, cx| kind.on(cx, Event::PrepareHandOver(reason)));
     }
 }
 

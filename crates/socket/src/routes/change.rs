@@ -1,7 +1,9 @@
 //! What can move a connection from one route to another. `Connection::change_route` has the table.
 
 use shared::reason::Reason;
+use shm::Segment;
 use shm::rendezvous::{Meeting, Rendezvous};
+use std::sync::Arc;
 use sys::tcp::Addresses;
 
 pub enum Change {
@@ -11,6 +13,10 @@ pub enum Change {
     BackOff,
     /// Both ends have mapped this segment.
     Met(Meeting),
+    /// Another holder of the socket has met the peer, with this segment.
+    Join(Arc<Segment>),
+    /// One end has passed to another program, and the old lane is empty.
+    Renew,
     /// Both ends follow the lane's protocol.
     Resume,
     /// One end has stopped following it, as after a fork.

@@ -2,13 +2,14 @@
 
 use super::backoff::Backoff;
 use super::change::Change;
+use super::company;
 use super::peer_search::PeerSearch;
 use super::pinned::Pinned;
 use super::rdma::RdmaPath;
 use super::route::Route;
 use super::shm::ShmPath;
-use crate::common::{Context, statistics};
-use crate::interface::{CallState, Direction, Event, KernelCall, Path, Purpose, Read, Step, Write};
+use crate::common::Context;
+use crate::interface::{CallState, Event, KernelCall, Path, Purpose, Read, Step, Write};
 use libc::{MSG_FASTOPEN, MSG_OOB};
 use runtime::published;
 use shared::reason::Reason;
@@ -50,6 +51,12 @@ impl Connection {
     /// it has done so already, and they cannot look at the socket before our caller has released its lock.
     #[cold]
     pub(super) fn change_route(&mut self, cx: &mut Context, change: Change) {
+        // Another holder may have a lane, which must be recalled like our own.
+        if matches!(change, Change::Demote(_)) && cx.holders.has_mailbox() {
+            company::note_use(&mut self.route, cx);
+            self.join_lane(cx);
+            cx.close_mailbox();
+        }
         let old = std::mem::replace(&mut self.route, Route::Pinned(Pinned::new(Reason::Closing)));
         let was_on_shm = matches!(old, Route::Shm(_));
         if let Change::Demote(reason) = change {
@@ -62,8 +69,22 @@ impl Connection {
             (Route::Rendezvous(search), Change::BackOff) => Route::Plain(search.backoff()),
             (Route::Rendezvous(mut search), Change::Met(meeting)) => {
                 cx.read_status_flags();
-                let (segment, bet) = (cx.attachments().attach_segment(meeting.segment), search.note_meeting(cx));
-                Route::Paused(Box::new(ShmPath::new(cx, segment, meeting.peer, bet)))
+                cx.share_segment(&meeting);
+                let bet = search.note_meeting(cx);
+                Route::Paused(Box::new(ShmPath::new(cx, meeting.segment, meeting.peer, bet)))
+            }
+            (Route::Plain(_) | Route::Rendezvous(_), Change::Join(segment)) => {
+                let mut path = Box::new(ShmPath::new(cx, segment, None, None));
+                path.forget_user();
+                Route::Paused(path)
+            }
+            (Route::Paused(path), Change::Renew) => {
+                cx.kernel.set_on_earlier_lanes(path.report(Path::Shm).shm);
+                let mut backoff = Backoff::new();
+                backoff.set_reason(Reason::PeerOnTcp);
+                drop(path);
+                cx.reload_counts();
+                Route::Plain(backoff)
             }
             (Route::Paused(path), Change::Resume) => Route::Shm(path),
             (Route::Shm(path), Change::Pause) => Route::Paused(path),
@@ -80,7 +101,9 @@ impl Connection {
                 Route::Pinned(Pinned::orphan())
             }
 
-            (Route::Plain(_) | Route::Rendezvous(_), Change::Demote(reason)) => Route::Pinned(Pinned::new(reason)),
+            (route @ (Route::Plain(_) | Route::Rendezvous(_)), Change::Demote(reason)) => {
+                Route::Pinned(Pinned::after(route.report(cx), reason))
+            }
             (Route::Shm(mut path) | Route::Paused(mut path), Change::Demote(reason)) => {
                 path.detach(cx);
                 // The first reason stands.
@@ -118,6 +141,8 @@ impl Connection {
                 Change::Search(_)
                 | Change::BackOff
                 | Change::Met(_)
+                | Change::Join(_)
+                | Change::Renew
                 | Change::Resume
                 | Change::Pause
                 | Change::Dial(_)
@@ -145,29 +170,30 @@ impl Connection {
         }
     }
 
-    /// Catches up with the peer and with the other holders.
+    /// Catches up with the peer and with the other holders, before a use of the socket.
     #[inline(always)]
     pub fn refresh(&mut self, cx: &mut Context) {
         if !self.route.is_steady() || cx.holders.is_shared() {
-            self.refresh_slowly(cx);
+            self.refresh_slowly(cx, true);
         }
     }
 
     /// Like `refresh`, for a caller that does not use the socket, and so must leave its lane to the owner.
     pub fn refresh_unless_passive(&mut self, cx: &mut Context) {
-        if !self.route.is_passive() || (cx.holders.is_shared() && !cx.holders.has_others()) {
-            self.refresh(cx);
+        let may_refresh = !self.route.is_passive() || (cx.holders.is_shared() && !cx.holders.has_others());
+        if may_refresh && (!self.route.is_steady() || cx.holders.is_shared()) {
+            self.refresh_slowly(cx, false);
         }
     }
 
     #[inline(never)]
-    fn refresh_slowly(&mut self, cx: &mut Context) {
+    fn refresh_slowly(&mut self, cx: &mut Context, is_use: bool) {
         if self.route.is_orphaned() {
             return self.change_route(cx, Change::Abandon);
         }
         let was_passive = self.route.is_passive();
         if cx.holders.is_shared() {
-            self.follow_other_holders(cx);
+            self.follow_forked_holders(cx, is_use);
         }
         let change = self.route.refresh(cx);
         self.carry_out_demotion(cx);
@@ -178,26 +204,26 @@ impl Connection {
         }
     }
 
-    fn follow_other_holders(&mut self, cx: &mut Context) {
+    /// Unless the call `is_use`, the other holders go on undisturbed.
+    fn follow_forked_holders(&mut self, cx: &mut Context, is_use: bool) {
         // First, so that no other holder can change the share after we have read it for the last time.
         let is_sole = cx.holders.take_if_sole();
-        self.route.catch_up_with_holders();
-        if cx.holders.has_foreign_epoll_edit() {
-            cx.watchers.keep_input_in_kernel();
+        if is_use && !is_sole {
+            company::note_use(&mut self.route, cx);
         }
-        if let Some(reason) = cx.holders.pinned_by_any().filter(|_| self.route.pinned().is_none()) {
-            self.change_route(cx, Change::Demote(reason));
+        if is_use || is_sole {
+            self.join_lane(cx);
+        }
+        if let Some(change) = company::catch_up(&mut self.route, cx) {
+            self.change_route(cx, change);
         }
         if is_sole {
-            cx.end_sharing();
-            // Other holders may have moved bytes that we did not count. Reload the kernel's counts now, so that the
-            // check before promotion catches any later I/O that bypasses our hooks.
-            if self.route.pinned().is_none() && tcp::is_established(cx.fd()) && cx.recount(Direction::Send) {
-                cx.recount(Direction::Receive);
-            }
-            statistics::share_after_fork();
-            cx.publish(self.route.report(cx));
+            company::end_sharing(&mut self.route, cx);
         }
+    }
+
+    fn join_lane(&mut self, cx: &mut Context) {
+        company::join_lane(cx).into_iter().for_each(|change| self.change_route(cx, change));
     }
 
     #[inline(always)]
@@ -262,7 +288,11 @@ impl Connection {
         if bytes != 0 {
             cx.remember_addresses_for_log();
         }
-        if self.route.count_call(cx, bytes) && cx.holders.allow_fast_path() {
+        if cx.holders.has_outsiders() && company::have_outsiders_gone(&mut self.route, cx) {
+            self.refresh(cx);
+            cx.publish(self.route.report(cx));
+        }
+        if self.route.count_call(cx, bytes) && self.route.may_step(cx) {
             self.step_promotion(cx);
         }
         self.carry_out_demotion(cx);
@@ -281,6 +311,7 @@ impl Connection {
         if begins_dialling {
             self.step_promotion(cx);
         } else if has_met {
+            self.carry_out_demotion(cx);
             self.call(cx, |route, cx| route.count_call(cx, 0));
         }
     }
@@ -293,8 +324,12 @@ impl Connection {
         if event != Event::Forked && self.route.is_orphaned() {
             self.change_route(cx, Change::Abandon);
         }
-        if matches!(event, Event::Shutdown(_) | Event::HandOver(_)) {
+        let may_join = cx.holders.has_mailbox() && event == Event::UnseenWait;
+        if matches!(event, Event::Shutdown(_) | Event::HandOver(_)) || may_join {
             self.refresh(cx);
+        }
+        if matches!(event, Event::HandOver(reason) if reason != Reason::HandedOver) {
+            cx.holders.note_hand_over();
         }
         if let Route::Rendezvous(search) = &mut self.route
             && let Some(change) = search.on(event)
@@ -336,6 +371,12 @@ impl Connection {
             }
             Route::Dialling(_) | Route::Rdma(_) | Route::DrainingLink(..) => false,
             Route::Shm(path) | Route::Paused(path) | Route::DrainingRing(path, _) => path.give_up_bells(),
+            Route::Plain(_) if cx.holders.has_mailbox() => {
+                cx.holders.shut_mailbox();
+                self.join_lane(cx);
+                cx.close_mailbox();
+                true
+            }
             Route::Plain(_) | Route::Pinned(_) => false,
         }
     }

@@ -5,6 +5,7 @@
 
 mod backoff;
 mod change;
+mod company;
 mod connection;
 pub mod exclusion;
 mod peer_search;
@@ -29,5 +30,5 @@ pub use shm::note_kernel_events;
 
 /// Whether any connection holds descriptors for shared memory that it can do without. It takes no lock.
 pub fn has_spare_descriptors() -> bool {
-    ::shm::rendezvous::has_listeners() || ::shm::peer::has_peers()
+    ::shm::rendezvous::has_listeners() || ::shm::peer::has_peers() || ::shm::mailbox::has_mailboxes()
 }

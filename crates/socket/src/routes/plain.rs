@@ -44,6 +44,8 @@ pub fn step(backoff: &mut Backoff, cx: &mut Context) -> Option<Change> {
             ServiceScore::of(cx).inspect(|service| service.note_waste());
             backoff.wait_until_busy();
         }
+        // A link cannot be shared with other holders.
+        Err(Failure::NotLocal) if may_find_link(addresses) && !cx.holders.allow_fast_path() => backoff.retry_later(),
         Err(Failure::NotLocal) if may_find_link(addresses) => match obstacle_to_rdma(cx) {
             None => return Some(Change::Dial(addresses)),
             Some(reason) => {
@@ -74,6 +76,10 @@ fn addresses_if_fit(cx: &mut Context) -> Option<Addresses> {
     let obstacle = match cx.kernel.has_seen_every_byte(fd) {
         _ if exclusion::excludes_connection(cx) => Reason::Excluded,
         Err(Errno::AGAIN | Errno::NOTCONN) => return None,
+        Ok(false) if cx.holders.may_explain_counts() => {
+            cx.reload_counts();
+            return None;
+        }
         Ok(false) | Err(_) => Reason::UnseenIo,
         // A socket can be connected to itself, and then has no peer to meet.
         Ok(true) => return cx.addresses().filter(|addresses| addresses.local != addresses.peer),
@@ -99,7 +105,7 @@ fn begin_rendezvous(cx: &Context, addresses: Addresses) -> Result<Rendezvous, Fa
     if !service_thread::is_available() {
         return Err(Errno::AGAIN.into());
     }
-    Rendezvous::begin(cx.fd(), addresses)
+    Rendezvous::begin(cx.fd(), addresses, cx.holders.has_mailbox())
 }
 
 pub fn on(cx: &mut Context, event: Event) {

@@ -40,7 +40,7 @@ pub enum Route {
     Rendezvous(Box<PeerSearch>),
     /// On shared memory.
     Shm(Box<ShmPath>),
-    /// It has a lane, but several processes use one of the ends. The ring may hold unread bytes.
+    /// It has a lane, but another holder or an option keeps one of the ends off it. The ring may hold unread bytes.
     Paused(Box<ShmPath>),
     /// On TCP for good, once the rings' unread bytes have been read or recalled.
     DrainingRing(Box<ShmPath>, Reason),
@@ -153,6 +153,17 @@ impl Route {
         }
     }
 
+    /// Whether the socket's other holders allow `step_promotion`.
+    pub(super) fn may_step(&self, common: &Common) -> bool {
+        match self {
+            Self::Plain(_) => common.holders.allow_new_lane(),
+            // The lane that it ends with asks them again.
+            Self::Rendezvous(_) => true,
+            Self::Dialling(_) | Self::Rdma(_) => common.holders.allow_fast_path(),
+            with_lane!(_) | Self::DrainingLink(..) | Self::Pinned(_) => false,
+        }
+    }
+
     /// Takes the next step towards a fast path.
     pub(super) fn step_promotion(&mut self, cx: &mut Context) -> Option<Change> {
         match self {
@@ -168,7 +179,10 @@ impl Route {
     pub(super) fn refresh(&mut self, cx: &mut Context) -> Option<Change> {
         match self {
             Self::Shm(path) => (!path.refresh() && !path.try_resume(cx)).then_some(Change::Pause),
-            Self::Paused(path) => (path.refresh() || path.try_resume(cx)).then_some(Change::Resume),
+            Self::Paused(path) => match path.refresh() || path.try_resume(cx) {
+                true => Some(Change::Resume),
+                false => path.is_superseded(cx).then_some(Change::Renew),
+            },
             Self::DrainingRing(path, _) => path.is_drained(cx).then_some(Change::Drained),
             engaged!(path) => path.try_disengage(cx).then_some(Change::Drained),
             tcp_only!() | Self::Dialling(_) => None,
@@ -185,12 +199,10 @@ impl Route {
         }
     }
 
-    /// Follows what other processes may have done since a fork.
-    pub(super) fn catch_up_with_holders(&mut self) {
+    pub(super) fn lane(&mut self) -> Option<&mut ShmPath> {
         match self {
-            with_lane!(path) => path.catch_up_with_holders(),
-            // The holders of an engaged connection share their whole reading state, and load it in each call.
-            tcp_only!() | Self::Dialling(_) | engaged!(_) => {}
+            with_lane!(path) => Some(path),
+            tcp_only!() | Self::Dialling(_) | engaged!(_) => None,
         }
     }
 

@@ -38,4 +38,9 @@ impl Connection {
     pub fn finish_suspension(&mut self, cx: &mut Context) -> bool {
         self.call(cx, |route, cx| route.suspendable().is_some_and(|path| path.is_none_or(|path| path.settle(cx))))
     }
+
+    /// Follows that if the kernel alone must serve this program's reads.
+    pub fn leave_reads_to_kernel(&mut self) {
+        self.route_as_it_is().lane().into_iter().for_each(ShmPath::forget_in_flight);
+    }
 }

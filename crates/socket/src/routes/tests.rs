@@ -185,7 +185,7 @@ impl End {
     }
 
     fn segment(&self) -> Arc<Segment> {
-        self.attachments.attach_segment(Segment::pair().unwrap().0.into())
+        self.attachments.segment().unwrap().clone()
     }
 
     fn path(&self) -> Path {
@@ -317,7 +317,7 @@ fn give_lane(near: &mut End, far: &mut End) {
     let peers = PeerProcess::pair(&segments).unwrap();
     for (end, (segment, peer)) in [&mut *near, &mut *far].into_iter().zip(segments.into_iter().zip(peers)) {
         end.change(Change::Search(Rendezvous::Offered(LaneOffer::of(peer.clone()))));
-        end.change(Change::Met(Meeting { segment, peer: Some(peer) }));
+        end.change(Change::Met(Meeting { segment, peer: Some(peer), file: None }));
     }
 }
 
@@ -351,7 +351,7 @@ fn connect(route: On) -> (End, End) {
     let fast_path = match route {
         On::Plain | On::Pinned(_) => None,
         On::Rendezvous => {
-            near.change(Change::Search(Rendezvous::begin(near.fd(), addresses).unwrap()));
+            near.change(Change::Search(Rendezvous::begin(near.fd(), addresses, false).unwrap()));
             None
         }
         On::Dialling => {

@@ -32,6 +32,8 @@ pub struct Entries {
     has_been_forked: bool,
     /// This process has not used the set since a fork, so the other may have taken it over.
     is_passive: bool,
+    /// This process has got the set by that fork.
+    is_inherited: bool,
     /// Some socket in the set has needed the gate.
     needs_gate: bool,
     /// Something has changed that only a question to the kernel will show.
@@ -56,6 +58,7 @@ impl Entries {
             has_been_active: false,
             has_been_forked: false,
             is_passive: false,
+            is_inherited: false,
             needs_gate: false,
             must_ask_kernel: false,
         }
@@ -310,6 +313,16 @@ impl Entries {
         }
     }
 
+    /// The overlay has reported a one-shot entry. Another process that waits in the set must not get it again.
+    pub fn note_spent(&mut self, id: u32) {
+        self.mark_dirty(id);
+        let (set, has_been_forked) = (self.fd(), self.has_been_forked);
+        if let Some(entry) = self.get_mut(id).filter(|entry| has_been_forked && entry.socket().has_other_holders()) {
+            entry.socket().note_epoll_edit();
+            entry.sync(set, false);
+        }
+    }
+
     /// Tells the kernel of all postponed changes.
     #[inline]
     pub fn sync(&mut self, queue: &ReadyQueue) {
@@ -390,6 +403,11 @@ impl Entries {
 
     pub fn set_passive(&mut self, is_passive: bool) {
         self.is_passive = is_passive;
+    }
+
+    /// Returns the old value.
+    pub fn set_inherited(&mut self, is_inherited: bool) -> bool {
+        std::mem::replace(&mut self.is_inherited, is_inherited)
     }
 
     pub fn note_forked(&mut self) {

@@ -7,7 +7,7 @@ use super::entries::{Entries, check};
 use super::entry::Entry;
 use super::ready_queue::ReadyQueue;
 use crate::interface::KernelRole;
-use crate::socket::Socket;
+use crate::socket::{SOCKETS, Socket};
 use runtime::table::Handle;
 
 impl Entries {
@@ -55,6 +55,11 @@ impl Entries {
     #[cold]
     fn become_active(&mut self) {
         self.set_passive(false);
+        // The parent can add any socket to the set without our knowledge. So this counts as a use of all that we share.
+        if self.set_inherited(false) {
+            let is_shared = |socket: &Handle<Socket>| socket.may_have_own_events() && socket.has_other_holders();
+            SOCKETS.objects().into_iter().filter(is_shared).for_each(|socket| socket.note_use());
+        }
         for id in self.ids() {
             if self.get(id).is_some_and(|entry| entry.may_be_out_of_step()) {
                 self.mark_dirty(id);

@@ -121,6 +121,7 @@ pub fn reset_in_child() {
         set.queue().forget_sleepers();
         let entries = &mut set.state().lock().entries;
         entries.set_passive(true);
+        entries.set_inherited(true);
         *entries.doorbell() = Default::default();
     }
 }

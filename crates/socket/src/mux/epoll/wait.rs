@@ -446,7 +446,7 @@ fn report(entries: &mut Entries, batch: &mut Batch, unscanned_from: Option<usize
         }
         batch.push(events, wanted.data);
         if entry.note_reported_by_us(batch.number) {
-            entries.mark_dirty(id);
+            entries.note_spent(id);
         }
     }
     if position < entries.active().len() {

@@ -14,41 +14,89 @@ impl ShmPath {
         self.end_passivity(cx);
         if self.lane.was_paused_for_us() {
             self.pause(cx);
+            self.lane.show_all();
         }
         let is_switched_off = published::is_switched_off();
         if is_switched_off && self.lane.is_attached() {
             self.suspend(cx);
         }
-        if self.lane.has_detached() {
+        if self.lane.has_detached() && !self.lane.has_successor() {
             self.follow_recalls(cx);
             // Unless a recall has given a reason, the holder that has detached was one that no count knows of.
             cx.demote(Reason::SharedAfterFork);
-        } else if self.lane.has_peer_detached() {
+        } else if self.lane.has_peer_detached() && !self.lane.has_peer_successor() {
             cx.demote(Reason::PeerOnTcp);
+        } else if self.awaits_successor() {
+            if self.lane.is_attached() {
+                self.pause(cx);
+            }
+            if !cx.attachments().has_room_for_segment() {
+                cx.demote(Reason::NoResources);
+            }
         } else if !self.lane.is_attached()
             && !is_switched_off
-            && cx.holders.allow_fast_path()
+            && cx.holders.allow_lane()
             && !cx.preferences.has_kernel_option()
-            && self.recall(cx)
-            && cx.recount(Direction::Send)
+            && cx.holders.begin_attach()
         {
-            self.nagle.take_over(cx.fd(), self.lane.segment());
-            self.read_timeout(cx.fd());
-            self.read_low_water_mark(cx);
-            self.read_capacity(cx);
-            self.runs_apart();
-            self.recaller.renumber(cx.fd());
-            // An earlier owner's service thread may have left the ring marked as watched.
-            self.lane.segment().set_watched(false);
-            self.peer.take_if(|peer| !peer.is_ours());
-            self.lane.set_can_ring(self.peer.is_some());
-            self.lane.attach(cx.kernel.sent().bytes(), cx.kernel.sent().has_call_under_way());
-            self.lane.refresh();
+            self.attach(cx);
+            if !cx.holders.end_attach() {
+                self.pause(cx);
+            }
         }
         if !self.lane.is_active() {
             self.lane.close();
         }
         self.lane.is_active()
+    }
+
+    fn attach(&mut self, cx: &mut Context) {
+        if cx.holders.may_explain_counts() {
+            cx.kernel.distrust_counts();
+            cx.reload_settings();
+        }
+        if cx.preferences.has_kernel_option() || !self.recall(cx) || !cx.recount(Direction::Send) {
+            return;
+        }
+        self.nagle.take_over(cx.fd(), self.lane.segment());
+        self.read_timeout(cx.fd());
+        self.read_low_water_mark(cx);
+        self.read_capacity(cx);
+        self.runs_apart();
+        self.recaller.renumber(cx.fd());
+        // An earlier owner's service thread may have left the ring marked as watched.
+        self.lane.segment().set_watched(false);
+        self.peer.take_if(|peer| !peer.is_ours());
+        self.lane.set_can_ring(self.peer.is_some());
+        self.lane.attach(cx.kernel.sent().bytes(), cx.may_be_writing());
+        self.lane.refresh();
+    }
+
+    fn awaits_successor(&self) -> bool {
+        self.lane.has_successor() || self.lane.has_peer_successor()
+    }
+
+    /// Whether one end has passed to another program, and the connection is free to look for a new lane. A forked holder
+    /// would still know only this one.
+    pub fn is_superseded(&mut self, cx: &mut Context) -> bool {
+        self.awaits_successor()
+            && !cx.holders.is_shared()
+            && self.is_drained(cx)
+            && !self.is_closed
+            && process::owns_memory()
+    }
+
+    /// Ends the lane for both ends, and lets them get a new one.
+    pub(super) fn leave_to_successor(&mut self, cx: &mut Context) {
+        self.lane.detach_for_successor();
+        self.pause(cx);
+        self.recall_for_good(cx);
+        self.ask_for_recall();
+    }
+
+    /// Makes the next use of the socket begin like a passive holder's.
+    pub fn forget_user(&mut self) {
+        self.user = ProcessMark::never();
     }
 
     pub(super) fn read_low_water_mark(&mut self, cx: &mut Context) {
@@ -76,12 +124,17 @@ impl ShmPath {
                 self.lane.detach();
             }
             self.pause(cx);
+            self.lane.show_all();
             self.ask_for_recall();
+            // Our record of the epoll set is outdated, so only the kernel can tell what to report.
+            if cx.holders.has_foreign_epoll_edit() {
+                self.await_recall(cx);
+            }
         }
     }
 
     /// Stops both directions, and leaves the kernel socket as the program has set it up, with all that it has sent.
-    pub(super) fn pause(&mut self, cx: &mut Context) {
+    pub fn pause(&mut self, cx: &mut Context) {
         self.lane.pause();
         self.recall(cx);
         self.follow_recalls(cx);
@@ -95,16 +148,14 @@ impl ShmPath {
     /// See `Connection::begin_suspension`.
     pub fn suspend(&mut self, cx: &mut Context) {
         self.pause(cx);
+        self.lane.show_all();
         self.ask_for_recall();
     }
 
-    /// Has both directions recalled for a user that knows only the kernel, and returns whether that has worked.
+    /// Has both directions recalled, and returns whether that has worked.
     pub fn settle(&mut self, cx: &mut Context) -> bool {
         self.recall_for_good(cx);
         self.await_recall(cx);
-        // That user sees only what has arrived.
-        let unread = self.lane.unread();
-        self.lane.shown_and_recalled(unread).into_iter().for_each(|recalled| self.lane.forget_shown(recalled));
         !self.has_unread() && !self.lane.is_peer_recalling() && !self.lane.segment().has_unsent()
     }
 
@@ -127,7 +178,11 @@ impl ShmPath {
         if !process::owns_memory() {
             cx.descriptors.retire(self.peer.clone());
         }
-        self.lane.detach();
+        if cx.holders.may_have_successor() {
+            self.lane.detach_for_successor()
+        } else {
+            self.lane.detach()
+        }
         self.pause(cx);
         self.ask_for_recall();
     }

@@ -34,11 +34,15 @@ impl ShmPath {
             Event::PrepareHandOver(reason) => cx.demote(reason),
             Event::HandOver(reason) => {
                 self.settle(cx);
+                self.forget_in_flight();
                 self.peer = None;
                 self.is_sandboxed |= reason == Reason::Seccomp;
             }
             // The owner goes on undisturbed.
             Event::Close { is_last: false } | Event::Exec { is_last: false } if self.is_passive() => {}
+            Event::Close { is_last: true } | Event::Exec { is_last: true } if cx.holders.has_outsiders() => {
+                self.leave_to_successor(cx)
+            }
             Event::Close { is_last: true } => self.close(cx),
             Event::Close { is_last } | Event::Exec { is_last } => {
                 self.pause(cx);

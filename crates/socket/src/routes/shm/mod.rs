@@ -4,8 +4,8 @@
 //! and `DrainingRing` once this end has left for good, until both rings are empty.
 //!
 //! One process *owns* an end. After a fork that is still the parent, and the child is *passive*: it costs the owner
-//! nothing until it uses the socket. It then pauses the lane and has both directions recalled. Whichever holder is left
-//! in the end attaches the lane again, and is its owner from then on.
+//! nothing until it uses the socket. It then pauses the lane and has both directions recalled. When only one user is left, that
+//! attaches the lane again, and is its owner from then on.
 
 mod attachment;
 mod checks;
@@ -99,6 +99,7 @@ pub struct ShmPath {
 
 impl ShmPath {
     pub fn new(cx: &Context, segment: Arc<Segment>, peer: Option<Arc<PeerProcess>>, bet: Option<Bet>) -> Self {
+        let [sent, received] = cx.kernel.on_earlier_lanes();
         Self {
             lane: Lane::new(segment.clone()),
             recaller: Arc::new(Recaller::new(segment, cx.fd(), cx.kernel.is_connector())),
@@ -124,8 +125,8 @@ impl ShmPath {
             low_water_mark: 1,
             receive_policy: SpinPolicy::NEW,
             send_policy: SpinPolicy::NEW,
-            sent: 0,
-            received: 0,
+            sent,
+            received,
             caught_up_at: Ticks::ZERO,
             read_confirmed: Default::default(),
             poll_confirmed: Ticks::ZERO,
@@ -229,7 +230,7 @@ impl ShmPath {
     }
 
     fn announce_kernel_writes(&mut self, common: &Common) {
-        self.lane.announce_kernel(common.kernel.sent().bytes(), !common.kernel.sent().is_final());
+        self.lane.announce_kernel(common.kernel.sent().bytes(), common.may_be_writing());
     }
 
     pub fn begin_kernel_call(&mut self, cx: &mut Context, call: &mut KernelCall) {

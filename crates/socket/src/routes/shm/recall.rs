@@ -82,7 +82,7 @@ impl ShmPath {
         self.was_recall_refused = matches!(outcome, Recall::Refused | Recall::Interleaved);
         if outcome == Recall::Done && self.lane.is_attached() {
             cx.recount(Direction::Send);
-            self.lane.end_recall(cx.kernel.sent().bytes(), !cx.kernel.sent().is_final());
+            self.lane.end_recall(cx.kernel.sent().bytes(), cx.may_be_writing());
         } else {
             self.announce_kernel_writes(cx);
         }

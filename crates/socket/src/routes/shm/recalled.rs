@@ -50,6 +50,12 @@ impl ShmPath {
         self.lane.shown_and_recalled(unread).filter(|&recalled| !self.has_arrived(cx, recalled))
     }
 
+    /// For a user that knows only the kernel, and so sees only the recalled bytes that have arrived.
+    pub fn forget_in_flight(&mut self) {
+        let unread = self.lane.unread();
+        self.lane.shown_and_recalled(unread).into_iter().for_each(|recalled| self.lane.forget_shown(recalled));
+    }
+
     #[cold]
     fn has_arrived(&mut self, cx: &Context, recalled: Recalled) -> bool {
         let arrived = tcp::bytes_arrived(cx.fd()).ok().or_else(|| self.arrived_before_reset(cx));

@@ -19,7 +19,7 @@ impl ShmPath {
     #[inline(always)]
     pub fn send_at_once(&mut self, common: &Common, source: Source) -> Option<usize> {
         let now = Ticks::now();
-        let needs_check = common.holders.is_shared() || self.checks.is_due(now);
+        let needs_check = common.holders.has_company() || self.checks.is_due(now);
         if self.is_passive() || needs_check || !self.lane.write_piece(&source) {
             return None;
         }
@@ -68,10 +68,11 @@ impl ShmPath {
     fn may_use_ring(&mut self, cx: &mut Context) -> bool {
         let now = Ticks::now();
         // Another holder may write where we cannot see it, and tell this process to go on.
-        let needs_check = cx.holders.is_shared() || self.checks.is_due(now);
+        let needs_check = cx.holders.has_company() || self.checks.is_due(now);
         let gap = self.checks.note_send(now);
         (!self.lane.is_recalling() || self.recall(cx))
             && self.lane.has_reader()
+            && !cx.holders.has_outsiders()
             && (self.lane.is_watched() || self.watch(cx, now, gap))
             && (!needs_check || self.check_with_kernel(cx, now))
     }

@@ -5,7 +5,7 @@
 use super::{Entry, Interest, Trigger};
 use crate::lifetime::is_retired;
 use crate::mux::epoll::ready_queue::token;
-use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, EPOLLET, c_int};
+use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, EPOLLET, EPOLLONESHOT, c_int};
 use runtime::detach;
 use runtime::log::warn;
 use runtime::private::PrivateFd;
@@ -32,6 +32,10 @@ impl Entry {
             _ if self.is_replaced || self.is_suspended => None,
             Trigger::Armed => self.wanted,
             Trigger::SpentInKernel => self.wanted.and(self.in_kernel),
+            // Another holder may arm it again, so it stays in the set.
+            Trigger::SpentByUs if self.socket.has_other_holders() => {
+                self.wanted.map(|wanted| Interest { events: EPOLLONESHOT as u32, ..wanted })
+            }
             Trigger::SpentByUs => None,
         };
         match (self.in_kernel, desired) {

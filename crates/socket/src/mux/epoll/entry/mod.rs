@@ -362,7 +362,8 @@ impl Entry {
     /// thread has reported this one-shot entry while the event was on its way.
     pub fn note_reported_by_kernel(&mut self, batch: u32) -> bool {
         if self.wanted.is_some_and(|wanted| wanted.has(EPOLLONESHOT)) {
-            if self.trigger == Trigger::SpentByUs {
+            // Another process may have armed it again.
+            if self.trigger == Trigger::SpentByUs && !self.socket.has_foreign_epoll_edit() {
                 return false;
             }
             self.trigger = Trigger::SpentInKernel;
