@@ -60,6 +60,27 @@ require_python_tools() {
   cp scripts/lib/requirements.txt "$VENV/"
 }
 
+# The programs of docs/software.md. Releases that Debian lacks come from conda-forge and PyPI.
+require_software() {
+  local folder=$PWD/target/software entry
+  require_packages curl:curl default-jdk-headless:javac mariadb-server-core nginx:nginx php-cli:php postgresql \
+    python3-venv redis-server:redis-server sysbench:sysbench util-linux:setpriv
+  if ! cmp -s scripts/lib/software.txt "$folder/python/software.txt"; then
+    /usr/bin/python3 -m venv "$folder/python"
+    "$folder/python/bin/pip" install --quiet --disable-pip-version-check -r scripts/lib/software.txt
+    cp scripts/lib/software.txt "$folder/python/"
+  fi
+  for entry in node20:nodejs=20 node22:nodejs=22 node26:nodejs=26 postgresql18:postgresql=18; do
+    if [[ -d $folder/${entry%:*}/bin ]]; then
+      continue
+    elif command -v micromamba >/dev/null; then
+      micromamba create --quiet --yes --prefix "$folder/${entry%:*}" --channel conda-forge "${entry#*:}" >&2
+    else
+      echo "${0##*/}: going on without ${entry#*:} of conda-forge, which needs micromamba" >&2
+    fi
+  done
+}
+
 build_library() {
   require_rust
   cargo build --release --locked --target-dir target

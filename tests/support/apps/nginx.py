@@ -9,11 +9,19 @@ SMALL_REPLY = "a small reply"
 MICROSECONDS = {"us": 1, "ms": 1e3, "s": 1e6}
 
 
-def serve(end: End, workers: int) -> Server:
-    """Serves SMALL_REPLY at /small, and the files of the host's folder."""
+def serve(end: End, workers: int, upstream: Server | None = None) -> Server:
+    """Serves SMALL_REPLY at /small, `upstream` at /application, and the host's folder."""
     port, folder = end.host.free_port(), end.host.folder
     kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
     temporary = " ".join(f"{kind}_temp_path {folder}/nginx-temporary;" for kind in kinds)
+    pool = location = ""
+    if upstream:
+        pool = f"""upstream application {{
+            server {upstream.address}:{upstream.port}; keepalive 16; keepalive_requests 1000000000;
+        }}"""
+        location = """location = /application {
+            proxy_pass http://application; proxy_http_version 1.1; proxy_set_header Connection "";
+        }"""
     config = end.host.write(
         "nginx.conf",
         f"""
@@ -27,10 +35,12 @@ def serve(end: End, workers: int) -> Server:
             access_log off;
             sendfile on;
             keepalive_requests 1000000000;
+            {pool}
             server {{
                 listen {end.host.address}:{port};
                 root {folder};
                 location = /small {{ return 200 "{SMALL_REPLY}"; }}
+                {location}
             }}
         }}
         """,

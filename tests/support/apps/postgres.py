@@ -1,5 +1,6 @@
 """PostgreSQL and pgbench."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import quantiles
 
@@ -10,8 +11,10 @@ from .result import Result, number
 NOBODY = 65534
 
 
-def program(name: str) -> Path:
+def program(name: str, folder: Path | None = None) -> Path:
     """Debian keeps the server off the PATH, and wraps the clients in Perl."""
+    if folder:
+        return folder / name
     found = Path("/usr/lib/postgresql").glob(f"*/bin/{name}")
     return max(found, key=lambda path: float(path.parts[-3]), default=Path(name))
 
@@ -24,16 +27,23 @@ def _drop_root(host: Host, data: Path) -> list[object]:
     return ["setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"]
 
 
-def create(host: Host) -> Path:
+def create(host: Host, programs: Path | None = None) -> Path:
     """The folder of a new, empty cluster."""
     data = host.folder / f"postgres-{host.free_port()}"
     prefix = _drop_root(host, data)
-    host.run([*prefix, program("initdb"), "--no-sync", "--no-locale", "-Atrust", "-Utest", data])
+    initdb = program("initdb", programs)
+    host.run([*prefix, initdb, "--no-sync", "--no-locale", "-Atrust", "-Utest", data])
     host.run(["sh", "-c", 'echo host all all samenet trust >>"$0"', data / "pg_hba.conf"])
     return data
 
 
-def start(end: End, data: Path, socket_folder: str = "") -> Server:
+def start(
+    end: End,
+    data: Path,
+    socket_folder: str = "",
+    programs: Path | None = None,
+    settings: Sequence[str] = (),
+) -> Server:
     host, port = end.host, end.host.free_port()
     prefix = _drop_root(host, data)
     if prefix and end.preload:
@@ -41,7 +51,8 @@ def start(end: End, data: Path, socket_folder: str = "") -> Server:
         host.run(["install", "-m", "755", host.library, host.folder])
         prefix = ["env", f"LD_PRELOAD={host.folder / host.library.name}", *prefix]
     options = ["-D", data, "-h", host.address, "-p", port, "-k", socket_folder, "-F"]
-    server = end.serve([*prefix, program("postgres"), *options], port)
+    options += [f"--{setting}" for setting in settings]
+    server = end.serve([*prefix, program("postgres", programs), *options], port)
     server.process.wait_for_output("ready to accept connections")
     return server
 
