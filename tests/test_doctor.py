@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import shutil
 
 import pytest
 
@@ -164,6 +165,14 @@ def test_settings_of_a_server_that_overwrites_its_environment(host):
     server = redis.serve(End(host, host.preload(RSRS_EXCEPT="22")))
     assert "RSRS_EXCEPT" not in host.read(f"/proc/{server.process.pid}/environ")
     assert "RSRS_EXCEPT=22" in rsrs(host, "doctor", server.process.pid)[1]
+
+
+def test_a_rule_that_names_the_process_itself_is_clear(host):
+    shutil.copy("/bin/sleep", host.folder / "my-app")
+    process = host.start(["./my-app", 600], host.preload(RSRS_ONLY="my-app").env)
+    process.wait_until(lambda: "librsrs" in host.read(f"/proc/{process.pid}/maps"), "its start")
+    assert rsrs(host, "doctor", process.pid)[0] == 0
+    assert "program:my-app" in rsrs(host, "doctor", env={"RSRS_ONLY": "my-app"})[1]
 
 
 def test_the_host_as_json(host):

@@ -3,7 +3,7 @@
 //! A bad value is always reported. In a setting that restricts, it then counts as the strictest value:
 //! the user wanted something left out, and the default would accelerate it.
 
-use crate::names::SystemNames;
+use crate::names::{Names, SystemNames};
 use crate::scope::{STAYS_ON_TCP, Scope, unquoted};
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
@@ -146,6 +146,11 @@ impl<F: Fn(&str) -> Option<String>> Parser<F> {
 impl Settings {
     /// Returns the settings, and a complaint about each bad value.
     pub fn parse(variable: impl Fn(&str) -> Option<String>) -> (Self, Vec<String>) {
+        Self::parse_with(variable, &SystemNames)
+    }
+
+    /// Like `parse`, for another program than this one.
+    pub fn parse_with(variable: impl Fn(&str) -> Option<String>, names: &impl Names) -> (Self, Vec<String>) {
         let mut parser = Parser { variable, complaints: Vec::new() };
         let connects = [
             ("tcp-first", Connect::TcpFirst),
@@ -170,7 +175,7 @@ impl Settings {
             rdma_tos: parser.read("RSRS_RDMA_TOS", "a number from 0 to 255", byte),
             gate: parser.read("RSRS_GATE", "always or shared", |text| one_of(text, &gates)).unwrap_or(GateMode::Always),
             log: parser.read("RSRS_LOG", "off, warn, info or debug", level).unwrap_or(Level::Off),
-            scope: Scope::parse(&parser.variable, &SystemNames, &mut parser.complaints),
+            scope: Scope::parse(&parser.variable, names, &mut parser.complaints),
             stats: parser
                 .try_read("RSRS_STATS", "on or off", "no statistics are published", switch)
                 .is_ok_and(|is_on| is_on.unwrap_or(true)),

@@ -6,6 +6,7 @@ use crate::installation::{self, Choice};
 use crate::output::quoted;
 use rustix::fs::{Access, access};
 use rustix::process::{Resource, getrlimit};
+use shared::names::{Names, SystemNames};
 use shared::settings::{self, Settings};
 use shared::upstream;
 use std::collections::BTreeMap;
@@ -52,7 +53,7 @@ pub fn check_settings(report: &mut Report) -> Settings {
     let variables: BTreeMap<_, _> = std::env::vars_os().map(|(name, value)| (text(name), text(value))).collect();
     let is_clean = check_log_file(report);
     let unset = |name: &str| format!("unset {}    # `rsrs run --help` lists the settings", quoted(name));
-    check_variables(report, &variables, is_clean, unset);
+    check_variables(report, &variables, &SystemNames, is_clean, unset);
     Settings::parse(|name| variables.get(name).cloned()).0
 }
 
@@ -60,12 +61,13 @@ pub fn check_settings(report: &mut Report) -> Settings {
 pub fn check_variables(
     report: &mut Report,
     variables: &BTreeMap<String, String>,
+    names: &impl Names,
     mut is_clean: bool,
     unset: impl Fn(&str) -> String,
 ) {
     let mut sound = Vec::new();
     for (name, value) in variables.iter().filter(|(name, _)| name.starts_with("RSRS_")) {
-        let (_, mut complaints) = Settings::parse(|asked| (asked == name).then(|| value.clone()));
+        let (_, mut complaints) = Settings::parse_with(|asked| (asked == name).then(|| value.clone()), names);
         if complaints.is_empty() && !SETTINGS.iter().any(|(known, ..)| *known == name) {
             complaints.push(format!("{name} is not a setting"));
         }

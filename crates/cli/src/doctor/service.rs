@@ -8,6 +8,7 @@ use crate::stat::connection::{Connection, Path};
 use crate::stat::process::{self, Process};
 use crate::stat::{scan, segment};
 use crate::{installation, remedies};
+use shared::names::{Names, SystemNames};
 use shared::reason::Reason;
 use std::collections::BTreeMap;
 use std::fs;
@@ -21,6 +22,23 @@ struct Service {
     folder: PathBuf,
     /// The systemd service that it belongs to.
     unit: Option<String>,
+}
+
+/// The names of a host, as a program with these own names sees them.
+struct Running(Vec<String>);
+
+impl Names for Running {
+    fn own(&self) -> Vec<String> {
+        self.0.clone()
+    }
+
+    fn is_installed(&self, program: &str) -> bool {
+        SystemNames.is_installed(program)
+    }
+
+    fn hosts(&self) -> String {
+        SystemNames.hosts()
+    }
 }
 
 impl Service {
@@ -73,6 +91,17 @@ impl Service {
         process::namespace(&self.folder, namespace) != process::namespace("/proc/self".as_ref(), namespace)
     }
 
+    fn has_filter(&self) -> bool {
+        self.field("status", "Seccomp:").is_some_and(|mode| mode != "0")
+    }
+
+    /// What rules may call it.
+    fn names(&self) -> Vec<String> {
+        let first_word = PathBuf::from(self.text("cmdline").split('\0').next().unwrap_or_default());
+        let paths = self.folder.join("exe").read_link().into_iter().chain([first_word]);
+        paths.filter_map(|path| Some(path.file_name()?.to_str()?.to_owned())).chain(process::name(self.pid)).collect()
+    }
+
     fn hides_users(&self) -> bool {
         !self.text("uid_map").trim_end().ends_with(" 4294967295")
     }
@@ -106,7 +135,7 @@ impl Service {
         let segments = process.and_then(|process| segment::attach_all(process).ok()).unwrap_or_default();
         let published = segments.iter().find(|segment| segment.is_first()).and_then(|first| first.settings());
         let variables = published.map_or_else(|| self.environment(), |text| variables(&text));
-        environment::check_variables(report, &variables, true, |name| self.unset(name));
+        environment::check_variables(report, &variables, &Running(self.names()), true, |name| self.unset(name));
     }
 
     fn check_limits(&self, report: &mut Report) {
@@ -152,9 +181,11 @@ impl Service {
     }
 
     fn check_sandbox(&self, report: &mut Report) {
-        match self.field("status", "Seccomp:").as_deref() {
-            None | Some("0") => report.ok("sandbox", "no seccomp filter"),
-            _ => report.note("sandbox", "it has a seccomp filter; the reasons below show whether that matters", None),
+        match self.has_filter() {
+            false => report.ok("sandbox", "no seccomp filter"),
+            true => {
+                report.note("sandbox", "it has a seccomp filter; the reasons below show whether that matters", None)
+            }
         }
         if rdma::verbs::sysfs::has_device() && !self.folder.join("root/dev/infiniband").exists() {
             let fix = self.change("PrivateDevices=no", "give its container --device /dev/infiniband");
@@ -197,6 +228,8 @@ impl Service {
             Reason::UntrustedPeer if self.hides_users() => self.show_users(),
             Reason::InheritedSeccomp => self.change("SystemCallFilter=@system-service", &remedies::advice(reason)),
             Reason::NoStatistics if self.environment().contains_key("RSRS_STATS") => self.unset("RSRS_STATS"),
+            // A library that stands aside for a filter cannot publish that.
+            Reason::NoStatistics if self.has_filter() => self.remedy(Reason::InheritedSeccomp, example),
             Reason::PeerNotLocal | Reason::RdmaUnreachable => {
                 format!("rsrs doctor {}    # here, and likewise at the peer", peer.ip())
             }
