@@ -307,7 +307,7 @@ def scribbled(offset):
     client, _ = fast_pair()
     start, size = mapping("/SYSV")
     noise = bytearray(os.urandom(size))
-    for record in range(0, 4096, 32):
+    for record in range(16384, 16384 + 4096, 32):
         struct.pack_into("I", noise, record, record // 32 % 12)
     ctypes.memmove(start + int(offset), bytes(noise[int(offset) :]), size - int(offset))
     return client
