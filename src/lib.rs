@@ -24,6 +24,7 @@ mod inheritance;
 mod locked_memory;
 mod namesakes;
 mod neighbours;
+mod newer_calls;
 mod opening;
 mod options;
 mod privileged_programs;

@@ -45,15 +45,17 @@ fn has_later_hooks() -> bool {
     let transfers = [&read, &readv, &recv, &recvfrom, &recvmsg, &write, &writev, &send, &sendto, &sendmsg, &sendfile];
     let waits = [&poll, &ppoll, &select, &pselect, &epoll_wait, &epoll_pwait];
     let addresses = transfers.into_iter().chain(waits).filter(|it| it.exists()).map(|it| it.address().addr());
-    addresses.filter(|&address| !elf::c_library().contains(address)).any(|address| !is_idle_faketime(address))
+    let glibc = [elf::c_library(), elf::thread_library()];
+    addresses
+        .filter(|&address| !glibc.iter().any(|part| part.contains(address)))
+        .any(|address| !is_idle_faketime(address))
 }
 
 /// libfaketime changes the waits only if its clock runs at another rate, which its setting gives after an `x`.
 fn is_idle_faketime(address: usize) -> bool {
-    let is_faketime =
-        |path: &[u8]| path.rsplit(|&byte| byte == b'/').next().is_some_and(|it| it.starts_with(b"libfaketime"));
     std::env::var_os("FAKETIME").is_some_and(|setting| !setting.as_encoded_bytes().contains(&b'x'))
-        && elf::find_in_modules(|module| module.contains(address).then(|| is_faketime(module.path()))) == Some(true)
+        && elf::find_in_modules(|module| module.contains(address).then(|| module.is_named(b"libfaketime")))
+            == Some(true)
 }
 
 pub fn find() -> Option<Neighbour> {

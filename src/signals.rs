@@ -89,8 +89,10 @@ pub fn reach_libcs_callers() {
     for ((names, own), hook) in INSTALLERS.iter().zip(&LIBCS_OWN).zip(hooks) {
         let Some(address) = elf::c_library().function(names[0]) else { continue };
         own.store(address, Release);
-        // SAFETY: the hook calls the function, this library is never unloaded, and only one thread gets here.
-        names.iter().for_each(|name| _ = unsafe { elf::c_library().redirect(name, hook as usize) });
+        for part in [elf::c_library(), elf::thread_library()] {
+            // SAFETY: the hook calls the function, this library is never unloaded, and only one thread gets here.
+            names.iter().for_each(|name| _ = unsafe { part.redirect(name, hook as usize) });
+        }
     }
 }
 

@@ -1,7 +1,7 @@
 //! What happens when the library is loaded.
 
-use super::namesakes;
 use super::neighbours::{self, Neighbour};
+use super::{namesakes, newer_calls};
 use libc::{c_int, c_void, dl_phdr_info};
 use once_cell::race::OnceBox;
 use runtime::log::{self, Level};
@@ -23,6 +23,8 @@ static HAS_FORK_HANDLERS: AtomicBool = AtomicBool::new(false);
 #[cfg(not(test))]
 #[ctor::ctor(unsafe)]
 fn at_load() {
+    // SAFETY: the loader runs constructors one at a time, and after all relocations.
+    unsafe { newer_calls::withdraw_the_missing() };
     ensure();
 }
 

@@ -10,17 +10,17 @@ use sys::real::Symbol;
 macro_rules! versioned {
     ($($name:ident => $hook:path: $default:literal $(, $older:literal)*;)*) => {
         $(
-            versioned!(@one $name $hook, "@@" $default, Symbol::new(concat!(stringify!($name), "\0")),
+            versioned!(@one $name $hook, "@@" $default,
                 #[cfg_attr(not(any(test, symbol_versions)), unsafe(export_name = stringify!($name)))]);
             $(#[cfg(symbol_versions)]
-            versioned!(@one $name $hook, "@" $older, Symbol::older(concat!(stringify!($name), "\0"), concat!($older, "\0")),);)*
+            versioned!(@one $name $hook, "@" $older,);)*
         )*
     };
-    (@one $name:ident $hook:path, $mark:literal $version:literal, $symbol:expr, $(#[$export:meta])?) => {
+    (@one $name:ident $hook:path, $mark:literal $version:literal, $(#[$export:meta])?) => {
         const _: () = {
             $(#[$export])?
             unsafe extern "C-unwind" fn hook(a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> c_int {
-                static NEXT: Symbol = $symbol;
+                static NEXT: Symbol = Symbol::versioned(concat!(stringify!($name), "\0"), concat!($version, "\0"));
                 // SAFETY: the arguments are the program's own.
                 unsafe { $hook(&NEXT, [a, b, c, d, e, f, 0]) }
             }

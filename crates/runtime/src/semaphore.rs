@@ -27,7 +27,7 @@ impl Semaphore {
     pub fn acquire(&mut self, limit: Duration) -> Result<()> {
         let deadline = kernel::to_timespec(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default() + limit);
         // libfaketime's would take the deadline for one of its own clock.
-        let function = elf::c_library().function(c"sem_timedwait").ok_or(Errno::NOSYS)?;
+        let function = elf::thread_library().function(c"sem_timedwait").ok_or(Errno::NOSYS)?;
         // SAFETY: that is the function's type, the semaphore is open, and the deadline is live.
         kernel::checked(|| unsafe { std::mem::transmute::<usize, TimedWait>(function)(self.raw, &deadline) })
             .map(|_| self.is_held = true)

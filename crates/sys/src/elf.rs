@@ -4,18 +4,28 @@
 #![allow(unsafe_code)]
 
 use crate::Result;
-use libc::{Elf64_Phdr, Elf64_Sym, c_char, c_int, c_void, dl_phdr_info};
-use once_cell::race::OnceBox;
+use libc::{Elf64_Ehdr, Elf64_Phdr, Elf64_Rela, Elf64_Sym, c_char, c_int, c_void, dl_phdr_info};
+use once_cell::race::{OnceBox, OnceNonZeroUsize};
 use rustix::mm::{MprotectFlags, mprotect};
 use std::ffi::CStr;
+use std::num::NonZeroUsize;
 use std::ops::Range;
 
 const DT_NEEDED: usize = 1;
 const DT_HASH: usize = 4;
 const DT_STRTAB: usize = 5;
 const DT_SYMTAB: usize = 6;
+const DT_RELA: usize = 7;
+const DT_RELASZ: usize = 8;
+const DT_VERSYM: usize = 0x6fff_fff0;
+const DT_RELACOUNT: usize = 0x6fff_fff9;
 const DT_GNU_HASH: usize = 0x6fff_fef5;
 const STT_FUNC: u8 = 2;
+const STB_WEAK: u8 = 2;
+const VERSYM_HIDDEN: u16 = 0x8000;
+
+type Callback = unsafe extern "C" fn(*mut dl_phdr_info, usize, *mut c_void) -> c_int;
+type Iterate = unsafe extern "C" fn(Option<Callback>, *mut c_void) -> c_int;
 
 /// The program or a shared library. It must stay loaded for as long as this is used.
 #[derive(Clone, Copy)]
@@ -26,7 +36,11 @@ pub struct Module<'a> {
 }
 
 /// The first answer that `visit` gives, in the order of loading. No module is loaded or unloaded meanwhile.
-pub fn find_in_modules<R>(mut visit: impl FnMut(Module) -> Option<R>) -> Option<R> {
+pub fn find_in_modules<R>(visit: impl FnMut(Module) -> Option<R>) -> Option<R> {
+    find_with(libc::dl_iterate_phdr, visit)
+}
+
+fn find_with<R>(iterate: Iterate, mut visit: impl FnMut(Module) -> Option<R>) -> Option<R> {
     type Visit<'a> = &'a mut dyn FnMut(Module) -> bool;
     unsafe extern "C" fn each(info: *mut dl_phdr_info, _: usize, visit: *mut c_void) -> c_int {
         // SAFETY: the loader describes a live module, and `visit` is the closure below.
@@ -42,8 +56,40 @@ pub fn find_in_modules<R>(mut visit: impl FnMut(Module) -> Option<R>) -> Option<
         answer.is_some()
     };
     // SAFETY: the closure outlives the call.
-    unsafe { libc::dl_iterate_phdr(Some(each), (&raw mut visit).cast()) };
+    unsafe { iterate(Some(each), (&raw mut visit).cast()) };
     answer
+}
+
+/// libc's own `dl_iterate_phdr`. That name leads to our hook, which must look the function up.
+fn libcs_iterate() -> Option<Iterate> {
+    static ADDRESS: OnceNonZeroUsize = OnceNonZeroUsize::new();
+    // SAFETY: all-zero is a valid `Dl_info`. The constant is libc's, whose first segment has its headers.
+    let find = || unsafe {
+        let mut info: libc::Dl_info = std::mem::zeroed();
+        libc::dladdr(libc::gnu_get_libc_version().cast(), &raw mut info);
+        let header = info.dli_fbase.cast::<Elf64_Ehdr>().as_ref()?;
+        let segments = info.dli_fbase.byte_add(header.e_phoff as usize).cast();
+        let module =
+            Module { base: 0, path: c"", segments: std::slice::from_raw_parts(segments, header.e_phnum.into()) };
+        let base = info.dli_fbase.addr().wrapping_sub(module.range().start);
+        NonZeroUsize::new(Module { base, ..module }.function(c"dl_iterate_phdr")?)
+    };
+    let address = ADDRESS.get_or_try_init(|| find().ok_or(())).ok()?;
+    // SAFETY: that is the function's type.
+    Some(unsafe { std::mem::transmute::<usize, Iterate>(address.get()) })
+}
+
+/// What `dlsym(RTLD_NEXT)` gives at start-up, found without calling any hook or the program's allocator. The outer `None`
+/// means that it cannot be told so, because libc was loaded before this library.
+pub fn next_definition(name: &CStr) -> Option<Option<usize>> {
+    let (iterate, mut is_later, mut has_seen_libc) = (libcs_iterate()?, false, false);
+    let found = find_with(iterate, |module| {
+        let found = is_later.then(|| module.default_function(name)).flatten();
+        has_seen_libc |= is_later && module.contains(iterate as usize);
+        is_later |= module.contains(next_definition as *const () as usize);
+        found
+    });
+    (found.is_some() || has_seen_libc).then_some(found)
 }
 
 pub fn page_size() -> usize {
@@ -67,6 +113,17 @@ pub fn c_library() -> Module<'static> {
     lasting(&MODULE, unsafe { libc::gnu_get_libc_version() }.addr())
 }
 
+/// Where glibc has its threads and its cancellation points, such as `read`. Before 2.34 that is a library of its own.
+pub fn thread_library() -> Module<'static> {
+    static MODULE: OnceBox<Module> = OnceBox::new();
+    MODULE.get().copied().unwrap_or_else(|| {
+        let in_libpthread =
+            |module: Module| module.is_named(b"libpthread").then(|| module.function(c"pthread_join"))?;
+        let code = c_library().function(c"pthread_join").or_else(|| find_in_modules(in_libpthread));
+        lasting(&MODULE, code.unwrap_or(0))
+    })
+}
+
 pub fn this_library() -> Module<'static> {
     static MODULE: OnceBox<Module> = OnceBox::new();
     lasting(&MODULE, this_library as *const () as usize)
@@ -75,6 +132,11 @@ pub fn this_library() -> Module<'static> {
 impl<'a> Module<'a> {
     pub fn path(self) -> &'a [u8] {
         self.path.to_bytes()
+    }
+
+    /// Whether its file's name begins so.
+    pub fn is_named(self, prefix: &[u8]) -> bool {
+        self.path().rsplit(|&byte| byte == b'/').next().is_some_and(|name| name.starts_with(prefix))
     }
 
     fn range_of(self, segment: &Elf64_Phdr) -> Range<usize> {
@@ -160,31 +222,86 @@ impl<'a> Module<'a> {
         found
     }
 
+    /// The same in the version that a new program would get.
+    fn default_function(self, name: &CStr) -> Option<usize> {
+        let (symbols, versions, mut found) = (self.table::<Elf64_Sym>(DT_SYMTAB)?, self.table::<u16>(DT_VERSYM), None);
+        // SAFETY: the symbol is in the module's table, and the table of versions has an entry for each.
+        self.for_each_version(name, |symbol| unsafe {
+            if versions.is_none_or(|versions| *versions.offset(symbol.offset_from(symbols)) & VERSYM_HIDDEN == 0) {
+                found = Some(self.base.wrapping_add((*symbol).st_value as usize));
+            }
+        });
+        found
+    }
+
+    /// Stores a word in the module, even where that is read-only.
+    ///
+    /// # Safety
+    /// Whoever reads the word must be able to take either value. No other thread may be in this function.
+    unsafe fn patch(self, word: *mut u64, value: u64) -> Result<()> {
+        let Some(segment) = self.loaded_segments().find(|it| self.range_of(it).contains(&word.addr())) else {
+            return Ok(());
+        };
+        let page_of = |address: usize| address & !(page_size() - 1);
+        // The loader protects the whole pages of this range once it has relocated them.
+        let relocated = self.segments.iter().filter(|it| it.p_type == libc::PT_GNU_RELRO).map(|it| self.range_of(it));
+        let is_sealed = { relocated }.any(|range| (page_of(range.start)..page_of(range.end)).contains(&word.addr()));
+        let mut usual = MprotectFlags::READ;
+        usual.set(MprotectFlags::WRITE, segment.p_flags & libc::PF_W != 0 && !is_sealed);
+        usual.set(MprotectFlags::EXEC, segment.p_flags & libc::PF_X != 0);
+        let page = word.map_addr(page_of).cast();
+        // SAFETY: the page keeps all its permissions, and a reader sees either value whole.
+        unsafe {
+            mprotect(page, 1, usual | MprotectFlags::WRITE)?;
+            word.write_volatile(value);
+            mprotect(page, 1, usual)
+        }
+    }
+
     /// Makes later look-ups of a function in this module yield `replacement`. The module's own calls stay as they are.
     ///
     /// # Safety
-    /// `replacement` must do what the function does, for ever. No other thread may be in this function.
+    /// `replacement` must do what the function does, for ever. No other thread may be changing the module.
     pub unsafe fn redirect(self, name: &CStr, replacement: usize) -> Result<()> {
-        let mut outcome = Ok(());
-        self.for_each_version(name, |symbol| {
-            // SAFETY: the symbol is in the module's table.
-            let value = unsafe { &raw mut (*symbol).st_value };
-            let Some(segment) = self.loaded_segments().find(|it| self.range_of(it).contains(&value.addr())) else {
-                return;
-            };
-            let mut usual = MprotectFlags::READ;
-            usual.set(MprotectFlags::WRITE, segment.p_flags & libc::PF_W != 0);
-            usual.set(MprotectFlags::EXEC, segment.p_flags & libc::PF_X != 0);
-            let page = value.map_addr(|address| address & !(page_size() - 1)).cast();
-            // SAFETY: the page keeps all its permissions, and a reader sees either address whole.
-            outcome = unsafe {
-                mprotect(page, 1, usual | MprotectFlags::WRITE).and_then(|()| {
-                    value.write_volatile(replacement.wrapping_sub(self.base) as u64);
-                    mprotect(page, 1, usual)
-                })
-            };
-        });
+        let (mut outcome, value) = (Ok(()), replacement.wrapping_sub(self.base) as u64);
+        // SAFETY: the symbol is in the module's table, and the caller vouches for the rest.
+        self.for_each_version(name, |symbol| outcome = unsafe { self.patch(&raw mut (*symbol).st_value, value) });
         outcome
+    }
+
+    /// Makes later look-ups of a function pass over this module.
+    ///
+    /// # Safety
+    /// No other thread may be changing the module.
+    pub unsafe fn withdraw(self, name: &CStr) -> Result<()> {
+        // SAFETY: the loader ignores a symbol whose value is zero.
+        unsafe { self.redirect(name, self.base) }
+    }
+
+    /// Sets to null each of the module's weak references that the loader has bound to one of `functions`.
+    ///
+    /// # Safety
+    /// The loader must have finished relocating the module. No other thread may be changing it.
+    pub unsafe fn unbind_weak_references(self, functions: &[usize]) -> Result<()> {
+        let (Some(symbols), Some(table)) = (self.table::<Elf64_Sym>(DT_SYMTAB), self.table::<Elf64_Rela>(DT_RELA))
+        else {
+            return Ok(());
+        };
+        let value = |tag| self.values(tag).next().unwrap_or(0);
+        // The relative relocations come first. They are most of the table, and have no symbol.
+        for index in value(DT_RELACOUNT)..value(DT_RELASZ) / size_of::<Elf64_Rela>() {
+            // SAFETY: the loader has followed the same entries, and has stored a word for each weak function.
+            unsafe {
+                let relocation = table.add(index).read();
+                let symbol = symbols.add((relocation.r_info >> 32) as usize).read();
+                let word = self.base.wrapping_add(relocation.r_offset as usize) as *mut u64;
+                let is_weak = symbol.st_info >> 4 == STB_WEAK && symbol.st_shndx == 0 && word.is_aligned();
+                if is_weak && functions.contains(&(word.read() as usize)) {
+                    self.patch(word, 0)?;
+                }
+            }
+        }
+        Ok(())
     }
 }
 
@@ -197,6 +314,8 @@ mod tests {
         assert_eq!(c_library().function(c"getppid"), Some(libc::getppid as *const () as usize));
         assert_eq!(c_library().function(c"no_such_function"), None);
         assert_eq!(this_library().function(c"getppid"), None);
+        assert_eq!(next_definition(c"posix_spawn"), Some(Some(libc::posix_spawn as *const () as usize)));
+        assert_eq!(next_definition(c"no_such_function"), Some(None));
         assert!(this_library().needs(b"libc.so") && !c_library().needs(b"libc.so"));
     }
 }

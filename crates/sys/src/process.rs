@@ -49,14 +49,24 @@ pub fn is_privileged() -> bool {
     unsafe { libc::getauxval(libc::AT_SECURE) != 0 }
 }
 
-/// True only if the process has never had a second thread.
+std::arch::global_asm!(
+    ".pushsection .data.rel.ro.rsrs_single_threaded,\"aw\",@progbits",
+    ".balign 8",
+    ".weak __libc_single_threaded",
+    ".globl rsrs_single_threaded",
+    ".hidden rsrs_single_threaded",
+    "rsrs_single_threaded: .quad __libc_single_threaded",
+    ".popsection",
+);
+
+/// True only if the process has never had a second thread. Before glibc 2.32, which tells that, it is never true.
 #[inline(always)]
 pub fn is_single_threaded() -> bool {
     unsafe extern "C" {
-        static __libc_single_threaded: AtomicBool;
+        /// glibc exports the byte for programs to read.
+        safe static rsrs_single_threaded: Option<&'static AtomicBool>;
     }
-    // SAFETY: glibc exports this byte for programs to read.
-    unsafe { __libc_single_threaded.load(Relaxed) }
+    rsrs_single_threaded.is_some_and(|flag| flag.load(Relaxed))
 }
 
 /// An environment variable, as `secure_getenv` gives it: `None` in a set-uid or otherwise privileged program.

@@ -10,9 +10,10 @@ use libc::{
     FILE, c_char, c_int, c_long, c_uint, c_void, epoll_event, fd_set, iovec, mmsghdr, msghdr, nfds_t, off_t, pid_t,
     pollfd, posix_spawn_file_actions_t, sighandler_t, sigset_t, sockaddr, socklen_t, timespec, timeval,
 };
-use std::ptr;
-use std::sync::atomic::AtomicPtr;
+use std::ffi::CStr;
+use std::ptr::{self, NonNull};
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicPtr};
 
 pub type Strings = *const *const c_char;
 pub type ForkHandler = Option<unsafe extern "C" fn()>;
@@ -21,7 +22,7 @@ pub type ForkHandler = Option<unsafe extern "C" fn()>;
 /// constructor can call a hook before our start-up has run.
 pub struct Symbol {
     name: &'static str,
-    /// Set if the caller wants another than libc's default.
+    /// Set if libc has several, which differ. Before glibc 2.36, `RTLD_NEXT` alone finds the oldest.
     version: Option<&'static str>,
     address: AtomicPtr<c_void>,
 }
@@ -33,7 +34,7 @@ impl Symbol {
     }
 
     /// Both must end with a NUL.
-    pub const fn older(name: &'static str, version: &'static str) -> Self {
+    pub const fn versioned(name: &'static str, version: &'static str) -> Self {
         Self { version: Some(version), ..Self::new(name) }
     }
 
@@ -43,7 +44,7 @@ impl Symbol {
         if address.is_null() { self.resolve() } else { address }
     }
 
-    /// Whether any later library has the function.
+    /// Whether the function can be called.
     pub fn exists(&self) -> bool {
         self.address() != missing as *mut c_void
     }
@@ -58,29 +59,89 @@ impl Symbol {
         unsafe { std::mem::transmute::<*mut c_void, Function>(self.address())(a, b, c, d, e, f, g) }
     }
 
+    /// The definition that `dlsym` finds through `handle`, in our version if it is glibc's and has that.
+    fn find(&self, handle: *mut c_void) -> Option<NonNull<c_void>> {
+        let name = self.name.as_ptr().cast();
+        let checked = |address: *mut c_void| {
+            // SAFETY: has no preconditions. It drops a message that is not for the program.
+            NonNull::new(address).or_else(|| (unsafe { libc::dlerror() }, None).1)
+        };
+        // SAFETY: the name ends with a NUL, and the handle is valid.
+        let default = checked(unsafe { libc::dlsym(handle, name) })?;
+        let is_glibcs = |module: elf::Module| module.is_named(b"libc.so") || module.is_named(b"librt.so");
+        let exact = self.version.filter(|_| {
+            let address = default.addr().get();
+            elf::c_library().contains(address)
+                || elf::find_in_modules(|module| module.contains(address).then(|| is_glibcs(module))) == Some(true)
+        });
+        // SAFETY: likewise, and the version ends with a NUL.
+        exact
+            .and_then(|version| checked(unsafe { libc::dlvsym(handle, name, version.as_ptr().cast()) }))
+            .or(Some(default))
+    }
+
+    /// Before glibc 2.34 some functions have a library of their own. A plug-in may have loaded it where `RTLD_NEXT` does
+    /// not look.
+    fn find_in_own_library(&self) -> Option<NonNull<c_void>> {
+        let library = match self.name.trim_end_matches('\0') {
+            "aio_read" | "aio_write" | "lio_listio" | "lio_listio64" | "mq_open" | "shm_open" => c"librt.so.1",
+            "openpty" => c"libutil.so.1",
+            _ => return None,
+        };
+        // SAFETY: the arguments are those of `dlopen`. The library stays loaded.
+        let handle = unsafe { symbols::dlopen.call([library.as_ptr() as _, libc::RTLD_LAZY as _, 0, 0, 0, 0, 0]) };
+        self.find(NonNull::new(handle as *mut c_void)?.as_ptr())
+    }
+
+    /// An allocator's set-up calls hooks before our start-up, with its lock held. Before glibc 2.35, `dlsym` would then call
+    /// that allocator: for its record of errors, or to report a function that is missing.
+    fn find_next(&self) -> Option<NonNull<c_void>> {
+        let avoids_dlsym = !IS_PAST_START.load(Relaxed) && self.version.is_none() && is_glibc_before(35);
+        let name = CStr::from_bytes_with_nul(self.name.as_bytes()).ok().filter(|_| avoids_dlsym);
+        match name.and_then(elf::next_definition) {
+            Some(address) => NonNull::new(address? as *mut c_void),
+            None => self.find(libc::RTLD_NEXT),
+        }
+    }
+
     #[cold]
     fn resolve(&self) -> *mut c_void {
-        let name = self.name.as_ptr().cast();
-        // SAFETY: the strings end with a NUL.
-        let address = unsafe {
-            match (libc::dlsym(libc::RTLD_NEXT, name), self.version) {
-                (default, Some(version)) if elf::c_library().contains(default.addr()) => {
-                    libc::dlvsym(libc::RTLD_NEXT, name, version.as_ptr().cast())
-                }
-                (address, _) => address,
-            }
-        };
-        if address.is_null() {
-            // SAFETY: has no preconditions. It drops a message that is not for the program.
-            unsafe { libc::dlerror() };
-        }
-        let address = if address.is_null() { missing as *mut c_void } else { address };
+        let found = self.find_next().or_else(|| self.find_in_own_library());
+        let address = found.map_or_else(|| stand_in(self.name), NonNull::as_ptr);
         self.address.store(address, Relaxed);
         address
     }
 }
 
-/// Stands in for a function that an older C library lacks.
+static IS_PAST_START: AtomicBool = AtomicBool::new(false);
+
+fn is_glibc_before(minor: u32) -> bool {
+    // SAFETY: it returns a constant string, such as "2.31".
+    let version = unsafe { CStr::from_ptr(libc::gnu_get_libc_version()) }.to_str().unwrap_or_default();
+    version.strip_prefix("2.").and_then(|rest| rest.split('.').next()?.parse().ok()).is_some_and(|own: u32| own < minor)
+}
+
+/// What to call for a function that an older C library lacks. The hook of `syscall` leads to three of them, and must work
+/// wherever the kernel has the call.
+fn stand_in(name: &str) -> *mut c_void {
+    unsafe extern "C-unwind" fn direct<const NUMBER: c_long>(
+        a: usize,
+        b: usize,
+        c: usize,
+        d: usize,
+        e: usize,
+    ) -> c_long {
+        // SAFETY: the caller keeps the function's contract. `preadv2` and `pwritev2` have an unused word before their flags.
+        unsafe { syscall(NUMBER, a, b, c, d, 0, e) }
+    }
+    match name {
+        "close_range\0" => direct::<{ libc::SYS_close_range }> as _,
+        "preadv2\0" => direct::<{ libc::SYS_preadv2 }> as _,
+        "pwritev2\0" => direct::<{ libc::SYS_pwritev2 }> as _,
+        _ => missing as _,
+    }
+}
+
 extern "C" fn missing() -> isize {
     errno::set(libc::ENOSYS);
     -1
@@ -103,6 +164,7 @@ macro_rules! next_definitions {
         /// Called at start-up. A first use might come in a signal handler or a `vfork` child, where `dlsym` is not safe.
         pub fn resolve_all() {
             [$(&symbols::$bare,)* $(&symbols::$name),*].iter().for_each(|symbol| _ = symbol.address());
+            IS_PAST_START.store(true, Relaxed);
         }
 
         /// Called before a `clone`, whose child may find the loader's lock held for ever.
