@@ -64,12 +64,16 @@ impl Mapping {
         unsafe { std::slice::from_raw_parts(self.start.cast(), self.len / size_of::<AtomicU32>()) }
     }
 
-    /// Frees the pages of a shared mapping that `part` covers. They read as zeros afterwards, in every process.
+    /// Frees the whole pages of a shared mapping that `part` covers. They read as zeros afterwards, in every process.
     pub fn release(&self, part: Span) -> Result<()> {
         let offset = part.start.addr().wrapping_sub(self.start.addr());
         let part = self.span().part(offset, part.len).ok_or(crate::Errno::INVAL)?;
+        // Some aarch64 kernels have pages of 16 or 64 KiB, and the kernel would round the end up.
+        let page = crate::elf::page_size();
+        let skipped = offset.next_multiple_of(page) - offset;
+        let (start, len) = (part.start.wrapping_add(skipped), part.len.saturating_sub(skipped) / page * page);
         // SAFETY: the pages are ours, and their bytes are reached only in ways that allow for change at any moment.
-        unsafe { mm::madvise(part.start.cast(), part.len, mm::Advice::LinuxRemove) }
+        unsafe { mm::madvise(start.cast(), len, mm::Advice::LinuxRemove) }
     }
 
     pub fn span(&self) -> Span<'_> {

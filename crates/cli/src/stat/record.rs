@@ -6,7 +6,7 @@ use shared::reason::Reason;
 use shared::statistics::{self as layout, Detail, FIRST_RECORD, RDMA, SEE_LINK, SHM, Summary};
 use std::net::{Ipv6Addr, SocketAddr};
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use sys::tcp::Addresses;
 
 pub struct Record {
@@ -34,7 +34,7 @@ fn addresses(detail: &Detail) -> Addresses {
 }
 
 fn decode((summary, detail): (&Summary, &Detail)) -> Option<Record> {
-    let fd = summary.descriptor.load(Relaxed).checked_sub(1)?;
+    let fd = summary.descriptor.load(Acquire).checked_sub(1)?;
     // Read the details only if they are in use. Reading an untouched page would make the kernel allocate it.
     let detail = (summary.has_detail.load(Relaxed) != 0).then_some(detail);
     let path = match (summary.path.load(Relaxed), detail.map_or(0, |detail| detail.link.load(Relaxed))) {
@@ -50,7 +50,7 @@ fn decode((summary, detail): (&Summary, &Detail)) -> Option<Record> {
         sleeps: summary.sleeps.load(Relaxed),
         gate_wakeups: detail.map_or(0, |detail| detail.gate_wakeups.load(Relaxed)),
     };
-    let addresses = detail.filter(|detail| detail.has_addresses.load(Relaxed) != 0).map(addresses);
+    let addresses = detail.filter(|detail| detail.has_addresses.load(Acquire) != 0).map(addresses);
     Some(Record { fd, path, counts, addresses })
 }
 

@@ -8,7 +8,7 @@ use rustix::thread::{LinkNameSpaceType, futex, move_into_link_name_space};
 use shared::statistics::{Block, Header, MAGIC, SEGMENT_BYTES, VERSION};
 use std::ffi::c_void;
 use std::os::fd::AsFd;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use sys::sysv;
 
 pub struct Segment {
@@ -42,7 +42,7 @@ impl Segment {
         // for one byte of a huge page, and not of a normal one.
         // SAFETY: the advice changes no byte.
         let has_small_pages = unsafe { madvise(start, 1, Advice::Random) }.is_ok();
-        if !has_small_pages || !SEGMENT_BYTES.contains(&segment.len) || segment.header().magic.load(Relaxed) != MAGIC {
+        if !has_small_pages || !SEGMENT_BYTES.contains(&segment.len) || segment.header().magic.load(Acquire) != MAGIC {
             return Ok(None);
         }
         match segment.header().version.load(Relaxed) {
