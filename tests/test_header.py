@@ -1,10 +1,14 @@
 """include/rsrs.h, the library's symbols, and programs that link with it."""
 
+import random
 import re
+import select
+import socket
 from pathlib import Path
 
 import pytest
 
+from support.host import HANG_LIMIT
 from support.programs import PROGRAMS, WARNINGS
 from support.project import ROOT
 
@@ -137,13 +141,38 @@ def test_preloading_takes_the_r_calls_from_librdmacm_and_no_others(host, library
     assert {Path(owners[name]).name for name in kept} == {"librdmacm.so.1"}
 
 
-def test_examples(host):
-    server, client = (
-        link(host, C, ROOT / "examples" / f"echo_{role}.c", INCLUDE, "-std=c99", "-pedantic")
-        for role in ("server", "client")
-    )
-    port = host.free_port()
+def example(host, name):
+    source = ROOT / "examples" / f"{name}.c"
+    return link(host, C, source, INCLUDE, "-std=c99", "-pedantic", "-pthread")
+
+
+@pytest.mark.parametrize("name", ["echo_server", "rpoll_server", "repoll_server"])
+def test_examples(host, name):
+    server, client, port = example(host, name), example(host, "echo_client"), host.free_port()
     host.serve([server, host.address, port], port)
     for _ in range(2):
-        output = host.run([client, host.address, port])
-        assert output == "5000 messages echoed over shared memory\n"
+        for process in [host.start([client, host.address, port]) for _ in range(6)]:
+            assert process.wait() == 0
+            assert process.output == "5000 messages echoed over shared memory\n"
+
+
+@pytest.mark.parametrize("name", ["rpoll_server", "repoll_server"])
+def test_example_serves_others_beside_a_client_that_does_not_read(host, name):
+    port = host.free_port()
+    host.serve([example(host, name), host.address, port], port)
+    with socket.create_connection((host.address, port)) as slow:
+        slow.setblocking(False)
+        data, sent = random.Random(0).randbytes(32 << 20), 0
+        while sent < len(data) and select.select([], [slow], [], 0.2)[1]:
+            sent += slow.send(data[sent : sent + 65536])
+        assert "5000 messages" in host.run([example(host, "echo_client"), host.address, port])
+        slow.settimeout(HANG_LIMIT)
+        slow.shutdown(socket.SHUT_WR)
+        assert slow.makefile("rb").read() == data[:sent]
+
+
+def test_man_page_has_every_declaration():
+    page = " ".join((ROOT / "docs" / "rsrs.3").read_text().split())
+    declarations = re.findall(r"^\w+ \w+\([^;]*\);", HEADER, re.MULTILINE)
+    assert len(declarations) == len(CALLS)
+    assert [each for each in declarations if " ".join(each.split()) not in page] == []
