@@ -1,9 +1,9 @@
+#[path = "crates/cli/src/installation/platforms.rs"]
+mod platforms;
+
+use platforms::SONAME;
 use std::path::Path;
 use std::process::Command;
-
-/// Its number changes only if a program that was linked earlier would break. The tool looks for the
-/// library under this name, in `crates/cli/src/installation.rs`.
-const SONAME: &str = "librsrs.so.0";
 
 /// rustc passes a version script of its own, and only LLD takes a second one. It is rustup's default on x86-64.
 fn declare_symbol_versions() {
@@ -22,6 +22,10 @@ fn declare_symbol_versions() {
     }
 }
 
+fn link(target: &str, name: &Path) -> std::io::Result<()> {
+    if name.is_symlink() { Ok(()) } else { std::os::unix::fs::symlink(target, name) }
+}
+
 fn main() -> std::io::Result<()> {
     // Signal, fork and exit handlers point into the library, so `dlclose` must leave it mapped.
     println!("cargo::rustc-cdylib-link-arg=-Wl,-z,nodelete");
@@ -29,15 +33,18 @@ fn main() -> std::io::Result<()> {
     println!("cargo::rerun-if-changed=build.rs");
 
     println!("cargo::rustc-check-cfg=cfg(symbol_versions)");
-    if std::env::var("CARGO_CFG_TARGET_ARCH").is_ok_and(|architecture| architecture == "x86_64") {
+    let architecture = std::env::var("CARGO_CFG_TARGET_ARCH").unwrap_or_default();
+    if architecture == "x86_64" {
         declare_symbol_versions();
     }
 
-    // A program that is linked against the build folder looks for the soname there.
     let own_folder = std::env::var_os("OUT_DIR").unwrap_or_default();
-    let build = Path::new(&own_folder).ancestors().find(|folder| folder.ends_with("build"));
-    match build.map(|build| std::os::unix::fs::symlink("librsrs.so", build.with_file_name(SONAME))) {
-        Some(Err(error)) if error.kind() != std::io::ErrorKind::AlreadyExists => Err(error),
-        _ => Ok(()),
-    }
+    let Some(build) = Path::new(&own_folder).ancestors().find(|folder| folder.ends_with("build")) else {
+        return Ok(());
+    };
+    // A program that is linked against the build folder looks for the soname there.
+    link("librsrs.so", &build.with_file_name(SONAME))?;
+    let preload = build.with_file_name("preload");
+    platforms::populate(&preload, &architecture)?;
+    link("../librsrs.so", &preload.join(SONAME))
 }

@@ -1,15 +1,17 @@
-"""scripts/install and scripts/package, and the ways of loading an installed library."""
+"""Each way of installing, and the ways of loading an installed library."""
 
 import os
 import re
 import shlex
+import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
 
 from support.host import wait_until
 from support.project import ROOT
-from support.tool import stat
+from support.tool import as_user, stat
 
 INSTALL = [ROOT / "scripts" / "install", "--no-build"]
 
@@ -21,8 +23,10 @@ def files(folder):
 def check_redis(host, prefix):
     rsrs, port = prefix / "bin" / "rsrs", host.free_port()
     server = host.serve([rsrs, "run", "redis-server", "--bind", host.address, "--port", port], port)
-    assert re.search(rf"{prefix}/lib/.*librsrs.so.0\n", host.read(f"/proc/{server.pid}/maps"))
-    host.start([rsrs, "run", "redis-benchmark", "-p", port, "-c", 1, "-l", "-t", "get", "-q"])
+    assert re.search(rf"{prefix}/.*/librsrs.so.0\n", host.read(f"/proc/{server.pid}/maps"))
+    client = host.start(
+        [rsrs, "run", "redis-benchmark", "-p", port, "-c", 1, "-l", "-t", "get", "-q"]
+    )
 
     def is_fast():
         return any(
@@ -30,11 +34,14 @@ def check_redis(host, prefix):
         )
 
     wait_until(is_fast, "a connection on shared memory")
+    client.stop()
+    assert "/$PLATFORM" in host.run([rsrs, "run", "sh", "-c", "echo $LD_PRELOAD $LD_LIBRARY_PATH"])
 
 
 def check_manual(host, prefix):
     for page, text in [
         ("rsrs", "rsrs-stat(1)"),
+        ("rsrs.3", "rsrs_socket_info"),
         ("rsrs-stat", "not-busy"),
         ("rsrs-run", "RSRS_ONLY"),
         ("rsrs-advise", "--output"),
@@ -90,18 +97,101 @@ def test_bad_arguments_install_nothing(host, words):
     assert not (host.folder / "stage").exists()
 
 
-def test_package(host):
-    package = host.run([ROOT / "scripts" / "package", "--no-build", "."]).strip()
-    oldest = re.search(r"libc6 \(>= ([\d.]+)\)", host.run(["dpkg-deb", "-f", package, "Depends"]))[
-        1
-    ]
-    assert f"glibc {oldest} or later" in (ROOT / "README.md").read_text()
+def check_package(host, package):
     host.run(["dpkg-deb", "-x", package, "root"])
     prefix, libdir = host.folder / "root" / "usr", f"lib/{os.uname().machine}-linux-gnu"
     env = {"PKG_CONFIG_PATH": prefix / libdir / "pkgconfig", "LD_LIBRARY_PATH": prefix / libdir}
     check_examples(host, prefix, env | {"PKG_CONFIG_SYSROOT_DIR": prefix.parent})
     check_manual(host, prefix)
     check_redis(host, prefix)
+
+
+def test_package(host):
+    check_package(host, host.run([ROOT / "scripts" / "package", "--no-build", "."]).strip())
+
+
+@pytest.mark.full
+def test_release_files(host):
+    dist = ROOT / "target" / "dist"
+    host.run([ROOT / "scripts" / "dist"], timeout=3600)
+    checked = host.run(["env", "-C", dist, "sha256sum", "--check", "SHA256SUMS"])
+    assert checked.count(": OK") == len(files(dist)) - 1 == 4
+    for package in dist.glob("*.deb"):
+        assert "libc6 (>= 2.17)" in host.run(["dpkg-deb", "-f", package, "Depends"])
+    architecture = host.run(["dpkg", "--print-architecture"]).strip()
+    check_package(host, next(dist.glob(f"*_{architecture}.deb")))
+
+    archive, prefix = next(dist.glob(f"*-{os.uname().machine}-*")), host.folder / "any where"
+    prefix.mkdir()
+    host.run(["tar", "-xf", archive, "-C", prefix, "--strip-components=1"])
+    check_examples(host, prefix, {"PKG_CONFIG_PATH": prefix / "lib" / "pkgconfig"})
+    check_manual(host, prefix)
+    check_redis(host, prefix)
+
+
+@pytest.fixture(scope="module")
+def tool_from_cargo(tmp_path_factory):
+    """What `cargo install --git` makes of the working tree. Nothing else of that build is left."""
+    folder = tmp_path_factory.mktemp("cargo")
+    source, home = folder / "source", folder / "home"
+    for name in "src", "crates", "docs":
+        shutil.copytree(ROOT / name, source / name)
+    for name in "Cargo.toml", "Cargo.lock", "build.rs":
+        shutil.copy(ROOT / name, source)
+    home.mkdir()
+    usual = Path(os.environ.get("CARGO_HOME", Path.home() / ".cargo"))
+    for entry in [usual / "registry", *usual.glob("config*")]:
+        (home / entry.name).symlink_to(entry)
+    script = """git init -q && git add . && git -c user.name=test -c user.email=test commit -qm all
+        cargo install --quiet --locked --git "file://$PWD" rsrs --root .."""
+    quick = {"LTO": "off", "OPT_LEVEL": "0", "CODEGEN_UNITS": "16", "DEBUG": "0"}
+    env = {f"CARGO_PROFILE_RELEASE_{name}": value for name, value in quick.items()}
+    env["CARGO_HOME"] = str(home)
+    subprocess.run(["sh", "-ec", script], cwd=source, env=os.environ | env, check=True)
+    shutil.rmtree(source)
+    shutil.rmtree(home)
+    return folder / "bin" / "rsrs"
+
+
+def place(host, tool):
+    (host.folder / "bin").mkdir()
+    host.folder.chmod(0o755)
+    return shutil.copy(tool, host.folder / "bin")
+
+
+def test_cargo_install(host, tool_from_cargo):
+    rsrs = place(host, tool_from_cargo)
+    first_runs = [host.start([rsrs, "run", "true"]) for _ in range(8)]
+    assert {(run.wait(), run.output) for run in first_runs} == {(0, "")}
+    assert sorted(os.listdir(host.folder / "bin")) == [".rsrs-library", "rsrs"]
+    host.write("bin/.rsrs-library/librsrs.so.0", "of an earlier release")
+    check_redis(host, host.folder)
+
+
+@pytest.mark.root
+def test_unpacked_library_is_out_of_other_users_reach(host, tool_from_cargo):
+    rsrs, (user, other) = place(host, tool_from_cargo), (4001, 4002)
+    beside, home = host.folder / "bin" / ".rsrs-library", host.folder / "home"
+    home.mkdir()
+    os.chown(home, user, user)
+
+    def run():
+        command = [*as_user(user), rsrs, "run", "printenv", "LD_PRELOAD"]
+        process = host.start(command, {"HOME": home, "XDG_CACHE_HOME": ""})
+        return process.wait(), process.output
+
+    # The user cannot write beside the tool.
+    status, cached = run()
+    assert status == 0 and cached.startswith(f"{home}/.cache/rsrs/"), cached
+    # Everybody can, and another user was first.
+    beside.parent.chmod(0o1777)
+    beside.mkdir()
+    beside.chmod(0o777)
+    os.chown(beside, other, other)
+    assert run() == (0, cached) and not files(beside)
+    home.chmod(0o777)
+    status, output = run()
+    assert status == 125 and f"other users can change {home})" in output, output
 
 
 def test_library_in_ld_so_preload(guest):
@@ -111,7 +201,7 @@ def test_library_in_ld_so_preload(guest):
         {shlex.join(map(str, INSTALL))} --prefix prefix >/dev/null
         mkdir layers; mount -t tmpfs tmpfs layers; mkdir layers/data layers/work
         mount -t overlay -o lowerdir=/etc,upperdir=layers/data,workdir=layers/work overlay /etc
-        echo $PWD/prefix/lib/librsrs.so.0 >/etc/ld.so.preload
+        echo $PWD/'prefix/lib/rsrs/$PLATFORM/librsrs.so.0' >/etc/ld.so.preload
         redis-server --bind 127.0.0.1 --port {port} --save '' >/dev/null &
         trap "kill $!" EXIT
         until redis-cli -p {port} ping >/dev/null 2>&1; do sleep 0.1; done

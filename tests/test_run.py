@@ -36,7 +36,7 @@ def test_becomes_the_program(host):
 
 def test_keeps_other_preloads_and_adds_itself_once(host):
     nested = ["run", tool(host), "run", *SHOW_PRELOAD]
-    expected = f"libm.so.6:libutil.so.1:{host.library}\n"
+    expected = f"libm.so.6:libutil.so.1:{host.library.parent}/preload/$PLATFORM/librsrs.so.0\n"
     assert rsrs(host, *nested, env={"LD_PRELOAD": "libm.so.6 libutil.so.1"}) == (0, expected)
 
 

@@ -9,7 +9,7 @@ mod watch;
 
 use crate::installation;
 use crate::output::{self, Context};
-use crate::run::{OWN_FAILURE, program};
+use crate::run::{self, OWN_FAILURE, program};
 use child::{Child, Ending};
 use std::ffi::OsString;
 use std::fs::File;
@@ -59,7 +59,7 @@ fn write_report(options: &Options, file: Option<File>, report: &verdict::Report)
 }
 
 fn observe(options: &Options) -> Result<Ending, String> {
-    let mut variables = installation::preloading(&options.library.find()?)?;
+    let mut variables = run::preloading_for(&options.command[0], &options.library.find()?)?;
     let file = options.output.as_ref().map(|path| File::create(path).context(path.display())).transpose()?;
     let log = log::Log::create()?;
     variables.extend([

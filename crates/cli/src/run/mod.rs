@@ -3,9 +3,10 @@
 pub mod program;
 
 use crate::{flags, installation, output};
-use std::ffi::{CString, OsString};
+use std::ffi::{CString, OsStr, OsString};
 use std::io;
 use std::os::unix::ffi::OsStringExt;
+use std::path::Path;
 
 // The same exit statuses as those of `env`.
 pub const OWN_FAILURE: i32 = 125;
@@ -54,8 +55,16 @@ fn exec(command: &[OsString], variables: &[(&str, OsString)]) -> io::Error {
     io::Error::last_os_error()
 }
 
+/// A library that has been copied alone has no name that every loader takes. A program that would reject it goes without.
+pub fn preloading_for(program: &OsStr, library: &Path) -> Result<Vec<(&'static str, OsString)>, String> {
+    match installation::name_for_all_programs(library).is_none() && program::rejects_library(program) {
+        true => Ok(Vec::new()),
+        false => installation::preloading(library),
+    }
+}
+
 pub fn run(Options { library, settings, command }: Options) -> i32 {
-    let variables = match library.find().and_then(|library| installation::preloading(&library)) {
+    let variables = match library.find().and_then(|library| preloading_for(&command[0], &library)) {
         Ok(preloading) => [preloading, settings.0].concat(),
         Err(failure) => {
             output::error(&failure);

@@ -54,6 +54,9 @@ fn privilege(path: &Path) -> Option<&'static str> {
     }
 }
 
+const OTHER_ARCHITECTURE: &str = "is built for another architecture: its connections stay on TCP";
+const MUSL: &str = "is built for musl, but the library needs glibc: its connections stay on TCP";
+
 fn linkage(path: &Path) -> Option<&'static str> {
     let file = File::open(path).ok()?;
     let mut elf = ElfStream::<AnyEndian, _>::open_stream(&file).ok()?;
@@ -65,17 +68,25 @@ fn linkage(path: &Path) -> Option<&'static str> {
     match loader {
         _ if is_go => Some("is a Go program, whose system calls bypass libc: its connections stay on TCP"),
         None => Some("is statically linked, so it loads no library: its connections stay on TCP"),
-        _ if elf.ehdr.class != Class::ELF64 || elf.ehdr.e_machine != OWN_MACHINE => {
-            Some("is built for another architecture, so it cannot load the library")
-        }
-        Some(loader) if is_musl(loader.p_offset) => Some("is built for musl, but the library needs glibc"),
+        _ if elf.ehdr.class != Class::ELF64 || elf.ehdr.e_machine != OWN_MACHINE => Some(OTHER_ARCHITECTURE),
+        Some(loader) if is_musl(loader.p_offset) => Some(MUSL),
         Some(_) => None,
     }
 }
 
-/// Why the library cannot help this program, if there is a reason. For a script, its interpreter is examined.
+/// The program's file, or for a script that of its interpreter.
+fn executable(name: &OsStr) -> Option<PathBuf> {
+    std::iter::successors(locate(name), |path| interpreter(path)).take(1 + MOST_INTERPRETERS).last()
+}
+
+/// Whether the program's loader would fail or complain if it were given the library's own path.
+pub fn rejects_library(name: &OsStr) -> bool {
+    matches!(executable(name).and_then(|path| linkage(&path)), Some(OTHER_ARCHITECTURE | MUSL))
+}
+
+/// Why the library cannot help this program, if there is a reason.
 pub fn obstacle(name: &OsStr) -> Option<String> {
-    let path = std::iter::successors(locate(name), |path| interpreter(path)).take(1 + MOST_INTERPRETERS).last()?;
+    let path = executable(name)?;
     Some(format!("{} {}", path.display(), linkage(&path).or_else(|| privilege(&path))?))
 }
 

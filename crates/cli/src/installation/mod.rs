@@ -1,12 +1,17 @@
 //! Finds the library, and preloads it.
 
+mod embedded;
+mod platforms;
+
 use crate::output::Context;
+use platforms::SONAME;
+use std::env::consts::ARCH;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
-/// The name that the library's `build.rs` gives it.
-const SONAME: &str = "librsrs.so.0";
+/// See `platforms.rs`.
+const PLATFORM: &str = "$PLATFORM";
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -29,14 +34,20 @@ fn is_ours(path: &Path) -> bool {
 /// The library that `/etc/ld.so.preload` names, if any.
 pub fn system_wide() -> Option<PathBuf> {
     let list = std::fs::read("/etc/ld.so.preload").ok()?;
-    entries(&list).find(|path| is_ours(path) && path.is_file()).map(Path::to_owned)
+    let expanded = |path: &Path| -> PathBuf {
+        path.iter().map(|part| if part == PLATFORM || part == "${PLATFORM}" { ARCH.as_ref() } else { part }).collect()
+    };
+    entries(&list).filter(|path| is_ours(path)).map(expanded).find(|path| path.is_file())
 }
 
-/// Finds the library that came with this tool: beside it in the build folder, or where `scripts/install` puts it.
-fn beside_the_tool() -> Result<PathBuf, String> {
+/// Finds the library that came with this tool: inside it, beside it in the build folder, or where `scripts/install` puts it.
+fn with_the_tool() -> Result<PathBuf, String> {
     let tool = std::env::current_exe().context("cannot find the tool's own file")?;
+    if let Some(unpacked) = embedded::library(&tool) {
+        return unpacked;
+    }
     let prefix = tool.ancestors().nth(2).unwrap_or("/".as_ref());
-    let folders = ["lib".into(), format!("lib/{}-linux-gnu", std::env::consts::ARCH), "lib64".into()];
+    let folders = ["lib".into(), format!("lib/{ARCH}-linux-gnu"), "lib64".into()];
     let installed = folders.map(|folder| prefix.join(folder).join(SONAME));
     [tool.with_file_name("librsrs.so")].into_iter().chain(installed).find(|path| path.is_file()).ok_or_else(|| {
         let (tool, folder) = (tool.display(), prefix.join("lib"));
@@ -48,7 +59,7 @@ impl Choice {
     /// The library to preload: that of `--library`, else the system-wide one, else the tool's own. The system-wide
     /// one is loaded anyway, and two copies in one process would hook each other.
     pub fn find(&self) -> Result<PathBuf, String> {
-        let Some(given) = &self.library else { return system_wide().map_or_else(beside_the_tool, Ok) };
+        let Some(given) = &self.library else { return system_wide().map_or_else(with_the_tool, Ok) };
         let path = std::path::absolute(given).context(given.display())?;
         match path.metadata().context(path.display())?.is_file() {
             true => Ok(path),
@@ -61,20 +72,35 @@ fn joined<'a>(paths: impl Iterator<Item = &'a Path>) -> OsString {
     OsString::from_vec(paths.map(|path| path.as_os_str().as_bytes()).collect::<Vec<_>>().join(&b':'))
 }
 
+/// A name of `library` that is harmless to programs which cannot load it, if it has come with the folders for that.
+pub fn name_for_all_programs(library: &Path) -> Option<PathBuf> {
+    let file = library.canonicalize().ok()?;
+    let leads_to_file = |folder: &PathBuf| {
+        let mut links = platforms::names(ARCH).iter().map(|platform| folder.join(platform).join(SONAME));
+        links.all(|link| link.canonicalize().is_ok_and(|target| target == file))
+    };
+    let folder = [file.parent()?.to_owned(), file.with_file_name("preload")].into_iter().find(leads_to_file)?;
+    let can_be_named = !folder.as_os_str().as_bytes().iter().any(|byte| b":;$".contains(byte));
+    can_be_named.then(|| folder.join(PLATFORM).join(SONAME))
+}
+
 /// The environment variables that add `library` to what is preloaded already. It goes last in `LD_PRELOAD`, because
 /// a sanitizer's runtime must be first.
 pub fn preloading(library: &Path) -> Result<Vec<(&'static str, OsString)>, String> {
-    let has = |bytes: &[u8]| library.as_os_str().as_bytes().iter().any(|byte| bytes.contains(byte));
+    let has = |path: &Path, bytes: &[u8]| path.as_os_str().as_bytes().iter().any(|byte| bytes.contains(byte));
+    if has(library, b":;$") {
+        return Err(format!("the loader cannot name {}: move it", library.display()));
+    }
+    let library = &name_for_all_programs(library).unwrap_or_else(|| library.to_owned());
     let mut variables = Vec::new();
     let entry = match library.parent().zip(library.file_name()) {
-        _ if has(b":;$") => return Err(format!("the loader cannot name {}: move it", library.display())),
         // The loader splits `LD_PRELOAD` at spaces, but not `LD_LIBRARY_PATH`. So the folder goes into the latter.
-        Some((folder, name)) if has(b" \t\n") => {
+        Some((folder, name)) if has(library, b" \t\n") => {
             let others = std::env::var_os("LD_LIBRARY_PATH").filter(|others| !others.is_empty());
             variables.push(("LD_LIBRARY_PATH", joined([folder].into_iter().chain(others.iter().map(Path::new)))));
             name.as_ref()
         }
-        _ => library,
+        _ => library.as_path(),
     };
     let present = std::env::var_os("LD_PRELOAD").unwrap_or_default();
     let others = entries(present.as_bytes()).filter(|path| !is_ours(path) && *path != entry);
