@@ -23,9 +23,10 @@ static HAS_FORK_HANDLERS: AtomicBool = AtomicBool::new(false);
 #[cfg(not(test))]
 #[ctor::ctor(unsafe)]
 fn at_load() {
+    // First, because until then the library may be hidden from the list of modules.
+    ensure();
     // SAFETY: the loader runs constructors one at a time, and after all relocations.
     unsafe { newer_calls::withdraw_the_missing() };
-    ensure();
 }
 
 /// Another library's constructor may open a socket before ours has run.
