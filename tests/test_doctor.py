@@ -114,7 +114,8 @@ def test_faults_of_a_host_with_a_device(guest, pytestconfig):
         trap 'rdma link delete spare0; ip link delete spare; ip link delete plain' EXIT
         ip link add spare type dummy; rdma link add spare0 type {device} netdev spare
         ip link add plain up type dummy; ip address add 198.51.100.1/24 dev plain
-        RSRS_TRANSPORTS=none prlimit --memlock=65536 $RSRS doctor 198.51.100.2"""
+        RSRS_TRANSPORTS=none prlimit --memlock=65536 setpriv --bounding-set=-ipc_lock \
+            $RSRS doctor 198.51.100.2"""
     status, output = in_shell(guest, script)
     fixes = {topic: fix for topic, _, fix in problems(output)}
     assert status == 1 and set(fixes) == {"device", "address", "memlock", "route"}, output

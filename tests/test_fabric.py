@@ -6,7 +6,6 @@ import signal
 import pytest
 
 from support import network
-from support.host import wait_until
 from support.network import changed, dropping_rdma, impaired, link_down
 from support.suites import Suite
 
@@ -26,6 +25,10 @@ def test_bad_peers(rdma_host, roce):
     run_tagged(rdma_host, "rogue", **DIRECT)
 
 
+def test_last_bytes_arrive(rdma_host):
+    run_tagged(rdma_host, "last-bytes", **DIRECT)
+
+
 def test_pool(rdma_host, guests):
     rdma_host.run(["chmod", "-R", "a+rwX", "/dev/infiniband"])
     run_tagged(rdma_host, "pool", **DIRECT)
@@ -36,8 +39,7 @@ def test_starvation(rdma_host, roce, guests, settings):
     rdma_host.run(["chmod", "-R", "a+rwX", "/dev/infiniband"])
     output = run_tagged(rdma_host, "starvation", **settings)
     print(output)
-    dispensable = {"rdma_create_id", "rdma_bind_addr"}
-    assert set(re.findall(r"(\w+): not needed", output)) <= dispensable
+    assert re.findall(r"(\w+): not needed", output) == []
 
 
 @pytest.fixture
@@ -118,12 +120,9 @@ def test_a_device_removed_between_connections_is_let_go(rdma_host, rdma_peer, ro
     client = transfers.client
     threads = ["sh", "-c", f"cat /proc/{client.pid}/task/*/comm || true"]
     client.wait_until(lambda: "rsrs-rdma" not in rdma_peer.run(threads), "the thread's end")
-    removal = rdma_peer.start(["rdma", "link", "delete", "rdma0"])
-    wait_until(lambda: "uverbs" not in rdma_peer.run(["ls", "/dev/infiniband"]), "the removal")
-    transfers.start("tcp")
-    transfers.finish()
-    removal.finish()
-    rdma_peer.run(["rdma", "link", "add", "rdma0", "type", "rxe", "netdev", "eth0"])
+    with network.without_device(rdma_peer):
+        transfers.start("tcp")
+        transfers.finish()
     transfers.start("rdma")
     transfers.finish()
 

@@ -67,6 +67,14 @@ def test_cost_of_idle_pollers(rdma_host, full, gate):
     assert switches == 0 if gate == "shared" else switches > 0
 
 
+def test_idle_pollers_cost_a_promoted_connection_nothing(rdma_host, roce, full):
+    env = rdma_host.preload(RSRS_TRANSPORTS="rdma", RSRS_LOG="warn", TEST_HANG_SECONDS=600).env
+    env["TEST_ROUND_TRIPS"] = 2000 if full else 100
+    output = SUITE.run(rdma_host, "idle_pollers_beside_traffic", path="rdma", env=env, timeout=610)
+    print(output)
+    assert figures(output)["poller_switches"] == 0
+
+
 def test_idle_pollers_cost_nothing_on_shared_memory(host):
     output = Place(host, "shm").run(SUITE, "idle_pollers_beside_traffic")
     assert figures(output)["poller_switches"] == 0

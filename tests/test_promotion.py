@@ -1,6 +1,7 @@
 """Busy TCP connections move to RDMA by themselves, and behave as they did before."""
 
 import re
+import signal
 import time
 
 import pytest
@@ -147,6 +148,28 @@ def test_the_traffic_class_holds_both_ways(rdma_host, rdma_peer, guests, server_
     client.finish()
 
 
+def test_a_change_of_the_traffic_class_is_followed(rdma_host, rdma_peer, guests):
+    client_end = End(rdma_peer, rdma_peer.preload(TEST_CLASS=104, TEST_NEXT_CLASS=32))
+    client = Steady(client_end, Echo(End(rdma_host, rdma_host.preload())))
+    client.wait_for(RDMA)
+    client.process.signal(signal.SIGHUP)
+    client.process.wait_for_output("changed")
+    client.wait_for(RDMA)
+    assert rdma_host.run(role("classes", rdma_host.address)).split() == ["32", "32"]
+    client.finish()
+
+
+def test_a_direct_server_sends_in_its_own_traffic_class(rdma_host, rdma_peer, guests):
+    server_end, client_end = (
+        End(host, host.preload(RSRS_CONNECT="rdma-first", RSRS_RDMA_TOS=tos))
+        for host, tos in ((rdma_host, 106), (rdma_peer, 32))
+    )
+    client = Steady(client_end, Echo(server_end))
+    client.wait_for(RDMA)
+    assert rdma_host.run(role("classes", rdma_host.address)).split() == ["104", "32"]
+    client.finish()
+
+
 def second_device(host):
     add = f"""ip link add second type dummy; ip address add {SECOND_ADDRESS}/24 dev second
         ip link set second up; rdma link add rdma1 type rxe netdev second"""
@@ -161,6 +184,7 @@ def test_each_connection_uses_the_device_of_its_address(rdma_host, guests):
         SUITE.run(rdma_host, *roles, path="rdma", env=within_one_host(rdma_host))
         assert int(rdma_host.read(counter.format("rdma0"))) > before
         assert int(rdma_host.read(counter.format("rdma1"))) > 0
+        SUITE.run(rdma_host, "--role", "one_device", path="rdma", env=within_one_host(rdma_host))
 
 
 def test_only_the_programs_threads_open_descriptors(rdma_host, guests):
@@ -178,7 +202,7 @@ def test_only_the_programs_threads_open_descriptors(rdma_host, guests):
         program.finish()
     ours = re.findall(r"<rsrs-\w+> (\w+\(.*)", rdma_host.read("trace"))
     assert ours, "the trace does not name our threads"
-    harmless = r"close\(|fcntl\(\d{3,}, (F_DUPFD_CLOEXEC, \d{3,}|(?!F_DUPFD))"
+    harmless = r"close\(|fcntl\((\d+, F_SETLK|\d{3,}, (F_DUPFD_CLOEXEC, \d{3,}|(?!F_DUPFD)))"
     assert [call for call in ours if not re.match(harmless, call)] == []
 
 

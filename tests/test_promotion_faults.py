@@ -59,11 +59,14 @@ def test_a_fabric_that_begins_to_drop_rdma_but_passes_tcp(rdma_host, transfer):
 
 
 @pytest.mark.parametrize("where", ["server", "client"])
-def test_a_device_is_removed_and_comes_back(promoting, transfer, where):
+def test_a_device_is_removed_and_comes_back(promoting, transfer, where, full):
     with without_device(getattr(promoting, where).host):
         for _ in range(3):
             transfer.wait_for_progress()
+        time.sleep(30 if full else 0)
+    start = time.monotonic()
     transfer.wait_for(RDMA)
+    print(f"back on RDMA after {time.monotonic() - start:.1f} s")
 
 
 def test_a_device_appears_later(promoting):

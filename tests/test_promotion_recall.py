@@ -48,7 +48,8 @@ def test_a_new_firewall_rule_stops_a_busy_connection(roce, guests, promoting, fu
     env = settings | promoting.client.env | {"TEST_PATH": "rdma"}
     client = host.start(role("until_stalled"), env)
     client.wait_for_output("fast")
-    rule = f"""nft 'add table ip test; add chain ip test in {{ type filter hook input priority 0; }};
+    rule = f"""nft 'add table ip test;
+        add chain ip test in {{ type filter hook input priority 0; }};
         add rule ip test in tcp sport {settings["TEST_PEER_PORT"]} drop'; date +%s.%N >added"""
     with changed(host, rule, "nft delete table ip test"):
         stalled = float(re.search(r"stalled at (\S+)", client.finish())[1])

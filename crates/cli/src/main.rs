@@ -90,6 +90,9 @@ enum Internal {
     /// Move bytes under the library, for the doctor
     #[command(hide = true)]
     Probe(doctor::probe::Options),
+    /// One end of a measurement, for the doctor
+    #[command(hide = true)]
+    Echo(doctor::echo::Options),
 }
 
 #[allow(unsafe_code)]
@@ -106,6 +109,7 @@ extern "C" fn main() -> ! {
         Command::Completions { shell } => manual::print_completions(&Command::command(), shell),
         Command::Internal(Internal::Manual { folder }) => manual::write_pages(Command::command(), &folder),
         Command::Internal(Internal::Probe(options)) => doctor::probe::run(&options),
+        Command::Internal(Internal::Echo(options)) => doctor::echo::run(&options),
     };
     std::process::exit(outcome.unwrap_or_else(|failure| {
         output::error(&failure);

@@ -1,31 +1,37 @@
 //! The RDMA state of one process. It starts afresh in a forked child, and after a change of user.
 
 use std::net::IpAddr;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::os::unix::thread::JoinHandleExt;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
+use std::time::Duration;
 
 use once_cell::race::OnceBox;
+use rustix::process::Pid;
+use rustix::thread::{Timespec, nanosleep};
 
 use super::cm::{Destinations, Quotas};
+use super::connection::LINGER_AT_EXIT;
 use super::service::{self, Service, ServiceHandle};
 use crate::verbs::{self, EventChannel, Id, Library, sysfs};
 use runtime::lock::Lock;
 use runtime::log::info;
-use sys::{Errno, Result};
+use sys::clock::Deadline;
+use sys::{Errno, Result, tasks};
 
 /// The head of a list of `Host`s, linked by `successor`: first those inherited from ancestors that used RDMA, then this
 /// process's own. The last is the current one.
 static FIRST: OnceBox<Host> = OnceBox::new();
-/// Limits the `Host`s that changes of user create. Each loads a copy of librdmacm, and two threads with different
-/// credentials would otherwise replace each other's for ever.
+/// Limits the `Host`s that changes of user create. Two threads with different credentials would otherwise
+/// replace each other's for ever.
 const MOST_OWN_HOSTS: usize = 4;
 
 #[derive(Default)]
 pub struct Host {
     pub destinations: Lock<Destinations>,
     pub quotas: Lock<Quotas>,
-    pub promoted_links: AtomicU64,
+    pub pinned_by_links: AtomicUsize,
     library: Lock<Option<std::result::Result<&'static Library, String>>>,
     service_thread: Lock<ServiceThread>,
     inherited: AtomicBool,
@@ -37,15 +43,14 @@ pub struct Host {
 #[derive(Default)]
 struct ServiceThread {
     service: Weak<Service>,
-    thread: Option<JoinHandle<()>>,
+    thread: Option<JoinHandle<Pid>>,
     finished: bool,
 }
 
 impl ServiceThread {
-    fn join(&mut self) {
-        if let Some(thread) = self.thread.take() {
-            let _ = thread.join();
-        }
+    /// The caller may be that thread itself, which runs the exit handlers if it was the last.
+    fn join(&mut self) -> Option<Pid> {
+        self.thread.take().filter(|thread| thread.as_pthread_t() != runtime::background::current())?.join().ok()
     }
 }
 
@@ -71,8 +76,9 @@ impl Host {
     /// files, so this starts a new host.
     pub fn usable() -> &'static Self {
         let host = Self::current();
-        let library = host.library.lock().as_ref().and_then(|library| library.as_ref().ok().copied());
-        if library.is_some_and(Library::was_opened_by_another_user) && Self::own().count() < MOST_OWN_HOSTS {
+        if host.service().is_some_and(|service| service.was_started_by_another_user())
+            && Self::own().count() < MOST_OWN_HOSTS
+        {
             host.retired.store(true, Ordering::Relaxed);
         }
         Self::current()
@@ -120,6 +126,21 @@ impl Host {
         service_thread.join();
     }
 
+    fn service(&self) -> Option<Arc<Service>> {
+        self.service_thread.lock().service.upgrade()
+    }
+
+    fn stop_if_unused(&self) {
+        let mut service_thread = self.service_thread.lock();
+        if service_thread.service.upgrade().is_none_or(|service| service.registry.dismiss()) {
+            // The kernel goes on counting a joined thread for a moment, and has no event for the end of that.
+            let (ended, deadline) = (service_thread.join(), Deadline::after(Some(Duration::from_secs(1))));
+            while ended.is_some_and(|thread| !tasks::is_gone(thread)) && !deadline.has_passed() {
+                std::thread::yield_now();
+            }
+        }
+    }
+
     pub fn abandon(&self) {
         self.inherited.store(true, Ordering::Relaxed);
     }
@@ -129,6 +150,35 @@ impl Host {
 /// peer has stalled for too long, and joins the service thread. Other threads may still be inside calls.
 pub fn finish() {
     Host::own().for_each(Host::finish);
+}
+
+/// Before an exec: waits until the peers' devices have every byte that a direct rsocket has accepted, or until nothing has
+/// moved for too long. Returns how many bytes are left. The connections stay open, since the exec may fail.
+pub fn deliver() -> usize {
+    let (mut least, mut deadline) = (usize::MAX, Deadline::after(None));
+    loop {
+        let connections = Host::own().filter_map(Host::service).flat_map(|service| service.registry.connections());
+        let left = connections.map(|connection| connection.flush()).sum();
+        if left < least {
+            (least, deadline) = (left, Deadline::after(Some(LINGER_AT_EXIT)));
+        }
+        if left == 0 || deadline.has_passed() {
+            return left;
+        }
+        // The completion channels belong to the program's own waits.
+        let _ = nanosleep(&Timespec { tv_sec: 0, tv_nsec: 200_000 });
+    }
+}
+
+/// Ends our thread, and closes the devices, unless a direct rsocket, a listener or a link needs them.
+pub fn stop_if_unused() {
+    Host::own().for_each(Host::stop_if_unused);
+}
+
+/// How many threads we have now.
+pub fn thread_count() -> u64 {
+    let runs = |host: &&Host| host.service_thread.lock().thread.as_ref().is_some_and(|thread| !thread.is_finished());
+    Host::own().filter(runs).count() as u64
 }
 
 /// Whether there is a device, and libraries to use it with. If not, the reason is logged.
@@ -144,9 +194,7 @@ pub fn is_iwarp(local: IpAddr) -> bool {
         return false;
     }
     let bind_and_check = || {
-        let library = Host::usable().library()?;
-        library.refresh_devices()?;
-        let id = Id::new(&Arc::new(EventChannel::new(library)?), 0)?;
+        let id = Id::new(&Arc::new(EventChannel::new(Host::current().library()?)?), 0)?;
         id.bind((local, 0).into()).map(|()| id.is_iwarp())
     };
     local.is_unspecified() || bind_and_check().unwrap_or(false)

@@ -8,7 +8,7 @@
 //! - `cm` sets connections up. It enters them into the thread's `registry`, and into a listener's `accept_queue`.
 //! - `connection` gives a stream TCP's behaviour, and asks for the thread's help through the `scheduler`.
 //! - `transport` moves bytes on a queue pair, and `protocol` decides what may be sent.
-//! - [`verbs`] wraps libibverbs and librdmacm.
+//! - [`verbs`] wraps libibverbs and the kernel's connection manager.
 
 mod accept_queue;
 mod cm;
@@ -33,7 +33,7 @@ pub mod verbs;
 
 pub use connection::{RdmaReadiness, Status};
 pub use datagram::{Arrival, DatagramPath, Datagrams};
-pub use host::{finish, forget_after_fork, has_device, is_iwarp};
+pub use host::{deliver, finish, forget_after_fork, has_device, is_iwarp, stop_if_unused, thread_count};
 pub use listener::Listener;
 pub use observer::Observer;
 pub use options::{KeepaliveTimes, Options};

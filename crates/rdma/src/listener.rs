@@ -37,7 +37,7 @@ impl Listener {
     }
 
     /// Makes the completion channel for a waiting connect request. A promotion's listener answers only after this. Call
-    /// it on one of the program's threads; `SpareChannel` explains why.
+    /// it on one of the program's threads; `CompletionChannel` explains why.
     pub fn create_request_channel(&self) -> Result<()> {
         match self.own().is_some_and(AcceptQueue::take_channel_request) {
             true => self.service_handle.service.create_request_channel(self.token),

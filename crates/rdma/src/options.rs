@@ -41,6 +41,8 @@ pub struct Options {
     pub v6_only: bool,
     /// Set for the link of a promoted TCP connection.
     pub promotion_tag: Option<PromotionTag>,
+    /// Takes the place of all that earlier connects have shown about the destination.
+    pub connect_limit: Option<Duration>,
     pub reuse_address: bool,
     pub keepalive: Option<KeepaliveTimes>,
     /// Replaces route resolution. Once connected, it is the path in use.

@@ -18,6 +18,8 @@ struct Contents {
     connections: BTreeMap<Token, Arc<RdmaConnection>>,
     handles: usize,
     is_exiting: bool,
+    /// Pooled memory no longer keeps the thread.
+    is_dismissed: bool,
     has_stopped: bool,
 }
 
@@ -79,18 +81,30 @@ impl Registry {
     /// Returns whether the thread must stop. From then on the registry takes no work.
     pub fn stop_if_idle(&self, has_pooled_memory: bool) -> bool {
         let mut contents = self.contents.lock();
-        let is_wanted = (contents.handles != 0 || has_pooled_memory) && !contents.is_exiting;
+        let is_wanted =
+            (contents.handles != 0 || (has_pooled_memory && !contents.is_dismissed)) && !contents.is_exiting;
         contents.has_stopped = contents.connections.is_empty() && !is_wanted;
         contents.has_stopped
     }
 
+    pub fn connections(&self) -> Vec<Arc<RdmaConnection>> {
+        self.contents.lock().connections.values().cloned().collect()
+    }
+
+    /// Makes the thread stop if nothing needs it any more, and returns whether it will. The caller must keep others from
+    /// adding a handle.
+    pub fn dismiss(&self) -> bool {
+        let has_handles = self.contents.lock().handles != 0;
+        let is_unused = !has_handles && self.connections().iter().all(|connection| connection.ends_at_once());
+        self.contents.lock().is_dismissed = is_unused;
+        self.scheduler.wake();
+        is_unused
+    }
+
     /// Closes every connection, for `exit`. The thread stops when they are finished, even if handles remain.
     pub fn begin_exit(&self) {
-        let mut contents = self.contents.lock();
-        contents.is_exiting = true;
-        let connections: Vec<_> = contents.connections.values().cloned().collect();
-        drop(contents);
-        for connection in connections {
+        self.contents.lock().is_exiting = true;
+        for connection in self.connections() {
             connection.close(false);
             // Also for a connection that was already closed: the service thread must shorten its linger time.
             self.scheduler.request_service(connection.token);

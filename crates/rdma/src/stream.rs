@@ -10,6 +10,7 @@ use super::connection::{ConnectionInfo, Health, RdmaConnection};
 use super::host::Host;
 use super::service::{Service, ServiceHandle};
 use super::{KeepaliveTimes, Observer, Options, RdmaReadiness, Status, cm};
+use crate::transport::{Reserve, Window};
 use crate::verbs::UserBuffer;
 use sys::buffer::{Sink, Source};
 use sys::{Errno, Result, clock};
@@ -32,9 +33,14 @@ impl Stream {
     pub fn connect(local: Option<SocketAddr>, peer: SocketAddr, options: &Options) -> Result<Self> {
         let (host, remote) = (Host::usable(), cm::unmapped(peer));
         let source = cm::source_for(remote, local);
-        let limit = host.destinations.lock().time_limit(remote, clock::now())?;
-        // The program keeps using TCP while a promotion dials, so even an unknown host gets the long timeout.
-        let limit = if options.promotion_tag.is_some() { cm::KNOWN_HOST_LIMIT } else { limit };
+        let limit = match options.connect_limit {
+            Some(limit) => limit,
+            // The program keeps using TCP while a promotion dials, so even an unknown host gets the long timeout.
+            None if options.promotion_tag.is_some() => {
+                host.destinations.lock().time_limit(remote, clock::now()).map(|_| cm::KNOWN_HOST_LIMIT)?
+            }
+            None => host.destinations.lock().time_limit(remote, clock::now())?,
+        };
         let library = host.library()?;
         let service_handle = host.service_handle()?;
         let (local, scheduler) =
@@ -159,6 +165,10 @@ impl Stream {
 
     pub(super) fn offer(&self, source: &mut Source) -> usize {
         self.own().map_or(0, |connection| connection.offer(source))
+    }
+
+    pub(super) fn adjust_window(&self, wanted: u8, reserve: Reserve) -> Window {
+        self.own().map(|connection| connection.adjust_window(wanted, reserve)).unwrap_or_default()
     }
 
     pub(super) fn send_note(&self, note: u64) {

@@ -54,6 +54,11 @@ pub fn spawn(body: fn()) -> Result<()> {
     if code == 0 { Ok(()) } else { Err(errno::from_code(code)) }
 }
 
+pub fn current() -> libc::pthread_t {
+    // SAFETY: it has no preconditions.
+    unsafe { libc::pthread_self() }
+}
+
 /// Has `action` called when the calling thread returns, exits or is cancelled. Returns whether that has worked.
 pub fn at_thread_end(action: fn()) -> bool {
     extern "C" fn run(action: *mut c_void) {

@@ -117,4 +117,10 @@ reasons! {
     LockedMemory = "locked-memory",
     /// `rsrs off` has switched the process off.
     SwitchedOff = "switched-off",
+    /// RDMA connects, but its full-sized packets do not arrive. The two ends, or a switch, probably differ in their MTU.
+    RdmaMtu = "rdma-mtu",
+    /// Its links to the peer keep failing, so it tries ever more rarely.
+    RdmaUnstable = "rdma-unstable",
+    /// The path needs a larger window than RDMA may have, and TCP has proved faster. It is tried again later.
+    TcpFaster = "tcp-faster",
 }

@@ -58,7 +58,8 @@ pub struct Settings {
     pub promote_after: Option<u64>,
     pub spin: Option<Duration>,
     pub rdma_tos: Option<u8>,
-    pub gate: GateMode,
+    /// If it is `None`, the mode depends on the kind of socket.
+    pub gate: Option<GateMode>,
     pub log: Level,
     pub scope: Scope,
     pub stats: bool,
@@ -173,7 +174,7 @@ impl Settings {
             promote_after,
             spin: parser.read("RSRS_SPIN_US", "a number of microseconds below 2^32", spin),
             rdma_tos: parser.read("RSRS_RDMA_TOS", "a number from 0 to 255", byte),
-            gate: parser.read("RSRS_GATE", "always or shared", |text| one_of(text, &gates)).unwrap_or(GateMode::Always),
+            gate: parser.read("RSRS_GATE", "always or shared", |text| one_of(text, &gates)),
             log: parser.read("RSRS_LOG", "off, warn, info or debug", level).unwrap_or(Level::Off),
             scope: Scope::parse(&parser.variable, names, &mut parser.complaints),
             stats: parser

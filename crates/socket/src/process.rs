@@ -10,6 +10,7 @@ use crate::socket::SOCKETS;
 use crate::standstill::Standstill;
 use crate::{exit, mux};
 use rdma::verbs;
+use runtime::log::warn;
 use runtime::{critical, fork_locks, gate, heap, private, signal, sole};
 use shared::reason::Reason;
 use std::any::Any;
@@ -18,6 +19,7 @@ use sys::{Fd, errno, process};
 pub use crate::common::note_new_process;
 pub use crate::common::statistics::publish_general_reason;
 pub use crate::routes::check_every_call;
+pub use crate::routes::service_thread::note_main_thread_ended;
 pub use sockets::release_parent;
 
 /// Every lock of the library, so that the child gets no half-made change. They are released in the order of the fields.
@@ -59,7 +61,8 @@ pub fn before_fork() {
         sockets::announce(Event::PrepareFork);
         sockets::replace_sockets_of_dead_peers();
         // Some programs warn of a fork beside other threads, or refuse it.
-        if service_thread::may_exist() && process::owns_memory() && service_thread::is_caller_alone() == Some(true) {
+        let is_alone = || service_thread::is_caller_alone(rdma::thread_count()) == Some(true);
+        if service_thread::may_exist() && process::owns_memory() && is_alone() {
             service_thread::stop();
         }
     });
@@ -189,7 +192,7 @@ pub fn around_task_limit<R>(change: impl FnOnce() -> R) -> R {
 
 /// Whether the program has no thread but the caller. Under a seccomp filter we must not ask, and no longer need to know.
 fn is_only_thread() -> bool {
-    lifetime::is_retired() || service_thread::is_caller_alone() == Some(true)
+    lifetime::is_retired() || service_thread::is_caller_alone(0) == Some(true)
 }
 
 /// Comes before the calling thread gets a descriptor table of its own. Returns whether our table of sockets goes on
@@ -217,6 +220,9 @@ pub fn around_exec<R>(exec: impl FnOnce(Option<Fd>) -> R) -> R {
     }
     critical::section(|| {
         epoll::sync(&SETS.objects());
+        if lifetime::may_have_rdma_left() && critical::shielded(rdma::deliver) != 0 {
+            warn!("exec: a direct rsocket's peer takes no more bytes, and will get a reset in place of the rest");
+        }
         let (departures, highest) = programs::before_exec();
         critical::guarded(departures, |_| critical::interruptible(|| exec(highest)))
     })

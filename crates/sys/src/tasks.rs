@@ -18,6 +18,10 @@ pub fn thread_count() -> Option<u64> {
     rustix::fs::stat("/proc/self/task").ok().map(|status| u64::saturating_sub(status.st_nlink as _, 2))
 }
 
+pub fn is_main_thread() -> bool {
+    rustix::thread::gettid() == getpid()
+}
+
 /// Whether the kernel has let go of a thread of this process, so that calls such as `unshare` no longer count it.
 pub fn is_gone(thread: Pid) -> bool {
     let (ids, mut pending) = ([getpid(), thread].map(|id| id.as_raw_pid() as usize), 0u64);

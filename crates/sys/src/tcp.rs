@@ -142,6 +142,12 @@ pub fn is_receiving(fd: Fd) -> bool {
     info(fd).is_ok_and(|info| RECEIVING.contains(&info.tcpi_state))
 }
 
+/// The shortest round trip that TCP has measured in the last minutes.
+pub fn least_round_trip(fd: Fd) -> Option<Duration> {
+    let microseconds = info(fd).ok()?.tcpi_min_rtt;
+    (microseconds != u32::MAX).then(|| Duration::from_micros(microseconds.into()))
+}
+
 pub struct SendingState {
     /// The bytes that have been written. The count is too high once this host has dropped an outgoing segment.
     pub offered: u64,

@@ -1,4 +1,4 @@
-/* Stands between the library and the RDMA libraries. It includes none of their headers, so that one
+/* Stands between the library and libibverbs. It includes none of its headers, so that one
  * form of wrapper fits every function. */
 #include <dlfcn.h>
 #include <stdatomic.h>
@@ -58,14 +58,7 @@ WRAP(ibv_alloc_pd, 0)
 WRAP(ibv_reg_mr, 0)
 WRAP(ibv_create_comp_channel, 0)
 WRAP(ibv_create_cq, 0)
-WRAP(rdma_get_devices, 0)
-WRAP(rdma_create_event_channel, 0)
-WRAP(rdma_create_id, -1)
-WRAP(rdma_set_option, -1)
-WRAP(rdma_bind_addr, -1)
-WRAP(rdma_listen, -1)
-WRAP(rdma_resolve_addr, -1)
-WRAP(rdma_resolve_route, -1)
-WRAP(rdma_create_qp, -1)
-WRAP(rdma_connect, -1)
-WRAP(rdma_accept, -1)
+WRAP(ibv_get_device_list, 0)
+WRAP(ibv_open_device, 0)
+WRAP(ibv_create_qp, 0)
+WRAP(ibv_modify_qp, EIO)

@@ -34,7 +34,6 @@ static bool fail_from(long call)
     if (!shim_failed())
         return false;
     printf("call %ld, %s:", call, shim_failed());
-    /* The set-up still succeeds if only the pool's own connection manager id cannot be made. */
     if (!stays_on_tcp(&pair))
         puts(" not needed");
     return true;

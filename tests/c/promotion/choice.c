@@ -104,6 +104,8 @@ CASE(low_memlock_keeps_a_connection_on_tcp_until_it_is_raised)
 {
     struct rlimit limit;
     CHECK_OK(getrlimit(RLIMIT_MEMLOCK, &limit));
+    /* Root may lock any amount. */
+    CHECK_OK(setuid(65534));
     CHECK_OK(setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){64 * 1024, limit.rlim_max}));
     struct pair pair = pair_connect();
     expect_reason(&pair, pair.client.fd, "memlock");

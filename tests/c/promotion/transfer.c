@@ -78,7 +78,8 @@ ROLE(flap)
     finish(&end);
 }
 
-/* steady HOST PORT: transfers until SIGUSR1, forks at SIGUSR2, and prints the path now and then. */
+/* steady HOST PORT: transfers until SIGUSR1, forks at SIGUSR2, takes TEST_NEXT_CLASS at SIGHUP,
+ * and prints the path now and then. */
 ROLE(steady)
 {
     /* A handler would cut a blocked write short. */
@@ -86,6 +87,7 @@ ROLE(steady)
     sigemptyset(&cue);
     sigaddset(&cue, SIGUSR1);
     sigaddset(&cue, SIGUSR2);
+    sigaddset(&cue, SIGHUP);
     CHECK_OK(sigprocmask(SIG_BLOCK, &cue, NULL));
     struct end end = connect_to_echo(arguments);
     unsigned patience = setting_number("TEST_USER_TIMEOUT_MS", 0);
@@ -101,6 +103,11 @@ ROLE(steady)
         if (number == SIGUSR2) {
             fork_briefly();
             puts("forked");
+        }
+        if (number == SIGHUP) {
+            int class = setting_number("TEST_NEXT_CLASS", 0);
+            CHECK_OK(setsockopt(end.fd, IPPROTO_IP, IP_TOS, &class, sizeof class));
+            puts("changed");
         }
         push(&end, setting_number("TEST_PIECE", PIECE));
         struct path_info info = path_info(end.fd);
@@ -131,4 +138,61 @@ ROLE(crowd)
     }
     printf("%d on RDMA, %ld KiB pinned\n", promoted, pinned_kib());
     free(ends);
+}
+
+/* Sends and receives whatever the socket allows, so that both directions are saturated. */
+static void pump(struct end *end)
+{
+    static char bytes[8 * PIECE];
+    struct pollfd ready = {end->fd, POLLIN | POLLOUT, 0};
+    CHECK_EQ(poll(&ready, 1, -1), 1);
+    if (ready.revents & POLLIN)
+        stream_consume(&end->in, bytes, CHECK_OK(recv(end->fd, bytes, sizeof bytes, 0)));
+    if (ready.revents & POLLOUT) {
+        stream_fill(&end->out, bytes, sizeof bytes);
+        ssize_t count = send(end->fd, bytes, sizeof bytes, MSG_DONTWAIT);
+        CHECK(count > 0 || errno == EAGAIN);
+        end->out.offset += count > 0 ? count : 0;
+    }
+}
+
+/* grow HOST PORT: on a long path, the window grows, survives a recall, and shrinks when idle. */
+ROLE(grow)
+{
+    enum { FIRST_KIB = 256, GROWN_KIB = 1200 };
+    struct end end = connect_to_echo(arguments);
+    for (int round = 0; round < 2; round++) {
+        while (pinned_kib() < GROWN_KIB)
+            pump(&end);
+        for (uint64_t before = path_fast_received(end.fd); path_fast_received(end.fd) < before + (4 << 20);)
+            pump(&end);
+        printf("%ld KiB pinned\n", pinned_kib());
+        if (round == 1)
+            fork_briefly();
+        end_receive(&end, end.out.offset - end.in.offset);
+        while (pinned_kib() > FIRST_KIB)
+            usleep(100000);
+    }
+    finish(&end);
+}
+
+/* sink HOST PORT: verifies what one client sends. */
+ROLE(sink)
+{
+    static char bytes[8 * PIECE];
+    struct address address = address_from(arguments[0], arguments[1]);
+    struct end end = {.fd = CHECK_OK(accept(listen_at(&address), NULL, NULL))};
+    for (ssize_t count; (count = CHECK_OK(read(end.fd, bytes, sizeof bytes))) > 0;)
+        stream_consume(&end.in, bytes, count);
+    printf("verified %llu bytes\n", (unsigned long long)end.in.offset);
+}
+
+/* outrun HOST PORT: sends to a sink until the connection has gone back to TCP for speed. */
+ROLE(outrun)
+{
+    struct end end = connect_to_echo(arguments);
+    while (strcmp(path_info(end.fd).reason, "tcp-faster") != 0)
+        end_send(&end, 4 * PIECE);
+    CHECK_GT(path_fast_sent(end.fd), 0);
+    printf("sent %llu bytes\n", (unsigned long long)end.out.offset);
 }

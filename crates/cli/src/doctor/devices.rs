@@ -27,7 +27,7 @@ fn name(path: &Path) -> String {
     path.file_name().unwrap_or_default().to_string_lossy().into_owned()
 }
 
-fn check_port(report: &mut Report, device: &Path, port: &Path) -> BTreeSet<String> {
+fn interfaces_of(device: &Path, port: &Path) -> BTreeSet<String> {
     // A RoCE port names an interface for each of its addresses, and a software device names its parent interface.
     // For other devices, take the interfaces of the same card.
     let mut interfaces: BTreeSet<_> = entries(port.join("gid_attrs/ndevs")).into_iter().filter_map(text).collect();
@@ -35,6 +35,38 @@ fn check_port(report: &mut Report, device: &Path, port: &Path) -> BTreeSet<Strin
     if interfaces.is_empty() {
         interfaces.extend(entries(device.join("device/net")).iter().map(|path| name(path)));
     }
+    interfaces
+}
+
+/// What a bug report needs to know of this host: its versions, its limits, and a line for each port.
+pub fn describe_host() -> Vec<String> {
+    let fact =
+        |file: PathBuf| text(file).filter(|it| !it.is_empty()).map_or("unknown".into(), |it| it.replace('\t', " "));
+    let [kernel, wmem_max, tcp_wmem] =
+        ["kernel/osrelease", "net/core/wmem_max", "net/ipv4/tcp_wmem"].map(|it| fact(Path::new("/proc/sys").join(it)));
+    let memlock = sys::memlock::binding_limit().map_or("unlimited".into(), |limit| format!("{} KiB", limit / 1024));
+    let mut lines = vec![
+        format!("rsrs {}, Linux {kernel}, {}", env!("CARGO_PKG_VERSION"), std::env::consts::ARCH),
+        format!("memlock {memlock}, wmem_max {wmem_max}, tcp_wmem {tcp_wmem}"),
+    ];
+    for device in entries("/sys/class/infiniband") {
+        for port in entries(device.join("ports")) {
+            let [model, firmware] = ["device/device", "fw_ver"].map(|file| fact(device.join(file)));
+            let [layer, rate] = ["link_layer", "rate"].map(|file| fact(port.join(file)));
+            let with_mtu =
+                |it: String| format!(", {it} MTU {}", fact(Path::new("/sys/class/net").join(&it).join("mtu")));
+            let (device_name, number) = (name(&device), name(&port));
+            let mtus: String = interfaces_of(&device, &port).into_iter().map(with_mtu).collect();
+            lines.push(format!(
+                "{device_name} port {number}: model {model}, firmware {firmware}, {layer}, {rate}{mtus}"
+            ));
+        }
+    }
+    lines
+}
+
+fn check_port(report: &mut Report, device: &Path, port: &Path) -> BTreeSet<String> {
+    let interfaces = interfaces_of(device, port);
     let state = text(port.join("state")).unwrap_or_default();
     let state = state.rsplit(' ').next().unwrap_or_default();
     let kind = match text(port.join("link_layer")).as_deref() {

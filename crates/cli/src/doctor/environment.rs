@@ -5,7 +5,6 @@ use crate::flags::SETTINGS;
 use crate::installation::{self, Choice};
 use crate::output::quoted;
 use rustix::fs::{Access, access};
-use rustix::process::{Resource, getrlimit};
 use shared::names::{Names, SystemNames};
 use shared::settings::{self, Settings};
 use shared::upstream;
@@ -116,7 +115,7 @@ pub fn check_statistics(report: &mut Report, settings: &Settings) {
 }
 
 pub fn check_memlock(report: &mut Report) {
-    check_memlock_limit(report, getrlimit(Resource::Memlock).current, RAISE_MEMLOCK);
+    check_memlock_limit(report, sys::memlock::binding_limit().map(|limit| limit as u64), RAISE_MEMLOCK);
 }
 
 pub fn check_memlock_limit(report: &mut Report, limit: Option<u64>, raise: &str) {

@@ -3,17 +3,17 @@
 use super::devices::Device;
 use super::report::Report;
 use crate::output::quoted;
-use rdma::verbs::{EventChannel, EventKind, Id, Library};
+use rdma::verbs::{Capacity, EventChannel, EventKind, Extent, Id, Library, QueuePair, RegisteredBlock};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::sync::Arc;
 use std::time::Duration;
 use sys::Errno;
 
-/// Any port will do: looking up a route needs one, but sends nothing to it.
+/// The discard port. The peer's kernel refuses a connect to it, which shows that RDMA packets pass both ways.
 pub const ANY_PORT: u16 = 9;
 const RESOLUTION_LIMIT: Duration = Duration::from_secs(4);
-const INSTALL: &str = "sudo apt install librdmacm1 libibverbs1 ibverbs-providers";
+const INSTALL: &str = "sudo apt install libibverbs1 ibverbs-providers";
 
 pub struct Fabric(Arc<EventChannel>);
 
@@ -35,8 +35,8 @@ pub fn open(report: &mut Report, has_devices: bool) -> Option<Fabric> {
             return None;
         }
     };
-    report.ok("rdma-core", "libibverbs and librdmacm load");
-    let channel = has_devices.then(|| library.refresh_devices().and_then(|_| EventChannel::new(library)))?;
+    report.ok("rdma-core", "libibverbs loads");
+    let channel = has_devices.then(|| EventChannel::new(library))?;
     let complain = |error| report.problem("rdma-core", &format!("it can open no device: {error}"), INSTALL);
     channel.map(|channel| Fabric(Arc::new(channel))).map_err(complain).ok()
 }
@@ -76,12 +76,20 @@ impl Fabric {
         }
     }
 
-    fn reach(&self, source: IpAddr, peer: SocketAddr) -> Result<(), Errno> {
-        let id = Id::new(&self.0, 0)?;
+    /// Returns whether the peer's device has answered a connect.
+    fn reach(&self, source: IpAddr, peer: SocketAddr) -> Result<bool, Errno> {
+        let id = Arc::new(Id::new(&self.0, 0)?);
         id.resolve_address(Some((source, 0).into()), peer, RESOLUTION_LIMIT)?;
         self.next_event()?;
         id.resolve_route(RESOLUTION_LIMIT)?;
-        self.next_event().map(drop)
+        self.next_event()?;
+        // On iWARP the kernel's TCP would refuse just the same.
+        if id.is_iwarp() {
+            return Ok(true);
+        }
+        let block = Arc::new(RegisteredBlock::new(&id, Extent { length: 2, exposed: 1 })?);
+        let _queue_pair = QueuePair::new(&id, &block, Capacity { sends: 1, receives: 1, inline: 0 }, None)?;
+        id.connect(&[]).map(|()| self.next_event().is_ok())
     }
 }
 
@@ -112,8 +120,12 @@ pub fn check_route(report: &mut Report, fabric: Option<&Fabric>, peer: SocketAdd
             let fix = format!("ping -c 3 {host}    # and run `rsrs doctor` there");
             report.problem("route", &format!("RDMA finds no way from {source} to {host}: {error}"), &fix);
         }
-        Some(Ok(())) => {
-            let next = format!("to test its end, run `rsrs ping -s` there and `rsrs ping -c -a {host}` here");
+        Some(Ok(false)) => {
+            let fix = "rsrs doctor    # there; and let UDP port 4791 pass between the hosts, for RoCE";
+            report.problem("route", &format!("RDMA has a route from {source} to {host}, but no answer comes"), fix);
+        }
+        Some(Ok(true)) => {
+            let next = format!("to measure it, run `rsrs doctor --serve` there and `rsrs doctor --report {host}` here");
             report.ok("route", &format!("RDMA has a route from {source} to {host}; {next}"));
         }
     }

@@ -25,16 +25,22 @@ pub struct Options {
 /// The start of `struct rsrs_socket_info`.
 #[derive(Default)]
 #[repr(C)]
-struct SocketInfo {
+pub struct SocketInfo {
     _path: u32,
     reason: [u8; 28],
     _tcp: [u64; 2],
     shm: [u64; 2],
-    rdma: [u64; 2],
+    pub rdma: [u64; 2],
+}
+
+impl SocketInfo {
+    pub fn reason(&self) -> String {
+        CStr::from_bytes_until_nul(&self.reason).unwrap_or_default().to_string_lossy().into_owned()
+    }
 }
 
 #[allow(unsafe_code)]
-fn socket_info(stream: &TcpStream) -> Result<SocketInfo, String> {
+pub fn socket_info(stream: &TcpStream) -> Result<SocketInfo, String> {
     type Function = unsafe extern "C" fn(c_int, *mut SocketInfo, usize) -> c_int;
     let mut info = SocketInfo::default();
     // SAFETY: the symbol is null or the header's function, which fills at most the size given.
@@ -77,7 +83,7 @@ pub fn run(Options { path, address }: &Options) -> Outcome {
         if sent.min(received) >= ENOUGH {
             return output::print(&format!("{} KiB carried and verified\n", (sent + received) / 1024)).map(|()| 0);
         }
-        let code = CStr::from_bytes_until_nul(&info.reason).unwrap_or_default().to_string_lossy();
+        let code = info.reason();
         let reason = Reason::ALL.iter().find(|reason| reason.code() == code);
         let may_pass = matches!(reason, None | Some(Reason::NotBusy | Reason::NoPeerLibrary | Reason::PeerOnTcp));
         if start.elapsed() > if may_pass { PATIENCE } else { PATIENCE / 10 } {

@@ -16,23 +16,32 @@ struct Trial {
     address: IpAddr,
 }
 
+/// The tool itself under the library, without the user's `RSRS_*` variables. Other checks cover those, so a failure then means
+/// that the path itself is broken.
+pub fn under_library(library: &Path, transports: &str, connect: &str) -> Result<Command, String> {
+    let mut command = Command::new(std::env::current_exe().context("cannot find the tool's own file")?);
+    let settings = std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"RSRS_"));
+    settings.for_each(|(name, _)| _ = command.env_remove(name));
+    command.envs([("RSRS_TRANSPORTS", transports), ("RSRS_CONNECT", connect)]);
+    command.env("RSRS_CONFIG_DIR", "/dev/null").envs(installation::preloading(library)?);
+    Ok(command)
+}
+
+/// Runs `probe`, and returns the last line of its result or of its error.
+pub fn last_words(probe: &mut Command) -> Result<String, String> {
+    let output = probe.output().context("cannot start the probe")?;
+    let last_line = |bytes| String::from_utf8_lossy(bytes).lines().last().map(str::to_owned);
+    match (last_line(&output.stdout), last_line(&output.stderr)) {
+        (Some(summary), _) if output.status.success() => Ok(summary),
+        (_, Some(failure)) if output.status.code().is_some() => Err(failure.replace("rsrs: error: ", "")),
+        _ => Err(format!("the probe ended with {}", output.status)),
+    }
+}
+
 impl Trial {
-    /// Runs the probe without the user's `RSRS_*` variables. Other checks cover those, so a failure here means that
-    /// the path itself is broken.
     fn run(&self, library: &Path) -> Result<String, String> {
-        let mut probe = Command::new(std::env::current_exe().context("cannot find the tool's own file")?);
-        let settings = std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"RSRS_"));
-        settings.for_each(|(name, _)| _ = probe.env_remove(name));
-        probe.args(["probe", self.path, &self.address.to_string()]).stdin(Stdio::null());
-        probe.envs([("RSRS_TRANSPORTS", self.path), ("RSRS_CONNECT", self.connect)]);
-        probe.env("RSRS_CONFIG_DIR", "/dev/null").envs(installation::preloading(library)?);
-        let output = probe.output().context("cannot start the probe")?;
-        let last_line = |bytes| String::from_utf8_lossy(bytes).lines().last().map(str::to_owned);
-        match (last_line(&output.stdout), last_line(&output.stderr)) {
-            (Some(summary), _) if output.status.success() => Ok(summary),
-            (_, Some(failure)) if output.status.code().is_some() => Err(failure.replace("rsrs: error: ", "")),
-            _ => Err(format!("the probe ended with {}", output.status)),
-        }
+        let mut probe = under_library(library, self.path, self.connect)?;
+        last_words(probe.args(["probe", self.path, &self.address.to_string()]).stdin(Stdio::null()))
     }
 
     fn fix(&self, library: &Path) -> String {

@@ -128,7 +128,7 @@ impl Link {
     }
 
     fn post(&mut self, operation: Operation, bytes: Range<usize>) -> Result<(), String> {
-        let request = SendRequest { id: OTHER, operation, bytes, inline: false, signalled: true };
+        let request = SendRequest { id: OTHER, operation, bytes, ring: None, inline: false, signalled: true };
         self.queue_pair.post_send(&request).context("cannot post a request")
     }
 

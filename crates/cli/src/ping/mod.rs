@@ -21,7 +21,7 @@ fn open_channel() -> Result<Arc<EventChannel>, String> {
         return Err("this host has no RDMA device; `rsrs doctor` tells more".into());
     }
     let library = Library::load()?;
-    library.refresh_devices().and_then(|_| EventChannel::new(library)).map(Arc::new).context("cannot open a device")
+    EventChannel::new(library).map(Arc::new).context("cannot open a device")
 }
 
 pub fn run(options: &Options) -> Outcome {

@@ -109,7 +109,8 @@ impl Server<'_, '_> {
             match channel.next_event() {
                 Some(CmEvent { kind: EventKind::Request(request), .. }) => self.admit(request),
                 Some(CmEvent { kind: EventKind::DeviceRemoved, .. }) => return Err("the device was removed".into()),
-                None | Some(CmEvent { kind: EventKind::Established | EventKind::Other, .. }) => {}
+                None
+                | Some(CmEvent { kind: EventKind::Established | EventKind::AddressMoved | EventKind::Other, .. }) => {}
                 Some(CmEvent { token, .. }) => {
                     self.sessions.get(&token).iter().for_each(|session| session.disconnected.notify())
                 }

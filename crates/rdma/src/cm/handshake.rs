@@ -12,7 +12,7 @@ use super::resources::new_endpoint;
 use crate::accept_queue::{AcceptQueue, BacklogSlot};
 use crate::connection::RdmaConnection;
 use crate::transport::Transport;
-use crate::verbs::{EventKind, Id, SpareChannel};
+use crate::verbs::{CompletionChannel, EventKind, Id};
 use runtime::lock::Lock;
 use sys::{Errno, Result, clock};
 
@@ -29,7 +29,6 @@ pub enum Outcome {
     },
     Failed(Arc<RdmaConnection>, Errno),
     Lost(Arc<RdmaConnection>),
-    DeviceRemoved(Option<Arc<RdmaConnection>>),
 }
 
 /// One connection as the manager knows it, from the start of its handshake until it is released.
@@ -41,7 +40,7 @@ pub struct ManagedConnection {
 }
 
 pub enum HandshakeStep {
-    Resolving(Option<SpareChannel>),
+    Resolving(Option<CompletionChannel>),
     Requested(ConnectRequest),
     Accepted(Box<Transport>, Arc<AcceptQueue>, BacklogSlot),
     Done,
@@ -80,6 +79,12 @@ impl ManagedConnection {
             (EventKind::Disconnected | EventKind::Rejected | EventKind::Unreachable(_), HandshakeStep::Done) => {
                 return Ok(Outcome::Lost(self.connection.clone()));
             }
+            // A new link takes the new port. A direct rsocket has nothing better to do than to go on, which works where the
+            // device spans the whole bond.
+            (EventKind::AddressMoved, step) if self.connection.is_link() => {
+                let is_done = matches!(step, HandshakeStep::Done);
+                return if is_done { Ok(Outcome::Lost(self.connection.clone())) } else { Err(Errno::CONNABORTED) };
+            }
             (EventKind::Disconnected, _) => return Err(Errno::CONNRESET),
             (EventKind::Rejected, _) => return Err(Errno::CONNREFUSED),
             (EventKind::Unreachable(error), _) => return Err(error),
@@ -96,7 +101,7 @@ impl ManagedConnection {
             HandshakeStep::Requested(request) => {
                 destinations.lock().record_success(unmapped(addresses.1));
                 let hello = decode(private_data, &connection.info().options, addresses.1)?;
-                (Box::new(Transport::new(request.answered()?, hello, self.id.peer_answers_reads)), None)
+                (Box::new(Transport::new(request.answered()?, hello, self.id.peer_answers_reads())), None)
             }
             HandshakeStep::Accepted(transport, queue, slot) => (transport, Some((queue, slot))),
             HandshakeStep::Resolving(_) => return Err(Errno::PROTO),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::Options;
 use crate::scheduler::Token;
-use crate::verbs::{EventChannel, Id};
+use crate::verbs::{AckTimeout, EventChannel, Id};
 use sys::{Result, kernel};
 
 /// How many binds `new_dialler` tries. The kernel picks each port at random, so half have the right parity.
@@ -23,8 +23,13 @@ pub fn new_id(channel: &Arc<EventChannel>, token: Token, options: &Options) -> R
     if options.reuse_address {
         id.allow_address_reuse()?;
     }
-    options.traffic_class.map_or(Ok(()), |class| id.set_traffic_class(class))?;
-    Ok(id)
+    tune(&id, options).map(|()| id)
+}
+
+/// Sets what the packets of this end need, whether it connects or accepts.
+pub fn tune(id: &Id, options: &Options) -> Result<()> {
+    id.set_ack_timeout(if options.promotion_tag.is_some() { AckTimeout::Short } else { AckTimeout::Long });
+    options.traffic_class.map_or(Ok(()), |class| id.set_traffic_class(class))
 }
 
 /// Makes the id with which a promotion dials its link, bound to a port whose parity TCP's `connect` avoids. A TCP
@@ -39,11 +44,13 @@ pub fn new_dialler(
 ) -> Result<Id> {
     let spared = first_ephemeral_port().unwrap_or(remote.port()) % 2;
     let draw = || new_id(channel, token, options).and_then(|id| id.bind(source).map(|()| id));
+    let mut id = draw()?;
     for _ in 1..MOST_PORT_DRAWS {
-        let id = draw()?;
         if id.local_address().is_some_and(|local| local.port() % 2 != spared) {
-            return Ok(id);
+            break;
         }
+        // The old id goes only afterwards, so the device stays open.
+        id = draw()?;
     }
-    draw()
+    Ok(id)
 }

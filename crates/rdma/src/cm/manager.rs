@@ -9,7 +9,7 @@ use std::time::Duration;
 use super::address::unmapped;
 use super::destinations::{Destinations, KNOWN_HOST_LIMIT};
 use super::handshake::{HandshakeStep, ManagedConnection, Outcome, addresses};
-use super::ids::{new_dialler, new_id};
+use super::ids::{new_dialler, new_id, tune};
 use super::pool::Pool;
 use super::private_data::{decode, encode};
 use super::resources::{new_channel, new_endpoint};
@@ -19,7 +19,7 @@ use crate::protocol::Hello;
 use crate::registry::Registry;
 use crate::scheduler::Token;
 use crate::transport::Transport;
-use crate::verbs::{CmEvent, EventChannel, EventKind, Id, Library, SpareChannel};
+use crate::verbs::{CmEvent, CompletionChannel, EventChannel, EventKind, Id, Library};
 use runtime::lock::Lock;
 use runtime::log::{debug, info};
 use sys::{Errno, Result, clock};
@@ -43,11 +43,10 @@ struct PendingRequest {
     hello: Hello,
     queue: Arc<AcceptQueue>,
     slot: BacklogSlot,
-    channel: Option<SpareChannel>,
+    channel: Option<CompletionChannel>,
 }
 
 pub struct Manager {
-    library: &'static Library,
     registry: Arc<Registry>,
     destinations: &'static Lock<Destinations>,
     channel: Arc<EventChannel>,
@@ -64,34 +63,21 @@ impl Manager {
         registry: &Arc<Registry>,
         destinations: &'static Lock<Destinations>,
     ) -> Result<Self> {
-        // Open the devices here, on the program's thread. If the service thread opened them later, it could take the
-        // lowest free descriptor number just when the program counts on getting it.
-        if library.refresh_devices().unwrap_or(0) == 0 {
-            // A device that was removed while no manager existed sent us no event, so check for that here.
-            library.close_vanished_devices();
-            info!("rdma: not available: no device can be opened");
-            return Err(Errno::NODEV);
-        }
         let channel = EventChannel::new(library).map_err(|error| {
             info!("rdma: not available: cannot open the connection manager: {error}");
             Errno::NODEV
         })?;
         let (listeners, ready_requests, connections) = Default::default();
         let (channel, pool) = (Arc::new(channel), Pool::new(registry.scheduler.clone()));
-        Ok(Self {
-            library,
-            registry: registry.clone(),
-            destinations,
-            channel,
-            pool,
-            listeners,
-            ready_requests,
-            connections,
-        })
+        Ok(Self { registry: registry.clone(), destinations, channel, pool, listeners, ready_requests, connections })
     }
 
     pub fn channel(&self) -> BorrowedFd<'_> {
         self.channel.fd()
+    }
+
+    pub fn was_opened_by_another_user(&self) -> bool {
+        self.channel.was_opened_by_another_user()
     }
 
     pub fn listen(&mut self, token: Token, address: SocketAddr, queue: Arc<AcceptQueue>) -> Result<()> {
@@ -119,7 +105,7 @@ impl Manager {
             None => new_id(&self.channel, connection.token, &options)?,
         });
         // Only the id of a promotion's dialler is bound to a device by now. Its completion channel can therefore be
-        // made here, on the program's thread. See `SpareChannel` for why that matters.
+        // made here, on the program's thread. See `CompletionChannel` for why that matters.
         let channel = id.has_device().then(|| new_channel(&id)).transpose()?;
         id.resolve_address(source, remote, limit)?;
         self.registry.adopt(connection)?;
@@ -147,14 +133,6 @@ impl Manager {
         }
     }
 
-    /// Closes the files of removed devices. Call it after destroying an id on such a device: the removal waits for
-    /// those files.
-    pub fn release_removed_devices(&self) {
-        if self.library.refresh_devices() == Err(Errno::NODEV) && self.pool.holds_no_device() {
-            self.library.close_all_devices();
-        }
-    }
-
     /// `None` if no event is waiting.
     pub fn handle_event(&mut self) -> Option<Outcome> {
         if let Some(request) = self.ready_requests.pop_front() {
@@ -172,7 +150,15 @@ impl Manager {
             (EventKind::DeviceRemoved, managed) => {
                 self.listeners.remove(&token);
                 self.pool.remove_device(token);
-                Outcome::DeviceRemoved(managed.map(|managed| managed.connection.clone()))
+                managed.map_or(Outcome::Nothing, |managed| Outcome::Failed(managed.connection.clone(), Errno::NODEV))
+            }
+            // The listener would stay on the port that no longer has its address. Its old id must free that first.
+            (EventKind::AddressMoved, None) => {
+                if let Some((address, queue)) = self.listeners.remove(&token).map(|old| (old.address, old.queue)) {
+                    let outcome = self.listen(token, address, queue);
+                    outcome.unwrap_or_else(|error| info!("rdma: cannot listen at {address} again: {error}"));
+                }
+                Outcome::Nothing
             }
             (kind, Some(managed)) => {
                 managed.advance(kind, &private_data, &mut self.pool, self.destinations).unwrap_or_else(|error| {
@@ -219,10 +205,11 @@ impl Manager {
 
     fn answer(&mut self, request: PendingRequest) -> Result<()> {
         let PendingRequest { id, token, info, hello, queue, slot, channel } = request;
+        tune(&id, &info.options)?;
         let (endpoint, memory) = new_endpoint(&id, channel, &info.options, &mut self.pool)?;
         let reply = encode(&endpoint, &info.options);
         let connection = RdmaConnection::new(&self.registry.scheduler, token, info, clock::now() + KNOWN_HOST_LIMIT);
-        let transport = Transport::new(endpoint.accepting(), hello, id.peer_answers_reads);
+        let transport = Transport::new(endpoint.accepting(), hello, id.peer_answers_reads());
         let step = HandshakeStep::Accepted(Box::new(transport), queue, slot);
         self.connections.insert(
             token,

@@ -4,12 +4,10 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rustix::process::{Resource, getrlimit};
-
 use crate::scheduler::{Scheduler, Token};
 use crate::verbs::{Extent, Id, RegisteredBlock};
 use runtime::log::debug;
-use sys::Result;
+use sys::{Result, memlock};
 
 const KEEP: Duration = Duration::from_secs(2);
 const MAX_IDLE_BYTES: usize = 16 << 20;
@@ -17,7 +15,7 @@ const MAX_IDLE_BYTES: usize = 16 << 20;
 struct Device {
     token: Token,
     /// An id that exists only to receive the device's removal event, since there may be no connection to receive it.
-    removal_watch: Arc<Id>,
+    removal_watch: Id,
     max_queue: u32,
 }
 
@@ -54,7 +52,7 @@ impl Pool {
             let token = self.scheduler.new_token();
             let removal_watch =
                 id.removal_watch(token).inspect_err(|error| debug!("rdma: memory is not pooled: {error}"));
-            let (removal_watch, max_queue) = (Arc::new(removal_watch.ok()?), id.max_queue().ok()?);
+            let (removal_watch, max_queue) = (removal_watch.ok()?, id.max_queue().ok()?);
             self.devices.push(Device { token, removal_watch, max_queue });
         }
         self.devices.iter().find(|device| device.removal_watch.shares_device(id))
@@ -66,16 +64,14 @@ impl Pool {
     }
 
     /// Returns zeroed registered memory that no other queue pair can reach: an idle block of this size, or a new one.
-    pub fn take(&mut self, id: &Arc<Id>, extent: Extent) -> Result<BlockInUse> {
-        let known = self.devices.iter().find(|device| device.removal_watch.shares_device(id));
-        let (device, owner) =
-            (known.map(|device| device.token), known.map_or(id, |device| &device.removal_watch).clone());
+    pub fn take(&mut self, id: &Id, extent: Extent) -> Result<BlockInUse> {
+        let device = self.devices.iter().find(|device| device.removal_watch.shares_device(id)).map(|it| it.token);
         let fits = |idle: &Idle| Some(idle.device) == device && idle.block.extent == extent && idle.block.reclaim();
         let block = match self.idle.iter().rposition(fits).and_then(|index| self.idle.remove(index)) {
             Some(idle) => idle.block,
             None => {
                 self.make_room(extent.pinned());
-                let register = || RegisteredBlock::new(&owner, extent);
+                let register = || RegisteredBlock::new(id, extent);
                 Arc::new(register().or_else(|error| if self.drain() { register() } else { Err(error) })?)
             }
         };
@@ -94,7 +90,7 @@ impl Pool {
     /// Frees the oldest idle blocks, until the rest fit into half of `RLIMIT_MEMLOCK` beside the memory in use and
     /// `wanted` more bytes. The other half is left to the program, which may use verbs itself.
     fn make_room(&mut self, wanted: usize) {
-        let half = getrlimit(Resource::Memlock).current.map_or(usize::MAX, |limit| (limit / 2) as usize);
+        let half = memlock::binding_limit().map_or(usize::MAX, |limit| limit / 2);
         let allowed = half.saturating_sub(self.taken_bytes + wanted).min(MAX_IDLE_BYTES);
         let mut held: usize = self.idle.iter().map(|idle| idle.block.extent.pinned()).sum();
         while let Some(oldest) = self.idle.pop_front_if(|_| held > allowed) {
@@ -117,9 +113,5 @@ impl Pool {
     pub fn remove_device(&mut self, token: Token) {
         self.idle.retain(|idle| idle.device != token);
         self.devices.retain(|device| device.token != token);
-    }
-
-    pub fn holds_no_device(&self) -> bool {
-        self.devices.is_empty() && self.taken_bytes == 0
     }
 }

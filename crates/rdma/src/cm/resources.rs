@@ -6,19 +6,19 @@ use super::pool::{BlockInUse, Pool};
 use crate::Options;
 use crate::protocol::Mode;
 use crate::transport::Endpoint;
-use crate::verbs::{Id, QueuePair, SpareChannel};
+use crate::verbs::{CompletionChannel, Id, QueuePair};
 use runtime::log::info;
 use sys::{Errno, Result, clock};
 
-pub fn new_channel(id: &Arc<Id>) -> Result<SpareChannel> {
-    SpareChannel::new(id).inspect_err(|error| info!("rdma: cannot make a completion channel: {error}"))
+pub fn new_channel(id: &Id) -> Result<CompletionChannel> {
+    CompletionChannel::new(id).inspect_err(|error| info!("rdma: cannot make a completion channel: {error}"))
 }
 
 /// Makes the queue pair and its memory. Any error of the device becomes ENOMEM: it is a local shortage, and
 /// `Destinations` must not record it against the peer.
 pub fn new_endpoint(
     id: &Arc<Id>,
-    channel: Option<SpareChannel>,
+    channel: Option<CompletionChannel>,
     options: &Options,
     pool: &mut Pool,
 ) -> Result<(Endpoint, BlockInUse)> {

@@ -13,8 +13,8 @@ use sys::{Errno, Result, clock};
 
 /// How long a closed connection waits for a peer that reads nothing before it gives up, like an orphaned TCP socket.
 const LINGER: Duration = Duration::from_secs(60);
-/// Replaces `LINGER` while the process is waiting to exit.
-const LINGER_AT_EXIT: Duration = Duration::from_secs(10);
+/// Replaces `LINGER` while the process is waiting to exit or exec.
+pub const LINGER_AT_EXIT: Duration = Duration::from_secs(10);
 /// How long a closed connection waits for an iWARP client's first message.
 const SILENCE_LIMIT: Duration = Duration::from_secs(1);
 

@@ -2,7 +2,7 @@
 
 use super::RdmaConnection;
 use crate::protocol::Ending;
-use crate::transport::Transport;
+use crate::transport::{Reserve, Transport, Window};
 use sys::buffer::Source;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -13,6 +13,10 @@ pub struct Health {
     pub has_notes: bool,
     /// The peer's device has acknowledged every note of ours.
     pub are_notes_delivered: bool,
+    /// A ring is larger than at first, or about to change.
+    pub is_resized: bool,
+    /// The link is down because a request has failed, and not because an end has closed it.
+    pub is_faulty: bool,
 }
 
 fn is_up(transport: &Transport) -> bool {
@@ -28,6 +32,8 @@ impl RdmaConnection {
                 unread: transport.protocol().unread(),
                 has_notes: transport.protocol().notes.has_unread(),
                 are_notes_delivered: transport.are_notes_delivered(),
+                is_resized: transport.is_resized(),
+                is_faulty: transport.has_failed_request(),
             })
         })
     }
@@ -35,6 +41,10 @@ impl RdmaConnection {
     /// Sends as many bytes as the ring has room for, and returns the count. That is zero once the link is down.
     pub fn offer(&self, source: &mut Source) -> usize {
         self.polled(|state| state.transport.as_mut().filter(|it| is_up(it)).map_or(0, |it| it.write(source)))
+    }
+
+    pub fn adjust_window(&self, wanted: u8, reserve: Reserve) -> Window {
+        self.polled(|state| state.transport.as_mut().map(|it| it.adjust_window(wanted, reserve)).unwrap_or_default())
     }
 
     pub fn send_note(&self, note: u64) {

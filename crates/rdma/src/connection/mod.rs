@@ -13,8 +13,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
-pub use background::NextService;
 use background::{BacklogWatch, LockedState};
+pub use background::{LINGER_AT_EXIT, NextService};
 pub use info::ConnectionInfo;
 use keepalive::Keepalive;
 pub use link::Health;
@@ -169,7 +169,7 @@ impl RdmaConnection {
     }
 
     pub fn establish(&self, mut transport: Transport, local: SocketAddr, peer: SocketAddr) {
-        if self.requested.options.promotion_tag.is_some() {
+        if self.is_link() {
             transport.serve_as_link();
         }
         let options = self.requested.options.with_sizes(transport.sizes());
@@ -203,6 +203,30 @@ impl RdmaConnection {
             drop(inner);
             self.scheduler.request_service(self.token);
         }
+    }
+
+    pub fn is_link(&self) -> bool {
+        self.requested.options.promotion_tag.is_some()
+    }
+
+    /// Whether the service thread will release it without waiting for the peer. A link that is still connecting is given up.
+    pub fn ends_at_once(&self) -> bool {
+        if self.is_link() && self.status() == Status::Connecting {
+            self.close(false);
+        }
+        self.is_link() && self.inner.lock().is_closing()
+    }
+
+    /// Posts all that it can. Returns how many accepted bytes of a direct rsocket may still arrive but are not known to have,
+    /// plus one for a close that is not finished.
+    pub fn flush(&self) -> usize {
+        self.call(|state| {
+            state.progress(Batching::Flush);
+            state.transport.iter_mut().for_each(Transport::request_completion);
+        });
+        let inner = self.inner.lock();
+        let transport = inner.state.transport.as_ref().filter(|it| !self.is_link() && !it.is_finished());
+        transport.map_or(0, |transport| transport.undelivered() + usize::from(inner.is_closing()))
     }
 
     /// Does the background work that is due, on the service thread. `watch` makes that thread call this again when the

@@ -105,9 +105,7 @@ impl Fabric {
 
     fn channel(&mut self, set: BorrowedFd) -> Result<Arc<EventChannel>> {
         if self.channel.is_none() && settings().transports.rdma {
-            let library = Host::usable().library()?;
-            library.refresh_devices()?;
-            let channel = EventChannel::new(library)?;
+            let channel = EventChannel::new(Host::current().library()?)?;
             watch(set, channel.fd())?;
             self.channel = Some(Arc::new(channel));
         }

@@ -5,10 +5,12 @@ use super::wire::Note;
 use super::{Health, Link, Role};
 use crate::host::Host;
 use crate::protocol::PromotionTag;
+use crate::transport::Window;
 use crate::{Listener, Observer, Options, Status, Stream};
 use runtime::lock::Lock;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 use sys::buffer::{Sink, Source};
 use sys::tcp::Addresses;
 use sys::{Errno, Result, clock};
@@ -39,6 +41,18 @@ pub enum Denial {
     Quota,
 }
 
+/// What the TCP connection asks of its link.
+pub struct LinkWish {
+    pub traffic_class: Option<u8>,
+    /// The socket's. A small one bounds the bytes in flight on the link too.
+    pub receive_buffer: u32,
+    pub has_had_link: bool,
+}
+
+/// A peer that has had a link is silent only while its device is away, and the kernel repeats a request only after seconds.
+/// Dialling anew finds the device sooner once it is back.
+const REDIAL_LIMIT: Duration = Duration::from_secs(2);
+
 pub struct LinkAttempt(Stage);
 
 impl LinkAttempt {
@@ -50,14 +64,8 @@ impl LinkAttempt {
         if is_allowed { Ok(permit) } else { Err(Denial::Quota) }
     }
 
-    /// `receive_buffer` is the TCP socket's. A small one bounds the bytes in flight on the link too.
-    pub fn begin(
-        role: Role,
-        Addresses { local, peer }: Addresses,
-        traffic_class: Option<u8>,
-        receive_buffer: u32,
-        permit: Permit,
-    ) -> Result<Self> {
+    pub fn begin(role: Role, Addresses { local, peer }: Addresses, wish: LinkWish, permit: Permit) -> Result<Self> {
+        let LinkWish { traffic_class, receive_buffer, has_had_link } = wish;
         let server_port = if role == Role::Dialler { local.port() } else { peer.port() };
         let promotion_tag = Some(PromotionTag { peer: peer.ip().to_canonical(), server_port });
         let options = Options {
@@ -65,6 +73,7 @@ impl LinkAttempt {
             receive_buffer: Some(receive_buffer.clamp(*RECEIVE_RING.start(), *RECEIVE_RING.end())),
             traffic_class,
             promotion_tag,
+            connect_limit: has_had_link.then_some(REDIAL_LIMIT),
             ..Options::default()
         };
         if role == Role::Listener {
@@ -129,6 +138,11 @@ impl QueueLink {
         let options = Options { send_buffer, receive_buffer, promotion_tag, ..Options::default() };
         let streams: [Stream; 2] = crate::sim::pair(&options).into();
         streams.map(|stream| Self { stream, _permit: Permit::simulated() })
+    }
+
+    /// See `Transport::adjust_window`.
+    pub fn adjust_window(&self, wanted: u8) -> Window {
+        self.stream.adjust_window(wanted, &|bytes| Permit::for_ring(bytes).map(|permit| Box::new(permit) as _))
     }
 
     /// Frees the queue pair and its descriptor now, and not in the background.

@@ -1,41 +1,54 @@
 //! Keeps promoted connections inside half of `RLIMIT_MEMLOCK`. The program may use verbs itself.
 
 use crate::host::Host;
-use crate::transport::SMALL_WRITE;
-use rustix::process::{Resource, getrlimit};
+use crate::transport::{FIRST_WINDOW, send_ring_size};
 use std::ops::RangeInclusive;
 use std::sync::atomic::Ordering::Relaxed;
+use sys::memlock;
 
-/// What one link pins at most.
-const PINNED: u64 = 256 * 1024;
-/// The sizes that a link's receive ring can have. Half of the smallest is what a program may expect any socket to take.
-pub const RECEIVE_RING: RangeInclusive<u32> = 48 * 1024..=120 * 1024;
-/// The send ring still has every byte that the peer has not read, so a recall needs no other copy. The rest of `PINNED`
-/// is for tables, and for rounding to pages.
-pub const SEND_RING: u32 = *RECEIVE_RING.end() + SMALL_WRITE as u32;
+/// What one link pins at most before its window grows: two rings, tables, and the rounding to pages.
+pub const PINNED: usize = 256 * 1024;
+/// The sizes that a new link's receive ring can have. Half of the smallest is what a program may expect any socket to take.
+pub const RECEIVE_RING: RangeInclusive<u32> = 48 * 1024..=FIRST_WINDOW as u32;
+pub const SEND_RING: u32 = send_ring_size(0) as u32;
 
-/// Reserves one link's share of the memlock budget until it is dropped.
-pub struct Permit(&'static Host);
+/// What links may pin in all, under this limit on locked memory.
+fn for_links(limit: usize) -> usize {
+    limit / 2
+}
+
+/// Growing windows leave an eighth of that to new links.
+pub fn for_windows(limit: usize) -> usize {
+    for_links(limit) / 8 * 7
+}
+
+/// Reserves so many bytes of the budget until it is dropped.
+pub struct Permit(&'static Host, usize);
 
 impl Permit {
-    /// Simulated verbs pin no memory, so this is granted whatever the limit.
+    /// Simulated verbs pin no memory.
     #[cfg(feature = "sim")]
     pub fn simulated() -> Self {
-        let host = Host::current();
-        host.promoted_links.fetch_add(1, Relaxed);
-        Self(host)
+        Self(Host::current(), 0)
     }
 
     pub fn take() -> Option<Self> {
-        let host = Host::own().next().unwrap_or_else(Host::current);
-        let limit = getrlimit(Resource::Memlock).current.unwrap_or(u64::MAX);
-        let add = |links: u64| (links < limit / 2 / PINNED).then_some(links + 1);
-        host.promoted_links.fetch_update(Relaxed, Relaxed, add).ok().map(|_| Self(host))
+        Self::within(PINNED, for_links)
+    }
+
+    pub fn for_ring(bytes: usize) -> Option<Self> {
+        Self::within(bytes, for_windows)
+    }
+
+    fn within(bytes: usize, budget: fn(usize) -> usize) -> Option<Self> {
+        let (host, most) = (Host::own().next().unwrap_or_else(Host::current), memlock::binding_limit().map(budget));
+        let add = |pinned: usize| Some(pinned + bytes).filter(|&sum| most.is_none_or(|most| sum <= most));
+        host.pinned_by_links.fetch_update(Relaxed, Relaxed, add).ok().map(|_| Self(host, bytes))
     }
 }
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        self.0.promoted_links.fetch_sub(1, Relaxed);
+        self.0.pinned_by_links.fetch_sub(self.1, Relaxed);
     }
 }

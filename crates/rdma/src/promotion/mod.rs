@@ -5,7 +5,7 @@
 //! the tests in `model` run the same code as real connections. `attempt` makes the real links.
 
 mod attempt;
-mod budget;
+pub(crate) mod budget;
 #[cfg(any(test, feature = "fuzz"))]
 mod channels;
 #[cfg(feature = "fuzz")]
@@ -18,13 +18,17 @@ mod model;
 mod outbound;
 mod responder;
 mod session;
+mod sizing;
 mod wire;
 
-pub use attempt::{Denial, LinkAttempt, QueueLink};
+pub use attempt::{Denial, LinkAttempt, LinkWish, QueueLink};
 pub use handshake::{Handshake, Role, Secrets};
 pub use inbound::{Inbound, NextInput};
 pub use outbound::{RunNews, Sending};
 pub use session::Session;
+pub use sizing::{Flow, Sizing};
+
+pub use crate::transport::{MOST_DOUBLINGS, Window, send_ring_size};
 
 use super::connection::Health;
 use sys::buffer::{Sink, Source};
@@ -60,6 +64,10 @@ pub trait Tcp: TcpInput {
     fn write(&mut self, source: &mut Source) -> Result<usize>;
     /// Writes all of these bytes, or else the connection is lost.
     fn write_whole(&mut self, bytes: &[u8]);
+    /// How many of `wanted` bytes `write_whole` is sure to take, once the peer has read all earlier ones.
+    fn room_for(&mut self, wanted: usize) -> usize {
+        wanted
+    }
     fn is_writable(&mut self) -> bool;
     /// Keeps other holders from writing until this call of the session's has ended. Returns false if one of them writes.
     fn lock_out_others(&mut self) -> bool {

@@ -246,7 +246,7 @@ impl Outbound {
         }
         if rest == 0 {
             self.end_run(link, Note::End(self.length));
-        } else if self.write_if_next(tcp, &bytes) {
+        } else if tcp.room_for(rest) == rest && self.write_if_next(tcp, &bytes) {
             self.end_run(link, Note::End(self.length));
             self.news.has_repeated = true;
             self.news.was_reader_still |= self.is_requested;
@@ -265,7 +265,7 @@ impl Outbound {
     /// that the link still has, behind a header which says where that begins.
     pub fn fall_back(&mut self, tcp: &mut impl Tcp, link: &mut impl Link, key: &Key) {
         if self.has_run() && self.length != 0 {
-            let bytes = link.copy_last_sent(at_most(self.length));
+            let bytes = link.copy_last_sent(tcp.room_for(at_most(self.length)));
             let header = StreamHeader::Back { from: self.length - bytes.len() as u64, len: bytes.len() as u32 };
             if self.write_if_next(tcp, &[&header.encode(key)[..], &bytes].concat()) {
                 self.news.has_repeated = true;

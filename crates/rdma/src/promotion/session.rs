@@ -24,6 +24,10 @@ pub struct Session<L> {
     linked: Option<Linked<L>>,
     leftover: Leftover,
     is_leaving: bool,
+    /// A ring of the link is larger than at first, or about to change.
+    is_resized: bool,
+    /// The link has ended because a request has failed.
+    pub has_met_fault: bool,
     /// The traffic class that the peer has asked the next link to have.
     pub requested_class: Option<u8>,
 }
@@ -37,6 +41,8 @@ impl<L: Link> Session<L> {
             linked: None,
             leftover: Leftover::default(),
             is_leaving: false,
+            is_resized: false,
+            has_met_fault: false,
             requested_class: None,
         }
     }
@@ -63,6 +69,15 @@ impl<L: Link> Session<L> {
         self.linked.as_ref().is_some_and(|linked| linked.handshake.is_complete())
     }
 
+    pub fn is_resized(&self) -> bool {
+        self.is_resized && self.has_link()
+    }
+
+    /// Whether the peer's greeting has come, behind its full-sized packet.
+    pub fn has_heard_peer(&self) -> bool {
+        self.linked.as_ref().is_some_and(|linked| linked.handshake.peer_key.is_some())
+    }
+
     /// Whether the kernel alone can serve the connection.
     pub fn is_plain(&self) -> bool {
         self.linked.is_none() && self.inbound.is_plain()
@@ -72,6 +87,7 @@ impl<L: Link> Session<L> {
     pub fn refresh(&mut self, tcp: &mut impl Tcp) {
         let Some(linked) = &mut self.linked else { return };
         let health = linked.link.health();
+        (self.is_resized, self.has_met_fault) = (health.is_resized, health.is_faulty);
         let has_work = health.has_notes || linked.responder.is_asked || !linked.handshake.is_complete();
         if !health.is_up || (has_work && self.converse(tcp).is_err()) {
             self.unlink(tcp);
@@ -120,6 +136,11 @@ impl<L: Link> Session<L> {
 
     pub fn is_leaving(&self) -> bool {
         self.is_leaving && self.has_link()
+    }
+
+    /// Whether this end has asked for the end of the link.
+    pub fn was_left(&self) -> bool {
+        self.is_leaving
     }
 
     /// Whether the peer has answered `begin_leaving`, and has all our notes.
@@ -199,6 +220,14 @@ impl<L: Link> Session<L> {
     pub fn answer_now(&mut self) {
         if let Some(Linked { link, responder, .. }) = self.linked.as_mut().filter(|linked| linked.responder.is_asked) {
             responder.answer(link, &mut self.inbound, true);
+        }
+    }
+
+    /// Drops the link's copy of bytes that TCP has repeated. Until then their ring cannot be replaced.
+    pub fn drop_recalled_bytes(&mut self) {
+        if self.is_promoted() && self.inbound.is_plain() {
+            let (inbound, mut run) = self.input();
+            run.skip_to(inbound.consumed());
         }
     }
 

@@ -13,6 +13,10 @@ const CONTROL: u32 = 7;
 const DISCONNECT: u32 = 0;
 const KEEPALIVE: u32 = 1;
 const SHUTDOWN: u32 = 2;
+const RETIRE: u32 = 3;
+const RETIRED: u32 = 4;
+/// The low byte has the doublings.
+const WANT: u32 = 0x100;
 
 /// The most bytes that one data message can announce.
 pub const MAX_DATA: u32 = VALUE_MASK;
@@ -53,6 +57,10 @@ pub enum Message {
     Iomap(u32),
     /// A part of a note. Only a promotion's link has those.
     Note(u32),
+    /// This and the next two change the size of a link's receive ring: see `resizing`.
+    Want(u8),
+    Retire,
+    Retired,
     /// The end of the sender's data.
     Shutdown,
     /// The end of both directions.
@@ -68,6 +76,9 @@ impl Message {
             Self::Update(limit) => (UPDATE, limit.into()),
             Self::Iomap(index) => (IOMAP, index),
             Self::Note(word) => (NOTE, word),
+            Self::Want(doublings) => (CONTROL, WANT | u32::from(doublings)),
+            Self::Retire => (CONTROL, RETIRE),
+            Self::Retired => (CONTROL, RETIRED),
             Self::Shutdown => (CONTROL, SHUTDOWN),
             Self::Disconnect => (CONTROL, DISCONNECT),
             Self::Ignored => (CONTROL, KEEPALIVE),
@@ -83,6 +94,9 @@ impl Message {
             (IOMAP, index) => Self::Iomap(index),
             (CONTROL, DISCONNECT) => Self::Disconnect,
             (CONTROL, SHUTDOWN) => Self::Shutdown,
+            (CONTROL, RETIRE) => Self::Retire,
+            (CONTROL, RETIRED) => Self::Retired,
+            (CONTROL, value) if value & !0xff == WANT => Self::Want(value as u8),
             (CONTROL, _) => Self::Ignored,
             (NOTE, word) => Self::Note(word),
             _ => return Err(Violation::ReservedMessage),

@@ -12,6 +12,7 @@ mod message;
 mod notes;
 mod promotion_tag;
 mod receiver;
+mod resizing;
 mod sender;
 #[cfg(test)]
 mod tests;
@@ -28,6 +29,7 @@ use notes::Notes;
 pub use promotion_tag::PromotionTag;
 pub use receiver::LocalOffer;
 use receiver::Receiver;
+use resizing::Resizing;
 use sender::Sender;
 pub use sender::SlotTable;
 pub use transmit::{SendData, Transmit};
@@ -55,7 +57,9 @@ pub struct Protocol {
     announced: Ending,
     peer: Ending,
     pub notes: Notes,
-    pub accepts_notes: bool,
+    pub resizing: Resizing,
+    /// Only a promotion's link has notes, and rings that change their size.
+    pub is_link: bool,
 }
 
 impl Protocol {
@@ -70,7 +74,8 @@ impl Protocol {
             announced: Ending::Open,
             peer: Ending::Open,
             notes: Notes::default(),
-            accepts_notes: false,
+            resizing: Resizing::default(),
+            is_link: false,
         }
     }
 
@@ -89,8 +94,8 @@ impl Protocol {
             Message::Data(length) => self.receiver.handle_data(length)?,
             Message::Update(limit) => {
                 self.sender.handle_limit(limit)?;
-                if may_have_written {
-                    self.sender.collect_advertisement(slots)?;
+                if may_have_written && self.sender.collect_advertisement(slots)? {
+                    self.resizing.note_advertisement();
                 }
             }
             Message::Iomap(index) if index >= self.iomap_entries => return Err(Violation::BadIomapIndex),
@@ -98,8 +103,14 @@ impl Protocol {
             Message::Iomap(_) => self.receiver.spend_credit()?,
             Message::Shutdown => self.peer = Ending::Shutdown,
             Message::Disconnect => self.peer = Ending::Disconnected,
-            Message::Note(word) if self.accepts_notes => self.notes.handle_word(word)?,
-            Message::Note(_) | Message::Ignored => {}
+            Message::Note(word) if self.is_link => self.notes.handle_word(word)?,
+            Message::Want(_) | Message::Retire | Message::Retired if self.is_link => {
+                self.resizing.handle(message)?;
+                if message == Message::Retire {
+                    self.sender.drop_buffers();
+                }
+            }
+            Message::Note(_) | Message::Want(_) | Message::Retire | Message::Retired | Message::Ignored => {}
         }
         Ok(())
     }
@@ -123,8 +134,8 @@ impl Protocol {
         if let Some(target) = (waiting > 0).then(|| self.sender.place(ready)).flatten() {
             return Some(Transmit { message: Message::Data(target.length), payload: SendData::Data { target } });
         }
-        if let Some(word) = self.notes.next_word() {
-            return Some(Transmit { message: Message::Note(word), payload: SendData::None });
+        if let Some(message) = self.notes.next_word().map(Message::Note).or_else(|| self.resizing.next_message()) {
+            return Some(Transmit { message, payload: SendData::None });
         }
         if waiting > 0 {
             return None;
@@ -150,7 +161,8 @@ impl Protocol {
             && (self.receiver.update_due()
                 || self.announced != self.wanted
                 || self.iomap.owes_entry()
-                || self.notes.has_unsent())
+                || self.notes.has_unsent()
+                || self.resizing.owes_message())
     }
 
     /// Whether either end has sent its disconnect message.
@@ -170,6 +182,24 @@ impl Protocol {
     /// How many bytes the peer has room for.
     pub fn window(&self) -> usize {
         usize::try_from(self.sender.room()).unwrap_or(usize::MAX)
+    }
+
+    /// The size of the peer's receive ring, if that is advertised in halves, as a link's is.
+    pub fn peer_ring(&self) -> usize {
+        2 * self.sender.last_length() as usize
+    }
+
+    /// Answers the peer's `Want` with this ring, which may be the one in use.
+    pub fn grant(&mut self, ring: Buffer) {
+        self.receiver.retire_ring();
+        self.resizing.grant(ring);
+    }
+
+    /// Moves on to the ring that was granted, if the old one is done with, and returns whether it has.
+    #[inline]
+    pub fn switch_ring(&mut self) -> bool {
+        let is_due = self.resizing.is_granting() && self.unread() == 0;
+        is_due && self.resizing.take_new_ring().map(|ring| self.receiver.replace_ring(ring)).is_some()
     }
 
     pub fn unread(&self) -> usize {

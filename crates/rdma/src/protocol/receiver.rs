@@ -14,12 +14,12 @@ pub struct LocalOffer {
 
 impl LocalOffer {
     pub fn hello(&self) -> Hello {
-        Hello { credits: self.credits, table: self.table, first_buffer: self.halves()[0], notices_reset: true }
+        Hello { credits: self.credits, table: self.table, first_buffer: halves(self.ring)[0], notices_reset: true }
     }
+}
 
-    fn halves(&self) -> [Buffer; 2] {
-        self.ring.split_at(self.ring.length / 2).into()
-    }
+fn halves(ring: Buffer) -> [Buffer; 2] {
+    ring.split_at(ring.length / 2).into()
 }
 
 pub struct Receiver {
@@ -32,6 +32,8 @@ pub struct Receiver {
     /// Advertised and not yet filled.
     open: usize,
     next_half: usize,
+    /// Another ring is to follow, so this one is not advertised any more.
+    is_retiring: bool,
     grant: u16,
     arrived: u16,
     limit: u16,
@@ -41,7 +43,7 @@ pub struct Receiver {
 
 impl Receiver {
     pub fn new(local: &LocalOffer, peer_table: TableLayout) -> Self {
-        let halves = local.halves();
+        let halves = halves(local.ring);
         Self {
             halves,
             size: local.ring.length as usize,
@@ -50,12 +52,23 @@ impl Receiver {
             unread: 0,
             open: halves[0].length as usize,
             next_half: 1,
+            is_retiring: false,
             grant: local.credits,
             arrived: 0,
             limit: local.credits,
             peer_table,
             next_slot: 1,
         }
+    }
+
+    pub fn retire_ring(&mut self) {
+        self.is_retiring = true;
+    }
+
+    /// The old ring must have been read, and the peer must have dropped what it had of it.
+    pub fn replace_ring(&mut self, ring: Buffer) {
+        (self.halves, self.size, self.is_retiring) = (halves(ring), ring.length as usize, false);
+        (self.write_offset, self.read_offset, self.open, self.next_half) = (0, 0, 0, 0);
     }
 
     pub fn unread(&self) -> usize {
@@ -115,7 +128,7 @@ impl Receiver {
     }
 
     fn half_is_free(&self) -> bool {
-        self.size - self.unread - self.open >= self.halves[self.next_half].length as usize
+        self.size - self.unread - self.open >= self.halves[self.next_half].length as usize && !self.is_retiring
     }
 
     fn wrap(&self, offset: usize) -> usize {

@@ -23,6 +23,8 @@ pub struct Sender {
     /// Advertised and not yet filled, in order of use.
     buffers: VecDeque<Buffer>,
     room: u64,
+    /// Of the buffer that was advertised last.
+    last_length: u32,
     table: TableLayout,
     next_slot: u32,
 }
@@ -37,6 +39,7 @@ impl Sender {
             reserve: if mode == Mode::Send { SEND_MODE_RESERVE.min(peer.credits / 4) } else { 0 },
             buffers,
             room: peer.first_buffer.length.into(),
+            last_length: peer.first_buffer.length,
             table,
             // The first buffer counts as having come through slot 0.
             next_slot: 1,
@@ -51,6 +54,15 @@ impl Sender {
         self.room
     }
 
+    pub fn last_length(&self) -> u32 {
+        self.last_length
+    }
+
+    pub fn drop_buffers(&mut self) {
+        self.buffers.clear();
+        self.room = 0;
+    }
+
     pub fn handle_limit(&mut self, limit: u16) -> Result<(), Violation> {
         if limit.wrapping_sub(self.sent) < self.limit.wrapping_sub(self.sent) {
             return Err(Violation::WindowShrank);
@@ -60,9 +72,9 @@ impl Sender {
     }
 
     /// Copies the next advertisement, if there is one, out of the slot table and checks the copy. The peer could change
-    /// the slot itself at any time.
-    pub fn collect_advertisement(&mut self, slots: &mut impl SlotTable) -> Result<(), Violation> {
-        let Some(bytes) = slots.take(self.next_slot) else { return Ok(()) };
+    /// the slot itself at any time. Returns whether there was one.
+    pub fn collect_advertisement(&mut self, slots: &mut impl SlotTable) -> Result<bool, Violation> {
+        let Some(bytes) = slots.take(self.next_slot) else { return Ok(false) };
         let buffer = Buffer::decode(bytes, self.table.order).validated()?;
         if self.buffers.len() >= self.table.slots as usize {
             return Err(Violation::TooManyBuffers);
@@ -70,7 +82,8 @@ impl Sender {
         self.buffers.push_back(buffer);
         self.room += u64::from(buffer.length);
         self.next_slot = (self.next_slot + 1) % self.table.slots;
-        Ok(())
+        self.last_length = buffer.length;
+        Ok(true)
     }
 
     /// Returns false if no credit is left.

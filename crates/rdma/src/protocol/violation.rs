@@ -15,6 +15,7 @@ pub enum Violation {
     BadIomapIndex,
     ReservedMessage,
     TooManyNotes,
+    ResizeOutOfTurn,
     /// A receive completed without a message word.
     MissingMessage,
 }

@@ -90,6 +90,10 @@ impl Service {
         action(manager)
     }
 
+    pub fn was_started_by_another_user(&self) -> bool {
+        self.manager.lock().as_ref().is_some_and(Manager::was_opened_by_another_user)
+    }
+
     /// Destroys the connection manager's id for `token`.
     pub fn forget_id(&self, token: Token) {
         if let Some(manager) = self.manager.lock().as_mut() {

@@ -8,6 +8,8 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use rustix::event::{Timespec, epoll};
+use rustix::process::Pid;
+use rustix::thread::gettid;
 
 use super::{Service, ServiceHandle, WORKING};
 use crate::cm::{Destinations, Manager, Outcome};
@@ -36,8 +38,8 @@ struct Worker {
     expiry: Option<Instant>,
 }
 
-/// Starts a service thread. It runs at least until the handle is dropped.
-pub fn start(destinations: &'static Lock<Destinations>) -> Result<(ServiceHandle, JoinHandle<()>)> {
+/// Starts a service thread. It runs at least until the handle is dropped, and its result is its thread id.
+pub fn start(destinations: &'static Lock<Destinations>) -> Result<(ServiceHandle, JoinHandle<Pid>)> {
     let service = Arc::new(Service::new(destinations)?);
     let worker = Worker { service: service.clone(), timers: BTreeMap::new(), expiry: None };
     let thread = signal::with_all_blocked(|| thread::Builder::new().name("rsrs-rdma".into()).spawn(|| worker.run()));
@@ -45,7 +47,7 @@ pub fn start(destinations: &'static Lock<Destinations>) -> Result<(ServiceHandle
 }
 
 impl Worker {
-    fn run(mut self) {
+    fn run(mut self) -> Pid {
         while !self.service.registry.stop_if_idle(self.expiry.is_some()) {
             let mut due = self.wait();
             let _working = WORKING.lock();
@@ -67,6 +69,7 @@ impl Worker {
         let _working = WORKING.lock();
         let manager = self.service.manager.lock().take();
         drop(manager);
+        gettid()
     }
 
     fn expire_pool(&mut self) {
@@ -136,12 +139,6 @@ impl Worker {
                     connection.lose_peer();
                     // If the connection is closing, the peer's disconnect may be all that it was waiting for.
                     self.service.scheduler().request_service(connection.token);
-                }
-                Some(Outcome::DeviceRemoved(connection)) => {
-                    if let Some(connection) = connection {
-                        self.release(&connection, Errno::NODEV);
-                    }
-                    self.service.manager.lock().iter().for_each(Manager::release_removed_devices);
                 }
             }
         }

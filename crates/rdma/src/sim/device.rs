@@ -1,16 +1,21 @@
 //! Simulated verbs. Misuse that would fail or corrupt data on a real adapter causes a panic.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use rustix::event::{EventfdFlags, eventfd};
 
+use super::cable::{Adapter, Cable, Timeline};
 use crate::protocol::Mode;
 use crate::transport::QueuePair;
-use crate::verbs::{BATCH, Capacity, Completion, Extent, Operation, ReceiveRequest, Remote, SendRequest, UserBuffer};
+use crate::verbs::{
+    AddedRing, BATCH, Capacity, Completion, Extent, Operation, ReceiveRequest, Remote, SendRequest, UserBuffer,
+};
 use sys::Errno;
 use sys::memory::{Mapping, Span};
 
@@ -50,6 +55,9 @@ struct Posted {
     /// delivered it, so `deliver` checks that the original has not changed.
     bytes: Vec<u8>,
     number: u64,
+    /// On a `Cable`: when its last bit reaches the peer, and when its acknowledgement comes back.
+    arrives: Duration,
+    is_acknowledged: Duration,
 }
 
 pub struct SimulatedPort {
@@ -57,7 +65,12 @@ pub struct SimulatedPort {
     exposed: usize,
     key: u32,
     capacity: Capacity,
+    /// By key, with whether the peer may write them.
+    rings: BTreeMap<u32, (Arc<Mapping>, bool)>,
     sends: VecDeque<Posted>,
+    /// So many of the first `sends` have arrived, and wait for their acknowledgement.
+    arrived: usize,
+    timeline: Timeline,
     /// On iWARP: completed, but still with the local TCP, and lost if the queue pair stops.
     buffered: VecDeque<(Operation, Vec<u8>)>,
     /// `posted - retired` send queue entries are in use. An entry is free only once its completion, or a later one, has
@@ -91,21 +104,21 @@ impl SimulatedPort {
         self.memory.span().part(bytes.start, bytes.len()).expect("a request uses unregistered memory")
     }
 
-    fn read(&self, bytes: &Range<usize>) -> Vec<u8> {
+    fn read(&self, SendRequest { bytes, ring, .. }: &SendRequest) -> Vec<u8> {
         let mut copy = vec![0; bytes.len()];
-        self.local(bytes).read(&mut copy);
+        let in_ring = |id| self.rings.get(&id).and_then(|(memory, _)| memory.span().part(bytes.start, bytes.len()));
+        ring.map_or_else(|| self.local(bytes), |id| in_ring(id).expect("a request uses a freed ring")).read(&mut copy);
         copy
     }
 
     fn write(&self, remote: Remote, bytes: &[u8]) -> Result<(), &'static str> {
         if !bytes.is_empty() {
-            let exposed = self.memory.span().part(0, self.exposed).unwrap();
+            let (exposed, is_allowed) = match self.rings.get(&remote.key) {
+                Some((memory, is_exposed)) => (memory.span(), *is_exposed),
+                None => (self.memory.span().part(0, self.exposed).unwrap(), remote.key == self.key),
+            };
             let offset = (remote.address as usize).wrapping_sub(exposed.as_ptr().addr());
-            exposed
-                .part(offset, bytes.len())
-                .filter(|_| remote.key == self.key)
-                .ok_or("remote access error")?
-                .write(bytes);
+            exposed.part(offset, bytes.len()).filter(|_| is_allowed).ok_or("remote access error")?.write(bytes);
         }
         Ok(())
     }
@@ -135,6 +148,7 @@ impl SimulatedPort {
 
     fn complete_send(&mut self, failure: Option<&'static str>) {
         let Posted { request, number, .. } = self.sends.pop_front().unwrap();
+        self.arrived = self.arrived.saturating_sub(1);
         let good = Completion { id: request.id, failure: None, length: u32::MAX, immediate: None };
         if request.signalled || failure.is_some() {
             self.complete(failure.map_or(good, |reason| failed(request.id, reason)), Some(number));
@@ -182,11 +196,53 @@ pub struct Wire {
     pub mode: Mode,
     pub answers_reads: bool,
     pub ports: Vec<SimulatedPort>,
+    pub adapter: Adapter,
+    /// Without one, a request arrives within the call that posts it.
+    pub cable: Option<Cable>,
+    /// The virtual clock.
+    pub now: Duration,
 }
 
 impl Wire {
+    pub fn new(mode: Mode, answers_reads: bool) -> Self {
+        Self { mode, answers_reads, ports: Vec::new(), adapter: Adapter::UNLIMITED, cable: None, now: Duration::ZERO }
+    }
+
+    pub fn advance(&mut self, time: Duration) {
+        self.now += time;
+        (0..2).for_each(|side| self.deliver(side));
+    }
+
+    /// Lets the requests of `side` arrive, and complete, whose time has come.
+    fn deliver_in_time(&mut self, side: usize) {
+        let Ok([from, to]) = self.ports.get_disjoint_mut([side, 1 - side]) else { return };
+        while let Some(posted) = from.sends.get(from.arrived).filter(|posted| posted.arrives <= self.now) {
+            match to.execute(posted.request.operation, &posted.bytes, self.mode) {
+                Ok(true) => from.arrived += 1,
+                Ok(false) => break,
+                Err(_) => [&mut *from, &mut *to].into_iter().for_each(SimulatedPort::fail),
+            }
+        }
+        while let Some(Posted { request, bytes, .. }) = from.sends.front().filter(|it| it.is_acknowledged <= self.now) {
+            // After a lost acknowledgement the device reads the bytes again.
+            assert!(request.inline || *bytes == from.read(request), "bytes changed while the device had them");
+            match (from.arrived, from.sends[0].arrives) {
+                (0, Duration::MAX) => from.complete_send(Some("transport retry counter exceeded")),
+                (0, _) => return,
+                _ => {
+                    from.complete_send(None);
+                    continue;
+                }
+            }
+            from.fail();
+        }
+    }
+
     /// Delivers what `side` has posted, in order, as far as its peer is ready.
     pub fn deliver(&mut self, side: usize) {
+        if self.cable.is_some() {
+            return self.deliver_in_time(side);
+        }
         let Ok([from, to]) = self.ports.get_disjoint_mut([side, 1 - side]) else { return };
         while let Some((operation, bytes)) = from.buffered.pop_front_if(|_| !from.paused) {
             if to.execute(operation, &bytes, self.mode).is_err() {
@@ -195,7 +251,7 @@ impl Wire {
             }
         }
         while let Some(Posted { request, bytes, .. }) = from.sends.front().filter(|_| !from.failed) {
-            assert!(request.inline || *bytes == from.read(&request.bytes), "bytes changed while the device had them");
+            assert!(request.inline || *bytes == from.read(request), "bytes changed while the device had them");
             let is_read = matches!(request.operation, Operation::EmptyRead);
             assert!(!is_read || (self.mode == Mode::Send && self.answers_reads), "no reads were agreed");
             if from.paused && (self.mode == Mode::Immediate || is_read) {
@@ -248,14 +304,18 @@ impl Simulated {
     pub fn plug_in(wire: &Arc<Mutex<Wire>>, extent: Extent, capacity: Capacity) -> Result<(Arc<Mapping>, Self), Errno> {
         let memory = Arc::new(Mapping::private(extent.length)?);
         let channel = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK | EventfdFlags::SEMAPHORE)?);
-        let ports = &mut wire.lock().ports;
+        let Wire { ports, adapter, .. } = &mut *wire.lock();
+        let capacity = capacity.or_smaller().find(|capacity| adapter.grants(capacity)).ok_or(Errno::NOMEM)?;
         let side = ports.len();
         ports.push(SimulatedPort {
             memory: memory.clone(),
             exposed: extent.exposed,
             key: side as u32 + 1,
             capacity,
+            rings: BTreeMap::new(),
             sends: VecDeque::new(),
+            arrived: 0,
+            timeline: Timeline::default(),
             buffered: VecDeque::new(),
             posted: 0,
             retired: 0,
@@ -297,21 +357,34 @@ impl QueuePair for Simulated {
         self.with_port(|port| port.key)
     }
 
-    fn max_inline(&self) -> u32 {
-        self.with_port(|port| port.capacity.inline)
+    fn capacity(&self) -> Capacity {
+        self.with_port(|port| port.capacity)
+    }
+
+    fn add_ring(&mut self, size: usize, is_exposed: bool) -> Result<AddedRing, Errno> {
+        static NEXT_KEY: AtomicU32 = AtomicU32::new(1000);
+        let (memory, key) = (Arc::new(Mapping::private(size)?), NEXT_KEY.fetch_add(1, Ordering::Relaxed));
+        self.with_port(|port| port.rings.insert(key, (memory.clone(), is_exposed)));
+        Ok(AddedRing { id: key, key, memory })
+    }
+
+    fn remove_ring(&mut self, id: u32) {
+        self.with_port(|port| port.rings.remove(&id)).expect("no such ring");
     }
 
     fn post_send(&mut self, request: &SendRequest) -> Result<(), Errno> {
         self.enter(Verb::PostSend)?;
-        let speaks_second = self.side == ACCEPTING_SIDE && self.wire.lock().mode == Mode::Send;
+        let (mode, cable, now) = Some(self.wire.lock()).map(|wire| (wire.mode, wire.cable, wire.now)).unwrap();
+        let speaks_second = self.side == ACCEPTING_SIDE && mode == Mode::Send;
         self.with_port(|port| {
             assert!(port.may_speak || !speaks_second, "on iWARP the connecting end speaks first");
             port.posted += 1;
             assert!(port.posted - port.retired <= port.capacity.sends.into(), "send queue overflow");
             assert!(!request.inline || request.bytes.len() <= port.capacity.inline as usize, "too long to inline");
             port.messages += u64::from(!matches!(request.operation, Operation::Write(_) | Operation::EmptyRead));
-            let bytes = port.read(&request.bytes);
-            port.sends.push_back(Posted { request: request.clone(), bytes, number: port.posted });
+            let (bytes, number) = (port.read(request), port.posted);
+            let (arrives, is_acknowledged) = cable.map_or((now, now), |it| port.timeline.send(&it, now, bytes.len()));
+            port.sends.push_back(Posted { request: request.clone(), bytes, number, arrives, is_acknowledged });
         });
         self.wire.lock().deliver(self.side);
         self.reach(Point::AfterPostSend);

@@ -2,14 +2,16 @@
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "only tests run this")]
 #![cfg_attr(not(test), allow(dead_code, unused_imports, reason = "only the tests of this crate inject faults"))]
 
+mod cable;
 mod device;
 
 use std::net::SocketAddr;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use device::{ACCEPTING_SIDE, Simulated};
-pub(super) use device::{Point, Verb, Wire};
+pub(super) use cable::{Adapter, Cable};
+use device::ACCEPTING_SIDE;
+pub(super) use device::{Point, Simulated, Verb, Wire};
 use parking_lot::Mutex;
 
 use super::connection::{ConnectionInfo, RdmaConnection};
@@ -57,7 +59,7 @@ impl Setup {
     }
 
     pub fn connect(&self) -> (Stream, Stream, SimulatedFabric) {
-        let wire = Arc::new(Mutex::new(Wire { mode: self.mode, answers_reads: self.answers_reads, ports: Vec::new() }));
+        let wire = Arc::new(Mutex::new(Wire::new(self.mode, self.answers_reads)));
         let plug_in = |extent, capacity| Simulated::plug_in(&wire, extent, capacity);
         let ends = [(); 2].map(|()| Endpoint::new(self.options.sizes(u32::MAX), self.mode, plug_in).unwrap());
         wire.lock().ports[1 - ACCEPTING_SIDE].paused = self.starts_paused;

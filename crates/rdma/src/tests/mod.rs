@@ -5,6 +5,7 @@ mod behaviour;
 mod ends;
 mod faults;
 mod transfer;
+mod window;
 
 use std::net::Shutdown;
 use std::os::fd::OwnedFd;

@@ -37,11 +37,13 @@ impl Endpoint {
         let receives = u32::from(sizes.credits) + SPARE_RECEIVES;
         let capacity = Capacity { sends: sizes.send_queue.into(), receives, inline: sizes.inline };
         let (memory, mut queue_pair) = StreamMemory::new(sizes, mode, |extent| create(extent, capacity))?;
+        let Capacity { sends, receives, inline } = queue_pair.capacity();
+        let sizes = Sizes { send_queue: sends as u16, credits: (receives - SPARE_RECEIVES) as u16, inline, ..sizes };
         let request = |index| ReceiveRequest { id: RECEIVE | index as u64, bytes: memory.receive_word(index) };
         queue_pair.post_receives(&(0..receives as usize).map(request).collect::<Vec<_>>())?;
         Ok(Self {
             local: memory.offer(sizes, queue_pair.remote_key()),
-            sizes: Sizes { inline: queue_pair.max_inline(), ..sizes },
+            sizes,
             queue_pair: Some(Box::new(queue_pair)),
             memory,
             sends: SendQueue::new(sizes),
@@ -109,7 +111,8 @@ impl Endpoint {
         let (bytes, target, data) = match payload {
             SendData::None => (0..0, Buffer::default(), 0),
             SendData::Data { target } => {
-                let (start, length) = (self.memory.send_ring + self.sends.next_piece().start, target.length as usize);
+                let ring = if self.memory.grown_send.is_some() { 0 } else { self.memory.send_ring };
+                let (start, length) = (ring + self.sends.next_piece().start, target.length as usize);
                 (start..start + length, target, length)
             }
             SendData::Advertisement { half, bytes, target } => {
@@ -128,8 +131,8 @@ impl Endpoint {
             }
         };
         let (remote, word) = (Remote { address: target.address, key: target.key }, self.mode.encode(message));
-        // A close waits for the completion of these, so they must be signalled.
-        let must_signal = matches!(message, Message::Disconnect | Message::Note(_));
+        // Something waits for the completion of these, so they must be signalled.
+        let must_signal = matches!(message, Message::Disconnect | Message::Note(_) | Message::Retire);
         if self.mode == Mode::Immediate {
             return self.post(Operation::WriteWithImmediate(remote, word), bytes, data, must_signal);
         }
@@ -160,6 +163,16 @@ impl Endpoint {
         self.post(Operation::Write(Remote::default()), 0..0, 0, true)
     }
 
+    /// Posts the largest packet that any path can have, into `target`. The peer ignores it, and gets nothing that we post
+    /// later unless it has arrived. It is sent from the end of the send ring, which must be unused.
+    pub(super) fn post_full_packet(&mut self, target: Buffer) -> Result<(), Errno> {
+        const LARGEST_MTU: u32 = 4096;
+        let end = self.memory.send_ring + self.sizes.send_buffer as usize;
+        let bytes = end - LARGEST_MTU.min(target.length) as usize..end;
+        let (remote, word) = (Remote { address: target.address, key: target.key }, self.mode.encode(Message::Ignored));
+        self.post(Operation::WriteWithImmediate(remote, word), bytes, 0, false)
+    }
+
     /// Like `probe`, but even on iWARP it completes only when the peer's device has answered.
     pub(super) fn read_nothing(&mut self) -> Result<(), Errno> {
         self.post(Operation::EmptyRead, 0..0, 0, true)
@@ -168,7 +181,8 @@ impl Endpoint {
     fn post(&mut self, operation: Operation, bytes: Range<usize>, data: usize, must_signal: bool) -> Result<(), Errno> {
         let (id, signalled) = self.sends.record(data, must_signal);
         let inline = (1..=self.sizes.inline as usize).contains(&bytes.len());
-        let request = SendRequest { id, operation, bytes, inline, signalled };
+        let ring = self.memory.grown_send.as_ref().filter(|_| data != 0).map(|grown| grown.ring.id);
+        let request = SendRequest { id, operation, bytes, ring, inline, signalled };
         self.queue_pair.as_mut().ok_or(Errno::NODEV)?.post_send(&request)
     }
 }

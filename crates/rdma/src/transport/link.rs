@@ -11,7 +11,15 @@ impl Transport {
     /// From now on notes are kept, and a receive that succeeded is handled even if its completion is polled after a failure.
     pub fn serve_as_link(&mut self) {
         self.handles_late_completions = true;
-        self.protocol.accepts_notes = true;
+        self.protocol.is_link = true;
+        // Where the ends or a switch disagree about the MTU, only small packets pass. The handshake must then not succeed.
+        if let Err(error) = self.end.post_full_packet(self.peer.first_buffer) {
+            self.fail(error);
+        }
+    }
+
+    pub fn has_failed_request(&self) -> bool {
+        self.met_fault
     }
 
     /// Stops the queue pair, and handles all that arrived before.
@@ -32,11 +40,11 @@ impl Transport {
 
     /// The last `length` bytes that were accepted, or as many as the send ring still has.
     pub fn copy_last_sent(&self, length: usize) -> Vec<u8> {
-        let (pieces, ring) = (self.end.sends.last(length), self.end.memory.send_ring);
+        let pieces = self.end.sends.last(length);
         let mut bytes = vec![0; pieces[0].len() + pieces[1].len()];
         let (first, second) = bytes.split_at_mut(pieces[0].len());
         for (piece, part) in pieces.into_iter().zip([first, second]) {
-            self.end.memory.span(&(ring + piece.start..ring + piece.end)).read(part);
+            self.end.memory.send_span(&piece).read(part);
         }
         bytes
     }

@@ -13,7 +13,7 @@ use crate::options::{SPARE_RECEIVES, Sizes};
 use crate::protocol::{
     Buffer, ByteOrder, IOMAP_ENTRY_SIZE, LocalOffer, Mode, SLOT_LENGTH_OFFSET, SLOT_SIZE, SlotTable, TableLayout,
 };
-use crate::verbs::Extent;
+use crate::verbs::{AddedRing, Extent};
 use sys::Result;
 use sys::memory::{Mapping, Span};
 
@@ -21,15 +21,28 @@ const SLOTS: usize = 8;
 const WORD: usize = 4;
 const CACHE_LINE: usize = 64;
 
+/// A ring that takes the place of one in the first block, while a link's window is large.
+pub struct GrownRing {
+    pub ring: AddedRing,
+    pub doublings: u8,
+    pub _reservation: Box<dyn Send>,
+}
+
 pub struct StreamMemory {
     mapping: Arc<Mapping>,
-    pub receive_ring: usize,
+    receive_ring: usize,
     advertisements: usize,
     send_words: usize,
     receive_words: usize,
     /// Zero in `Mode::Immediate`, where messages travel as immediate data and need no memory.
     word_size: usize,
     pub send_ring: usize,
+    pub grown_send: Option<GrownRing>,
+    pub grown_receive: Option<GrownRing>,
+    /// What `grown_receive` becomes at the next `switch_receive_ring`, if it changes.
+    pub next_receive: Option<Option<GrownRing>>,
+    /// Rings that wait to be deregistered.
+    pub retired: Vec<GrownRing>,
 }
 
 impl StreamMemory {
@@ -53,7 +66,20 @@ impl StreamMemory {
         let receive_words = place((usize::from(sizes.credits) + SPARE_RECEIVES as usize) * word_size);
         let send_ring = place(sizes.send_buffer as usize);
         let (mapping, rest) = obtain(Extent { length: end, exposed: receive_ring + sizes.receive_buffer as usize })?;
-        Ok((Self { mapping, receive_ring, advertisements, send_words, receive_words, word_size, send_ring }, rest))
+        let memory = Self {
+            mapping,
+            receive_ring,
+            advertisements,
+            send_words,
+            receive_words,
+            word_size,
+            send_ring,
+            grown_send: None,
+            grown_receive: None,
+            next_receive: None,
+            retired: Vec::new(),
+        };
+        Ok((memory, rest))
     }
 
     /// What to tell the peer, once the exposed part is registered under `key`.
@@ -69,6 +95,27 @@ impl StreamMemory {
     /// Empty if the range lies outside the mapping.
     pub fn span(&self, range: &Range<usize>) -> Span<'_> {
         self.mapping.span().part(range.start, range.len()).unwrap_or_else(|| Span::from_slice(&mut []))
+    }
+
+    fn ring_span<'a>(&'a self, grown: &'a Option<GrownRing>, start: usize, piece: &Range<usize>) -> Span<'a> {
+        let (mapping, start) = grown.as_ref().map_or((&self.mapping, start), |grown| (&grown.ring.memory, 0));
+        mapping.span().part(start + piece.start, piece.len()).unwrap_or_else(|| Span::from_slice(&mut []))
+    }
+
+    /// A piece of the send ring that is in use.
+    pub fn send_span(&self, piece: &Range<usize>) -> Span<'_> {
+        self.ring_span(&self.grown_send, self.send_ring, piece)
+    }
+
+    pub fn receive_span(&self, piece: &Range<usize>) -> Span<'_> {
+        self.ring_span(&self.grown_receive, self.receive_ring, piece)
+    }
+
+    #[cold]
+    pub fn switch_receive_ring(&mut self) {
+        if let Some(next) = self.next_receive.take() {
+            self.retired.extend(std::mem::replace(&mut self.grown_receive, next));
+        }
     }
 
     pub fn advertisement(&self, half: usize) -> Range<usize> {

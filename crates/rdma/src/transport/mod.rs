@@ -9,6 +9,7 @@ mod placement;
 mod queue_pair;
 mod receipt;
 mod send_queue;
+mod window;
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;
@@ -17,6 +18,7 @@ use std::os::fd::BorrowedFd;
 pub use endpoint::Endpoint;
 pub use queue_pair::QueuePair;
 use receipt::Receipt;
+pub use window::{FIRST_WINDOW, MOST_DOUBLINGS, Reserve, Window, send_ring_size};
 
 use super::options::Sizes;
 use super::protocol::{Buffer, Ending, Hello, IOMAP_ENTRY_SIZE, Message, Protocol};
@@ -79,6 +81,12 @@ pub struct Transport {
     awaits_flush: bool,
     /// The id of the request that carries the last note, until it has completed.
     last_note: Option<u64>,
+    /// Likewise for `Retire`. Until then the device may read the old ring's advertisements, which the new one's would replace.
+    retire: Option<u64>,
+    /// The doublings that we wanted when we last asked for a window.
+    last_wanted: u8,
+    /// A request has failed by itself, so the fabric or the peer's device is at fault.
+    met_fault: bool,
     /// A completion event was requested and has not been taken from the channel. At most one is outstanding.
     awaits_event: bool,
     batch: Vec<Completion>,
@@ -99,6 +107,9 @@ impl Transport {
             handles_late_completions: false,
             awaits_flush: false,
             last_note: None,
+            retire: None,
+            last_wanted: 0,
+            met_fault: false,
             awaits_event: false,
             batch: Vec::with_capacity(BATCH),
             mappings: Mappings::default(),
@@ -129,7 +140,7 @@ impl Transport {
 
     /// Accepted bytes that are not known to have arrived.
     pub fn undelivered(&self) -> usize {
-        self.end.sizes.send_buffer as usize - self.end.sends.free_bytes()
+        self.end.sends.undelivered()
     }
 
     /// Whether something has yet to be posted.
@@ -182,6 +193,7 @@ impl Transport {
         }
         // Fail only after the loop: received data and the disconnect message may be queued behind a failed send.
         if let Some(reason) = failure {
+            self.met_fault |= !self.has_failed();
             self.fail(reason);
         }
         handled > 0
@@ -201,7 +213,9 @@ impl Transport {
                     None => Ok(()),
                 }
             });
-        self.last_note.take_if(|id| self.batch.iter().any(|done| done.id == *id && done.failure.is_none()));
+        for awaited in [&mut self.last_note, &mut self.retire] {
+            awaited.take_if(|id| self.batch.iter().any(|done| done.id == *id && done.failure.is_none()));
+        }
         self.handles_late_completions &= handled.is_ok() && !self.batch.iter().any(Endpoint::is_failed_receive);
         if let Err(violation) = handled {
             self.fail(violation);
@@ -227,6 +241,9 @@ impl Transport {
 
     /// Posts messages for as long as the credits, the peer's window and the send queue allow.
     pub fn transmit(&mut self, batching: Batching) {
+        if self.retire.is_none() && self.protocol.switch_ring() {
+            self.end.memory.switch_receive_ring();
+        }
         while self.phase == Phase::Running && self.end.can_transmit() && !self.entry_lacks_room() {
             let hold = batching == Batching::Coalesce && self.should_coalesce();
             let ready = if hold { 0 } else { self.end.sends.next_piece().len() as u32 };
@@ -234,8 +251,10 @@ impl Transport {
             if let Err(error) = self.end.transmit(transmit) {
                 self.fail(error);
             }
-            if matches!(transmit.message, Message::Note(_)) {
-                self.last_note = Some(self.end.sends.last_id());
+            match transmit.message {
+                Message::Note(_) => self.last_note = Some(self.end.sends.last_id()),
+                Message::Retire => self.retire = Some(self.end.sends.last_id()),
+                _ => {}
             }
         }
         if self.phase == (Phase::Aborting { probed: false }) && self.end.can_transmit() {
@@ -243,6 +262,16 @@ impl Transport {
             if let Err(error) = self.end.probe() {
                 self.fail(error);
             }
+        }
+    }
+
+    /// Makes sure that a completion will come for all that has been posted.
+    pub fn request_completion(&mut self) {
+        if self.end.sends.has_unsignalled()
+            && self.end.can_transmit()
+            && let Err(error) = self.end.probe()
+        {
+            self.fail(error);
         }
     }
 
@@ -294,8 +323,8 @@ impl Transport {
     pub fn write(&mut self, source: &mut Source) -> usize {
         let (allowed, mut taken) = (self.allowance(source.remaining()), 0);
         while taken < allowed {
-            let (piece, ring) = (self.end.sends.append((allowed - taken).min(COPY_PIECE)), self.end.memory.send_ring);
-            source.copy_to(self.end.memory.span(&(ring + piece.start..ring + piece.end)));
+            let piece = self.end.sends.append((allowed - taken).min(COPY_PIECE));
+            source.copy_to(self.end.memory.send_span(&piece));
             taken += piece.len();
             self.transmit(Batching::Coalesce);
         }
@@ -303,8 +332,7 @@ impl Transport {
     }
 
     pub fn read(&mut self, sink: &mut Sink, peek: bool) -> usize {
-        let (memory, ring) = (&self.end.memory, self.end.memory.receive_ring);
-        let pieces = self.protocol.readable().map(|piece| memory.span(&(ring + piece.start..ring + piece.end)));
+        let pieces = self.protocol.readable().map(|piece| self.end.memory.receive_span(&piece));
         let copied = pieces.into_iter().map(|piece| sink.copy_from(piece)).sum();
         if !peek {
             self.protocol.consume(copied);

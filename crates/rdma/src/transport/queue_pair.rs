@@ -2,13 +2,17 @@
 
 use std::os::fd::BorrowedFd;
 
-use crate::verbs::{self, Completion, ReceiveRequest, SendRequest, UserBuffer};
+use crate::verbs::{self, AddedRing, Capacity, Completion, ReceiveRequest, SendRequest, UserBuffer};
 use sys::Result;
 
 /// A queue pair with one completion queue, one completion channel and its registered memory.
 pub trait QueuePair: Send {
     fn remote_key(&self) -> u32;
-    fn max_inline(&self) -> u32;
+    /// What the device has granted, which may be less than was asked for.
+    fn capacity(&self) -> Capacity;
+    /// Registers more memory, which the peer may write if it `is_exposed`.
+    fn add_ring(&mut self, size: usize, is_exposed: bool) -> Result<AddedRing>;
+    fn remove_ring(&mut self, id: u32);
     fn post_send(&mut self, request: &SendRequest) -> Result<()>;
     fn post_receives(&mut self, requests: &[ReceiveRequest]) -> Result<()>;
     /// Appends at most [`verbs::BATCH`] completions. Fewer means that the queue is empty.
@@ -31,8 +35,16 @@ impl QueuePair for verbs::QueuePair {
         self.remote_key()
     }
 
-    fn max_inline(&self) -> u32 {
-        self.max_inline()
+    fn capacity(&self) -> Capacity {
+        self.capacity()
+    }
+
+    fn add_ring(&mut self, size: usize, is_exposed: bool) -> Result<AddedRing> {
+        self.add_ring(size, is_exposed)
+    }
+
+    fn remove_ring(&mut self, id: u32) {
+        self.remove_ring(id);
     }
 
     fn post_send(&mut self, request: &SendRequest) -> Result<()> {

@@ -19,6 +19,8 @@ pub struct SendQueue {
     signalled: Totals,
     completed: Totals,
     next_entry: u16,
+    /// What had been posted when the ring was last replaced, until that has completed.
+    posted_from_old_ring: Option<Totals>,
 }
 
 /// The requests and bytes posted up to some request, as wrapping counts. They form that request's id, so its completion
@@ -42,7 +44,33 @@ impl Totals {
 impl SendQueue {
     pub fn new(sizes: Sizes) -> Self {
         let (size, depth, start) = (sizes.send_buffer as usize, sizes.send_queue, Totals::default());
-        Self { size, head: 0, waiting: 0, depth, posted: start, signalled: start, completed: start, next_entry: 0 }
+        Self {
+            size,
+            head: 0,
+            waiting: 0,
+            depth,
+            posted: start,
+            signalled: start,
+            completed: start,
+            next_entry: 0,
+            posted_from_old_ring: None,
+        }
+    }
+
+    /// Goes on in a ring of another size, at whose start the caller has put the last `kept` bytes. Those must include all that
+    /// have not completed.
+    pub fn resize(&mut self, size: usize, kept: usize) {
+        (self.size, self.posted_from_old_ring) = (size, Some(self.posted));
+        self.head = self.wrap(kept - self.waiting);
+    }
+
+    pub fn uses_old_ring(&self) -> bool {
+        self.posted_from_old_ring.is_some_and(|old| self.posted.since(old).0 < self.in_flight())
+    }
+
+    /// Bytes that were accepted and are not known to have arrived.
+    pub fn undelivered(&self) -> usize {
+        self.size - self.free_bytes()
     }
 
     /// Bytes that were accepted and are not posted yet.
@@ -64,6 +92,10 @@ impl SendQueue {
 
     pub fn in_flight(&self) -> u16 {
         self.posted.since(self.completed).0
+    }
+
+    pub fn has_unsignalled(&self) -> bool {
+        self.posted.since(self.signalled).0 != 0
     }
 
     pub fn free_entries(&self) -> u16 {
@@ -125,6 +157,10 @@ impl SendQueue {
 
     pub fn complete(&mut self, id: u64) {
         self.completed = Totals { requests: (id >> 32) as u16, bytes: id as u32 };
+        // Forgotten before the counts can wrap.
+        if !self.uses_old_ring() {
+            self.posted_from_old_ring = None;
+        }
     }
 
     fn wrap(&self, offset: usize) -> usize {

@@ -39,7 +39,7 @@ const OWN_REFERENCES: usize = 3;
 
 impl RegisteredBlock {
     /// Zeroed memory on the device that `id` is bound to.
-    pub fn new(id: &Arc<Id>, extent: Extent) -> Result<Self, Errno> {
+    pub fn new(id: &Id, extent: Extent) -> Result<Self, Errno> {
         let (memory, domain) = (uninherited_mapping(extent.length)?, Domain::new(id)?);
         let local = Region::new(&domain, &memory, extent.exposed..extent.length, IBV_ACCESS_LOCAL_WRITE)?;
         let access = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE;

@@ -4,7 +4,6 @@ use std::any::{type_name, type_name_of_val};
 use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::mem::offset_of;
 
-use libc::sockaddr;
 use rdma_sys as c;
 
 use super::declarations::{self as ours, *};
@@ -35,13 +34,13 @@ macro_rules! same_size {
 #[test]
 fn structures_that_we_allocate_have_their_full_size() {
     same_size!(ibv_context_ops, ibv_device_attr, ibv_qp_cap, ibv_qp_init_attr, ibv_sge);
-    same_size!(ibv_send_wr, ibv_recv_wr, ibv_wc, rdma_conn_param, ibv_gid, ibv_ah_attr);
+    same_size!(ibv_send_wr, ibv_recv_wr, ibv_wc, ibv_qp_attr, ibv_gid, ibv_ah_attr);
 }
 
 #[test]
 fn fields_match() {
     same_fields!(ibv_device: _ops, node_type, transport_type);
-    same_fields!(ibv_context: device, ops, cmd_fd, async_fd);
+    same_fields!(ibv_context: device, ops, cmd_fd, async_fd, num_comp_vectors);
     same_fields!(ibv_context_ops: poll_cq, req_notify_cq, post_send, post_recv);
     same_fields!(ibv_device_attr: max_qp_wr, max_cqe);
     same_fields!(ibv_pd: context);
@@ -58,14 +57,10 @@ fn fields_match() {
     same_fields!(ibv_send_wr: wr_id, next, sg_list, num_sge, opcode, send_flags);
     same_fields!(ibv_recv_wr: wr_id, next, sg_list, num_sge);
     same_fields!(ibv_wc: wr_id, status, opcode, vendor_err, byte_len, qp_num, src_qp, wc_flags);
-    same_fields!(rdma_event_channel: fd);
-    same_fields!(rdma_cm_id: verbs, channel, context, qp, ps, port_num);
-    same_fields!(ibv_sa_path_rec: dgid, sgid, dlid, slid, raw_traffic, flow_label, hop_limit, traffic_class);
-    same_fields!(ibv_sa_path_rec: reversible, numb_path, pkey, sl, mtu_selector, mtu, rate_selector, rate);
-    same_fields!(ibv_sa_path_rec: packet_life_time_selector, packet_life_time, preference);
-    same_fields!(rdma_cm_event: id, listen_id, event, status);
-    same_fields!(rdma_conn_param: private_data, private_data_len, responder_resources, initiator_depth);
-    same_fields!(rdma_conn_param: flow_control, retry_count, rnr_retry_count, srq, qp_num);
+    same_fields!(ibv_qp_attr: qp_state, cur_qp_state, path_mtu, path_mig_state, qkey, rq_psn, sq_psn, dest_qp_num);
+    same_fields!(ibv_qp_attr: qp_access_flags, cap, ah_attr, alt_ah_attr, pkey_index, alt_pkey_index, max_rd_atomic);
+    same_fields!(ibv_qp_attr: max_dest_rd_atomic, min_rnr_timer, port_num, timeout, retry_cnt, rnr_retry);
+    same_fields!(ibv_qp_attr: alt_port_num, alt_timeout, rate_limit);
 }
 
 #[test]
@@ -77,12 +72,7 @@ fn fields_inside_unions_match() {
     assert_eq!(offset_of!(ibv_send_wr, rkey), offset_of!(c::ibv_send_wr, wr.ud.remote_qpn));
     assert_eq!(offset_of!(ibv_send_wr, remote_qkey), offset_of!(c::ibv_send_wr, wr.ud.remote_qkey));
     assert_eq!(offset_of!(ibv_wc, imm_data), offset_of!(c::ibv_wc, imm_data_invalidated_rkey_union));
-    assert_eq!(offset_of!(rdma_cm_id, src_addr), offset_of!(c::rdma_cm_id, route.addr.src_addr_union));
-    assert_eq!(offset_of!(rdma_cm_id, dst_addr), offset_of!(c::rdma_cm_id, route.addr.dst_addr_union));
-    assert_eq!(offset_of!(rdma_cm_id, path_rec), offset_of!(c::rdma_cm_id, route.path_rec));
-    assert_eq!(offset_of!(rdma_cm_id, num_paths), offset_of!(c::rdma_cm_id, route.num_paths));
     assert_eq!(size_of::<super::PathRecord>(), size_of::<c::ibv_path_data>());
-    assert_eq!(offset_of!(rdma_cm_event, param), offset_of!(c::rdma_cm_event, param.conn));
 }
 
 #[test]
@@ -98,6 +88,8 @@ fn constants_match() {
     same!(ibv_access_flags.0: IBV_ACCESS_LOCAL_WRITE, IBV_ACCESS_REMOTE_WRITE, IBV_ACCESS_REMOTE_READ);
     assert_eq!(IBV_FORK_UNNEEDED, c::IBV_FORK_UNNEEDED);
     same!(ibv_qp_type: IBV_QPT_RC, IBV_QPT_UD);
+    same!(ibv_qp_state: IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS, IBV_QPS_SQD, IBV_QPS_ERR);
+    same!(ibv_qp_attr_mask.0: IBV_QP_STATE, IBV_QP_SQ_PSN);
     same!(ibv_wr_opcode: IBV_WR_RDMA_WRITE, IBV_WR_RDMA_WRITE_WITH_IMM, IBV_WR_SEND, IBV_WR_RDMA_READ);
     same!(ibv_send_flags.0: IBV_SEND_SIGNALED, IBV_SEND_INLINE);
     same!(ibv_wc_status: IBV_WC_SUCCESS);
@@ -106,7 +98,8 @@ fn constants_match() {
     same!(rdma_cm_event_type: RDMA_CM_EVENT_ADDR_RESOLVED, RDMA_CM_EVENT_ADDR_ERROR, RDMA_CM_EVENT_ROUTE_RESOLVED);
     same!(rdma_cm_event_type: RDMA_CM_EVENT_ROUTE_ERROR, RDMA_CM_EVENT_CONNECT_REQUEST, RDMA_CM_EVENT_CONNECT_ERROR);
     same!(rdma_cm_event_type: RDMA_CM_EVENT_UNREACHABLE, RDMA_CM_EVENT_REJECTED, RDMA_CM_EVENT_ESTABLISHED);
-    same!(rdma_cm_event_type: RDMA_CM_EVENT_DISCONNECTED, RDMA_CM_EVENT_DEVICE_REMOVAL);
+    same!(rdma_cm_event_type: RDMA_CM_EVENT_DISCONNECTED, RDMA_CM_EVENT_DEVICE_REMOVAL, RDMA_CM_EVENT_ADDR_CHANGE);
+    same!(rdma_cm_event_type: RDMA_CM_EVENT_CONNECT_RESPONSE);
 }
 
 /// rdma-sys leaves out anonymous enumerations, so these are read from the header itself.

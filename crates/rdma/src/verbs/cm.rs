@@ -2,40 +2,55 @@
 
 #![allow(unsafe_code)]
 
-use std::ffi::{c_int, c_uint, c_void};
+use std::collections::BTreeMap;
+use std::ffi::{c_int, c_uint};
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::ptr::{self, NonNull};
+use std::ptr::NonNull;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rustix::io::{Errno, ioctl_fionbio};
 use rustix::net::SocketAddrAny;
+use zerocopy::{FromBytes, IntoBytes};
 
 use super::declarations::*;
-use super::descriptor::Adopted;
+use super::device::{self, OpenDevice};
 use super::native::REQUEST_PREFIX;
-use super::{Library, NativeAddress, PathRecord, check, created};
+use super::transitions::{AckTimeout, ManagedQueuePair, RETRIES, Tuning};
+use super::ucma::{AddressBytes, CommandFile, ConnectParameters, IdHandle, RawEvent};
+use super::{Library, NativeAddress, PathRecord};
 use runtime::lock::Lock;
-use sys::AF_IB;
-use sys::{Fd, errno};
+use sys::{AF_IB, Errno, Result, errno};
 
-/// The largest retry count. For "receiver not ready" it means retrying for ever, which the rsocket protocol needs.
-const RETRIES: u8 = 7;
+/// The low bits of a traffic class. The device sets them itself, if it uses congestion notification.
+const ECN_BITS: u8 = 3;
 
 pub struct EventChannel {
     library: &'static Library,
-    raw: NonNull<rdma_event_channel>,
-    field: Option<Adopted>,
-    /// Serialises librdmacm calls on this channel's ids. `rdma_get_cm_event` changes an id and its queue pair, so it
-    /// must not run during another call on that id.
-    calls: Lock<()>,
+    file: CommandFile,
+    ids: Lock<IdTable>,
 }
 
-// SAFETY: the channel belongs to no thread.
-unsafe impl Send for EventChannel {}
-// SAFETY: `calls` serialises its use.
-unsafe impl Sync for EventChannel {}
+#[derive(Default)]
+struct IdTable {
+    /// By the key that the id's events carry.
+    states: BTreeMap<u64, IdState>,
+    last_key: u64,
+}
+
+/// The part of an id that events change or need.
+#[derive(Default)]
+struct IdState {
+    token: usize,
+    /// The local and the remote one.
+    addresses: [Option<SocketAddr>; 2],
+    is_native: bool,
+    port_number: u8,
+    peer_answers_reads: bool,
+    tuning: Tuning,
+    queue_pair: Option<ManagedQueuePair>,
+    device: Option<Arc<OpenDevice>>,
+}
 
 pub struct CmEvent {
     /// The token of the id; for a request, that of the listener.
@@ -53,137 +68,149 @@ pub enum EventKind {
     Unreachable(Errno),
     Disconnected,
     DeviceRemoved,
+    /// The id's address has moved to another port, as when a bond fails over. The id stays on the old one.
+    AddressMoved,
     Other,
 }
 
-impl EventChannel {
-    pub fn new(library: &'static Library) -> Result<Self, Errno> {
-        // SAFETY: it has no preconditions.
-        let raw = created(unsafe { (library.call.rdma_create_event_channel)() })?;
-        let mut channel = Self { library, raw, field: None, calls: Lock::new(()) };
-        // SAFETY: the field lives until `drop`, which ends the adoption first.
-        channel.field = Some(unsafe { Adopted::new(&raw mut (*raw.as_ptr()).fd) }?);
-        ioctl_fionbio(channel.fd(), true)?;
-        Ok(channel)
-    }
+fn is_native(bytes: &AddressBytes) -> bool {
+    c_int::from(u16::from_ne_bytes([bytes[0], bytes[1]])) == AF_IB
+}
 
-    pub fn fd(&self) -> BorrowedFd<'_> {
-        self.field.as_ref().map_or(Fd(-1).as_fd(), Adopted::as_fd)
+fn decode_address(bytes: &AddressBytes) -> Option<SocketAddr> {
+    if is_native(bytes) {
+        return NativeAddress::read_from_prefix(bytes).ok()?.0.to_socket_address();
     }
+    // SAFETY: the bytes are initialised, and have room for either family.
+    unsafe { SocketAddrAny::read(bytes.as_ptr().cast(), size_of::<libc::sockaddr_in6>() as u32) }.try_into().ok()
+}
 
-    /// The event is copied and acknowledged, so destroying an id never waits for it.
-    pub fn next_event(self: &Arc<Self>) -> Option<CmEvent> {
-        let _exclusive = self.calls.lock();
-        let mut raw = ptr::null_mut();
-        // SAFETY: the channel is alive and non-blocking.
-        check(unsafe { (self.library.call.rdma_get_cm_event)(self.raw.as_ptr(), &mut raw) }).ok()?;
-        // SAFETY: the event, its id and its private data are valid until the acknowledgement, which comes last.
-        unsafe {
-            let event = &*raw;
-            let data = NonNull::new(event.param.private_data.cast_mut().cast::<u8>());
-            let length = event.param.private_data_len.into();
-            let mut copy = CmEvent {
-                token: (*event.id).context.addr(),
-                kind: self.classify(event),
-                private_data: data
-                    .map_or(Vec::new(), |data| std::slice::from_raw_parts(data.as_ptr(), length).to_vec()),
-            };
-            if let EventKind::Request(id) = &mut copy.kind
-                && c_int::from((*event.id).src_addr.ss_family) == AF_IB
-            {
-                id.is_native = true;
-                copy.private_data.drain(..REQUEST_PREFIX.min(copy.private_data.len()));
-            }
-            (self.library.call.rdma_ack_cm_event)(raw);
-            Some(copy)
-        }
-    }
-
-    fn classify(self: &Arc<Self>, event: &rdma_cm_event) -> EventKind {
-        match (event.event, NonNull::new(event.id)) {
-            (RDMA_CM_EVENT_ADDR_RESOLVED, _) => EventKind::AddressResolved,
-            (RDMA_CM_EVENT_ROUTE_RESOLVED, _) => EventKind::RouteResolved,
-            (RDMA_CM_EVENT_CONNECT_REQUEST, Some(raw)) => {
-                let peer_answers_reads = event.param.initiator_depth > 0;
-                EventKind::Request(Id { raw, channel: self.clone(), is_native: false, peer_answers_reads })
-            }
-            (RDMA_CM_EVENT_ESTABLISHED, _) => EventKind::Established,
-            (RDMA_CM_EVENT_REJECTED, _) => EventKind::Rejected,
-            (
-                RDMA_CM_EVENT_ADDR_ERROR
-                | RDMA_CM_EVENT_ROUTE_ERROR
-                | RDMA_CM_EVENT_CONNECT_ERROR
-                | RDMA_CM_EVENT_UNREACHABLE,
-                _,
-            ) => EventKind::Unreachable(match event.status {
-                status @ ..0 => errno::from_code(status.saturating_abs()),
-                _ => Errno::HOSTUNREACH,
-            }),
-            (RDMA_CM_EVENT_DISCONNECTED, _) => EventKind::Disconnected,
-            (RDMA_CM_EVENT_DEVICE_REMOVAL, _) => EventKind::DeviceRemoved,
-            _ => EventKind::Other,
-        }
+impl IdTable {
+    fn insert(&mut self, state: IdState) -> u64 {
+        self.last_key += 1;
+        self.states.insert(self.last_key, state);
+        self.last_key
     }
 }
 
-impl Drop for EventChannel {
-    fn drop(&mut self) {
-        self.field = None;
-        // SAFETY: ids hold the channel, so none is left on it.
-        unsafe { (self.library.call.rdma_destroy_event_channel)(self.raw.as_ptr()) };
+impl EventChannel {
+    /// Fails with `ENODEV` unless libibverbs has a driver for some device. It opens none.
+    pub fn new(library: &'static Library) -> Result<Self> {
+        device::find_any(library)?;
+        Ok(Self { library, file: CommandFile::open()?, ids: Lock::default() })
+    }
+
+    pub fn fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+
+    /// The kernel then refuses every command.
+    pub fn was_opened_by_another_user(&self) -> bool {
+        !device::takes_commands(&self.file)
+    }
+
+    /// Asks the kernel for the id's addresses, and opens its device if it has one.
+    fn learn_binding(&self, handle: IdHandle, state: &mut IdState) -> Result<()> {
+        let binding = self.file.binding(handle)?;
+        (state.addresses, state.port_number) =
+            ([&binding.local, &binding.remote].map(decode_address), binding.port_number);
+        state.is_native = is_native(&binding.local);
+        if state.device.is_none() && binding.device_guid != 0 {
+            state.device = Some(OpenDevice::get(self.library, (binding.device_guid, binding.device_index))?);
+        }
+        Ok(())
+    }
+
+    pub fn next_event(self: &Arc<Self>) -> Option<CmEvent> {
+        let mut ids = self.ids.lock();
+        let event = self.file.next_event().ok()?;
+        let mut private_data = event.parameters.private_data();
+        let token = ids.states.get(&event.key).map_or(0, |state| state.token);
+        let kind = match ids.states.get_mut(&event.key) {
+            _ if event.kind == RDMA_CM_EVENT_CONNECT_REQUEST => self.take_request(&event, &mut ids),
+            Some(state) => self.follow(&event, state).unwrap_or_else(EventKind::Unreachable),
+            None => EventKind::Other,
+        };
+        if matches!(&kind, EventKind::Request(id) if id.is_native) {
+            private_data = private_data.get(REQUEST_PREFIX..).unwrap_or_default();
+        }
+        Some(CmEvent { token, kind, private_data: private_data.to_vec() })
+    }
+
+    fn take_request(self: &Arc<Self>, event: &RawEvent, ids: &mut IdTable) -> EventKind {
+        // The kernel reports the depths as this end must use them.
+        let mut state = IdState { peer_answers_reads: event.parameters.initiator_depth > 0, ..IdState::default() };
+        if self.learn_binding(event.handle, &mut state).is_err() {
+            self.file.destroy_id(event.handle);
+            return EventKind::Other;
+        }
+        let is_native = state.is_native;
+        EventKind::Request(Id { handle: event.handle, key: ids.insert(state), channel: self.clone(), is_native })
+    }
+
+    fn follow(&self, event: &RawEvent, state: &mut IdState) -> Result<EventKind> {
+        Ok(match event.kind {
+            RDMA_CM_EVENT_ADDR_RESOLVED => {
+                self.learn_binding(event.handle, state).map(|()| EventKind::AddressResolved)?
+            }
+            RDMA_CM_EVENT_ROUTE_RESOLVED => EventKind::RouteResolved,
+            // InfiniBand and RoCE leave the last step of a connect to us.
+            RDMA_CM_EVENT_CONNECT_RESPONSE => {
+                let queue_pair = state.queue_pair.as_ref().ok_or(Errno::CONNABORTED)?;
+                queue_pair.connect((&self.file, event.handle), state.tuning, None)?;
+                self.file.accept(event.handle, event.key, None).map(|()| EventKind::Established)?
+            }
+            // On iWARP the peer may have granted fewer reads than we have asked for.
+            RDMA_CM_EVENT_ESTABLISHED => {
+                state.peer_answers_reads &=
+                    event.parameters.initiator_depth.min(event.parameters.responder_resources) > 0;
+                EventKind::Established
+            }
+            RDMA_CM_EVENT_REJECTED => EventKind::Rejected,
+            RDMA_CM_EVENT_ADDR_ERROR
+            | RDMA_CM_EVENT_ROUTE_ERROR
+            | RDMA_CM_EVENT_CONNECT_ERROR
+            | RDMA_CM_EVENT_UNREACHABLE => EventKind::Unreachable(match event.status {
+                status @ ..0 => errno::from_code(status.saturating_abs()),
+                _ => Errno::HOSTUNREACH,
+            }),
+            RDMA_CM_EVENT_DISCONNECTED => EventKind::Disconnected,
+            RDMA_CM_EVENT_DEVICE_REMOVAL => EventKind::DeviceRemoved,
+            RDMA_CM_EVENT_ADDR_CHANGE => EventKind::AddressMoved,
+            _ => EventKind::Other,
+        })
     }
 }
 
 pub struct Id {
-    raw: NonNull<rdma_cm_id>,
+    handle: IdHandle,
+    key: u64,
     channel: Arc<EventChannel>,
     /// The id uses `AF_IB`, and its `SocketAddr`s encode such addresses. See `native.rs`.
     pub is_native: bool,
-    /// Whether we may post RDMA Reads. Always true when we connect, since a listener grants the reads that we ask for.
-    /// For an incoming request, true only if the request has offered reads.
-    pub peer_answers_reads: bool,
 }
-
-enum Address {
-    Ip(SocketAddrAny),
-    Native(NativeAddress),
-}
-
-impl Address {
-    fn as_mut_ptr(&mut self) -> *mut libc::sockaddr {
-        match self {
-            Self::Ip(address) => address.as_mut_ptr().cast(),
-            Self::Native(address) => ptr::from_mut(address).cast(),
-        }
-    }
-}
-
-// SAFETY: the id belongs to no thread.
-unsafe impl Send for Id {}
-// SAFETY: the channel's lock serialises its use.
-unsafe impl Sync for Id {}
 
 impl Id {
     /// The id's events will carry `token`.
-    pub fn new(channel: &Arc<EventChannel>, token: usize) -> Result<Self, Errno> {
-        Self::in_space(channel, token, RDMA_PS_TCP)
+    pub fn new(channel: &Arc<EventChannel>, token: usize) -> Result<Self> {
+        Self::in_space(channel, token, RDMA_PS_TCP, IBV_QPT_RC)
     }
 
-    pub fn for_datagrams(channel: &Arc<EventChannel>, token: usize) -> Result<Self, Errno> {
-        Self::in_space(channel, token, RDMA_PS_UDP)
+    pub fn for_datagrams(channel: &Arc<EventChannel>, token: usize) -> Result<Self> {
+        Self::in_space(channel, token, RDMA_PS_UDP, IBV_QPT_UD)
     }
 
-    fn in_space(channel: &Arc<EventChannel>, token: usize, space: c_uint) -> Result<Self, Errno> {
-        let (create, mut raw) = (channel.library.call.rdma_create_id, ptr::null_mut());
-        // SAFETY: the channel is alive, and the context is never dereferenced.
-        check(unsafe { create(channel.raw.as_ptr(), &mut raw, ptr::without_provenance_mut(token), space) })?;
-        Ok(Self { raw: created(raw)?, channel: channel.clone(), is_native: false, peer_answers_reads: true })
+    fn in_space(channel: &Arc<EventChannel>, token: usize, space: c_uint, kind: c_uint) -> Result<Self> {
+        let mut ids = channel.ids.lock();
+        let handle = channel.file.create_id(ids.last_key + 1, space as u16, kind as u8)?;
+        let key = ids.insert(IdState { token, peer_answers_reads: true, ..IdState::default() });
+        Ok(Self { handle, key, channel: channel.clone(), is_native: false })
     }
 
     /// Makes another id on the same device, only to receive the device's removal event. It is bound in `RDMA_PS_IB`, so
     /// that it takes no port that an rsocket could want.
-    pub fn removal_watch(&self, token: usize) -> Result<Self, Errno> {
-        let mut id = Self::in_space(&self.channel, token, RDMA_PS_IB)?;
+    pub fn removal_watch(&self, token: usize) -> Result<Self> {
+        let mut id = Self::in_space(&self.channel, token, RDMA_PS_IB, IBV_QPT_RC)?;
         id.is_native = self.is_native;
         let (mut local, _) = self.addresses().ok_or(Errno::AFNOSUPPORT)?;
         local.set_port(0);
@@ -191,219 +218,187 @@ impl Id {
         if id.shares_device(self) { Ok(id) } else { Err(Errno::NODEV) }
     }
 
+    fn with<R>(&self, action: impl FnOnce(&mut IdState) -> R) -> R {
+        action(self.channel.ids.lock().states.entry(self.key).or_default())
+    }
+
+    pub(super) fn device(&self) -> Result<Arc<OpenDevice>> {
+        self.with(|state| state.device.clone()).ok_or(Errno::NODEV)
+    }
+
     pub fn has_device(&self) -> bool {
-        self.context().is_some()
+        self.device().is_ok()
     }
 
     pub fn shares_device(&self, other: &Self) -> bool {
-        self.context() == other.context()
+        self.device().map(|device| device.context) == other.device().map(|device| device.context)
     }
 
     /// The deepest send queue and receive queue that can share a completion queue.
-    pub fn max_queue(&self) -> Result<u32, Errno> {
-        let (context, mut limits) = (self.context().ok_or(Errno::NODEV)?, ibv_device_attr::default());
-        // SAFETY: the id keeps the context open, and `limits` has the full size.
-        check(unsafe { (self.library().call.ibv_query_device)(context.as_ptr(), &mut limits) })?;
-        Ok(limits.max_qp_wr.min(limits.max_cqe / 2).max(0) as u32)
-    }
-
-    pub(super) fn with<R>(&self, action: impl FnOnce(&Functions, *mut rdma_cm_id) -> R) -> R {
-        let _exclusive = self.channel.calls.lock();
-        action(&self.library().call, self.raw.as_ptr())
-    }
-
-    pub(super) fn library(&self) -> &'static Library {
-        self.channel.library
-    }
-
-    pub(super) fn context(&self) -> Option<NonNull<ibv_context>> {
-        // SAFETY: the id is alive.
-        self.with(|_, id| NonNull::new(unsafe { (*id).verbs }))
-    }
-
-    pub(super) fn port_number(&self) -> u8 {
-        // SAFETY: the id is alive.
-        self.with(|_, id| unsafe { (*id).port_num })
-    }
-
-    pub fn set_token(&self, token: usize) {
-        // SAFETY: the id is alive and the field is the user's.
-        self.with(|_, id| unsafe { (*id).context = ptr::without_provenance_mut(token) });
+    pub fn max_queue(&self) -> Result<u32> {
+        self.device()?.max_queue()
     }
 
     pub fn is_iwarp(&self) -> bool {
-        // SAFETY: the id keeps its context and device alive.
-        self.context()
-            .is_some_and(|context| unsafe { (*(*context.as_ptr()).device).transport_type } == IBV_TRANSPORT_IWARP)
+        self.device().is_ok_and(|device| device.is_iwarp())
+    }
+
+    pub(super) fn port_number(&self) -> u8 {
+        self.with(|state| state.port_number)
+    }
+
+    pub fn set_token(&self, token: usize) {
+        self.with(|state| state.token = token);
+    }
+
+    /// Whether the peer lets us post RDMA Reads, as far as is known.
+    pub fn peer_answers_reads(&self) -> bool {
+        self.with(|state| state.peer_answers_reads)
     }
 
     /// The local and the remote address, once they are known.
     pub fn addresses(&self) -> Option<(SocketAddr, SocketAddr)> {
-        let (local, remote) = self.known_addresses();
-        local.zip(remote)
+        self.with(|state| state.addresses[0].zip(state.addresses[1]))
     }
 
     /// Known once the id is bound.
     pub fn local_address(&self) -> Option<SocketAddr> {
-        self.known_addresses().0
-    }
-
-    fn known_addresses(&self) -> (Option<SocketAddr>, Option<SocketAddr>) {
-        let read = |storage: *const libc::sockaddr_storage| {
-            if self.is_native {
-                // SAFETY: the storage is aligned and large enough, and any bytes are a valid address.
-                return unsafe { storage.cast::<NativeAddress>().read() }.to_socket_address();
-            }
-            // SAFETY: librdmacm zeroes the storage, and it has room for either family.
-            let address = unsafe { SocketAddrAny::read(storage.cast(), size_of::<libc::sockaddr_in6>() as u32) };
-            SocketAddr::try_from(address).ok()
-        };
-        // SAFETY: the id is alive.
-        self.with(|_, id| unsafe { (read(&raw const (*id).src_addr), read(&raw const (*id).dst_addr)) })
+        self.with(|state| state.addresses[0])
     }
 
     /// The primary path, once it is known. iWARP has none.
     pub fn route(&self) -> Option<PathRecord> {
-        // SAFETY: the id is alive, and owns as many records as it says.
-        self.with(|_, id| unsafe { (*id).path_rec.as_ref().filter(|_| (*id).num_paths > 0).map(PathRecord::from) })
+        self.channel.file.path(self.handle)
     }
 
-    fn address(&self, address: SocketAddr) -> Address {
-        if self.is_native { Address::Native(address.into()) } else { Address::Ip(address.into()) }
+    fn encode(&self, address: SocketAddr) -> Vec<u8> {
+        if self.is_native {
+            return NativeAddress::from(address).as_bytes().to_vec();
+        }
+        let address = SocketAddrAny::from(address);
+        // SAFETY: so many bytes of the address are initialised.
+        unsafe { std::slice::from_raw_parts(address.as_ptr().cast(), address.addr_len() as usize) }.to_vec()
     }
 
-    fn set_option<T>(&self, level: c_int, name: c_int, mut value: T) -> Result<(), Errno> {
-        let value = ptr::from_mut(&mut value).cast::<c_void>();
-        // SAFETY: the id is alive and the value has the size given.
-        self.with(|call, id| check(unsafe { (call.rdma_set_option)(id, level, name, value, size_of::<T>()) }))
+    fn set_option(&self, level: c_uint, name: c_uint, value: &[u8]) -> Result<()> {
+        self.channel.file.set_option(self.handle, level, name, value)
     }
 
-    pub fn set_traffic_class(&self, class: u8) -> Result<(), Errno> {
-        self.set_option(RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, class)
+    pub fn set_traffic_class(&self, class: u8) -> Result<()> {
+        self.with(|state| state.tuning.traffic_class = Some(class & !ECN_BITS));
+        self.set_option(RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, &[class & !ECN_BITS])
     }
 
-    pub fn set_v6_only(&self, only: bool) -> Result<(), Errno> {
-        self.set_option(RDMA_OPTION_ID, RDMA_OPTION_ID_AFONLY, c_int::from(only))
+    pub fn set_ack_timeout(&self, timeout: AckTimeout) {
+        self.with(|state| state.tuning.ack_timeout = timeout);
     }
 
-    pub fn allow_address_reuse(&self) -> Result<(), Errno> {
-        self.set_option(RDMA_OPTION_ID, RDMA_OPTION_ID_REUSEADDR, c_int::from(true))
+    pub fn set_v6_only(&self, only: bool) -> Result<()> {
+        self.set_option(RDMA_OPTION_ID, RDMA_OPTION_ID_AFONLY, c_int::from(only).as_bytes())
+    }
+
+    pub fn allow_address_reuse(&self) -> Result<()> {
+        self.set_option(RDMA_OPTION_ID, RDMA_OPTION_ID_REUSEADDR, c_int::from(true).as_bytes())
     }
 
     /// Takes the place of `resolve_route`, and causes the same event.
-    pub fn set_route(&self, path: PathRecord) -> Result<(), Errno> {
-        self.set_option(RDMA_OPTION_IB, RDMA_OPTION_IB_PATH, path)
+    pub fn set_route(&self, path: PathRecord) -> Result<()> {
+        self.set_option(RDMA_OPTION_IB, RDMA_OPTION_IB_PATH, path.as_bytes())
     }
 
-    pub fn bind(&self, address: SocketAddr) -> Result<(), Errno> {
-        let mut address = self.address(address);
-        // SAFETY: the id is alive and the address is complete for its family.
-        self.with(|call, id| check(unsafe { (call.rdma_bind_addr)(id, address.as_mut_ptr()) }))?;
-        self.context().map_or(Ok(()), |context| self.library().adopt_device(context))
+    pub fn bind(&self, address: SocketAddr) -> Result<()> {
+        self.channel.file.bind(self.handle, &self.encode(address))?;
+        self.with(|state| self.channel.learn_binding(self.handle, state))
     }
 
-    pub fn listen(&self, backlog: u16) -> Result<(), Errno> {
-        // SAFETY: the id is alive.
-        self.with(|call, id| check(unsafe { (call.rdma_listen)(id, backlog.into()) }))
+    pub fn listen(&self, backlog: u16) -> Result<()> {
+        self.channel.file.listen(self.handle, backlog.into())
     }
 
-    pub fn resolve_address(&self, local: Option<SocketAddr>, remote: SocketAddr, limit: Duration) -> Result<(), Errno> {
-        let (mut local, mut remote) = (local.map(|local| self.address(local)), self.address(remote));
-        let local = local.as_mut().map_or(ptr::null_mut(), Address::as_mut_ptr);
-        let (remote, limit) = (remote.as_mut_ptr(), limit.as_millis() as c_int);
-        // SAFETY: the id is alive and the addresses are complete for their family.
-        self.with(|call, id| check(unsafe { (call.rdma_resolve_addr)(id, local, remote, limit) }))
+    pub fn resolve_address(&self, local: Option<SocketAddr>, remote: SocketAddr, limit: Duration) -> Result<()> {
+        let local = local.map(|local| self.encode(local)).unwrap_or_default();
+        self.channel.file.resolve_address(self.handle, &local, &self.encode(remote), limit.as_millis() as u32)
     }
 
-    /// Resolves the route through the kernel, which asks `ibacm` if that runs.
-    ///
-    /// librdmacm would ask `ibacm` itself, with a blocking call on a socket that we cannot move to a private number. If
-    /// the program reused that number, librdmacm would write its queries into the program's file. No option turns this
-    /// off, but librdmacm skips it for iWARP, and reads nothing of the device but its transport type. So for this one
-    /// call, the id points to a copy of the device that claims to be iWARP.
-    pub fn resolve_route(&self, limit: Duration) -> Result<(), Errno> {
-        let context = self.context().ok_or(Errno::NODEV)?;
-        // SAFETY: the id is alive and keeps its context and device alive, and both are plain data. The lock keeps
-        // other calls from the id until it has its own context back.
-        self.with(|call, id| unsafe {
-            let mut device = ibv_device { transport_type: IBV_TRANSPORT_IWARP, ..(*context.as_ptr()).device.read() };
-            let mut stand_in = ibv_context { device: &mut device, ..std::mem::zeroed() };
-            (*id).verbs = &mut stand_in;
-            let result = check((call.rdma_resolve_route)(id, limit.as_millis() as c_int));
-            (*id).verbs = context.as_ptr();
-            result
-        })
+    /// The kernel asks `ibacm`, if that runs.
+    pub fn resolve_route(&self, limit: Duration) -> Result<()> {
+        self.channel.file.resolve_route(self.handle, limit.as_millis() as u32)
     }
 
-    pub fn connect(&self, private_data: &[u8]) -> Result<(), Errno> {
+    /// On iWARP it allows one RDMA Read each way: the device may use one to open the connection, and our close ends with one.
+    pub(super) fn parameters(&self, private_data: &[u8]) -> Result<ConnectParameters> {
+        let mut parameters = ConnectParameters::new(private_data)?;
+        parameters.qp_num =
+            self.with(|state| state.queue_pair.as_ref().map(ManagedQueuePair::number)).ok_or(Errno::NODEV)?;
+        parameters.responder_resources = self.is_iwarp().into();
+        parameters.initiator_depth = (self.is_iwarp() && self.peer_answers_reads()).into();
+        (parameters.flow_control, parameters.retry_count, parameters.rnr_retry_count) = (1, RETRIES, RETRIES);
+        Ok(parameters)
+    }
+
+    pub fn connect(&self, private_data: &[u8]) -> Result<()> {
         let request = [&[0; REQUEST_PREFIX][..if self.is_native { REQUEST_PREFIX } else { 0 }], private_data].concat();
-        let mut parameters = self.parameters(&request)?;
-        // `rdma_connect` can block, so we do not hold the channel's lock. librdmacm allows another thread to take the
-        // resulting event meanwhile.
-        // SAFETY: the id is alive and has a device, and the private data outlives the call.
-        check(unsafe { (self.library().call.rdma_connect)(self.raw.as_ptr(), &mut parameters) })
+        self.connect_with(&self.parameters(&request)?)
     }
 
-    pub fn accept(&self, private_data: &[u8]) -> Result<(), Errno> {
-        let mut parameters = self.parameters(private_data)?;
-        // SAFETY: the id is alive and has a device, and the private data outlives the call.
-        self.with(|call, id| check(unsafe { (call.rdma_accept)(id, &mut parameters) }))
+    /// On Soft-iWARP this blocks, so it holds no lock.
+    pub(super) fn connect_with(&self, parameters: &ConnectParameters) -> Result<()> {
+        self.channel.file.connect(self.handle, parameters)
     }
 
-    pub(super) fn parameters(&self, private_data: &[u8]) -> Result<rdma_conn_param, Errno> {
-        self.context().ok_or(Errno::NODEV)?;
-        Ok(rdma_conn_param {
-            private_data: private_data.as_ptr().cast(),
-            private_data_len: private_data.len().try_into().map_err(|_| Errno::INVAL)?,
-            // On iWARP, allow one RDMA Read each way: the device may use one to open the connection, and our close ends
-            // with one.
-            responder_resources: self.is_iwarp().into(),
-            initiator_depth: (self.is_iwarp() && self.peer_answers_reads).into(),
-            flow_control: 1,
-            retry_count: RETRIES,
-            rnr_retry_count: RETRIES,
-            srq: 0,
-            qp_num: 0,
+    pub fn accept(&self, private_data: &[u8]) -> Result<()> {
+        self.accept_with(&self.parameters(private_data)?)
+    }
+
+    pub(super) fn accept_with(&self, reply: &ConnectParameters) -> Result<()> {
+        let file = &self.channel.file;
+        self.with(|state| {
+            state.queue_pair.as_ref().ok_or(Errno::NODEV)?.connect((file, self.handle), state.tuning, Some(reply))?;
+            file.accept(self.handle, self.key, Some(*reply))
         })
     }
 
     pub fn reject(&self) {
-        // SAFETY: the id is alive.
-        self.with(|call, id| unsafe { (call.rdma_reject)(id, ptr::null(), 0) });
+        let _ = self.channel.file.reject(self.handle);
     }
 
     /// Fails the queue pair and tells the peer, or answers it. It does not wait. False means that the
     /// device has gone and taken the queue pair along, so that nothing will be flushed.
     pub(super) fn disconnect(&self) -> bool {
-        // SAFETY: the id is alive, and has a device because its queue pair calls this.
-        self.with(|call, id| check(unsafe { (call.rdma_disconnect)(id) })) != Err(Errno::IO)
+        // On iWARP this state closes the device's TCP connection in order.
+        let next = if self.is_iwarp() { IBV_QPS_SQD } else { IBV_QPS_ERR };
+        let stopped = self.with(|state| state.queue_pair.as_ref().map(|queue_pair| queue_pair.enter(next, 0)));
+        let _ = self.channel.file.disconnect(self.handle);
+        stopped != Some(Err(Errno::IO))
     }
 
     /// # Safety
-    /// The domain, and all that `attributes` points to, must live until `destroy_queue_pair`.
+    /// The id must have no queue pair. The domain, and all that `attributes` points to, must live until `destroy_queue_pair`.
     pub(super) unsafe fn create_queue_pair(
         &self,
         domain: NonNull<ibv_pd>,
         attributes: &mut ibv_qp_init_attr,
-    ) -> Result<NonNull<ibv_qp>, Errno> {
-        // SAFETY: the id is alive, and the caller vouches for the rest.
-        self.with(|call, id| unsafe {
-            check((call.rdma_create_qp)(id, domain.as_ptr(), attributes))?;
-            created((*id).qp)
-        })
+    ) -> Result<NonNull<ibv_qp>> {
+        let EventChannel { library, file, .. } = &*self.channel;
+        // SAFETY: the caller vouches for the domain and the attributes.
+        let queue_pair = unsafe { ManagedQueuePair::new(library, (file, self.handle), domain, attributes) }?;
+        Ok(self.with(|state| state.queue_pair.insert(queue_pair).raw))
     }
 
     /// # Safety
-    /// The id must have a queue pair, and nothing may use that afterwards.
+    /// Nothing may use the id's queue pair afterwards.
     pub(super) unsafe fn destroy_queue_pair(&self) {
-        // SAFETY: the id is alive, and the caller vouches for the rest.
-        self.with(|call, id| unsafe { (call.rdma_destroy_qp)(id) });
+        drop(self.with(|state| state.queue_pair.take()));
     }
 }
 
 impl Drop for Id {
+    /// A queue pair holds its id, so there is none.
     fn drop(&mut self) {
-        // SAFETY: a queue pair holds its id, so there is none, and every event was acknowledged.
-        self.with(|call, id| unsafe { (call.rdma_destroy_id)(id) });
+        let mut ids = self.channel.ids.lock();
+        self.channel.file.destroy_id(self.handle);
+        let state = ids.states.remove(&self.key);
+        drop(ids);
+        drop(state);
     }
 }

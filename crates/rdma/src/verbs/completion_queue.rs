@@ -10,29 +10,32 @@ use std::sync::Arc;
 
 use rustix::io::Errno;
 
-use super::completion_channel::{Channel, SpareChannel};
+use super::completion_channel::CompletionChannel;
 use super::declarations::{IBV_WC_SUCCESS, IBV_WC_WITH_IMM, ibv_context_ops, ibv_cq, ibv_wc};
 use super::{BATCH, Completion, Domain, check, created};
 
 pub(super) struct CompletionQueue {
     pub raw: NonNull<ibv_cq>,
-    channel: Channel,
+    channel: CompletionChannel,
     domain: Arc<Domain>,
 }
 
 impl CompletionQueue {
-    pub fn new(domain: &Arc<Domain>, entries: u32, spare: Option<SpareChannel>) -> Result<Self, Errno> {
-        // SAFETY: the queue holds the domain, and drops it after the channel.
-        let channel = unsafe { Channel::new(domain, spare) }?;
-        let (create, context) = (domain.library.call.ibv_create_cq, domain.context.as_ptr());
+    /// Uses the `spare` channel if that is on the domain's device.
+    pub fn new(domain: &Arc<Domain>, entries: u32, spare: Option<CompletionChannel>) -> Result<Self, Errno> {
+        let device = &domain.device;
+        let spare = spare.filter(|spare| spare.device.context == device.context);
+        let channel = spare.map_or_else(|| CompletionChannel::open(device.clone()), Ok)?;
+        let (create, context, vector) =
+            (device.library.call.ibv_create_cq, device.context.as_ptr(), device.next_vector());
         // SAFETY: the context is open and the channel belongs to it.
-        let raw = created(unsafe { create(context, entries as c_int, ptr::null_mut(), channel.raw.as_ptr(), 0) })?;
+        let raw = created(unsafe { create(context, entries as c_int, ptr::null_mut(), channel.raw.as_ptr(), vector) })?;
         Ok(Self { raw, channel, domain: domain.clone() })
     }
 
     pub fn operations(&self) -> &ibv_context_ops {
         // SAFETY: the context outlives the queue, and its table never changes.
-        unsafe { &(*self.domain.context.as_ptr()).ops }
+        unsafe { &(*self.domain.device.context.as_ptr()).ops }
     }
 
     pub fn fd(&self) -> BorrowedFd<'_> {
@@ -61,13 +64,13 @@ impl CompletionQueue {
 
     fn describe(&self, failed: &ibv_wc) -> &'static str {
         // SAFETY: it returns a string constant for any status, and the library is never unloaded.
-        let text = unsafe { CStr::from_ptr((self.domain.library.call.ibv_wc_status_str)(failed.status)) };
+        let text = unsafe { CStr::from_ptr((self.domain.device.library.call.ibv_wc_status_str)(failed.status)) };
         text.to_str().unwrap_or_default()
     }
 
     /// Takes one event from the channel, if it holds any.
     pub fn take_event(&mut self) -> bool {
-        let call = &self.domain.library.call;
+        let call = &self.domain.device.library.call;
         let (mut queue, mut context) = (ptr::null_mut(), ptr::null_mut());
         // SAFETY: the channel is alive and non-blocking, and the outputs are writable.
         let taken = unsafe { (call.ibv_get_cq_event)(self.channel.raw.as_ptr(), &mut queue, &mut context) } == 0;
@@ -88,6 +91,6 @@ impl CompletionQueue {
 impl Drop for CompletionQueue {
     fn drop(&mut self) {
         // SAFETY: its queue pair is gone, and every event was acknowledged.
-        unsafe { (self.domain.library.call.ibv_destroy_cq)(self.raw.as_ptr()) };
+        unsafe { (self.domain.device.library.call.ibv_destroy_cq)(self.raw.as_ptr()) };
     }
 }

@@ -36,7 +36,7 @@ unsafe impl Sync for AddressHandle {}
 impl Drop for AddressHandle {
     fn drop(&mut self) {
         // SAFETY: each send holds its handle until it completes, so none is using this one.
-        unsafe { (self.domain.library.call.ibv_destroy_ah)(self.raw.as_ptr()) };
+        unsafe { (self.domain.device.library.call.ibv_destroy_ah)(self.raw.as_ptr()) };
     }
 }
 
@@ -96,8 +96,14 @@ impl DatagramQueuePair {
         let entry = |index: u8| {
             let mut entry = ibv_gid::default();
             // SAFETY: the context is open and the entry is writable.
-            let result =
-                unsafe { (domain.library.call.ibv_query_gid)(domain.context.as_ptr(), port, index.into(), &mut entry) };
+            let result = unsafe {
+                (domain.device.library.call.ibv_query_gid)(
+                    domain.device.context.as_ptr(),
+                    port,
+                    index.into(),
+                    &mut entry,
+                )
+            };
             (result == 0).then_some((index, entry.raw))
         };
         let mut table = (0..=u8::MAX).map_while(entry);
@@ -115,7 +121,7 @@ impl DatagramQueuePair {
         }
         let domain = self.region.domain.clone();
         // SAFETY: the domain is alive and the attributes are complete.
-        let raw = created(unsafe { (domain.library.call.ibv_create_ah)(domain.raw.as_ptr(), &mut attributes) })?;
+        let raw = created(unsafe { (domain.device.library.call.ibv_create_ah)(domain.raw.as_ptr(), &mut attributes) })?;
         Ok(AddressHandle { raw, domain })
     }
 

@@ -1,12 +1,10 @@
-//! The part of libibverbs' and librdmacm's ABI that we use, under its C names.
+//! The part of libibverbs' ABI that we use, and the connection manager's numbers, under its C names.
 //!
-//! A structure that only the libraries allocate is declared up to the last field that we need.
+//! A structure that only the library allocates is declared up to the last field that we need.
 
 #![allow(non_camel_case_types)]
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
-
-use libc::{sockaddr, sockaddr_storage};
 
 pub const IBV_TRANSPORT_IWARP: c_int = 1;
 pub const IBV_FORK_UNNEEDED: c_uint = 2;
@@ -15,6 +13,13 @@ pub const IBV_ACCESS_REMOTE_WRITE: c_int = 2;
 pub const IBV_ACCESS_REMOTE_READ: c_int = 4;
 pub const IBV_QPT_RC: c_uint = 2;
 pub const IBV_QPT_UD: c_uint = 4;
+pub const IBV_QPS_INIT: c_uint = 1;
+pub const IBV_QPS_RTR: c_uint = 2;
+pub const IBV_QPS_RTS: c_uint = 3;
+pub const IBV_QPS_SQD: c_uint = 4;
+pub const IBV_QPS_ERR: c_uint = 6;
+pub const IBV_QP_STATE: c_uint = 1;
+pub const IBV_QP_SQ_PSN: c_uint = 1 << 16;
 pub const IBV_WR_RDMA_WRITE: c_uint = 0;
 pub const IBV_WR_RDMA_WRITE_WITH_IMM: c_uint = 1;
 pub const IBV_WR_SEND: c_uint = 2;
@@ -28,23 +33,25 @@ pub const RDMA_PS_IB: c_uint = 0x013f;
 pub const RDMA_PS_TCP: c_uint = 0x0106;
 pub const RDMA_PS_UDP: c_uint = 0x0111;
 pub const RDMA_UDP_QKEY: u32 = 0x0123_4567;
-pub const RDMA_OPTION_ID: c_int = 0;
-pub const RDMA_OPTION_ID_TOS: c_int = 0;
-pub const RDMA_OPTION_ID_REUSEADDR: c_int = 1;
-pub const RDMA_OPTION_ID_AFONLY: c_int = 2;
-pub const RDMA_OPTION_IB: c_int = 1;
-pub const RDMA_OPTION_IB_PATH: c_int = 1;
+pub const RDMA_OPTION_ID: c_uint = 0;
+pub const RDMA_OPTION_ID_TOS: c_uint = 0;
+pub const RDMA_OPTION_ID_REUSEADDR: c_uint = 1;
+pub const RDMA_OPTION_ID_AFONLY: c_uint = 2;
+pub const RDMA_OPTION_IB: c_uint = 1;
+pub const RDMA_OPTION_IB_PATH: c_uint = 1;
 pub const RDMA_CM_EVENT_ADDR_RESOLVED: c_uint = 0;
 pub const RDMA_CM_EVENT_ADDR_ERROR: c_uint = 1;
 pub const RDMA_CM_EVENT_ROUTE_RESOLVED: c_uint = 2;
 pub const RDMA_CM_EVENT_ROUTE_ERROR: c_uint = 3;
 pub const RDMA_CM_EVENT_CONNECT_REQUEST: c_uint = 4;
+pub const RDMA_CM_EVENT_CONNECT_RESPONSE: c_uint = 5;
 pub const RDMA_CM_EVENT_CONNECT_ERROR: c_uint = 6;
 pub const RDMA_CM_EVENT_UNREACHABLE: c_uint = 7;
 pub const RDMA_CM_EVENT_REJECTED: c_uint = 8;
 pub const RDMA_CM_EVENT_ESTABLISHED: c_uint = 9;
 pub const RDMA_CM_EVENT_DISCONNECTED: c_uint = 10;
 pub const RDMA_CM_EVENT_DEVICE_REMOVAL: c_uint = 11;
+pub const RDMA_CM_EVENT_ADDR_CHANGE: c_uint = 14;
 
 #[repr(C)]
 pub struct ibv_device {
@@ -59,6 +66,7 @@ pub struct ibv_context {
     pub ops: ibv_context_ops,
     pub cmd_fd: c_int,
     pub async_fd: c_int,
+    pub num_comp_vectors: c_int,
 }
 
 /// libibverbs does not export the data path's functions. Its header calls them through this table, and so do we.
@@ -114,6 +122,7 @@ pub struct ibv_gid {
 }
 
 #[repr(C)]
+#[derive(Default)]
 pub struct ibv_global_route {
     pub dgid: ibv_gid,
     pub flow_label: u32,
@@ -123,6 +132,7 @@ pub struct ibv_global_route {
 }
 
 #[repr(C)]
+#[derive(Default)]
 pub struct ibv_ah_attr {
     pub grh: ibv_global_route,
     pub dlid: u16,
@@ -151,7 +161,7 @@ pub struct ibv_mr {
 }
 
 #[repr(C)]
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct ibv_qp_cap {
     pub max_send_wr: u32,
     pub max_recv_wr: u32,
@@ -220,70 +230,34 @@ pub struct ibv_wc {
 }
 
 #[repr(C)]
-pub struct rdma_event_channel {
-    pub fd: c_int,
-}
-
-#[repr(C)]
-pub struct ibv_sa_path_rec {
-    pub dgid: [u64; 2],
-    pub sgid: [u64; 2],
-    pub dlid: u16,
-    pub slid: u16,
-    pub raw_traffic: c_int,
-    pub flow_label: u32,
-    pub hop_limit: u8,
-    pub traffic_class: u8,
-    pub reversible: c_int,
-    pub numb_path: u8,
-    pub pkey: u16,
-    pub sl: u8,
-    pub mtu_selector: u8,
-    pub mtu: u8,
-    pub rate_selector: u8,
-    pub rate: u8,
-    pub packet_life_time_selector: u8,
-    pub packet_life_time: u8,
-    pub preference: u8,
-}
-
-/// The fields of the nested `struct rdma_route` are written out here.
-#[repr(C)]
-pub struct rdma_cm_id {
-    pub verbs: *mut ibv_context,
-    pub channel: *mut rdma_event_channel,
-    pub context: *mut c_void,
-    pub qp: *mut ibv_qp,
-    pub src_addr: sockaddr_storage,
-    pub dst_addr: sockaddr_storage,
-    _ib_addr: [u64; 5],
-    pub path_rec: *mut ibv_sa_path_rec,
-    pub num_paths: c_int,
-    _padding: c_int,
-    pub ps: c_uint,
+#[derive(Default)]
+pub struct ibv_qp_attr {
+    pub qp_state: c_uint,
+    pub cur_qp_state: c_uint,
+    pub path_mtu: c_uint,
+    pub path_mig_state: c_uint,
+    pub qkey: u32,
+    pub rq_psn: u32,
+    pub sq_psn: u32,
+    pub dest_qp_num: u32,
+    pub qp_access_flags: c_uint,
+    pub cap: ibv_qp_cap,
+    pub ah_attr: ibv_ah_attr,
+    pub alt_ah_attr: ibv_ah_attr,
+    pub pkey_index: u16,
+    pub alt_pkey_index: u16,
+    pub en_sqd_async_notify: u8,
+    pub sq_draining: u8,
+    pub max_rd_atomic: u8,
+    pub max_dest_rd_atomic: u8,
+    pub min_rnr_timer: u8,
     pub port_num: u8,
-}
-
-#[repr(C)]
-pub struct rdma_conn_param {
-    pub private_data: *const c_void,
-    pub private_data_len: u8,
-    pub responder_resources: u8,
-    pub initiator_depth: u8,
-    pub flow_control: u8,
-    pub retry_count: u8,
-    pub rnr_retry_count: u8,
-    pub srq: u8,
-    pub qp_num: u32,
-}
-
-#[repr(C)]
-pub struct rdma_cm_event {
-    pub id: *mut rdma_cm_id,
-    pub listen_id: *mut rdma_cm_id,
-    pub event: c_uint,
-    pub status: c_int,
-    pub param: rdma_conn_param,
+    pub timeout: u8,
+    pub retry_cnt: u8,
+    pub rnr_retry: u8,
+    pub alt_port_num: u8,
+    pub alt_timeout: u8,
+    pub rate_limit: u32,
 }
 
 /// Hands the list of functions to a macro, so that loading and checking share one list.
@@ -306,25 +280,14 @@ macro_rules! with_functions {
             fn ibv_get_cq_event(*mut ibv_comp_channel, *mut *mut ibv_cq, *mut *mut c_void) -> c_int;
             fn ibv_ack_cq_events(*mut ibv_cq, c_uint) -> ();
             fn ibv_wc_status_str(c_uint) -> *const c_char;
-            fn rdma_get_devices(*mut c_int) -> *mut *mut ibv_context;
-            fn rdma_free_devices(*mut *mut ibv_context) -> ();
-            fn rdma_create_event_channel() -> *mut rdma_event_channel;
-            fn rdma_destroy_event_channel(*mut rdma_event_channel) -> ();
-            fn rdma_get_cm_event(*mut rdma_event_channel, *mut *mut rdma_cm_event) -> c_int;
-            fn rdma_ack_cm_event(*mut rdma_cm_event) -> c_int;
-            fn rdma_create_id(*mut rdma_event_channel, *mut *mut rdma_cm_id, *mut c_void, c_uint) -> c_int;
-            fn rdma_destroy_id(*mut rdma_cm_id) -> c_int;
-            fn rdma_set_option(*mut rdma_cm_id, c_int, c_int, *mut c_void, usize) -> c_int;
-            fn rdma_bind_addr(*mut rdma_cm_id, *mut sockaddr) -> c_int;
-            fn rdma_listen(*mut rdma_cm_id, c_int) -> c_int;
-            fn rdma_resolve_addr(*mut rdma_cm_id, *mut sockaddr, *mut sockaddr, c_int) -> c_int;
-            fn rdma_resolve_route(*mut rdma_cm_id, c_int) -> c_int;
-            fn rdma_create_qp(*mut rdma_cm_id, *mut ibv_pd, *mut ibv_qp_init_attr) -> c_int;
-            fn rdma_destroy_qp(*mut rdma_cm_id) -> ();
-            fn rdma_connect(*mut rdma_cm_id, *mut rdma_conn_param) -> c_int;
-            fn rdma_accept(*mut rdma_cm_id, *mut rdma_conn_param) -> c_int;
-            fn rdma_reject(*mut rdma_cm_id, *const c_void, u8) -> c_int;
-            fn rdma_disconnect(*mut rdma_cm_id) -> c_int;
+            fn ibv_get_device_list(*mut c_int) -> *mut *mut ibv_device;
+            fn ibv_free_device_list(*mut *mut ibv_device) -> ();
+            fn ibv_get_device_guid(*mut ibv_device) -> u64;
+            fn ibv_open_device(*mut ibv_device) -> *mut ibv_context;
+            fn ibv_close_device(*mut ibv_context) -> c_int;
+            fn ibv_create_qp(*mut ibv_pd, *mut ibv_qp_init_attr) -> *mut ibv_qp;
+            fn ibv_modify_qp(*mut ibv_qp, *mut ibv_qp_attr, c_int) -> c_int;
+            fn ibv_destroy_qp(*mut ibv_qp) -> c_int;
         }
     };
 }
@@ -341,7 +304,7 @@ macro_rules! function_table {
             /// Fails with the name of a missing function.
             ///
             /// # Safety
-            /// `find` must return null or the RDMA libraries' function of the NUL-terminated name.
+            /// `find` must return null or libibverbs' function of the NUL-terminated name.
             #[allow(unsafe_code)]
             pub unsafe fn resolve(find: impl Fn(*const c_char) -> *mut c_void) -> Result<Self, &'static str> {
                 Ok(Self {

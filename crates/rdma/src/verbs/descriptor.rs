@@ -7,12 +7,10 @@
 
 use std::collections::BTreeMap;
 use std::ffi::c_int;
-use std::mem::ManuallyDrop;
-use std::os::fd::{AsFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, IntoRawFd, OwnedFd};
 use std::sync::atomic::{AtomicI32, Ordering};
 
-use rustix::event::{EventfdFlags, eventfd};
-use rustix::io::{DupFlags, Errno, dup3};
+use rustix::io::Errno;
 
 use runtime::lock::Lock;
 use runtime::private::{self, PrivateField};
@@ -34,16 +32,6 @@ impl Adopted {
         let _no_fork = private::lock();
         ADOPTED.lock().insert(field.addr(), private);
         Ok(Self(home))
-    }
-
-    /// Closes the file by putting an eventfd at its number. The number must stay in use, because the owner will still
-    /// close it, and could otherwise close a file of the program's.
-    pub(super) fn replace_with_eventfd(&self) {
-        let Ok(filler) = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK) else { return };
-        let _no_move = private::lock();
-        // SAFETY: the descriptor is open, and this does not close it.
-        let mut fd = ManuallyDrop::new(unsafe { OwnedFd::from_raw_fd(self.0.load(Ordering::Acquire)) });
-        let _ = dup3(filler, &mut fd, DupFlags::CLOEXEC);
     }
 }
 

@@ -6,13 +6,13 @@ use std::ffi::c_int;
 use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 use rustix::io::Errno;
 use rustix::mm::{Advice, madvise};
 
-use super::declarations::{ibv_context, ibv_mr, ibv_pd, ibv_sge};
-use super::{Id, Library, created, freeze};
+use super::declarations::{ibv_mr, ibv_pd, ibv_sge};
+use super::device::OpenDevice;
+use super::{Id, created, freeze};
 use sys::memory::Mapping;
 
 pub(super) fn page_size() -> usize {
@@ -30,11 +30,8 @@ pub fn uninherited_mapping(length: usize) -> Result<Arc<Mapping>, Errno> {
 }
 
 pub(super) struct Domain {
-    pub library: &'static Library,
-    pub context: NonNull<ibv_context>,
     pub raw: NonNull<ibv_pd>,
-    /// librdmacm closes a removed device when its last id is destroyed, so the domain holds an id.
-    _keeps_device_open: Arc<Id>,
+    pub device: Arc<OpenDevice>,
 }
 
 // SAFETY: verbs are thread-safe.
@@ -44,21 +41,18 @@ unsafe impl Sync for Domain {}
 
 impl Domain {
     /// A new domain on the device that `id` is bound to.
-    pub fn new(id: &Arc<Id>) -> Result<Arc<Self>, Errno> {
-        let (library, context) = (id.library(), id.context().ok_or(Errno::NODEV)?);
-        library.adopt_device(context)?;
-        // SAFETY: the id keeps the context open.
-        let raw = created(unsafe { (library.call.ibv_alloc_pd)(context.as_ptr()) })?;
-        library.domains.fetch_add(1, Ordering::Relaxed);
-        Ok(Arc::new(Self { library, context, raw, _keeps_device_open: id.clone() }))
+    pub fn new(id: &Id) -> Result<Arc<Self>, Errno> {
+        let device = id.device()?;
+        // SAFETY: the context is open.
+        let raw = created(unsafe { (device.library.call.ibv_alloc_pd)(device.context.as_ptr()) })?;
+        Ok(Arc::new(Self { raw, device }))
     }
 }
 
 impl Drop for Domain {
     fn drop(&mut self) {
         // SAFETY: regions and queue pairs hold the domain, so none is left in it.
-        unsafe { (self.library.call.ibv_dealloc_pd)(self.raw.as_ptr()) };
-        self.library.domains.fetch_sub(1, Ordering::Release);
+        unsafe { (self.device.library.call.ibv_dealloc_pd)(self.raw.as_ptr()) };
     }
 }
 
@@ -82,14 +76,20 @@ impl Region {
         let start = memory.span().as_ptr().wrapping_add(range.start).cast();
         let _no_fork = freeze();
         // SAFETY: the range lies in the mapping, which the region keeps and which is only accessed as shared memory.
-        let raw =
-            created(unsafe { (domain.library.call.ibv_reg_mr)(domain.raw.as_ptr(), start, range.len(), access) })?;
+        let raw = created(unsafe {
+            (domain.device.library.call.ibv_reg_mr)(domain.raw.as_ptr(), start, range.len(), access)
+        })?;
         Ok(Self { raw, range, domain: domain.clone(), memory: memory.clone() })
     }
 
     pub fn remote_key(&self) -> u32 {
         // SAFETY: the registration is alive and its fields never change.
         unsafe { self.raw.as_ref() }.rkey
+    }
+
+    pub fn local_key(&self) -> u32 {
+        // SAFETY: the registration is alive and its fields never change.
+        unsafe { self.raw.as_ref() }.lkey
     }
 
     /// Describes a range of the mapping, which must lie in this region unless it is empty.
@@ -100,8 +100,7 @@ impl Region {
         Ok(ibv_sge {
             addr: self.memory.span().as_ptr().wrapping_add(bytes.start) as u64,
             length: u32::try_from(bytes.len()).map_err(|_| Errno::MSGSIZE)?,
-            // SAFETY: the registration is alive and its fields never change.
-            lkey: unsafe { self.raw.as_ref() }.lkey,
+            lkey: self.local_key(),
         })
     }
 }
@@ -110,6 +109,6 @@ impl Drop for Region {
     fn drop(&mut self) {
         let _no_fork = freeze();
         // SAFETY: the registration is ours and is not used again.
-        unsafe { (self.domain.library.call.ibv_dereg_mr)(self.raw.as_ptr()) };
+        unsafe { (self.domain.device.library.call.ibv_dereg_mr)(self.raw.as_ptr()) };
     }
 }

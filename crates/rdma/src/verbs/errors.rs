@@ -1,4 +1,4 @@
-//! Turns the error conventions of libibverbs and librdmacm into `Result`s.
+//! Turns the error conventions of libibverbs into `Result`s.
 
 use std::ffi::c_int;
 use std::ptr::NonNull;
@@ -9,7 +9,7 @@ fn last_errno() -> Errno {
     errno::from_code(errno::get())
 }
 
-/// librdmacm returns -1 and sets errno, while most verbs return the error number.
+/// Most verbs return the error number, and some return -1 and set errno.
 pub fn check(result: c_int) -> Result<(), Errno> {
     match result {
         0 => Ok(()),

@@ -1,4 +1,4 @@
-//! Owning wrappers around libibverbs and librdmacm, which are opened on first need and never linked.
+//! Owning wrappers around libibverbs, which is opened on first need and never linked, and the kernel's connection manager.
 
 mod block;
 #[cfg(all(test, feature = "check-declarations"))]
@@ -9,6 +9,7 @@ mod completion_queue;
 mod datagram;
 mod declarations;
 mod descriptor;
+mod device;
 mod domain;
 mod errors;
 mod library;
@@ -17,12 +18,14 @@ mod path;
 mod queue_pair;
 pub mod reading;
 pub mod sysfs;
+mod transitions;
+mod ucma;
 mod user_buffer;
 mod work;
 
 pub use block::{Extent, RegisteredBlock};
 pub use cm::{CmEvent, EventChannel, EventKind, Id};
-pub use completion_channel::SpareChannel;
+pub use completion_channel::CompletionChannel;
 pub use datagram::{AddressHandle, DatagramQueuePair};
 pub use descriptor::{Uninherited, close_inherited};
 use domain::Domain;
@@ -32,5 +35,6 @@ pub use library::{Library, freeze};
 pub use native::NativeAddress;
 pub use path::PathRecord;
 pub use queue_pair::QueuePair;
+pub use transitions::AckTimeout;
 pub use user_buffer::UserBuffer;
-pub use work::{BATCH, Capacity, Completion, Operation, ReceiveRequest, Remote, SendRequest};
+pub use work::{AddedRing, BATCH, Capacity, Completion, Operation, ReceiveRequest, Remote, SendRequest};

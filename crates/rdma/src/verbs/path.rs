@@ -1,9 +1,9 @@
 //! A route through the fabric, in the form of `struct ibv_path_data`.
 
 use zerocopy::byteorder::network_endian::U32;
-use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::declarations::{ibv_ah_attr, ibv_gid, ibv_global_route, ibv_sa_path_rec};
+use super::declarations::{ibv_ah_attr, ibv_gid, ibv_global_route};
 
 /// The flags of a path that the kernel accepts: for the connection manager's own packets, primary, outbound and
 /// inbound.
@@ -66,27 +66,4 @@ impl PathRecord {
 
 fn value_of(selected: u8) -> u8 {
     selected & ((1 << VALUE_BITS) - 1)
-}
-
-impl From<&ibv_sa_path_rec> for PathRecord {
-    fn from(record: &ibv_sa_path_rec) -> Self {
-        let selected = |selector: u8, value| selector << VALUE_BITS | value_of(value);
-        Self {
-            flags: USABLE,
-            dgid: zerocopy::transmute!(record.dgid),
-            sgid: zerocopy::transmute!(record.sgid),
-            dlid: record.dlid,
-            slid: record.slid,
-            flow_label_and_hop_limit: (u32::from_be(record.flow_label) << 8 | u32::from(record.hop_limit)).into(),
-            traffic_class: record.traffic_class,
-            reversible_and_count: u8::from(record.reversible != 0) << 7 | 1,
-            pkey: record.pkey,
-            service_level: [0, record.sl],
-            mtu: selected(record.mtu_selector, record.mtu),
-            rate: selected(record.rate_selector, record.rate),
-            packet_lifetime: selected(record.packet_life_time_selector, record.packet_life_time),
-            preference: record.preference,
-            ..Self::new_zeroed()
-        }
-    }
 }

@@ -11,18 +11,20 @@ use rustix::io::Errno;
 
 use super::completion_queue::CompletionQueue;
 use super::declarations::*;
+use super::domain::{Region, uninherited_mapping};
 use super::user_buffer::{UserBuffer, UserRegion};
 use super::{
-    BATCH, Capacity, Completion, Id, Operation, ReceiveRequest, RegisteredBlock, Remote, SendRequest, SpareChannel,
-    check,
+    AddedRing, BATCH, Capacity, Completion, CompletionChannel, Id, Operation, ReceiveRequest, RegisteredBlock, Remote,
+    SendRequest, check,
 };
 
 pub struct QueuePair {
     raw: NonNull<ibv_qp>,
-    inline: u32,
+    capacity: Capacity,
     completions: CompletionQueue,
     user_regions: Vec<UserRegion>,
-    /// Declared after `user_regions`, so that those are dropped first. They are registered in this block's domain, and
+    rings: Vec<Region>,
+    /// Declared after `user_regions` and `rings`, so that those are dropped first. They are registered in this block's domain, and
     /// the next connection that gets the block must not reach them.
     block: Arc<RegisteredBlock>,
     id: Arc<Id>,
@@ -37,11 +39,11 @@ impl QueuePair {
         id: &Arc<Id>,
         block: &Arc<RegisteredBlock>,
         capacity: Capacity,
-        spare: Option<SpareChannel>,
+        spare: Option<CompletionChannel>,
     ) -> Result<Self, Errno> {
         let domain = &block.local.domain;
         let completions = CompletionQueue::new(domain, capacity.sends + capacity.receives, spare)?;
-        let create = |inline| {
+        let create = |capacity: Capacity| {
             let mut attributes = ibv_qp_init_attr {
                 qp_context: ptr::null_mut(),
                 send_cq: completions.raw.as_ptr(),
@@ -52,26 +54,40 @@ impl QueuePair {
                     max_recv_wr: capacity.receives,
                     max_send_sge: 1,
                     max_recv_sge: 1,
-                    max_inline_data: inline,
+                    max_inline_data: capacity.inline,
                 },
                 qp_type: IBV_QPT_RC,
                 sq_sig_all: 0,
             };
             // SAFETY: the completion queue and the block, which holds the domain, outlive the queue pair.
             let raw = unsafe { id.create_queue_pair(domain.raw, &mut attributes) }?;
-            Ok::<_, Errno>((raw, attributes.cap.max_inline_data))
+            Ok::<_, Errno>((raw, Capacity { inline: attributes.cap.max_inline_data, ..capacity }))
         };
-        // Verbs cannot report a device's inline limit, so try the wanted size, and then none.
-        let (raw, inline) = create(capacity.inline).or_else(|_| create(0))?;
-        Ok(Self { raw, inline, completions, user_regions: Vec::new(), block: block.clone(), id: id.clone() })
+        let (raw, capacity) = capacity.or_smaller().find_map(|it| create(it).ok()).ok_or(Errno::NOMEM)?;
+        let (user_regions, rings) = Default::default();
+        Ok(Self { raw, capacity, completions, user_regions, rings, block: block.clone(), id: id.clone() })
     }
 
     pub fn remote_key(&self) -> u32 {
         self.block.exposed.remote_key()
     }
 
-    pub fn max_inline(&self) -> u32 {
-        self.inline
+    /// What the device has granted.
+    pub fn capacity(&self) -> Capacity {
+        self.capacity
+    }
+
+    pub fn add_ring(&mut self, size: usize, is_exposed: bool) -> Result<AddedRing, Errno> {
+        let memory = uninherited_mapping(size)?;
+        let access = IBV_ACCESS_LOCAL_WRITE | if is_exposed { IBV_ACCESS_REMOTE_WRITE } else { 0 };
+        let region = Region::new(self.domain(), &memory, 0..size, access)?;
+        let region = self.rings.push_mut(region);
+        Ok(AddedRing { id: region.local_key(), key: region.remote_key(), memory })
+    }
+
+    /// A request that still uses the ring then fails, and with it the queue pair.
+    pub fn remove_ring(&mut self, id: u32) {
+        self.rings.retain(|region| region.local_key() != id);
     }
 
     pub fn post_send(&mut self, request: &SendRequest) -> Result<(), Errno> {
@@ -81,7 +97,13 @@ impl QueuePair {
             Operation::Send => (IBV_WR_SEND, Remote::default(), [0; 4]),
             Operation::EmptyRead => (IBV_WR_RDMA_READ, Remote::default(), [0; 4]),
         };
-        let element = self.block.local.element(&request.bytes)?;
+        let region = match (request.ring, request.operation) {
+            (Some(id), _) => self.rings.iter().find(|region| region.local_key() == id).ok_or(Errno::FAULT)?,
+            // On iWARP the answer to a read is a write by the peer, so its target needs that right even for no bytes.
+            (None, Operation::EmptyRead) => &self.block.exposed,
+            (None, _) => &self.block.local,
+        };
+        let element = region.element(&request.bytes)?;
         self.post(request, action, element)
     }
 

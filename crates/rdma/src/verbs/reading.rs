@@ -1,6 +1,5 @@
 //! RDMA Read, which only `rsrs ping` uses.
 
-#![allow(unsafe_code)]
 #![allow(dead_code, reason = "only the tool reads")]
 
 use std::ops::Range;
@@ -10,7 +9,7 @@ use rustix::io::Errno;
 
 use super::declarations::{IBV_ACCESS_LOCAL_WRITE, IBV_ACCESS_REMOTE_READ, IBV_ACCESS_REMOTE_WRITE, IBV_WR_RDMA_READ};
 use super::domain::Region;
-use super::{Id, Operation, QueuePair, Remote, SendRequest, check};
+use super::{Id, Operation, QueuePair, Remote, SendRequest};
 use sys::memory::Mapping;
 
 /// Memory that the peer may read and write, and that our own reads fill.
@@ -29,7 +28,7 @@ impl Readable {
     /// Posts an RDMA Read from `from` into `bytes`. Its completion carries `id`.
     pub fn post_read(&self, on: &mut QueuePair, id: u64, from: Remote, bytes: Range<usize>) -> Result<(), Errno> {
         let element = self.0.element(&bytes)?;
-        let request = SendRequest { id, operation: Operation::Send, bytes, inline: false, signalled: true };
+        let request = SendRequest { id, operation: Operation::Send, bytes, ring: None, inline: false, signalled: true };
         on.post(&request, (IBV_WR_RDMA_READ, from, [0; 4]), element)
     }
 }
@@ -38,12 +37,7 @@ impl Id {
     /// Connects, or accepts, so that each end may have one read under way.
     pub fn open_for_reads(&self, accepts: bool) -> Result<(), Errno> {
         let mut parameters = self.parameters(&[])?;
-        (parameters.private_data, parameters.responder_resources, parameters.initiator_depth) =
-            (std::ptr::null(), 1, 1);
-        self.with(|call, id| {
-            let open = if accepts { call.rdma_accept } else { call.rdma_connect };
-            // SAFETY: the id is alive and has a device.
-            check(unsafe { open(id, &mut parameters) })
-        })
+        (parameters.responder_resources, parameters.initiator_depth) = (1, 1);
+        if accepts { self.accept_with(&parameters) } else { self.connect_with(&parameters) }
     }
 }

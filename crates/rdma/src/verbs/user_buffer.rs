@@ -43,11 +43,12 @@ pub(super) struct UserRegion {
 
 impl UserRegion {
     pub fn new(domain: &Arc<Domain>, UserBuffer { start, length }: UserBuffer) -> Result<Self, Errno> {
-        let (register, access) = (domain.library.call.ibv_reg_mr, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE);
+        let (register, access) =
+            (domain.device.library.call.ibv_reg_mr, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE);
         let _no_fork = freeze();
         // SAFETY: the kernel checks the range, and the creator of the buffer has allowed the writes.
         let raw = created(unsafe { register(domain.raw.as_ptr(), start, length as usize, access) })?;
-        if domain.library.copies_on_fork {
+        if domain.device.library.copies_on_fork {
             // If the program has called `ibv_fork_init` itself, registering has hidden these whole pages from forked
             // children, including unrelated data on them. Undo that.
             let before = start.addr() % page_size();
@@ -67,6 +68,6 @@ impl Drop for UserRegion {
     fn drop(&mut self) {
         let _no_fork = freeze();
         // SAFETY: the registration is ours and is not used again.
-        unsafe { (self.domain.library.call.ibv_dereg_mr)(self.raw.as_ptr()) };
+        unsafe { (self.domain.device.library.call.ibv_dereg_mr)(self.raw.as_ptr()) };
     }
 }

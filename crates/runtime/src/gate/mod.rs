@@ -12,12 +12,13 @@ use libc::pollfd;
 use once_cell::race::OnceBox;
 pub use protocol::Audience;
 use protocol::{Gate, GenerationIndex};
+use shared::settings::GateMode;
 use socket_pair::SocketPair;
 use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 use sys::clock::Deadline;
-use sys::{Errno, Result};
+use sys::{Errno, Fd, Result};
 
 static GATE: OnceBox<Gate<SocketPair>> = OnceBox::new();
 
@@ -29,6 +30,16 @@ pub fn prepare() -> Result<()> {
 
 pub fn exists() -> bool {
     GATE.get().is_some()
+}
+
+/// A descriptor that is always writable, for making an epoll set readable.
+pub fn writable_fd() -> Option<Fd> {
+    Some(Fd(GATE.get()?.with_waker(GenerationIndex(0), |waker| waker.watched.raw())))
+}
+
+/// Whether the caller has a ticket, and has yet to make the re-check before its sleep.
+pub fn is_rechecking() -> bool {
+    own_index().is_some()
 }
 
 fn own_index() -> Option<GenerationIndex> {
@@ -56,12 +67,12 @@ pub fn clear() {
     }
 }
 
-/// Called after completions have changed the socket that `audience` sleeps on. Raises the gate, unless
-/// `RSRS_GATE=shared` and no other thread sleeps on that socket.
-pub fn announce(audience: &Audience) {
+/// Called after completions have changed the socket that `audience` sleeps on. Raises the gate, unless the mode is
+/// `shared` and no other thread sleeps on that socket. `RSRS_GATE` overrules the socket's `usual` mode.
+pub fn announce(audience: &Audience, usual: GateMode) {
     let is_own = local().own_audience.load(Relaxed) == ptr::from_ref(audience).addr();
     if let Some(gate) = GATE.get() {
-        gate.announce(settings().gate, audience, own_index(), is_own);
+        gate.announce(settings().gate.unwrap_or(usual), audience, own_index(), is_own);
     }
 }
 

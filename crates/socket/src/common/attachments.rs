@@ -6,6 +6,7 @@ use once_cell::race::OnceBox;
 use once_cell::sync::OnceCell;
 use runtime::gate;
 use runtime::log::warn;
+use shared::settings::GateMode;
 use shm::{ReaderProgress, Segment, Snapshot};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -111,8 +112,8 @@ impl Attachments {
 
     /// Makes the process's gate and the socket's notifier, unless they exist. The caller holds the socket's lock,
     /// so that no fork falls between making the gate and using it.
-    pub(super) fn attach_notifier(&self, registrations: &[Registration]) -> Option<&Arc<Notifier>> {
+    pub(super) fn attach_notifier(&self, registrations: &[Registration], mode: GateMode) -> Option<&Arc<Notifier>> {
         gate::prepare().inspect_err(|error| warn!("staying on TCP: cannot make the wake-up gate: {error}")).ok()?;
-        Some(self.notifier.get_or_init(|| Box::new(Arc::new(Notifier::new(registrations)))))
+        Some(self.notifier.get_or_init(|| Box::new(Arc::new(Notifier::new(registrations, mode)))))
     }
 }

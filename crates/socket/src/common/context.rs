@@ -12,6 +12,7 @@ use crate::interface::{Direction, Path, Report, RouteReport};
 use runtime::log::{self, Level, info};
 use rustix::fs::{OFlags, fcntl_getfl};
 use shared::reason::Reason;
+use shared::settings::GateMode;
 use shm::Segment;
 use shm::rendezvous::Meeting;
 use std::ops::{Deref, DerefMut};
@@ -261,7 +262,9 @@ impl<'a> Context<'a> {
 
     /// Readies the socket and the process for events from RDMA. `None` if there are no descriptors for the gate.
     pub fn make_notifier(&self) -> Option<&'a Arc<Notifier>> {
-        self.attachments.attach_notifier(self.watchers.registrations())
+        // A program that asks for rsockets expects every sleeper to re-check, as upstream's do. Other programs do not.
+        let mode = if self.preferences.rdma().is_some() { GateMode::Always } else { GateMode::Shared };
+        self.attachments.attach_notifier(self.watchers.registrations(), mode)
     }
 
     pub fn register(&mut self, registration: Registration) {

@@ -4,18 +4,20 @@ use super::watchers::Registration;
 use rdma::Observer;
 use runtime::gate::{self, Audience};
 use runtime::lock::{self, Lock};
+use shared::settings::GateMode;
 use std::any::Any;
 use std::sync::Arc;
 
 pub struct Notifier {
     audience: Audience,
+    mode: GateMode,
     /// A copy of the socket's own list. Background threads call `changed`, and must not take the socket's lock.
     registrations: Lock<Vec<Registration>>,
 }
 
 impl Notifier {
-    pub(super) fn new(registrations: &[Registration]) -> Self {
-        Self { audience: Audience::new(), registrations: Lock::new(registrations.to_vec()) }
+    pub(super) fn new(registrations: &[Registration], mode: GateMode) -> Self {
+        Self { audience: Audience::new(), mode, registrations: Lock::new(registrations.to_vec()) }
     }
 
     /// The threads that are asleep on the socket.
@@ -36,6 +38,6 @@ impl Notifier {
 impl Observer for Notifier {
     fn changed(&self) {
         self.registrations.lock().iter().for_each(Registration::notify);
-        gate::announce(&self.audience);
+        gate::announce(&self.audience, self.mode);
     }
 }

@@ -68,8 +68,13 @@ impl Kind {
         if address.port() != 0 && shielded(|| rdma::is_iwarp(address.ip())) {
             // An iWARP device listens with a TCP socket of its own, which must be able to bind beside ours.
             let _ = sockopt::set_socket_reuseaddr(cx.fd(), true);
-            return RdmaSide::open(cx, backlog, true)
-                .map_or_else(|| kernel_listen().map(|_| None), |rdma| Ok(Some(rdma)));
+            let Some(mut rdma) = RdmaSide::open(cx, backlog, true) else { return kernel_listen().map(|_| None) };
+            // An adapter's port mapper gives it another TCP port, so the kernel can serve everybody else at this one. A
+            // software device takes the port itself.
+            if kernel_listen().is_ok() {
+                rdma.share_with_kernel();
+            }
+            return Ok(Some(rdma));
         }
         kernel_listen().map(|_| RdmaSide::open(cx, backlog, false))
     }

@@ -26,7 +26,7 @@ pub struct RdmaSide {
     listener: Option<rdma::Listener>,
     acceptors: Arc<Acceptors>,
     backlog: u32,
-    /// The kernel socket does not listen: on iWARP the RDMA listener has the TCP port, and `AF_IB` has no TCP.
+    /// The kernel socket does not listen: on Soft-iWARP the RDMA listener has the TCP port, and `AF_IB` has no TCP.
     replaces_kernel: bool,
     /// What the last `advance` has found.
     readiness: Readiness,
@@ -105,6 +105,10 @@ impl RdmaSide {
         let opened = shielded(open)
             .inspect_err(|error| info!("listening on {address} over TCP alone: no RDMA listener: {error}"));
         opened.ok().map(Box::new)
+    }
+
+    pub fn share_with_kernel(&mut self) {
+        self.replaces_kernel = false;
     }
 
     /// The RDMA listener, for a process that is about to accept or wait.

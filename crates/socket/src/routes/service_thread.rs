@@ -6,7 +6,7 @@
 
 use runtime::lock::{AtomicGuard, AtomicLock};
 use runtime::published;
-use runtime::{background, signal, sole};
+use runtime::{background, critical, signal, sole};
 use rustix::process::Pid;
 use rustix::thread::futex::{self, Flags, Timespec, Wait, WaitFlags, WaitPtr, WaitvFlags};
 use rustix::thread::{gettid, nanosleep, no_new_privs, set_name};
@@ -22,6 +22,8 @@ use sys::{Errno, Result, clock, kernel, process, tasks};
 pub(super) const TICK: Duration = Duration::from_millis(50);
 /// How often it reads the switch for idle links, on a kernel where it cannot wait for that too.
 const SWITCH_CHECK: Duration = Duration::from_millis(500);
+/// How often it counts the program's threads once the main one has ended. The kernel has no event for the last one's end.
+const THREAD_COUNT: Duration = Duration::from_millis(200);
 const MOST_FUTEXES: usize = 128;
 /// How long we trust a look at the cgroup's limit on tasks, or a failure to start the thread.
 const ROOM_HOLDS: Duration = Duration::from_secs(1);
@@ -29,8 +31,12 @@ const ROOM_HOLDS: Duration = Duration::from_secs(1);
 const LONGEST_THREAD_END: Duration = Duration::from_secs(1);
 
 pub trait TimerClient: Send + Sync {
-    /// Called with no lock of this module held.
+    /// This and the others are called with no lock of this module held.
     fn on_timeout(&self);
+    /// Comes before `stop`, for all clients, so that their waits for peers overlap.
+    fn prepare_stop(&self);
+    /// Ends what needs the thread, and calls `remove_client`.
+    fn stop(&self);
 }
 
 /// Why a lane is being called.
@@ -130,6 +136,7 @@ impl Work {
 static WORK: AtomicLock<Work> = AtomicLock::new(Work::NONE);
 /// A futex that the thread sleeps on. It grows whenever the thread must read `WORK` again.
 static CHANGES: AtomicU32 = AtomicU32::new(0);
+static HAS_MAIN_THREAD_ENDED: AtomicBool = AtomicBool::new(false);
 static HAS_HAD_TIMERS: AtomicBool = AtomicBool::new(false);
 
 /// The kernel has no event for the moment at which it stops counting a thread.
@@ -223,6 +230,7 @@ fn run() {
             (work.is_running, work.ended) = (false, Some((gettid(), clock::now())));
             return;
         }
+        let may_be_left_alone = HAS_MAIN_THREAD_ENDED.load(Acquire) && !work.clients.is_empty();
         if let Some(timer) = work.timers.first_entry().filter(|timer| timer.key().0 <= now) {
             let client = timer.remove();
             drop(work);
@@ -238,7 +246,10 @@ fn run() {
         futexes.extend(lanes.map(|lane| futex_entry(lane.futex(), 0, WaitFlags::empty())));
         let has_clients = !work.clients.is_empty();
         drop(work);
-        let pause = due.map(|due| due - now);
+        if may_be_left_alone {
+            exit_if_left_alone();
+        }
+        let pause = due.map(|due| due - now).into_iter().chain(may_be_left_alone.then_some(THREAD_COUNT)).min();
         // Before Linux 5.16 a request waits for the next tick. `EFAULT` means that a lane has closed meanwhile.
         has_waitv = has_waitv && {
             let end = pause.and_then(|pause| kernel::monotonic_time_after(pause).ok()?.try_into().ok());
@@ -252,6 +263,23 @@ fn run() {
     }
 }
 
+/// A process ends with its last thread, and an idle link would keep ours for ever. So we do what glibc would have done.
+fn exit_if_left_alone() {
+    // The main thread is counted until the process ends. Ours is asked for last, since it can only have ended meanwhile.
+    if tasks::thread_count().is_some_and(|count| count <= 2 + rdma::thread_count()) {
+        let mut work = WORK.lock();
+        (work.is_running, work.is_finished) = (false, true);
+        drop(work);
+        std::process::exit(0);
+    }
+}
+
+/// For the main thread's `pthread_exit`.
+pub fn note_main_thread_ended() {
+    HAS_MAIN_THREAD_ENDED.store(true, Release);
+    wake_thread();
+}
+
 fn futex_entry(word: &AtomicU32, value: u32, flags: WaitFlags) -> Wait {
     let mut entry = Wait::new();
     (entry.uaddr, entry.val, entry.flags) =
@@ -259,10 +287,17 @@ fn futex_entry(word: &AtomicU32, value: u32, flags: WaitFlags) -> Wait {
     entry
 }
 
-/// Recalls every lane and ends the thread, before a call that the thread would disturb or must not outlive. The next
-/// write to a lane starts a new one. The thread goes on if RDMA needs it, which has other threads in any case.
+/// Recalls every lane, ends every link, and ends our threads, before a call that they would disturb or must not outlive. The
+/// next write to a lane starts a new thread, and a busy connection gets a new link. A direct rsocket keeps the RDMA thread.
 pub fn stop() {
     WORK.lock().is_kept = false;
+    let clients: Vec<_> = WORK.lock().clients.values().cloned().collect();
+    clients.iter().for_each(|client| client.prepare_stop());
+    clients.iter().for_each(|client| client.stop());
+    if has_had_timers() {
+        critical::shielded(|| drop(clients));
+        critical::shielded(rdma::stop_if_unused);
+    }
     WORK.lock().lanes.retain(|_, lane| lane.serve(LaneCall::Stop));
     loop {
         let mut work = WORK.lock();
@@ -294,10 +329,10 @@ pub fn keep_across<R>(change_limit: impl FnOnce() -> R) -> R {
     result
 }
 
-/// Whether the process has no thread but the caller and ours. `None` if that cannot be told.
-pub fn is_caller_alone() -> Option<bool> {
+/// Whether the process has no thread but the caller, this module's, and `rdma_threads` more. `None` if that cannot be told.
+pub fn is_caller_alone(rdma_threads: u64) -> Option<bool> {
     let work = WORK.lock();
-    let ours = u64::from(work.is_running) + u64::from(work.is_thread_ending());
+    let ours = u64::from(work.is_running) + u64::from(work.is_thread_ending()) + rdma_threads;
     if process::is_single_threaded() { Some(true) } else { tasks::thread_count().map(|count| count <= 1 + ours) }
 }
 
@@ -307,10 +342,10 @@ pub fn has_no_new_privileges() -> bool {
     work.is_running && work.has_no_new_privileges
 }
 
-/// Whether the thread runs, or has only just ended.
+/// Whether the thread runs or has only just ended, or a link may have left the RDMA thread behind.
 pub fn may_exist() -> bool {
     let work = WORK.lock();
-    work.is_running || work.ended.is_some()
+    work.is_running || work.ended.is_some() || has_had_timers()
 }
 
 /// Stops the thread for good.
@@ -331,6 +366,7 @@ pub fn freeze() -> AtomicGuard<'static, Work> {
 
 /// The thread and its work stay with the parent.
 pub fn reset_in_child() {
+    HAS_MAIN_THREAD_ENDED.store(false, Release);
     let old = std::mem::replace(&mut *WORK.lock(), Work::NONE);
     // The lanes are dropped, so that the child unmaps those that it closes. RDMA's objects are the parent's to free.
     std::mem::forget((old.timers, old.clients));

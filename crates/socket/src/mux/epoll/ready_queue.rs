@@ -1,11 +1,13 @@
 //! How sockets and other threads reach an epoll set and its sleepers, without the lock of its entries.
 
 use crate::common::{Admission, WatcherId};
-use runtime::gate;
 use runtime::lock::Lock;
 use runtime::log::warn;
 use runtime::private::PrivateFd;
+use runtime::settings::settings;
+use runtime::{gate, thread};
 use rustix::event::{EventfdFlags, eventfd};
+use shared::settings::GateMode;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use sys::{Fd, Result, kernel};
@@ -39,6 +41,8 @@ pub struct QueueState {
     is_queued: Vec<bool>,
     /// By `SleepKind`.
     sleepers: [u32; 2],
+    /// The identity of the thread that began its sleep last, while that lasts.
+    last_sleeper: usize,
     /// Those among them that went to sleep when the set had no doorbell.
     deaf_sleepers: u32,
     is_waited_on: bool,
@@ -82,6 +86,7 @@ impl ReadyQueue {
             queued: Vec::new(),
             is_queued: Vec::new(),
             sleepers: [0; 2],
+            last_sleeper: 0,
             deaf_sleepers: 0,
             is_waited_on: false,
             eventfd: None,
@@ -137,7 +142,10 @@ impl ReadyQueue {
     }
 
     fn wake_locked(&self, state: &mut QueueState) -> Result<()> {
-        if state.sleepers[SleepKind::Gated as usize] != 0 {
+        // A thread that takes a completion while it prepares its own sleep finds the entry in the queue. The gate would wake
+        // the sleepers of all other sets for nothing.
+        let is_own = state.last_sleeper == thread::identity() && gate::is_rechecking();
+        if state.sleepers[SleepKind::Gated as usize] > u32::from(is_own && settings().gate != Some(GateMode::Always)) {
             gate::raise();
         }
         if state.sleepers[SleepKind::Plain as usize] != 0 || self.is_exposed() {
@@ -172,7 +180,7 @@ impl ReadyQueue {
     pub fn begin_sleep(&self, kind: SleepKind) {
         let mut state = self.state.lock();
         state.sleepers[kind as usize] += 1;
-        state.is_waited_on = true;
+        (state.is_waited_on, state.last_sleeper) = (true, thread::identity());
         self.has_sleepers.store(true, Release);
     }
 
@@ -191,6 +199,7 @@ impl ReadyQueue {
         // If a signal handler has forked during the sleep, the child's count is zero already.
         state.sleepers[kind as usize] = state.sleepers[kind as usize].saturating_sub(1);
         state.deaf_sleepers = state.deaf_sleepers.saturating_sub(is_deaf.into());
+        state.last_sleeper = if state.last_sleeper == thread::identity() { 0 } else { state.last_sleeper };
         self.has_sleepers.store(state.has_sleepers(), Release);
     }
 

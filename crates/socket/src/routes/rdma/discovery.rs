@@ -1,6 +1,7 @@
 //! Makes a link to the peer: when to try, the attempt that is under way, and why there is no link yet.
 
-use rdma::promotion::{Denial, LinkAttempt, QueueLink, Role};
+use super::redial::Redial;
+use rdma::promotion::{Denial, LinkAttempt, LinkWish, QueueLink, Role};
 use rdma::verbs::sysfs;
 use runtime::log::{debug, info};
 use runtime::settings::settings;
@@ -9,10 +10,6 @@ use std::time::{Duration, Instant};
 use sys::tcp::{self, Addresses};
 use sys::{Errno, Fd, clock, tunnel};
 
-/// The pause doubles after each failure, so the attempts are spread over about a minute.
-const FIRST_PAUSE: Duration = Duration::from_millis(25);
-const MOST_ATTEMPTS: u32 = 12;
-const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 // Being refused memory or quota costs only a read of a counter, so it does not count as an attempt.
 const PAUSE_WITHOUT_MEMORY: Duration = Duration::from_secs(1);
 const PAUSE_WITHOUT_QUOTA: Duration = Duration::from_millis(100);
@@ -38,18 +35,17 @@ pub struct Discovery {
     addresses: Addresses,
     attempt: Option<LinkAttempt>,
     attempt_began: Instant,
-    attempts: u32,
-    /// When a link that had been proven ended. Its peer has the library, but may stay on TCP for long, as during a
-    /// background save. So the attempts are then no longer limited.
-    lost_at: Option<Instant>,
-    is_proven: bool,
+    redial: Redial,
+    /// How many links in a row have ended before the peer's greeting came.
+    mute_links: u32,
     /// `check_path` has passed since the last attempt, so a wait for memory or quota need not repeat it.
     is_path_checked: bool,
     /// The traffic class that the peer has asked for.
     peer_class: Option<u8>,
     /// The traffic class of the current attempt.
     class: Option<u8>,
-    not_before: Instant,
+    /// What our own socket and settings asked for then.
+    own_class: Option<u8>,
     last_step: Instant,
     reason: Reason,
 }
@@ -67,7 +63,8 @@ fn traffic_class(fd: Fd, addresses: Addresses) -> Option<u8> {
         true => tcp::integer_option(fd, libc::IPPROTO_IP, libc::IP_TOS),
         false => tcp::integer_option(fd, libc::IPPROTO_IPV6, libc::IPV6_TCLASS),
     };
-    settings().rdma_tos.or(own.ok().filter(|&class| class > 0).map(|class| class as u8))
+    // TCP sets the low two bits itself, for congestion notification.
+    settings().rdma_tos.or(own.ok().map(|class| class as u8 & !3).filter(|&class| class > 0))
 }
 
 impl Discovery {
@@ -77,13 +74,12 @@ impl Discovery {
             addresses,
             attempt: None,
             attempt_began: now,
-            attempts: 0,
-            lost_at: None,
-            is_proven: false,
+            redial: Redial::new(now),
+            mute_links: 0,
             is_path_checked: false,
             peer_class: None,
             class: None,
-            not_before: now,
+            own_class: None,
             last_step: now,
             reason: Reason::NoPeerLibrary,
         }
@@ -117,8 +113,8 @@ impl Discovery {
             }
             Some(Ok(false)) => {}
             Some(Err(error)) => self.fail(error),
-            None if self.attempts >= MOST_ATTEMPTS => return NextStep::Never,
-            None if self.last_step < self.not_before => {}
+            None if self.redial.has_given_up() => return NextStep::Never,
+            None if !self.redial.is_due(self.last_step) => {}
             None if !self.is_path_checked && !self.check_path(fd) => {}
             // iWARP shares its ports with TCP, and its completions do not prove that bytes have arrived.
             None if rdma::is_iwarp(self.addresses.local.ip()) => {
@@ -138,9 +134,12 @@ impl Discovery {
                 if !start_timers() {
                     return self.fail(Errno::AGAIN);
                 }
-                self.class = traffic_class(fd, self.addresses).or(self.peer_class);
+                self.own_class = traffic_class(fd, self.addresses);
+                self.class = self.own_class.or(self.peer_class);
                 let receive_buffer = tcp::integer_option(fd, libc::SOL_SOCKET, libc::SO_RCVBUF).unwrap_or(0) as u32;
-                match LinkAttempt::begin(role, self.addresses, self.class, receive_buffer, permit) {
+                let wish =
+                    LinkWish { traffic_class: self.class, receive_buffer, has_had_link: self.redial.has_had_link() };
+                match LinkAttempt::begin(role, self.addresses, wish, permit) {
                     Ok(attempt) => (self.attempt, self.attempt_began) = (Some(attempt), clock::now()),
                     Err(error) => self.fail(error),
                 }
@@ -153,12 +152,13 @@ impl Discovery {
         self.attempt.take().and_then(LinkAttempt::link)
     }
 
-    /// Every attempt counts as a failure until the handshake has proven its link.
     pub fn count_attempt(&mut self) {
-        let pause = self.lost_at.map_or(FIRST_PAUSE * (1 << self.attempts), |lost_at| lost_at.elapsed() / 4);
-        self.not_before = clock::now() + pause.clamp(FIRST_PAUSE, LONGEST_PAUSE);
-        self.attempts += u32::from(self.lost_at.is_none());
+        self.redial.count_attempt(clock::now(), false);
         self.is_path_checked = false;
+    }
+
+    pub fn has_class_changed(&self, fd: Fd) -> bool {
+        traffic_class(fd, self.addresses) != self.own_class
     }
 
     /// Whether a link would bypass neither IPsec nor a tunnel. If it might, this attempt has failed.
@@ -182,13 +182,27 @@ impl Discovery {
 
     pub fn note_proven(&mut self) {
         // Unless this end finds a reason of its own, a proven link ends because of the peer.
-        (self.attempts, self.not_before, self.reason) = (0, clock::now(), Reason::PeerOnTcp);
-        self.is_proven = true;
+        (self.reason, self.mute_links) = (Reason::PeerOnTcp, 0);
+        self.redial.note_proven(clock::now());
+        // The peer may want another by the time of the next link, and asks again.
+        self.peer_class = None;
     }
 
-    pub fn note_unlinked(&mut self, requested_class: Option<u8>) {
-        if std::mem::take(&mut self.is_proven) {
-            self.lost_at = Some(clock::now());
+    /// The connection manager's packets are small, and have passed. The greeting comes behind a full-sized one. A peer that
+    /// happens to fork can also cause this, but hardly twice.
+    pub fn note_mute_link(&mut self) {
+        self.mute_links += 1;
+        if self.mute_links > 1 {
+            self.explain(Reason::RdmaMtu);
+        }
+    }
+
+    /// `is_fault` unless an end has closed the link in order.
+    pub fn note_unlinked(&mut self, requested_class: Option<u8>, is_fault: bool) {
+        let was_proven = self.redial.is_proven();
+        self.redial.note_unlinked(clock::now(), is_fault);
+        if was_proven && is_fault && self.redial.keeps_failing() && self.reason != Reason::SocketOption {
+            self.reason = Reason::RdmaUnstable;
         }
         self.peer_class = requested_class.or(self.peer_class);
     }
@@ -207,19 +221,22 @@ impl Discovery {
         self.attempt = None;
         self.explain(match error {
             Errno::NOMEM | Errno::PERM => Reason::Memlock,
-            Errno::CONNREFUSED if self.lost_at.is_some() => Reason::PeerOnTcp,
+            // The peer pauses between its attempts too.
+            Errno::CONNREFUSED | Errno::CONNRESET if self.mute_links > 1 => Reason::RdmaMtu,
+            Errno::CONNREFUSED if self.redial.has_had_link() => Reason::PeerOnTcp,
             Errno::CONNREFUSED | Errno::CONNRESET | Errno::CONNABORTED => Reason::NoPeerLibrary,
             Errno::TIMEDOUT | Errno::HOSTUNREACH | Errno::NETUNREACH | Errno::NODEV | Errno::ADDRNOTAVAIL => {
                 Reason::RdmaUnreachable
             }
             _ => Reason::NoResources,
         });
-        self.count_attempt();
+        self.redial.count_attempt(clock::now(), self.reason == Reason::RdmaUnreachable);
+        self.is_path_checked = false;
     }
 
     fn put_off(&mut self, reason: Reason, pause: Duration) {
         self.explain(reason);
-        self.not_before = clock::now() + pause;
+        self.redial.put_off(clock::now() + pause);
     }
 
     fn explain(&mut self, reason: Reason) {

@@ -6,11 +6,13 @@
 //!
 //! Locks are taken in this order: the socket's, `Promoted`'s, those of the `rdma` crate, the service thread's.
 
+mod deferral;
 mod delivery;
 mod discovery;
 mod pacing;
 mod path;
 mod promoted;
+mod redial;
 mod shared_inbound;
 mod tcp_channel;
 mod timers;

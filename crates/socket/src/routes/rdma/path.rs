@@ -196,6 +196,10 @@ impl RdmaPath {
             Event::Demote(_) => {}
             // `seek_link` asks about exposed sets before it makes a link.
             Event::SetExposed => {}
+            Event::OptionSet { level: libc::IPPROTO_IP, name: libc::IP_TOS, .. }
+            | Event::OptionSet { level: libc::IPPROTO_IPV6, name: libc::IPV6_TCLASS, .. } => {
+                promoted.follow_traffic_class(fd);
+            }
             Event::OptionSet { .. } => {}
         }
     }

@@ -1,7 +1,7 @@
 //! The kernel socket, as the promotion protocol uses it during one call.
 
 use libc::{MSG_PEEK, MSG_TRUNC, SO_SNDBUF, SOL_SOCKET, c_int};
-use rdma::promotion::{Peeked, Tcp, TcpInput};
+use rdma::promotion::{Peeked, Tcp, TcpInput, send_ring_size};
 use runtime::log::warn;
 use rustix::net::sockopt;
 use sys::buffer::{Sink, Source};
@@ -18,13 +18,20 @@ pub struct TcpSocket {
     /// `SO_COOKIE`, which tells the socket from whatever takes its number after a close that we have not seen.
     cookie: Option<u64>,
     is_connector: bool,
+    /// `net.core.wmem_max`. It is read on a thread of the program's, since that takes a descriptor.
+    largest_send_buffer: usize,
     /// The program has shut the reading side down, so an end that the kernel reports is not the peer's.
     pub is_read_shut: bool,
 }
 
 impl TcpSocket {
     pub fn new(fd: Fd, is_connector: bool) -> Self {
-        Self { fd, cookie: sockopt::socket_cookie(fd).ok(), is_connector, is_read_shut: false }
+        Self { fd, cookie: sockopt::socket_cookie(fd).ok(), is_connector, largest_send_buffer: 0, is_read_shut: false }
+    }
+
+    pub fn read_limits(&mut self) {
+        let text = kernel::read_file("/proc/sys/net/core/wmem_max").unwrap_or_default();
+        self.largest_send_buffer = String::from_utf8_lossy(&text).trim().parse().unwrap_or(0);
     }
 
     pub fn is_at(self, fd: Fd) -> bool {
@@ -182,6 +189,13 @@ impl Tcp for TcpChannel {
             }
             outcome => self.has_taken_reset |= outcome == Err(Errno::CONNRESET),
         }
+    }
+
+    fn room_for(&mut self, wanted: usize) -> usize {
+        let sure = self.socket.largest_send_buffer.max(send_ring_size(0));
+        // The kernel may have tuned the buffer beyond what we could set. It takes at least half of what it reports.
+        let tuned = tcp::integer_option(self.fd(), SOL_SOCKET, SO_SNDBUF).unwrap_or(0) as usize / 2;
+        wanted.min(sure.max(tuned))
     }
 
     fn is_writable(&mut self) -> bool {

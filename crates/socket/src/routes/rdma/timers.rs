@@ -12,7 +12,7 @@ use sys::clock;
 const TICK: Duration = Duration::from_millis(20);
 /// For an end that has asked its peer something.
 const QUICK_TICK: Duration = Duration::from_millis(2);
-/// A connection that is looking for a link only needs to notice that it has gone idle.
+/// For a connection that only needs to notice that it has gone idle.
 const SLOW_TICK: Duration = Duration::from_secs(1);
 /// A peer that leaves a question unanswered for this long is stopped or cut off, and we end the link.
 pub const LONGEST_SILENCE: Duration = Duration::from_millis(250);
@@ -24,7 +24,7 @@ const UNREAD_IN_A_DEADLOCK: u64 = 16 * 1024;
 /// What a connection is waiting for, which decides when its next timeout comes.
 #[derive(Clone, Copy)]
 pub enum Awaiting {
-    /// The connection manager, for a link.
+    /// The connection manager for a link, or an idle link for its window to shrink.
     Link,
     /// The peer, for an answer.
     Answer,

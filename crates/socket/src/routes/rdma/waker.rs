@@ -1,7 +1,10 @@
 //! The one descriptor that waits sleep on for an engaged connection, and its counters for edge-triggered epoll.
 
 use crate::interface::INPUT;
-use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLLET, EPOLLIN, EPOLLOUT, EPOLLRDHUP, epoll_event};
+use libc::{
+    EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, EPOLLET, EPOLLIN, EPOLLONESHOT, EPOLLOUT, EPOLLRDHUP, epoll_event,
+};
+use runtime::gate;
 use runtime::log::warn;
 use runtime::private::PrivateFd;
 use rustix::event::epoll::{self, CreateFlags};
@@ -9,7 +12,7 @@ use std::cell::Cell;
 use std::os::fd::RawFd;
 use sys::{Errno, Fd, Result, kernel, process};
 
-// The data of the set's two entries.
+// The data of the set's entries. `ring` adds a third, which counts as an event of the socket.
 const SOCKET: u64 = 0;
 const CHANNEL: u64 = 1;
 
@@ -61,6 +64,15 @@ impl LinkWaker {
         self.edges[0] += 1;
         // The channel closes only later, and until then nobody empties it, so it would wake every sleeper at once.
         self.channel.take().into_iter().for_each(|channel| self.unwatch(Fd(channel)));
+    }
+
+    /// Makes the set readable until the next `take_edge`, which wakes those who sleep on this connection alone. Returns
+    /// whether that has worked.
+    pub fn ring(&self) -> bool {
+        let control = |fd, operation| {
+            kernel::epoll_control(self.fd(), operation, fd, (EPOLLOUT | EPOLLONESHOT) as u32, SOCKET).is_ok()
+        };
+        gate::writable_fd().is_some_and(|fd| control(fd, EPOLL_CTL_MOD) || control(fd, EPOLL_CTL_ADD))
     }
 
     pub fn is_open(&self) -> bool {

@@ -1,7 +1,8 @@
 //! From a plain TCP stream to an engaged one, and back.
 
 use super::{Promoted, PromotedState};
-use crate::common::{Context, Notifier};
+use crate::common::Context;
+use crate::routes::rdma::deferral::DeferringNotifier;
 use crate::routes::rdma::delivery::Delivery;
 use crate::routes::rdma::discovery::NextStep;
 use crate::routes::service_thread;
@@ -12,12 +13,12 @@ use rustix::rand::{GetRandomFlags, getrandom};
 use shared::reason::Reason;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
-use sys::{Errno, Result, process, tcp};
+use sys::{Errno, Fd, Result, process, tcp};
 
 /// Takes the link's events. The `rdma` crate may call it while `Promoted`'s lock is held, so it must not take that.
 struct LinkObserver {
     promoted: Weak<Promoted>,
-    notifier: Arc<Notifier>,
+    notifier: Arc<DeferringNotifier>,
 }
 
 impl Observer for LinkObserver {
@@ -101,10 +102,12 @@ impl Promoted {
         getrandom(&mut random, GetRandomFlags::NONBLOCK)?;
         let (link, port) = take_link(state).ok_or(Errno::CONNABORTED)?;
         state.waker.watch(fd, link.stream.wake_fd())?;
+        let notifier = self.notifier.get_or_init(|| Box::new(Arc::new(DeferringNotifier::new(notifier.clone()))));
         link.stream.observe(Arc::new(LinkObserver { promoted: self.this.clone(), notifier: notifier.clone() }));
-        let _ = self.notifier.set(Box::new(notifier.clone()));
         let handshake = Handshake::new(role(cx), Secrets::new(random, port), state.discovery.class());
         state.session = Session::linked(link, handshake, counts);
+        state.socket.read_limits();
+        state.awaits_greeting = true;
         state.discovery.count_attempt();
         state.timers.begin_phase();
         self.start_timers(&mut state.is_timer_client);
@@ -115,6 +118,18 @@ impl Promoted {
     #[cfg(test)]
     pub fn engage_simulated(&self, cx: &mut Context, link: QueueLink) -> Result<()> {
         self.engage(cx, &mut self.state.lock(), |_| Some((link, 1)))?.then_some(()).ok_or(Errno::AGAIN)
+    }
+
+    /// After a change of `IP_TOS` or `IPV6_TCLASS`. A link keeps the class that it was made with, so a new one takes over.
+    pub fn follow_traffic_class(&self, fd: Fd) {
+        self.with(fd, |state, tcp| {
+            if state.discovery.has_class_changed(fd) {
+                state.discovery.stop(Reason::SocketOption);
+                // So a program that changes its class all the time stays on TCP.
+                state.has_link_failed = state.session.has_link();
+                state.begin_leaving(tcp);
+            }
+        });
     }
 
     /// Returns whether the kernel alone can serve the connection again. The waker then no longer watches it.

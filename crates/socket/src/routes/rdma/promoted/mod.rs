@@ -5,6 +5,7 @@ mod linking;
 mod transfers;
 mod waits;
 
+use super::deferral::DeferringNotifier;
 use super::delivery::Delivery;
 use super::discovery::Discovery;
 use super::pacing::Pacing;
@@ -12,19 +13,19 @@ use super::shared_inbound::SharedInbound;
 use super::tcp_channel::{TcpChannel, TcpSocket};
 use super::timers::{Awaiting, Timers, Verdict};
 use super::waker::LinkWaker;
-use crate::common::Notifier;
 use crate::common::statistics::Record;
 use crate::interface::Path;
 use crate::routes::service_thread::{self, TimerClient};
 use once_cell::race::OnceBox;
-use rdma::Observer;
-use rdma::promotion::{QueueLink, RunNews, Sending, Session};
+use rdma::promotion::{QueueLink, RunNews, Sending, Session, Sizing, Window};
 use runtime::critical::shielded;
 use runtime::lock::{self, Lock};
 use runtime::log::{debug, info};
 use runtime::published;
+use runtime::settings::settings;
 use rustix::thread::{Timespec, nanosleep};
 use shared::reason::Reason;
+use shared::settings::GateMode;
 use std::any::Any;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -39,7 +40,7 @@ const POLLING_PAUSES: (i64, i64) = (10_000, 1_000_000);
 pub struct Promoted {
     state: Lock<PromotedState>,
     /// Set with the first link.
-    notifier: OnceBox<Arc<Notifier>>,
+    notifier: OnceBox<Arc<DeferringNotifier>>,
     addresses: Addresses,
     this: Weak<Self>,
 }
@@ -65,6 +66,10 @@ struct PromotedState {
     /// The kernel has not been told of a shutdown of both directions, but only of the sending one. It would answer recalled
     /// bytes that are still on their way with a reset, and drop what it has yet to deliver.
     owes_read_shutdown: bool,
+    /// The link ends because the peer is silent, or for another reason that would end the next one too.
+    has_link_failed: bool,
+    /// The connection manager has made the link, and the peer's greeting has not come.
+    awaits_greeting: bool,
     has_unseen_writer: bool,
     has_had_unseen_reader: bool,
 }
@@ -86,6 +91,8 @@ impl Promoted {
             is_closing: false,
             shared: None,
             owes_read_shutdown: false,
+            has_link_failed: false,
+            awaits_greeting: false,
             has_unseen_writer: false,
             has_had_unseen_reader: false,
         };
@@ -128,6 +135,7 @@ impl Promoted {
         let state = &mut *self.state.lock();
         state.is_timer_client = false;
         state.timers.cancel();
+        self.notifier.get().inspect(|notifier| notifier.reset_in_child());
     }
 
     #[cfg(test)]
@@ -153,6 +161,7 @@ impl Promoted {
             let result = body(state, &mut tcp);
             // `body` may have made the handshake's next step possible.
             if !state.session.is_promoted() {
+                state.awaits_greeting &= !state.session.has_heard_peer();
                 state.session.refresh(&mut tcp);
             }
             state.follow_recalls(&mut tcp);
@@ -171,8 +180,12 @@ impl Promoted {
 
     /// Polls until `is_done`, which must come true within a bound of its own. The lock is free in between, because the
     /// service thread may have to serve this connection before it gets to the peer's, if that is in this process too.
-    fn poll_until(&self, fd: Fd, mut is_done: impl FnMut(&mut PromotedState, &mut TcpChannel) -> bool) {
-        let mut pause = POLLING_PAUSES.0;
+    fn poll_until(
+        &self,
+        fd: impl Into<Option<Fd>>,
+        mut is_done: impl FnMut(&mut PromotedState, &mut TcpChannel) -> bool,
+    ) {
+        let (fd, mut pause) = (fd.into(), POLLING_PAUSES.0);
         while !self.with(fd, &mut is_done) {
             let _ = nanosleep(&Timespec { tv_sec: 0, tv_nsec: pause });
             pause = (2 * pause).min(POLLING_PAUSES.1);
@@ -180,7 +193,7 @@ impl Promoted {
     }
 
     /// Waits for what `begin_leaving` has asked of the peer, and ends the link.
-    fn finish_leaving(&self, fd: Fd) -> Option<QueueLink> {
+    fn finish_leaving(&self, fd: impl Into<Option<Fd>> + Copy) -> Option<QueueLink> {
         self.poll_until(fd, |state, _| state.session.can_unlink() || state.timers.is_leaving_overdue());
         self.with(fd, |state, tcp| state.session.unlink(tcp))
     }
@@ -190,11 +203,18 @@ impl Promoted {
     fn follow_link(&self, state: &mut PromotedState) {
         let is_promoted = state.session.is_promoted();
         if is_promoted {
+            state.awaits_greeting = false;
             state.discovery.note_proven();
         } else if !state.session.has_link() {
             state.timers.begin_phase();
             state.waker.note_unlinked();
-            state.discovery.note_unlinked(state.session.requested_class.take());
+            let (requested_class, has_met_fault) = (state.session.requested_class.take(), state.session.has_met_fault);
+            let has_failed = std::mem::take(&mut state.has_link_failed) || has_met_fault;
+            if std::mem::take(&mut state.awaits_greeting) && (has_failed || !state.session.was_left()) {
+                state.discovery.note_mute_link();
+            }
+            state.discovery.note_unlinked(requested_class, has_failed);
+            (state.pacing.sizing, state.pacing.window) = (Sizing::new(), Window::default());
             state.has_had_unseen_reader |= state.session.inbound.has_unseen_reader();
         }
         if !state.is_closing && std::mem::replace(&mut state.is_on_rdma, is_promoted) != is_promoted {
@@ -215,28 +235,32 @@ impl Promoted {
         *is_timer_client
     }
 
+    fn stop_timers(&self, state: &mut PromotedState) {
+        state.is_timer_client = false;
+        state.timers.cancel();
+        state.delivery.stop_waiting();
+        service_thread::remove_client(self);
+        self.notify();
+    }
+
     #[inline]
     fn plan_timeout(&self, state: &mut PromotedState) {
-        let PromotedState { session, timers, delivery, .. } = state;
+        let PromotedState { session, timers, delivery, pacing, .. } = state;
         let is_unsettled = || timers.is_reading_unsettled(session) || matches!(delivery, Delivery::Awaited(_));
         let awaiting = match session.sending() {
             _ if !state.is_timer_client => return,
             _ if session.is_leaving() => Awaiting::Answer,
             Sending::Recalling | Sending::Finishing => Awaiting::Answer,
             Sending::Offered | Sending::OnLink => Awaiting::Traffic,
+            Sending::OnTcp if pacing.sizing.prefers_tcp() => Awaiting::Traffic,
+            Sending::OnTcp if session.is_resized() && !is_unsettled() => Awaiting::Link,
             Sending::OnTcp if session.is_promoted() && !is_unsettled() => return,
             Sending::OnTcp if session.has_link() => Awaiting::Traffic,
             Sending::OnTcp if is_unsettled() && !state.socket.fd.0.is_negative() && timers.is_header_due() => {
                 Awaiting::Traffic
             }
             Sending::OnTcp if state.discovery.has_attempt() => Awaiting::Link,
-            Sending::OnTcp => {
-                state.is_timer_client = false;
-                timers.cancel();
-                delivery.stop_waiting();
-                service_thread::remove_client(self);
-                return self.notify();
-            }
+            Sending::OnTcp => return self.stop_timers(state),
         };
         if let Some(delay) = timers.plan(awaiting) {
             service_thread::set_timer(self.this.clone(), delay);
@@ -245,13 +269,15 @@ impl Promoted {
 
     fn tick(&self, state: &mut PromotedState, tcp: &mut TcpChannel, elapsed: Duration) {
         let (verdict, delivery) = (state.timers.tick(&mut state.session, tcp, elapsed), state.delivery);
-        if state.delivery.check(tcp) != delivery || verdict == Verdict::WakeWaiters {
+        let has_changed_channel = state.pacing.size_window(&mut state.session, tcp, elapsed);
+        if state.delivery.check(tcp) != delivery || verdict == Verdict::WakeWaiters || has_changed_channel {
             self.notify();
         }
         let is_unproven = !state.session.is_promoted() && state.timers.time_in_phase() >= HANDSHAKE_LIMIT;
         if verdict == Verdict::PeerIsSilent {
             debug!("connection {}: the peer is silent on RDMA, so TCP takes over", self.addresses);
             state.discovery.set_reason(Reason::RdmaUnreachable);
+            state.has_link_failed = true;
             state.session.unlink(tcp);
         } else if state.session.is_leaving() {
             if state.session.can_unlink() || state.timers.is_leaving_overdue() {
@@ -259,35 +285,67 @@ impl Promoted {
             }
         } else if state.session.has_link() && (is_unproven || tcp.is_out_of_reach()) {
             debug!("connection {}: the link was not proven in time, or its socket has gone", self.addresses);
+            state.has_link_failed = is_unproven;
             state.begin_leaving(tcp);
         }
     }
 }
 
 impl TimerClient for Promoted {
+    fn prepare_stop(&self) {
+        self.with(None, |state, tcp| {
+            state.discovery.stop(if state.session.has_link() { Reason::NotBusy } else { state.discovery.reason() });
+            state.begin_leaving(tcp);
+        });
+    }
+
+    fn stop(&self) {
+        shielded(|| drop(self.finish_leaving(None)));
+        let state = &mut *self.state.lock();
+        // Another thread may have begun the next link already.
+        if !state.session.has_link() && !state.discovery.has_attempt() {
+            self.stop_timers(state);
+        }
+    }
+
     fn on_timeout(&self) {
         if !self.state.lock().is_timer_client {
             return;
         }
-        self.with(None, |state, tcp| {
-            let now = clock::now();
-            if let Some(elapsed) = state.timers.take_timeout(now) {
-                state.discovery.expire(now);
-                self.tick(state, tcp, elapsed);
-            }
-        });
+        let tick = || {
+            self.with(None, |state, tcp| {
+                let now = clock::now();
+                if let Some(elapsed) = state.timers.take_timeout(now) {
+                    state.discovery.expire(now);
+                    self.tick(state, tcp, elapsed);
+                }
+            });
+        };
+        let Some(notifier) = self.notifier.get() else { return tick() };
+        // A given `RSRS_GATE=always` wants every sleeper woken.
+        if notifier.collect(tick) && (settings().gate == Some(GateMode::Always) || !self.state.lock().waker.ring()) {
+            notifier.changed();
+        }
     }
 }
 
 impl PromotedState {
     fn path(&self) -> Path {
-        if self.is_on_rdma { Path::Rdma } else { Path::Tcp(self.discovery.reason()) }
+        self.reason_for_tcp().map_or(Path::Rdma, Path::Tcp)
+    }
+
+    #[inline]
+    fn reason_for_tcp(&self) -> Option<Reason> {
+        match self.is_on_rdma {
+            true => self.pacing.sizing.has_found_tcp_faster().then_some(Reason::TcpFaster),
+            false => Some(self.discovery.reason()),
+        }
     }
 
     #[inline]
     fn publish(&self) {
         self.record.set_rdma(self.carried);
-        self.record.set_link((!self.is_on_rdma).then(|| self.discovery.reason()));
+        self.record.set_link(self.reason_for_tcp());
     }
 
     #[inline]

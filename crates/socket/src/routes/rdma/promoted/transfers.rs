@@ -6,14 +6,14 @@ use crate::routes::rdma::pacing::{MISSES_BEFORE_A_WAIT, Pacing};
 use crate::routes::rdma::tcp_channel::TcpChannel;
 use crate::routes::recall::{LONGEST_WAIT_FOR_READER, Patience, SPARSE_SENDS, in_ticks};
 use libc::MSG_PEEK;
-use rdma::promotion::{NextInput, Sending};
+use rdma::promotion::{MOST_DOUBLINGS, NextInput, Sending, send_ring_size};
 use runtime::thread;
 use sys::buffer::{Sink, Source};
 use sys::clock::{Deadline, Ticks};
 use sys::{Errno, Fd, Result, kernel};
 
 /// A peek may have to pass a header, and bytes that TCP repeats after the program has had them.
-const MOST_REPEATED_BYTES: usize = 256 * 1024;
+const MOST_REPEATED_BYTES: usize = 2 * send_ring_size(MOST_DOUBLINGS);
 
 impl Promoted {
     /// Takes all that it can, and also returns how much of that went to TCP. `EAGAIN` means that some is left.
@@ -113,17 +113,18 @@ impl Promoted {
 impl PromotedState {
     fn send(&mut self, tcp: &mut TcpChannel, source: &mut Source) -> (Result<()>, usize) {
         let (now, mut on_tcp) = (Ticks::now(), 0);
-        let Pacing { checks, pause, .. } = &mut self.pacing;
+        let Pacing { checks, pause, sizing, .. } = &mut self.pacing;
         let is_on_link = matches!(self.session.sending(), Sending::OnLink | Sending::Recalling);
         if is_on_link && checks.is_due(now) {
             checks.note_check(now);
             self.session.check_tcp(tcp);
         }
-        let wants_run = (checks.note_send(now) < in_ticks(SPARSE_SENDS)) & !pause.lasts(now);
+        let wants_run = (checks.note_send(now) < in_ticks(SPARSE_SENDS)) & !pause.lasts(now) & !sizing.prefers_tcp();
         while source.remaining() != 0 {
             let before = source.done();
             let outcome = self.session.send(tcp, source, wants_run);
             let count = source.done() - before;
+            self.pacing.sent += count as u64;
             match outcome {
                 Ok(true) => self.carried[0] += count as u64,
                 Ok(false) => {
