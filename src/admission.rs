@@ -1,6 +1,7 @@
 //! Whether the library follows this process's sockets. Where it could not serve them exactly, it stands aside.
 
 use super::{privileged_programs, startup};
+use once_cell::race::OnceBool;
 use runtime::log::info;
 use runtime::{critical, reserve, signal};
 use shared::reason::Reason;
@@ -70,10 +71,18 @@ fn obstacle(api: Api) -> Option<Reason> {
     for_all().or(FOR_LIBC.get().or(neighbour.map(|it| it.reason)).filter(|_| api == Api::Libc))
 }
 
+/// Whether the process has no seccomp filter that would kill it for a call of ours. It is found out once.
+pub fn may_make_calls() -> bool {
+    static VERDICT: OnceBool = OnceBool::new();
+    // The probe must run none of the program's handlers.
+    let survives = || signal::with_all_blocked(seccomp::probe) && seccomp::allows(seccomp::Extra::FutexWaitv);
+    VERDICT.get_or_init(|| !seccomp::is_filtered() || survives())
+}
+
 #[cold]
 fn examine(api: Api) -> bool {
     if obstacle(api).is_none() && !IS_PREPARED.load(Acquire) && !critical::is_open() {
-        if seccomp::is_filtered() && !(seccomp::probe() && seccomp::allows(seccomp::Extra::FutexWaitv)) {
+        if !may_make_calls() {
             refuse_all(Reason::InheritedSeccomp);
         } else if process::is_privileged() && !privileged_programs::names_this_one() {
             refuse_all(Reason::Privileged);

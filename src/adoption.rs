@@ -1,21 +1,18 @@
 //! Sockets that come from another program, or that this one passes on without following them.
 
-use super::admission::admits;
+use super::admission::{admits, may_make_calls};
 use super::startup;
 use runtime::critical;
-use rustix::fs::{self, AtFlags, FileType};
 use socket::calls::origin::{self, Api, Offer, Passage};
 use socket::lifetime::is_retired;
-use sys::{Fd, process, tcp};
+use sys::{Fd, kernel, process, tcp};
 
-/// For any other file than a socket it makes only a system call of the loader's, which no inherited seccomp filter forbids.
 fn is_tcp_socket(fd: Fd) -> bool {
-    let is_socket = |status: fs::Stat| FileType::from_raw_mode(status.st_mode) == FileType::Socket;
     startup::ensure();
-    fd.0 >= 0
-        && !is_retired()
+    !is_retired()
         && !critical::is_open()
-        && fs::statat(fd, "", AtFlags::EMPTY_PATH).is_ok_and(is_socket)
+        && kernel::is_socket(fd)
+        && may_make_calls()
         && tcp::integer_option(fd, libc::SOL_SOCKET, libc::SO_PROTOCOL) == Ok(libc::IPPROTO_TCP)
 }
 

@@ -4,8 +4,7 @@ use super::opening::with_room;
 use super::to_int;
 use libc::{c_int, c_uint};
 use runtime::{gate, private, thread};
-use socket::descriptors::{closing, closing_all, duplicated, make_room};
-use socket::mux::concerns_us;
+use socket::descriptors::{closing, closing_all, duplicated, is_followed, make_room};
 use socket::process::before_unsharing_descriptors;
 use std::ops::RangeInclusive;
 use sys::{Errno, Fd, process, real};
@@ -35,7 +34,7 @@ fn duplicate_onto(fd: c_int, target: c_int, original: impl FnOnce() -> c_int) ->
         }
         return note_duplicate(fd, result);
     }
-    if fd != target && concerns_us(Fd(target)) && is_open() {
+    if fd != target && is_followed(Fd(target)) && is_open() {
         closing(Fd(target));
     }
     note_duplicate(fd, original())

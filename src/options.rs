@@ -3,6 +3,7 @@
 use super::{address, descriptors, opening, to_int};
 use libc::{c_int, c_void, socklen_t};
 use socket::SOCKETS;
+use socket::calls::origin::FIRST_MARK;
 use socket::calls::{self, RDMA_ROUTE, SOL_RDMA};
 use sys::buffer::is_plausible;
 use sys::errno::check;
@@ -78,8 +79,30 @@ export! {
                 socket::with(Fd(fd), |socket| calls::set_status(socket, Fd(fd), nonblocking, signals, &mut || check(original())))
                     .map_or_else(original, to_int)
             }
+            // A lock up to the end of the file would wait for the marks that we leave on a socket, so it stops short of them.
+            libc::F_GETLK | libc::F_SETLK | libc::F_SETLKW | libc::F_OFD_GETLK | libc::F_OFD_SETLK | libc::F_OFD_SETLKW
+                if SOCKETS.contains(fd) && is_plausible(argument as *const libc::flock) =>
+            {
+                let (record, is_query) = (argument as *mut libc::flock, [libc::F_GETLK, libc::F_OFD_GETLK].contains(&command));
+                let mut lock = record.read_unaligned();
+                if lock.l_len != 0 || !(0..FIRST_MARK).contains(&lock.l_start) {
+                    return original();
+                }
+                lock.l_len = FIRST_MARK - lock.l_start;
+                let result = real::fcntl(fd, command, &raw mut lock as usize);
+                if is_query && result == 0 {
+                    lock.l_len = if lock.l_start.checked_add(lock.l_len) == Some(FIRST_MARK) { 0 } else { lock.l_len };
+                    record.write_unaligned(lock);
+                }
+                result
+            }
             _ => original(),
         }
+    }
+
+    fn lockf | lockf64(fd: c_int, command: c_int, length: i64) -> c_int {
+        let length = if length == 0 && SOCKETS.contains(fd) { FIRST_MARK } else { length };
+        sys::real::symbols::lockf.call([fd as usize, command as usize, length as usize, 0, 0, 0, 0]) as c_int
     }
 
     fn ioctl(fd: c_int, request: usize, argument: usize) -> c_int {

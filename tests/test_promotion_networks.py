@@ -5,10 +5,14 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
-from support.network import changed, impaired, without_device
-from support.promotion import RDMA, Echo, Steady, role
+from support.network import changed, dropping_rdma, impaired, without_device
+from support.promotion import RDMA, TCP, Echo, Steady, role
 
 pytestmark = pytest.mark.usefixtures("roce", "guests")
+
+
+def reason(code):
+    return f"reason={code}"
 
 
 def with_sysctl(host, name, value):
@@ -54,10 +58,21 @@ def test_unequal_mtus_cause_no_flapping(promoting, full, where):
         promotions = sum(event.path == "rdma" for event in promoting.client.log().events)
         print(f"{promotions} promotions, at most {longest_gap:.2f} s without progress")
         # A dialler with the smaller MTU makes a link that works.
-        expected = f"path {RDMA} reason=\n" if where == "server" else "reason=rdma-mtu"
+        expected = f"path {RDMA} reason=\n" if where == "server" else reason("rdma-mtu")
         client.process.wait_for_output(expected)
         client.finish()
     assert promotions <= (where == "server")
+
+
+def test_links_that_keep_failing_are_tried_more_rarely(promoting):
+    client = Steady(promoting.client, Echo(promoting.server))
+    for _ in range(2):
+        client.wait_for(RDMA)
+        with dropping_rdma(promoting.server.host):
+            client.wait_for(TCP)
+    logs = promoting.client.log().text + promoting.server.log().text
+    assert reason("rdma-unstable") in logs
+    client.finish()
 
 
 def bonded(host, number):

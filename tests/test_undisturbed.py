@@ -185,3 +185,9 @@ def test_programs_print_their_versions_as_usual(host, library):
     usual = host.run(command, {"LIBRARY": "", **env})
     assert len(programs) >= 200 and usual.count("status 0") > 0.9 * len(programs)
     assert host.run(command, {"LIBRARY": shutil.copy(library, host.folder), **env}) == usual
+
+
+@pytest.mark.parametrize("connect", ["tcp-first", "rdma-first"])
+def test_a_truncated_mapping_on_rdma(rdma_host, roce, connect):
+    env = rdma_host.preload(RSRS_TRANSPORTS="rdma", RSRS_CONNECT=connect, TEST_HANG_SECONDS=120).env
+    SUITE.run(rdma_host, "truncated_mapping_gives_efault", path="rdma", env=env)

@@ -12,7 +12,7 @@ use rustix::process::Pid;
 use rustix::thread::{Timespec, nanosleep};
 
 use super::cm::{Destinations, Quotas};
-use super::connection::LINGER_AT_EXIT;
+use super::connection::{LINGER_AT_EXIT, SILENCE_LIMIT};
 use super::service::{self, Service, ServiceHandle};
 use crate::verbs::{self, EventChannel, Id, Library, sysfs};
 use runtime::lock::Lock;
@@ -153,17 +153,17 @@ pub fn finish() {
 }
 
 /// Before an exec: waits until the peers' devices have every byte that a direct rsocket has accepted, or until nothing has
-/// moved for too long. Returns how many bytes are left. The connections stay open, since the exec may fail.
-pub fn deliver() -> usize {
-    let (mut least, mut deadline) = (usize::MAX, Deadline::after(None));
+/// moved for too long. Returns whether they have. The connections stay open, since the exec may fail.
+pub fn deliver() -> bool {
+    let (mut least, mut deadline, silence) = (usize::MAX, Deadline::after(None), Deadline::after(Some(SILENCE_LIMIT)));
     loop {
         let connections = Host::own().filter_map(Host::service).flat_map(|service| service.registry.connections());
-        let left = connections.map(|connection| connection.flush()).sum();
+        let left = connections.map(|connection| connection.flush(silence.has_passed())).sum();
         if left < least {
             (least, deadline) = (left, Deadline::after(Some(LINGER_AT_EXIT)));
         }
         if left == 0 || deadline.has_passed() {
-            return left;
+            return left == 0;
         }
         // The completion channels belong to the program's own waits.
         let _ = nanosleep(&Timespec { tv_sec: 0, tv_nsec: 200_000 });

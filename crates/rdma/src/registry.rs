@@ -25,7 +25,7 @@ struct Contents {
 
 impl Contents {
     fn takes_work(&self) -> bool {
-        !self.has_stopped && !self.is_exiting
+        !self.has_stopped && !self.is_exiting && !self.is_dismissed
     }
 }
 
@@ -94,8 +94,14 @@ impl Registry {
     /// Makes the thread stop if nothing needs it any more, and returns whether it will. The caller must keep others from
     /// adding a handle.
     pub fn dismiss(&self) -> bool {
-        let has_handles = self.contents.lock().handles != 0;
-        let is_unused = !has_handles && self.connections().iter().all(|connection| connection.ends_at_once());
+        // First, so that the thread adopts no connection that we then miss.
+        let mut contents = self.contents.lock();
+        if contents.handles != 0 {
+            return false;
+        }
+        contents.is_dismissed = true;
+        drop(contents);
+        let is_unused = self.connections().iter().all(|connection| connection.ends_at_once());
         self.contents.lock().is_dismissed = is_unused;
         self.scheduler.wake();
         is_unused

@@ -15,7 +15,7 @@ use sys::{Fd, process};
 /// Called just before `fd` is closed or replaced.
 #[inline]
 pub fn closing(fd: Fd) {
-    if mux::concerns_us(fd) || urings::contains(fd) {
+    if is_followed(fd) {
         critical::section(|| {
             lifetime::closing(fd);
             if urings::contains(fd) && process::owns_memory() {
@@ -85,4 +85,10 @@ pub fn handing_over(fd: Fd, reason: Reason) {
     if with(fd, |socket| lifetime::hand_over(socket, fd, reason)).is_none() && epoll::is_set(fd) {
         critical::section(|| epoll::note_polled(fd));
     }
+}
+
+/// Whether `closing` has anything to do.
+#[inline]
+pub fn is_followed(fd: Fd) -> bool {
+    mux::concerns_us(fd) || urings::contains(fd)
 }

@@ -220,11 +220,13 @@ pub fn around_exec<R>(exec: impl FnOnce(Option<Fd>) -> R) -> R {
     }
     critical::section(|| {
         epoll::sync(&SETS.objects());
-        if lifetime::may_have_rdma_left() && critical::shielded(rdma::deliver) != 0 {
+        if lifetime::may_have_rdma_left() && !critical::shielded(rdma::deliver) {
             warn!("exec: a direct rsocket's peer takes no more bytes, and will get a reset in place of the rest");
         }
+        // Another thread must not take a lent socket for free again before the new program has it.
+        let under_way = SpawnUnderWay::begin();
         let (departures, highest) = programs::before_exec();
-        critical::guarded(departures, |_| critical::interruptible(|| exec(highest)))
+        critical::guarded((departures, under_way), |_| critical::interruptible(|| exec(highest)))
     })
 }
 

@@ -183,6 +183,30 @@ impl<'a> Source<'a> {
         is_whole
     }
 
+    /// Like `try_copy_to`, and stays where it was if that fails.
+    #[inline(always)]
+    #[must_use]
+    pub fn copy_all_to(&mut self, target: Span) -> bool {
+        let bookmark = self.0;
+        let is_whole = self.try_copy_to(target);
+        if !is_whole {
+            self.0 = bookmark;
+        }
+        is_whole
+    }
+
+    /// Why a send has taken none of the next `len` bytes: `EFAULT` if one of their pages is missing, or else `EAGAIN`.
+    #[cold]
+    pub fn refusal(&self, len: usize) -> Errno {
+        let (mut cursor, mut byte, mut is_whole) = (self.0, 0, true);
+        cursor.advance(len, |from, _, len| {
+            // SAFETY: `advance` stays inside the buffers, and passes no empty piece.
+            let has_page = |offset| unsafe { try_copy(&raw mut byte, from.add(offset), 1) };
+            is_whole &= (0..len).step_by(4096).chain([len - 1]).all(has_page);
+        });
+        if is_whole { Errno::AGAIN } else { Errno::FAULT }
+    }
+
     pub(super) fn remainder(&self) -> Parts {
         self.0.remainder()
     }
@@ -279,6 +303,17 @@ impl<'a> Sink<'a> {
             // SAFETY: `advance` stays inside the buffers and inside the span's length.
             *has_faulted |= !*discards && !unsafe { try_copy(to, origin.as_ptr().add(at), len) };
         });
+    }
+
+    /// Copies as many bytes as both sides have, and returns how many. That is none if it makes `has_faulted` true.
+    #[inline(always)]
+    pub fn copy_all_from<'b>(&mut self, origins: impl IntoIterator<Item = Span<'b>>) -> usize {
+        let before = self.done();
+        self.keep_if(|sink| {
+            origins.into_iter().filter(|origin| origin.len() != 0).for_each(|origin| sink.try_copy_from(origin));
+            !sink.has_faulted
+        });
+        self.done() - before
     }
 
     #[inline(always)]

@@ -100,25 +100,25 @@ pub fn far_owner(addresses: Addresses) -> Result<Option<u32>> {
     }
 }
 
-/// The inode of the socket with these addresses, and the uid of the one with their reverse.
+/// The inode of the socket with these addresses, and the uid of the one with their reverse. Sockets that are bound to
+/// different devices can have the same addresses, and the tables do not show that. So there must be only one such user.
 fn search_tables(Addresses { local, peer }: Addresses) -> Result<(Option<u64>, Option<u32>)> {
-    let (mut near, mut far) = (None, None);
+    let (mut near, mut far, mut is_ambiguous) = (None, None, false);
     for table in ["/proc/thread-self/net/tcp", "/proc/thread-self/net/tcp6"] {
         let outcome = socket_table::read(table, |row| {
             let ends = Some((row.addresses.local, row.addresses.peer)).filter(|_| row.inode != 0);
             near = near.or((ends == Some((local, peer))).then_some(row.inode));
-            far = far.or((ends == Some((peer, local))).then_some(row.uid));
-            near.is_none() || far.is_none()
+            if ends == Some((peer, local)) && row.is_established {
+                is_ambiguous |= *far.get_or_insert(row.uid) != row.uid;
+            }
+            true
         });
         // A kernel without IPv6 has no second table.
         if outcome.is_err_and(|error| !(table.ends_with('6') && error == Errno::NOENT)) {
             outcome?;
         }
-        if near.is_some() && far.is_some() {
-            break;
-        }
     }
-    Ok((near, far))
+    Ok((near, far.filter(|_| !is_ambiguous)))
 }
 
 /// `peer_owner` for a process that may not use netlink, as under systemd's `RestrictAddressFamilies=`. Reading the tables takes

@@ -222,3 +222,10 @@ pub fn expire_timerfd(fd: Fd) -> Result<()> {
     // SAFETY: the kernel reads the 8 bytes of `ticks`.
     unsafe { raw(libc::SYS_ioctl, [fd.0 as usize, TFD_IOC_SET_TICKS, &raw const ticks as usize, 0, 0]) }.map(drop)
 }
+
+/// It makes only a system call of the loader's, which no inherited seccomp filter forbids.
+pub fn is_socket(fd: Fd) -> bool {
+    use rustix::fs::{AtFlags, FileType, statat};
+    fd.0 >= 0
+        && statat(fd, "", AtFlags::EMPTY_PATH).is_ok_and(|it| FileType::from_raw_mode(it.st_mode) == FileType::Socket)
+}

@@ -14,6 +14,7 @@ pub mod memlock;
 pub mod memory;
 pub mod process;
 pub mod real;
+pub mod rights;
 pub mod routing;
 pub mod seccomp;
 pub mod socket_table;

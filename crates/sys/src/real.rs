@@ -194,7 +194,7 @@ macro_rules! next_definitions {
 
 next_definitions! {
     variadic: dprintf __dprintf_chk vfork dl_iterate_phdr setjmp _setjmp __sigsetjmp getcontext swapcontext sigprocmask
-        pthread_sigmask pthread_create pthread_exit;
+        pthread_sigmask pthread_create pthread_exit lockf;
     rarely: dlopen dlmopen aio_read aio_write mkstemp mkostemp mkstemps mkostemps tmpfile freopen shm_open
         mq_open posix_openpt openpty memfd_create timerfd_create signalfd inotify_init inotify_init1 pidfd_open
         pidfd_getfd open_by_handle_at fanotify_init unshare setns capset setuid setgid seteuid setegid setreuid setregid

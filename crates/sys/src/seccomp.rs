@@ -74,10 +74,14 @@ fn make_needed_calls() {
     each(SYS_socket, &netlink, |protocol| [AF_NETLINK as _, (SOCK_DGRAM | SOCK_CLOEXEC) as _, protocol, 0, 0]);
     make(SYS_socket, [AF_UNIX as _, (SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK) as _, 0, 0, 0]);
     make(SYS_socketpair, [AF_UNIX as _, SOCK_STREAM as _, 0, 0, 0]);
-    let commands = [F_DUPFD_CLOEXEC, F_GETFD, F_GETFL, F_SETFL, F_SETLK, F_ADD_SEALS, F_GET_SEALS];
+    let commands =
+        [F_DUPFD_CLOEXEC, F_GETFD, F_GETFL, F_SETFL, F_GETLK, F_SETLK, F_OFD_SETLK, F_ADD_SEALS, F_GET_SEALS];
     each(SYS_fcntl, &commands, |command| [BAD, command, 0, 0, 0]);
     let requests = [FIONREAD, TIOCOUTQ, SIOCOUTQNSD as _, kernel::TFD_IOC_SET_TICKS as _].map(|it| it as c_int);
     each(SYS_ioctl, &requests, |request| [BAD, request, 0, 0, 0]);
+    let read_options = [SO_PROTOCOL, SO_PEEK_OFF, SO_TIMESTAMP, SO_TIMESTAMPNS, SO_TIMESTAMPING, SO_RCVBUF];
+    each(SYS_getsockopt, &read_options, |name| [BAD, SOL_SOCKET as _, name, 0, 0]);
+    each(SYS_getsockopt, &[TCP_INQ, TCP_ULP, TCP_REPAIR], |name| [BAD, IPPROTO_TCP as _, name, 0, 0]);
     let options = [SO_COOKIE, SO_ERROR, SO_LINGER, SO_PASSCRED, SO_PEERCRED, SO_RCVLOWAT, SO_RCVTIMEO, SO_SNDBUF];
     for number in [SYS_getsockopt, SYS_setsockopt] {
         each(number, &options, |name| [BAD, SOL_SOCKET as _, name, 0, 0]);
@@ -136,10 +140,19 @@ pub fn is_filtered() -> bool {
     }
 }
 
+/// After `unshare(CLONE_NEWPID)` the next child is the new namespace's first process, and no other can follow once it has ended.
+fn has_other_pid_namespace_for_children() -> bool {
+    let inode = |path| rustix::fs::statat(rustix::fs::CWD, path, rustix::fs::AtFlags::empty()).ok().map(|it| it.st_ino);
+    inode("/proc/thread-self/ns/pid") != inode("/proc/thread-self/ns/pid_for_children")
+}
+
 /// Returns whether every call that the library needs is safe to make, and notes which extras are not.
 ///
 /// The probe sends no `SIGCHLD`, and the program's `wait` does not return it.
 pub fn probe() -> bool {
+    if has_other_pid_namespace_for_children() {
+        return false;
+    }
     let Ok(page) = Mapping::shared(size_of::<u32>()) else { return false };
     let (step, mut probes, mut first_extra) = (&page.words()[0], Vec::new(), 0);
     let reached = loop {

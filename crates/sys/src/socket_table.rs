@@ -4,12 +4,14 @@ use crate::tcp::Addresses;
 use crate::{Result, kernel};
 use std::net::{IpAddr, SocketAddr};
 
+const ESTABLISHED: &str = "01";
 const LISTENING: &str = "0A";
 
 #[derive(Clone, Copy)]
 pub struct SocketRow {
     pub addresses: Addresses,
     pub is_listening: bool,
+    pub is_established: bool,
     pub uid: u32,
     /// Zero if no process has the socket open.
     pub inode: u64,
@@ -28,9 +30,12 @@ fn address(text: &str) -> Option<SocketAddr> {
 
 fn row(line: &[u8]) -> Option<SocketRow> {
     let mut fields = str::from_utf8(line).ok()?.split_ascii_whitespace();
+    let addresses = Addresses { local: address(fields.nth(1)?)?, peer: address(fields.next()?)? }.canonical();
+    let state = fields.next()?;
     Some(SocketRow {
-        addresses: Addresses { local: address(fields.nth(1)?)?, peer: address(fields.next()?)? }.canonical(),
-        is_listening: fields.next()? == LISTENING,
+        addresses,
+        is_listening: state == LISTENING,
+        is_established: state == ESTABLISHED,
         uid: fields.nth(3)?.parse().ok()?,
         inode: fields.nth(1)?.parse().ok()?,
     })

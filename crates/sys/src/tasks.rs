@@ -18,6 +18,10 @@ pub fn thread_count() -> Option<u64> {
     rustix::fs::stat("/proc/self/task").ok().map(|status| u64::saturating_sub(status.st_nlink as _, 2))
 }
 
+pub fn has_main_thread_ended() -> bool {
+    rustix::fs::readlinkat_raw(rustix::fs::CWD, "/proc/self/exe", &mut [0; 1]) == Err(Errno::NOENT)
+}
+
 pub fn is_main_thread() -> bool {
     rustix::thread::gettid() == getpid()
 }

@@ -1,4 +1,5 @@
 /* A connection stays fast beside holders that leave it alone, and is fast again when others have gone. */
+#include <fcntl.h>
 #include <spawn.h>
 #include <sys/wait.h>
 
@@ -480,4 +481,19 @@ LANE_CASE(connection_is_adopted_through_exec_once_the_parent_closes)
 {
     check_adopted_from_parent(BY_FORK);
     check_adopted_from_parent(BY_VFORK_AND_EXEC);
+}
+
+CASE(a_socket_that_was_passed_on_can_be_locked_whole)
+{
+    struct pair pair = pair_fast();
+    int channel[2], copy = -1;
+    CHECK_OK(socketpair(AF_UNIX, SOCK_STREAM, 0, channel));
+    exchange_descriptor(channel[0], &pair.server.fd, true);
+    exchange_descriptor(channel[1], &copy, false);
+    CHECK_OK(lockf(pair.server.fd, F_TLOCK, 0));
+    CHECK_OK(lockf(pair.server.fd, F_ULOCK, 0));
+    struct flock whole = {.l_type = F_WRLCK};
+    CHECK_OK(fcntl(pair.server.fd, F_SETLK, &whole));
+    CHECK_OK(fcntl(pair.server.fd, F_OFD_GETLK, &whole));
+    CHECK(whole.l_type == F_WRLCK && whole.l_start == 0 && whole.l_len == 0);
 }

@@ -437,3 +437,55 @@ CASE(io_uring_ends_with_its_descriptor)
     CHECK(poll_one(pair.client.fd, POLLIN, LONG_WAIT_MS) & POLLIN);
     expect_end_of_file(pair.client.fd);
 }
+
+CASE(io_uring_ends_when_its_descriptor_is_replaced)
+{
+    struct pair pair = pair_fast();
+    library_set_up();
+    update_by_liburing(pair.server.fd);
+    CHECK_OK(close(pair.server.fd));
+    CHECK_OK(dup2(STDERR_FILENO, library_ring.ring_fd));
+    CHECK_OK(munmap(library_ring.sq.sqes, 1));
+    CHECK_OK(munmap(library_ring.sq.ring_ptr, library_ring.sq.ring_sz));
+    CHECK(poll_one(pair.client.fd, POLLIN, LONG_WAIT_MS) & POLLIN);
+    expect_end_of_file(pair.client.fd);
+}
+
+/* We cannot read such a submission, so the bytes must be in the kernel before it. */
+CASE(io_uring_entered_through_a_duplicate_finds_unread_bytes_at_once)
+{
+    struct pair pair = pair_with_unread();
+    raw_set_up();
+    raw.fd = CHECK_OK(dup(raw.fd));
+    char buffer[UNREAD];
+    struct io_uring_sqe request = {0};
+    io_uring_prep_recv(&request, pair.server.fd, buffer, sizeof buffer, MSG_DONTWAIT);
+    CHECK_EQ(syscall_io_uring.run(&request), sizeof buffer);
+    stream_consume(&pair.server.in, buffer, sizeof buffer);
+}
+
+CASE(io_uring_passes_a_socket_on)
+{
+    struct pair pair = pair_with_unread();
+    int channel[2];
+    CHECK_OK(socketpair(AF_UNIX, SOCK_STREAM, 0, channel));
+    _Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof(int))] = {0};
+    struct msghdr message = {
+        .msg_iov = &(struct iovec){&(char){0}, 1}, .msg_iovlen = 1,
+        .msg_control = control, .msg_controllen = sizeof control,
+    };
+    struct cmsghdr *rights = CMSG_FIRSTHDR(&message);
+    *rights = (struct cmsghdr){CMSG_LEN(sizeof(int)), SOL_SOCKET, SCM_RIGHTS};
+    memcpy(CMSG_DATA(rights), &pair.server.fd, sizeof(int));
+    library_set_up();
+    struct io_uring_sqe request = {0};
+    io_uring_prep_sendmsg(&request, channel[0], &message, 0);
+    CHECK_EQ(library_run(&request), 1);
+    CHECK_OK(close(pair.server.fd));
+    CHECK_EQ(recvmsg(channel[1], &message, 0), 1);
+    memcpy(&pair.server.fd, CMSG_DATA(rights), sizeof(int));
+    end_receive(&pair.server, UNREAD);
+    end_receive(&pair.client, pair.server.out.offset - pair.client.in.offset);
+    CHECK_OK(close(pair.server.fd));
+    expect_end_of_file(pair.client.fd);
+}

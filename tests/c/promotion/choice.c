@@ -114,6 +114,22 @@ CASE(low_memlock_keeps_a_connection_on_tcp_until_it_is_raised)
     pair_warm_up(&pair);
 }
 
+CASE(connection_returns_to_rdma_after_a_subprocess)
+{
+    struct pair pair = pair_fast();
+    int set = CHECK_OK(epoll_create1(0));
+    CHECK_OK(epoll_ctl(set, EPOLL_CTL_ADD, pair.server.fd, &(struct epoll_event){EPOLLIN, {0}}));
+    for (int round = 0; round < 2; round++) {
+        pair_leave_unread(&pair, 100);
+        uint64_t before = path_fast_sent(pair.client.fd);
+        CHECK_EQ(system("true"), 0);
+        CHECK_GE(path_fast_sent(pair.client.fd), before);
+        CHECK_EQ(epoll_wait(set, &(struct epoll_event){0}, 1, -1), 1);
+        pair_warm_up(&pair);
+        CHECK_EQ(epoll_wait(set, &(struct epoll_event){0}, 1, 0), 0);
+    }
+}
+
 CASE(polled_epoll_set_keeps_its_sockets_on_tcp)
 {
     struct pair pair = pair_connect();

@@ -106,6 +106,12 @@ void do_move_to_child(const struct step *step)
     CHECK_OK(close(parent_done[1]));
 }
 
+/* Only a lane is fast beside another holder. */
+static bool is_kept_off_rdma(void)
+{
+    return path_expected() == PATH_RDMA && world->sleeper.process != 0;
+}
+
 void do_sleeper(const struct step *step)
 {
     (void)step;
@@ -127,6 +133,7 @@ void do_sleeper(const struct step *step)
         exit(EXIT_SUCCESS);
     }
     world->sleeper = (struct sleeper){.process = child, .channel = channel};
+    world->must_be_fast &= !is_kept_off_rdma();
 }
 
 /* The sleeper runs the next steps, and sleeps again. */
@@ -243,7 +250,7 @@ void do_promote(const struct step *step)
     (void)step;
     const struct side *sides = world->model.sides;
     if (world->in_short_lived_child || world->handed_over || world->sleeper.has_woken ||
-        sides[0].in.finished || sides[1].in.finished)
+        is_kept_off_rdma() || sides[0].in.finished || sides[1].in.finished)
         return;
     struct pair pair = {drained_end(0), drained_end(1)};
     pair_warm_up(&pair);

@@ -2,6 +2,7 @@
 #include <dirent.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
+#include <sched.h>
 #include <stddef.h>
 #include <sys/epoll.h>
 #include <sys/prctl.h>
@@ -116,4 +117,20 @@ TAGGED_CASE(no_single_fatal_call_kills_a_program_without_a_socket, "on-request u
 TAGGED_CASE(no_single_fatal_call_kills_a_busy_program, "on-request unlogged")
 {
     check_every_call("filtered", SYS_clone);
+}
+
+ROLE(filtered_in_a_new_pid_namespace)
+{
+    CHECK_OK(unshare(CLONE_NEWUSER | CLONE_NEWPID));
+    test_socket(0);
+    pid_t first = CHECK_OK(fork());
+    if (first == 0)
+        _exit(getpid() != 1);
+    await_success(first);
+}
+
+CASE(probe_does_not_become_the_first_process_of_a_pid_namespace)
+{
+    const char *role = "filtered_in_a_new_pid_namespace";
+    CHECK_EQ(status_under(SECCOMP_RET_KILL_PROCESS, (int[]){SYS_bpf, END}, role, "any", true), 0);
 }

@@ -75,7 +75,10 @@ impl Child {
             let mut info: libc::siginfo_t = std::mem::zeroed();
             let signal = libc::sigtimedwait(&self.awaited, &mut info, &timeout);
             // A terminal sends its signals to the program too, and the program's own were not meant for itself.
-            if PASSED_ON.contains(&signal) && info.si_code != libc::SI_KERNEL && info.si_pid() != self.pid() {
+            // A hang-up goes to the session's leader alone.
+            let is_only_ours =
+                info.si_code != libc::SI_KERNEL || (signal == libc::SIGHUP && libc::getsid(0) == libc::getpid());
+            if PASSED_ON.contains(&signal) && is_only_ours && info.si_pid() != self.pid() {
                 libc::kill(self.pid(), signal);
             }
         }

@@ -16,7 +16,7 @@ const LINGER: Duration = Duration::from_secs(60);
 /// Replaces `LINGER` while the process is waiting to exit or exec.
 pub const LINGER_AT_EXIT: Duration = Duration::from_secs(10);
 /// How long a closed connection waits for an iWARP client's first message.
-const SILENCE_LIMIT: Duration = Duration::from_secs(1);
+pub const SILENCE_LIMIT: Duration = Duration::from_secs(1);
 
 /// How the service thread watches over a backlog: bytes or messages that are accepted but not posted yet.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -47,8 +47,8 @@ impl RdmaConnection {
         self.polled(|state| state.transport.as_mut().map(|it| it.adjust_window(wanted, reserve)).unwrap_or_default())
     }
 
-    pub fn send_note(&self, note: u64) {
-        self.call(|state| state.transport.iter_mut().for_each(|transport| transport.send_note(note)));
+    pub fn send_note(&self, note: u64, follows_bytes: bool) {
+        self.call(|state| state.transport.iter_mut().for_each(|transport| transport.send_note(note, follows_bytes)));
     }
 
     pub fn take_note(&self) -> Option<u64> {

@@ -14,7 +14,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use background::{BacklogWatch, LockedState};
-pub use background::{LINGER_AT_EXIT, NextService};
+pub use background::{LINGER_AT_EXIT, NextService, SILENCE_LIMIT};
 pub use info::ConnectionInfo;
 use keepalive::Keepalive;
 pub use link::Health;
@@ -217,16 +217,20 @@ impl RdmaConnection {
         self.is_link() && self.inner.lock().is_closing()
     }
 
-    /// Posts all that it can. Returns how many accepted bytes of a direct rsocket may still arrive but are not known to have,
-    /// plus one for a close that is not finished.
-    pub fn flush(&self) -> usize {
-        self.call(|state| {
-            state.progress(Batching::Flush);
-            state.transport.iter_mut().for_each(Transport::request_completion);
-        });
-        let inner = self.inner.lock();
-        let transport = inner.state.transport.as_ref().filter(|it| !self.is_link() && !it.is_finished());
-        transport.map_or(0, |transport| transport.undelivered() + usize::from(inner.is_closing()))
+    /// Posts all that a direct rsocket can. Returns zero once its bytes have arrived or cannot, and otherwise a number that falls
+    /// as they do. With `is_overdue`, an iWARP server no longer waits for its client's first message.
+    pub fn flush(&self, is_overdue: bool) -> usize {
+        let left = |transport: &mut Transport, is_closing: bool| {
+            if is_overdue {
+                transport.speak_first();
+            }
+            let is_done = self.is_link() || transport.is_finished() || (!is_closing && transport.confirm_delivery());
+            if is_done { 0 } else { transport.undelivered() + 1 }
+        };
+        self.call(|state| state.progress(Batching::Flush));
+        let inner = &mut *self.inner.lock();
+        let is_closing = inner.is_closing();
+        inner.state.transport.as_mut().map_or(0, |transport| left(transport, is_closing))
     }
 
     /// Does the background work that is due, on the service thread. `watch` makes that thread call this again when the

@@ -5,7 +5,7 @@ use std::net::Shutdown;
 use rustix::event::PollFlags;
 
 use crate::protocol::Ending;
-use crate::transport::{Batching, Transport};
+use crate::transport::{Batching, COPY_PIECE, Transport};
 use sys::buffer::{Sink, Source};
 use sys::{Errno, Result};
 
@@ -180,7 +180,7 @@ impl StreamState {
         let taken = self.transport.as_mut().ok_or(Errno::AGAIN)?.write(source);
         self.awaits_room |= taken < wanted;
         self.update_status();
-        if taken == 0 && wanted > 0 { Err(Errno::AGAIN) } else { Ok(taken) }
+        if taken == 0 && wanted > 0 { Err(source.refusal(COPY_PIECE)) } else { Ok(taken) }
     }
 
     pub fn receive(&mut self, sink: &mut Sink, peek: bool) -> Result<usize> {
@@ -188,7 +188,7 @@ impl StreamState {
         if let Some(transport) = self.transport.as_mut().filter(|transport| transport.protocol().unread() > 0) {
             let copied = transport.read(sink, peek);
             self.update_status();
-            return Ok(copied);
+            return if sink.has_faulted() { Err(Errno::FAULT) } else { Ok(copied) };
         }
         if self.peer_ending() == Ending::Open
             && let Some(error) = self.error.take()

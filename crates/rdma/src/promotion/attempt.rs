@@ -171,7 +171,8 @@ impl Link for QueueLink {
     }
 
     fn send_note(&mut self, note: Note) {
-        self.stream.send_note(note.encode());
+        // After `Keep` the link has the only copy, so the note's delivery must show that of the bytes.
+        self.stream.send_note(note.encode(), matches!(note, Note::Keep(_)));
     }
 
     fn take_note(&mut self) -> Option<u64> {

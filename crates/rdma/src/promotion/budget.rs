@@ -8,8 +8,8 @@ use sys::memlock;
 
 /// What one link pins at most before its window grows: two rings, tables, and the rounding to pages.
 pub const PINNED: usize = 256 * 1024;
-/// The sizes that a new link's receive ring can have. Half of the smallest is what a program may expect any socket to take.
-pub const RECEIVE_RING: RangeInclusive<u32> = 48 * 1024..=FIRST_WINDOW as u32;
+/// The sizes that a new link's receive ring can have. Half of the smallest, less a small write, is what a program may expect any socket to take.
+pub const RECEIVE_RING: RangeInclusive<u32> = 56 * 1024..=FIRST_WINDOW as u32;
 pub const SEND_RING: u32 = send_ring_size(0) as u32;
 
 /// What links may pin in all, under this limit on locked memory.

@@ -58,7 +58,7 @@ impl<L: Link> RunInput<'_, L> {
                 **taken += count as u64;
                 count
             }
-            Self::Copy { leftover, .. } => sink.copy_from(Span::from_slice(leftover.from(offset))),
+            Self::Copy { leftover, .. } => sink.copy_all_from([Span::from_slice(leftover.from(offset))]),
         }
     }
 
@@ -92,7 +92,7 @@ impl TcpInput for CopiedTcp<'_> {
     }
 
     fn read(&mut self, sink: &mut Sink) -> Result<usize> {
-        let count = sink.copy_from(Span::from_slice(self.bytes));
+        let count = sink.copy_all_from([Span::from_slice(self.bytes)]);
         self.bytes = &mut std::mem::take(&mut self.bytes)[count..];
         if count == 0 { Err(Errno::AGAIN) } else { Ok(count) }
     }

@@ -3,6 +3,7 @@
 use super::input::at_most;
 use super::wire::{Key, Note, StreamHeader};
 use super::{Failed, Link, Tcp};
+use crate::transport::COPY_PIECE;
 use sys::buffer::Source;
 use sys::{Errno, Result};
 
@@ -96,7 +97,7 @@ impl Outbound {
         if matches!(self.state, Sending::OnLink | Sending::Recalling) {
             let count = link.send(source);
             self.length += count as u64;
-            return if count == 0 { Err(Errno::AGAIN) } else { Ok(true) };
+            return if count == 0 { Err(source.refusal(COPY_PIECE)) } else { Ok(true) };
         }
         if self.state != Sending::OnTcp && !self.is_writable(tcp, link) {
             return Err(Errno::AGAIN);

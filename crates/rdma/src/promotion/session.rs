@@ -7,8 +7,8 @@ use super::outbound::{Outbound, RunNews, Sending};
 use super::responder::Responder;
 use super::wire::Note;
 use super::{Failed, Link, Tcp, TcpInput};
-use sys::Result;
 use sys::buffer::{Sink, Source};
+use sys::{Errno, Result};
 
 #[derive(Clone, Debug, Hash)]
 struct Linked<L> {
@@ -191,7 +191,7 @@ impl<L: Link> Session<L> {
         let (inbound, mut run) = self.input();
         let counts = inbound.receive(tcp, &mut run, sink, false);
         self.note_call(tcp, true);
-        counts
+        if sink.has_faulted() && counts == Ok([0; 2]) { Err(Errno::FAULT) } else { counts }
     }
 
     /// `MSG_PEEK`: fills `sink` and consumes nothing. `unread` is a copy of the bytes in the TCP socket.

@@ -134,7 +134,9 @@ impl Protocol {
         if let Some(target) = (waiting > 0).then(|| self.sender.place(ready)).flatten() {
             return Some(Transmit { message: Message::Data(target.length), payload: SendData::Data { target } });
         }
-        if let Some(message) = self.notes.next_word().map(Message::Note).or_else(|| self.resizing.next_message()) {
+        if let Some(message) =
+            self.notes.next_word(waiting > 0).map(Message::Note).or_else(|| self.resizing.next_message())
+        {
             return Some(Transmit { message, payload: SendData::None });
         }
         if waiting > 0 {

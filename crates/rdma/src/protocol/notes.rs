@@ -16,6 +16,8 @@ const MOST_WAITING: usize = 1024;
 #[derive(Default)]
 pub struct Notes {
     outgoing: VecDeque<u32>,
+    /// The outgoing notes must not overtake bytes that are waiting to be sent.
+    pub follow_bytes: bool,
     /// The digits so far of the note that is arriving.
     partial: u64,
     incoming: VecDeque<u64>,
@@ -32,8 +34,9 @@ impl Notes {
         !self.outgoing.is_empty()
     }
 
-    pub(super) fn next_word(&mut self) -> Option<u32> {
-        self.outgoing.pop_front()
+    pub(super) fn next_word(&mut self, are_bytes_waiting: bool) -> Option<u32> {
+        self.follow_bytes &= are_bytes_waiting;
+        self.outgoing.pop_front_if(|_| !self.follow_bytes)
     }
 
     pub(super) fn handle_word(&mut self, word: u32) -> Result<(), Violation> {
@@ -62,7 +65,7 @@ mod tests {
         let mut notes = Notes::default();
         for (note, length) in [(0, 1), ((1 << 28) - 1, 1), (1 << 28, 2), (1 << 56, 3), (u64::MAX, 3)] {
             notes.send(note);
-            let words: Vec<_> = std::iter::from_fn(|| notes.next_word()).collect();
+            let words: Vec<_> = std::iter::from_fn(|| notes.next_word(false)).collect();
             assert_eq!(words.len(), length);
             for word in words {
                 assert!(!notes.has_unread());

@@ -41,6 +41,20 @@ impl Transport {
         }
     }
 
+    /// Like a close, finds out whether the peer's device has all that was accepted, but leaves the stream open. Call it again
+    /// after each poll, until it returns true.
+    pub fn confirm_delivery(&mut self) -> bool {
+        let needs_read = self.receipt == Receipt::ReadDue && self.confirmed_up_to != self.end.sends.posted_bytes();
+        if needs_read && self.unsent() == 0 && self.end.can_transmit() {
+            self.confirmed_up_to = self.end.sends.posted_bytes();
+            if let Err(error) = self.end.read_nothing() {
+                self.fail(error);
+            }
+        }
+        self.request_completion();
+        self.undelivered() == 0 && self.end.sends.in_flight() == 0 && !needs_read
+    }
+
     /// Whether all our requests have completed, and we only wait for the peer to close. See `Receipt::Teardown`.
     pub fn awaits_only_teardown(&self) -> bool {
         self.receipt == Receipt::Teardown && self.has_posted_all() && self.end.sends.in_flight() == 0

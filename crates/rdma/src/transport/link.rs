@@ -49,7 +49,8 @@ impl Transport {
         bytes
     }
 
-    pub fn send_note(&mut self, note: u64) {
+    pub fn send_note(&mut self, note: u64, follows_bytes: bool) {
+        self.protocol.notes.follow_bytes |= follows_bytes;
         self.protocol.notes.send(note);
         self.transmit(Batching::Flush);
     }

@@ -31,7 +31,7 @@ pub const SMALL_WRITE: usize = 4096;
 /// Once this many bytes are waiting, they are posted without waiting for more to coalesce.
 const FULL_MESSAGE: usize = 16 * 1024;
 /// A large write is posted in pieces, so that the device sends one while we copy the next.
-const COPY_PIECE: usize = 64 * 1024;
+pub const COPY_PIECE: usize = 64 * 1024;
 
 /// Whether `transmit` may hold small writes back, to join them with later ones in one message.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -74,6 +74,8 @@ pub struct Transport {
     protocol: Protocol,
     phase: Phase,
     receipt: Receipt,
+    /// The count of posted bytes at the last read of `confirm_delivery`.
+    confirmed_up_to: u32,
     peer: Hello,
     /// After a failure, keep handling successful completions until the receives are flushed. A promotion's link needs
     /// this, because the peer relies on our having every note that our device has acknowledged.
@@ -100,6 +102,7 @@ impl Transport {
         let protocol = Protocol::new(&end.local, &peer, end.mode);
         Self {
             receipt: Receipt::new(end.mode, peer_answers_reads),
+            confirmed_up_to: 0,
             end,
             protocol,
             phase: Phase::Running,
@@ -294,7 +297,12 @@ impl Transport {
     }
 
     pub fn is_writable(&self) -> bool {
-        self.room() > 0 && self.end.sends.free_bytes() >= self.small_write()
+        self.room() >= self.least_room(self.small_write()) && self.end.sends.free_bytes() >= self.small_write()
+    }
+
+    /// The window that a small write needs. A link takes no byte beyond it, since its end cannot wait for a reader.
+    fn least_room(&self, wanted: usize) -> usize {
+        if self.protocol.is_link { wanted } else { 1 }
     }
 
     fn small_write(&self) -> usize {
@@ -313,19 +321,24 @@ impl Transport {
         // TCP accepts a few KiB even if the peer's receive buffer is tiny, and programs rely on that.
         let fits_minimum_buffer =
             (self.peer.first_buffer.length as usize) < SMALL_WRITE && self.unsent() + wanted <= SMALL_WRITE;
-        if wanted <= free && (room > 0 || (fits_minimum_buffer && !self.protocol.iomap.owes_entry())) {
+        if wanted <= free
+            && (room >= self.least_room(wanted) || (fits_minimum_buffer && !self.protocol.iomap.owes_entry()))
+        {
             wanted
         } else {
             0
         }
     }
 
+    /// It stops before a piece in which a page of `source` is missing.
     pub fn write(&mut self, source: &mut Source) -> usize {
         let (allowed, mut taken) = (self.allowance(source.remaining()), 0);
         while taken < allowed {
-            let piece = self.end.sends.append((allowed - taken).min(COPY_PIECE));
-            source.copy_to(self.end.memory.send_span(&piece));
-            taken += piece.len();
+            let piece = self.end.sends.next_free((allowed - taken).min(COPY_PIECE));
+            if !source.copy_all_to(self.end.memory.send_span(&piece)) {
+                break;
+            }
+            taken += self.end.sends.append(piece.len()).len();
             self.transmit(Batching::Coalesce);
         }
         taken
@@ -333,7 +346,7 @@ impl Transport {
 
     pub fn read(&mut self, sink: &mut Sink, peek: bool) -> usize {
         let pieces = self.protocol.readable().map(|piece| self.end.memory.receive_span(&piece));
-        let copied = pieces.into_iter().map(|piece| sink.copy_from(piece)).sum();
+        let copied = sink.copy_all_from(pieces);
         if !peek {
             self.protocol.consume(copied);
             self.transmit(Batching::Coalesce);

@@ -63,9 +63,12 @@ impl Transport {
             if !self.can_place() {
                 return if placed == 0 { Err(Errno::AGAIN) } else { Ok(placed) };
             }
-            let piece = self.end.sends.append(source.remaining().min(target.length as usize).min(COPY_PIECE));
+            let piece = self.end.sends.next_free(source.remaining().min(target.length as usize).min(COPY_PIECE));
             let bytes = self.end.memory.send_ring + piece.start..self.end.memory.send_ring + piece.end;
-            placed += source.copy_to(self.end.memory.span(&bytes));
+            if !source.copy_all_to(self.end.memory.span(&bytes)) {
+                return if placed == 0 { Err(Errno::FAULT) } else { Ok(placed) };
+            }
+            placed += self.end.sends.append(piece.len()).len();
             if let Err(error) = self.end.place(bytes, target) {
                 self.fail(error);
             }

@@ -107,12 +107,17 @@ impl SendQueue {
         self.in_flight() >= 2 * SIGNAL_INTERVAL
     }
 
-    /// Takes the ring range for at most `wanted` more bytes.
-    pub fn append(&mut self, wanted: usize) -> Range<usize> {
+    /// The ring range for at most `wanted` more bytes.
+    pub fn next_free(&self, wanted: usize) -> Range<usize> {
         let tail = self.wrap(self.head + self.waiting);
-        let length = wanted.min(self.free_bytes()).min(self.size - tail);
-        self.waiting += length;
-        tail..tail + length
+        tail..tail + wanted.min(self.free_bytes()).min(self.size - tail)
+    }
+
+    /// Takes `next_free`.
+    pub fn append(&mut self, wanted: usize) -> Range<usize> {
+        let piece = self.next_free(wanted);
+        self.waiting += piece.len();
+        piece
     }
 
     /// Reserves `length` contiguous bytes, and skips the end of the ring if it is too short. Twice `length` must be
@@ -145,6 +150,11 @@ impl SendQueue {
             self.signalled = self.posted;
         }
         (self.last_id(), signal)
+    }
+
+    /// It wraps.
+    pub fn posted_bytes(&self) -> u32 {
+        self.posted.bytes
     }
 
     pub fn last_id(&self) -> u64 {

@@ -15,7 +15,7 @@ use shared::upstream::RuleKind;
 use std::net::Ipv6Addr;
 use sys::{AF_IB, Errno, Fd, Result, tcp};
 
-pub use crate::common::marks::Passage;
+pub use crate::common::marks::{FIRST_MARK, Passage};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Api {

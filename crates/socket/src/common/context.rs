@@ -47,7 +47,11 @@ impl Common {
     pub fn report_waiting(&self, reason: Reason) -> RouteReport {
         let option = self.preferences.has_kernel_option().then_some(Reason::SocketOption);
         let reason = option.or(self.holders.obstacle()).unwrap_or(reason);
-        RouteReport { shm: self.kernel.on_earlier_lanes(), ..RouteReport::on_tcp(reason) }
+        RouteReport {
+            shm: self.kernel.on_earlier_lanes(),
+            rdma: self.kernel.on_earlier_links(),
+            ..RouteReport::on_tcp(reason)
+        }
     }
 
     /// Whether the kernel may get bytes that our count of sent ones lacks.

@@ -11,8 +11,8 @@ pub struct KernelStream {
     counts: [ByteCount; 2],
     /// The sent bytes that a ring had taken first. Reports leave them with the ring, whose counter must not run backwards.
     recalled: u64,
-    /// The bytes sent and received on lanes that the connection no longer has. Boxed, since most have had none.
-    on_earlier_lanes: Option<Box<[u64; 2]>>,
+    /// The bytes sent and received on lanes, and on links, that the connection no longer has. Boxed, since most have had none.
+    on_earlier_paths: Option<Box<[[u64; 2]; 2]>>,
     /// This end called `connect`. The kernel then counts its SYN as a byte.
     is_connector: bool,
     /// Looked up on first need, with the time of that.
@@ -25,7 +25,7 @@ impl KernelStream {
     pub(super) const NEW: Self = Self {
         counts: [ByteCount::new(Direction::Send), ByteCount::new(Direction::Receive)],
         recalled: 0,
-        on_earlier_lanes: None,
+        on_earlier_paths: None,
         is_connector: false,
         addresses: None,
         has_stand_in: false,
@@ -65,11 +65,19 @@ impl KernelStream {
     }
 
     pub fn on_earlier_lanes(&self) -> [u64; 2] {
-        self.on_earlier_lanes.as_deref().copied().unwrap_or_default()
+        self.on_earlier_paths.as_ref().map_or([0; 2], |bytes| bytes[0])
+    }
+
+    pub fn on_earlier_links(&self) -> [u64; 2] {
+        self.on_earlier_paths.as_ref().map_or([0; 2], |bytes| bytes[1])
     }
 
     pub fn set_on_earlier_lanes(&mut self, bytes: [u64; 2]) {
-        self.on_earlier_lanes = Some(Box::new(bytes));
+        self.on_earlier_paths.get_or_insert_default()[0] = bytes;
+    }
+
+    pub fn set_on_earlier_links(&mut self, bytes: [u64; 2]) {
+        self.on_earlier_paths.get_or_insert_default()[1] = bytes;
     }
 
     /// In the child of a fork, which has none of the threads that were inside calls.

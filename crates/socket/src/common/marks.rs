@@ -9,7 +9,8 @@ use std::ops::Range;
 use sys::{Fd, kernel};
 
 /// The marks lie between these offsets, and two apart, because the kernel would join neighbours into one lock.
-const ALL: Range<i64> = 1 << 62..(1 << 62) + 3 * REGION;
+const ALL: Range<i64> = FIRST_MARK..FIRST_MARK + 3 * REGION;
+pub const FIRST_MARK: i64 = 1 << 62;
 const REGION: i64 = 1 << 40;
 
 /// How a socket reaches another program.

@@ -8,9 +8,16 @@ impl Kind {
     /// Whether the socket is a connection that can do without its fast path for a while.
     fn can_be_lent(&mut self, cx: &mut Context) -> bool {
         let Self::Tcp(connection) = self else { return false };
+        connection.leave_rdma(cx);
         connection.can_suspend(cx) && {
             connection.refresh(cx);
             connection.can_suspend(cx)
+        }
+    }
+
+    pub fn prepare_lending(&mut self, cx: &mut Context) {
+        if let Self::Tcp(connection) = self {
+            connection.prepare_leaving_rdma(cx);
         }
     }
 

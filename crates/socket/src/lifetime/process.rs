@@ -18,9 +18,9 @@ use sys::{Fd, kernel, process};
 /// A descriptor of the socket that a new program would get.
 pub(super) fn inheritable_fd(locked: &mut Locked) -> Option<Fd> {
     let numbers: SmallVec<[Fd; 2]> = locked.common().descriptors.numbers().into();
-    numbers
-        .into_iter()
-        .find(|&fd| kernel::is_inheritable(fd) && locked.call_exactly(fd, |kind, cx| kind.is_at_descriptor(cx)))
+    // A vfork child may have put a file at the number, which must get none of our marks.
+    let is_inherited = |fd| kernel::is_inheritable(fd) && (process::owns_memory() || kernel::is_socket(fd));
+    numbers.into_iter().find(|&fd| is_inherited(fd) && locked.call_exactly(fd, |kind, cx| kind.is_at_descriptor(cx)))
 }
 
 /// Comes before anything that makes a process. If a dead peer has left bytes on a fast path, a new holder could hand the socket

@@ -41,6 +41,10 @@ fn lend_sockets(program: &NewProgram) -> Vec<(Handle<Socket>, Fate)> {
         drop(locked);
         (socket, fate)
     };
+    for socket in SOCKETS.objects().iter().filter(|socket| socket.attachments().notifier().is_some()) {
+        let mut locked = socket.lock();
+        inheritable_fd(&mut locked).into_iter().for_each(|fd| locked.call_exactly(fd, Kind::prepare_lending));
+    }
     let mut fates: Vec<_> = SOCKETS.objects().into_iter().map(begin).collect();
     for (socket, fate) in &mut fates {
         if let Fate::Lent(fd) = *fate

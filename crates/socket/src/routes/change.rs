@@ -9,7 +9,7 @@ use sys::tcp::Addresses;
 pub enum Change {
     /// The peer is on this host, and a rendezvous with it has begun.
     Search(Rendezvous),
-    /// The rendezvous has ended without the peer.
+    /// The rendezvous has ended without the peer, or the search for a link must pause.
     BackOff,
     /// Both ends have mapped this segment.
     Met(Meeting),

@@ -93,6 +93,13 @@ impl Connection {
                 cx.read_status_flags();
                 Route::Dialling(Box::new(RdmaPath::new(cx, backoff, addresses)))
             }
+            (Route::Dialling(path), Change::BackOff) => {
+                let report = path.retire(cx);
+                cx.kernel.set_on_earlier_links(report.rdma);
+                // The kernel's counts have headers and recalled bytes in them.
+                cx.reload_counts();
+                Route::Plain(Backoff::new())
+            }
             (Route::Dialling(path), Change::Engage) => Route::Rdma(path),
             (Route::Rdma(path), Change::Drained) => Route::Dialling(path),
 

@@ -246,8 +246,8 @@ fn run() {
         futexes.extend(lanes.map(|lane| futex_entry(lane.futex(), 0, WaitFlags::empty())));
         let has_clients = !work.clients.is_empty();
         drop(work);
-        if may_be_left_alone {
-            exit_if_left_alone();
+        if may_be_left_alone && is_left_alone() {
+            end_links();
         }
         let pause = due.map(|due| due - now).into_iter().chain(may_be_left_alone.then_some(THREAD_COUNT)).min();
         // Before Linux 5.16 a request waits for the next tick. `EFAULT` means that a lane has closed meanwhile.
@@ -263,14 +263,20 @@ fn run() {
     }
 }
 
-/// A process ends with its last thread, and an idle link would keep ours for ever. So we do what glibc would have done.
-fn exit_if_left_alone() {
-    // The main thread is counted until the process ends. Ours is asked for last, since it can only have ended meanwhile.
-    if tasks::thread_count().is_some_and(|count| count <= 2 + rdma::thread_count()) {
-        let mut work = WORK.lock();
-        (work.is_running, work.is_finished) = (false, true);
-        drop(work);
-        std::process::exit(0);
+/// Whether the program's threads seem to have ended. A process ends with its last thread, and an idle link would keep ours
+/// for ever. A wrong guess only costs the links.
+fn is_left_alone() -> bool {
+    // The main thread is counted until the process ends.
+    tasks::has_main_thread_ended() && tasks::thread_count().is_some_and(|count| count <= 2 + rdma::thread_count())
+}
+
+fn end_links() {
+    let clients: Vec<_> = WORK.lock().clients.values().cloned().collect();
+    clients.iter().for_each(|client| client.prepare_stop());
+    clients.iter().for_each(|client| client.stop());
+    if has_had_timers() {
+        critical::shielded(|| drop(clients));
+        critical::shielded(rdma::stop_if_unused);
     }
 }
 
@@ -291,13 +297,7 @@ fn futex_entry(word: &AtomicU32, value: u32, flags: WaitFlags) -> Wait {
 /// next write to a lane starts a new thread, and a busy connection gets a new link. A direct rsocket keeps the RDMA thread.
 pub fn stop() {
     WORK.lock().is_kept = false;
-    let clients: Vec<_> = WORK.lock().clients.values().cloned().collect();
-    clients.iter().for_each(|client| client.prepare_stop());
-    clients.iter().for_each(|client| client.stop());
-    if has_had_timers() {
-        critical::shielded(|| drop(clients));
-        critical::shielded(rdma::stop_if_unused);
-    }
+    end_links();
     WORK.lock().lanes.retain(|_, lane| lane.serve(LaneCall::Stop));
     loop {
         let mut work = WORK.lock();

@@ -191,6 +191,14 @@ impl Sqe<'_> {
         Some(Interest { events, data })
     }
 
+    /// The descriptors that an `IORING_OP_SENDMSG` passes on.
+    pub fn passed(self) -> Vec<Fd> {
+        let mut fds = Vec::new();
+        // SAFETY: the program asks the kernel to read the message.
+        unsafe { sys::rights::for_each_descriptor(self.word(2).load(Relaxed) as *const _, |fd| fds.push(fd)) };
+        fds
+    }
+
     /// The descriptors of an `IORING_OP_FILES_UPDATE`.
     pub fn files(self) -> impl Iterator<Item = Fd> {
         let files = self.word(2).load(Relaxed) as *const i32;

@@ -70,8 +70,10 @@ fn around_submission<R>(fd: Option<Fd>, queue: Option<SubmissionQueue>, count: u
         critical::guarded(fd.and_then(urings::get), |uring| {
             let Some((uring, queue)) = uring.as_deref().and_then(|it| Some((it, queue.or(SubmissionQueue::of(it))?)))
             else {
-                give_up();
-                return critical::interruptible(call);
+                return critical::interruptible(|| {
+                    give_up();
+                    call()
+                });
             };
             critical::guarded(read_requests(uring, queue, count), |served| {
                 let result = critical::interruptible(call);
@@ -123,7 +125,8 @@ fn used_descriptors(request: Sqe) -> impl Iterator<Item = Fd> {
     let main = (flags & FIXED_FILE == 0 && !WITHOUT_DESCRIPTOR.into_iter().any(is)).then_some(fd);
     let has_source = (is(IORING_OP_SPLICE) || is(IORING_OP_TEE)) && request.splice_flags() & SPLICE_F_FD_IN_FIXED == 0;
     let files = is(IORING_OP_FILES_UPDATE).then(|| request.files()).into_iter().flatten();
-    main.into_iter().chain(has_source.then(|| request.splice_fd_in())).chain(files)
+    let passed = (is(IORING_OP_SENDMSG) || is(IORING_OP_SENDMSG_ZC)).then(|| request.passed()).into_iter().flatten();
+    main.into_iter().chain(has_source.then(|| request.splice_fd_in())).chain(files).chain(passed)
 }
 
 /// Whether `fd` is ours, and is not just a socket that the kernel has to itself already.

@@ -20,7 +20,7 @@ use std::net::Shutdown;
 use std::os::fd::RawFd;
 use std::sync::Arc;
 use sys::tcp::Addresses;
-use sys::{Errno, Fd, Result, process};
+use sys::{Errno, Fd, Result, process, tcp};
 
 pub struct RdmaPath {
     backoff: Backoff,
@@ -36,7 +36,12 @@ impl RdmaPath {
     pub fn new(cx: &Context, backoff: Backoff, addresses: Addresses) -> Self {
         Self {
             backoff,
-            promoted: Promoted::new(TcpSocket::new(cx.fd(), cx.kernel.is_connector()), addresses, cx.record),
+            promoted: Promoted::new(
+                TcpSocket::new(cx.fd(), cx.kernel.is_connector()),
+                addresses,
+                cx.record,
+                cx.kernel.on_earlier_links(),
+            ),
             readiness: Readiness::REPLACED,
             patience: Patience::default(),
             owner: ProcessMark::current().unwrap_or(ProcessMark::never()),
@@ -91,6 +96,18 @@ impl RdmaPath {
         self.promoted.leave(cx.fd(), reason);
     }
 
+    /// Begins `leave` for a socket that another program is to get.
+    pub fn prepare_lending(&self, cx: &Context) {
+        self.promoted.begin_leaving(cx.fd(), Reason::Exec);
+    }
+
+    /// Ends the link, and returns whether a new search for one could begin from the kernel's state alone.
+    pub fn leave_for_a_while(&self, cx: &Context) -> bool {
+        self.promoted.leave(cx.fd(), Reason::Exec);
+        self.promoted.hand_over(cx.fd());
+        tcp::is_established(cx.fd()) && !cx.watchers.must_input_pass_kernel()
+    }
+
     /// Ends a path that is no longer engaged, and returns its last report.
     pub fn retire(self, cx: &mut Context) -> RouteReport {
         let report = self.report(None);
@@ -126,7 +143,11 @@ impl RdmaPath {
         if read.is_peek() {
             // Asked first, so that no byte can arrive between the peek and the end.
             let has_ended = read.wants_all() && self.promoted.has_input_ended(cx.fd());
-            return self.promoted.peek(cx.fd(), read.sink()).map_or_else(Step::from, |count| {
+            let peeked = self.promoted.peek(cx.fd(), read.sink());
+            if read.sink().has_faulted() {
+                return Step::Failed(Errno::FAULT);
+            }
+            return peeked.map_or_else(Step::from, |count| {
                 read.set_peeked(count);
                 if count == 0 || has_ended { Step::Ended } else { Step::Moved }
             });

@@ -75,7 +75,7 @@ struct PromotedState {
 }
 
 impl Promoted {
-    pub fn new(socket: TcpSocket, addresses: Addresses, record: Record) -> Arc<Self> {
+    pub fn new(socket: TcpSocket, addresses: Addresses, record: Record, carried: [u64; 2]) -> Arc<Self> {
         let state = PromotedState {
             socket,
             record,
@@ -86,7 +86,7 @@ impl Promoted {
             waker: LinkWaker::default(),
             pacing: Pacing::new(),
             delivery: Delivery::Settled,
-            carried: [0; 2],
+            carried,
             is_on_rdma: false,
             is_closing: false,
             shared: None,

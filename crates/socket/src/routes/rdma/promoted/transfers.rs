@@ -57,7 +57,7 @@ impl Promoted {
                 // With bytes to return, the call must not take an error.
                 let has_nothing_more = counts != [0; 2] && state.unread(tcp) == 0;
                 let outcome = if has_nothing_more { Err(Errno::AGAIN) } else { state.receive(tcp, sink) };
-                (outcome, sink.remaining() != 0 && is_recalled(state, tcp))
+                (outcome, sink.remaining() != 0 && !sink.has_faulted() && is_recalled(state, tcp))
             });
             outcome.iter().for_each(|more| counts = [counts[0] + more[0], counts[1] + more[1]]);
             if !is_more_due {
