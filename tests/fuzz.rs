@@ -29,6 +29,7 @@ macro_rules! targets {
 
 targets! {
     ring => shm::fuzz::ring,
+    rendezvous => shm::fuzz::rendezvous,
     private_data => rdma::promotion::fuzz::private_data,
     handshake => rdma::promotion::fuzz::session,
     messages => rdma::fuzz::messages,

@@ -7,7 +7,7 @@ use shared::settings::Settings;
 use std::ffi::OsString;
 
 /// For each setting: its environment variable, the placeholder for its value, and its help text.
-pub const SETTINGS: [(&str, &str, &str); 12] = [
+pub const SETTINGS: [(&str, &str, &str); 13] = [
     ("RSRS_TRANSPORTS", "LIST", "Paths allowed besides kernel TCP: shm, rdma, shm,rdma or none"),
     ("RSRS_ONLY", "RULES", "Accelerate only these ports, servers (HOST:PORT), peer subnets and programs"),
     ("RSRS_EXCEPT", "RULES", "Never accelerate these"),
@@ -20,6 +20,7 @@ pub const SETTINGS: [(&str, &str, &str); 12] = [
     ("RSRS_LOG", "LEVEL", "off, warn, info or debug"),
     ("RSRS_LOG_FILE", "FILE", "Append the log here instead of stderr"),
     ("RSRS_CONFIG_DIR", "DIR", "The folder of rdma-core's rsocket files"),
+    ("RSRS_RENDEZVOUS_DIR", "DIR", "The folder in which containers meet, or off"),
 ];
 
 /// The environment variables that the given flags stand for, with their values.
@@ -41,6 +42,11 @@ fn flag((variable, value_name, meaning): (&'static str, &'static str, &'static s
     let path = OsStringValueParser::new().try_map(|path| std::path::absolute(path).map(OsString::from));
     match value_name {
         "FILE" => flag.value_hint(ValueHint::FilePath).value_parser(path),
+        "DIR" if variable == "RSRS_RENDEZVOUS_DIR" => {
+            flag.value_hint(ValueHint::DirPath).value_parser(OsStringValueParser::new().try_map(move |value| {
+                checked(variable, value.clone()).or_else(|_| std::path::absolute(value).map(Into::into))
+            }))
+        }
         "DIR" => flag.value_hint(ValueHint::DirPath).value_parser(path),
         _ => flag
             .value_hint(ValueHint::Other)

@@ -3,7 +3,10 @@
 
 use crate::signal;
 use rustix::process::{self, Pid, Signal, WaitOptions, waitpid};
-use sys::{Result, kernel};
+use std::os::fd::{IntoRawFd, OwnedFd};
+use std::time::Duration;
+use sys::clock::Deadline;
+use sys::{Fd, Result, kernel};
 
 const WITHOUT_SIGCHLD: WaitOptions = WaitOptions::from_bits_retain(libc::__WCLONE as u32);
 
@@ -30,6 +33,36 @@ pub fn run_apart(body: impl FnOnce()) -> Result<()> {
             exit(0)
         }
     })
+}
+
+/// Closes a file whose `close` may wait for another process, as one of a FUSE file system does. A helper that shares our table
+/// makes the call, which frees the number before it waits. If none can be started, the file stays open.
+pub fn close_without_waiting(file: OwnedFd) {
+    /// Only reached if another thread has got the number again before we have seen it free.
+    const LONGEST_WAIT: Duration = Duration::from_secs(1);
+    let fd = Fd(file.into_raw_fd());
+    // SAFETY: as in `copy_process`.
+    let copy_with_our_table = || unsafe { kernel::raw(libc::SYS_clone, [libc::CLONE_FILES as usize, 0, 0, 0, 0]) };
+    let has_helper = signal::with_all_blocked(|| match copy_with_our_table().map(|pid| Pid::from_raw(pid as i32)) {
+        Ok(Some(child)) => {
+            waitpid(Some(child), WITHOUT_SIGCHLD).is_ok_and(|it| it.and_then(|it| it.1.exit_status()) == Some(0))
+        }
+        // The helper is an orphan, since we could not wait for its end.
+        Ok(None) => match copy_with_our_table() {
+            Ok(0) => {
+                // SAFETY: we own the descriptor.
+                unsafe { rustix::io::close(fd.0) };
+                exit(0)
+            }
+            started => exit(started.is_err().into()),
+        },
+        Err(_) => false,
+    });
+    // A `DescriptorHolder` must not get a copy, or its end would wait too.
+    let deadline = Deadline::after(Some(LONGEST_WAIT));
+    while has_helper && rustix::io::fcntl_getfd(fd).is_ok() && !deadline.has_passed() {
+        rustix::thread::sched_yield();
+    }
 }
 
 /// A child process that keeps a copy of each of our descriptors until this value is dropped.

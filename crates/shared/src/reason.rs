@@ -49,13 +49,13 @@ reasons! {
     Disabled = "disabled",
     /// `RSRS_ONLY` or `RSRS_EXCEPT` leaves it out.
     Excluded = "excluded",
-    /// The peer is on another host, in another network namespace or behind NAT, or has not accepted yet.
+    /// The peer is on another host, has not accepted yet, or is in another network namespace and has not come to the rendezvous folder.
     PeerNotLocal = "peer-not-local",
     /// No library has answered at the peer: it has none, leaves this connection out, is not busy yet, or cannot reach us on RDMA.
     NoPeerLibrary = "no-peer-library",
     /// The peer has the library, but a reason of its own to use TCP.
     PeerOnTcp = "peer-on-tcp",
-    /// Another user holds the rendezvous name, or the peer offered an unsound segment.
+    /// A stranger holds or has called the rendezvous name, or the peer offered an unsound segment.
     UntrustedPeer = "untrusted-peer",
     /// A system call of the set-up failed, descriptors or memory are short, or a limit is reached.
     NoResources = "no-resources",
@@ -123,4 +123,10 @@ reasons! {
     RdmaUnstable = "rdma-unstable",
     /// The path needs a larger window than RDMA may have, and TCP has proved faster. It is tried again later.
     TcpFaster = "tcp-faster",
+    /// NAT or a namespace may lie between the ends, and the library could not read the frame of any send.
+    NoProof = "no-proof",
+    /// The rendezvous folder is full, read-only or closed to this user, or `/proc` is missing.
+    FolderUnusable = "folder-unusable",
+    /// Too many proofs have failed in the rendezvous folder, so the process leaves it alone for a while.
+    TooManyGuesses = "too-many-guesses",
 }

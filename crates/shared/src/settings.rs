@@ -20,6 +20,7 @@ pub const BYTES_PER_CALL: usize = 8 * 1024;
 pub const CALLS_THAT_PAY: u64 = 48;
 /// A send that comes later than this after the last one is not worth the service thread's attention.
 pub const SPARSE_SENDS: Duration = Duration::from_millis(100);
+pub const DEFAULT_RENDEZVOUS_DIR: &str = "/run/rsrs";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Connect {
@@ -63,6 +64,8 @@ pub struct Settings {
     pub log: Level,
     pub scope: Scope,
     pub stats: bool,
+    /// Where ends in different network namespaces meet. It need not exist.
+    pub rendezvous_dir: Option<String>,
 }
 
 fn one_of<T: Copy>(text: &str, choices: &[(&str, T)]) -> Option<T> {
@@ -138,6 +141,17 @@ impl<F: Fn(&str) -> Option<String>> Parser<F> {
         self.try_read(name, allowed, DEFAULT_APPLIES, parse).unwrap_or(None)
     }
 
+    /// A relative path would lead elsewhere after the program's `chdir`.
+    fn read_rendezvous_dir(&mut self) -> Option<String> {
+        const NAME: &str = "RSRS_RENDEZVOUS_DIR";
+        let is_on = |text: &str| (text.starts_with('/') || OFF.contains(&text)).then(|| text.starts_with('/'));
+        match self.try_read(NAME, "an absolute path, or off", "no folder is used", is_on) {
+            Ok(None) => Some(DEFAULT_RENDEZVOUS_DIR.to_owned()),
+            Ok(Some(true)) => (self.variable)(NAME).map(|path| unquoted(&path).to_owned()),
+            Ok(Some(false)) | Err(BadValue) => None,
+        }
+    }
+
     fn finds_misspelt_name(&mut self) -> bool {
         let mut is_bad = |(wrong, right)| self.try_read(wrong, right, STAYS_ON_TCP, |_| None::<()>).is_err();
         MISSPELT.into_iter().filter(|&names| is_bad(names)).count() != 0
@@ -180,6 +194,7 @@ impl Settings {
             stats: parser
                 .try_read("RSRS_STATS", "on or off", "no statistics are published", switch)
                 .is_ok_and(|is_on| is_on.unwrap_or(true)),
+            rendezvous_dir: parser.read_rendezvous_dir(),
         };
         (settings, parser.complaints)
     }
@@ -235,6 +250,15 @@ mod tests {
             assert!(matches!(&complaints[..], [only] if only.contains(name) && only.ends_with(STAYS_ON_TCP)));
         }
         assert!(!parse("RSRS_STATS", "of").0.stats);
+    }
+
+    #[test]
+    fn the_rendezvous_folder_keeps_its_case_and_can_be_switched_off() {
+        let folder = |value| parse("RSRS_RENDEZVOUS_DIR", value).0.rendezvous_dir;
+        assert_eq!(folder(" '/Run/x' ").as_deref(), Some("/Run/x"));
+        assert_eq!(folder("").as_deref(), Some(DEFAULT_RENDEZVOUS_DIR));
+        assert_eq!([folder("Off"), folder("run/x")], [None, None]);
+        assert_eq!(parse("RSRS_RENDEZVOUS_DIR", "run/x").1.len(), 1);
     }
 
     #[test]

@@ -1,5 +1,6 @@
-//! A lane whose peer may write anything, anywhere in the header.
+//! A lane whose peer may write anything, anywhere in the header, and a rendezvous in which a stranger may say anything.
 
+use super::folder::proof::{self, PendingCall, SequenceNumbers};
 use super::layout::{HEADER_BYTES, RING_BYTES, SegmentHeader};
 use super::{KernelWriter, Lane, Recall, Segment};
 use arbitrary::{Result, Unstructured};
@@ -116,5 +117,35 @@ pub fn ring(input: &mut Unstructured) -> Result<()> {
             }
         }
     }
+    Ok(())
+}
+
+/// Changes a few of the message's bytes or its length, or leaves it as it is.
+fn tamper(input: &mut Unstructured, message: &[u8]) -> Result<Vec<u8>> {
+    let mut changed = message.to_vec();
+    for _ in 0..input.int_in_range(0..=2)? {
+        *changed.get_mut(input.choose_index(message.len())?).unwrap_or(&mut 0) = input.arbitrary()?;
+    }
+    if input.ratio(1, 8)? {
+        changed.resize(input.int_in_range(0..=80)?, input.arbitrary()?);
+    }
+    Ok(changed)
+}
+
+/// An exchange proves its ends exactly if nobody has changed it. Frames and messages of any content cause no panic.
+pub fn rendezvous(input: &mut Unstructured) -> Result<()> {
+    let (numbers, place) = (SequenceNumbers { own: input.arbitrary()?, peer: input.arbitrary()? }, input.arbitrary()?);
+    let mirrored = SequenceNumbers { own: numbers.peer, peer: numbers.own };
+    let (call, first) = PendingCall::begin(numbers, place, [input.arbitrary::<u8>()? | 1; _]);
+    let heard = tamper(input, &first)?;
+    match proof::answer(mirrored, place, [input.arbitrary::<u8>()? | 1; _], &heard) {
+        Some((answer, expected)) => {
+            let answered = tamper(input, &answer)?;
+            assert_eq!(call.finish(&answered), (heard == first && answered == answer).then_some(expected));
+        }
+        None => assert!(heard != first),
+    }
+    let rest = input.bytes(input.len())?;
+    let _ = (sys::frame::Frame::parse(rest), proof::answer(mirrored, place, [1; _], rest));
     Ok(())
 }

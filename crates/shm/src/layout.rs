@@ -128,7 +128,8 @@ pub struct Introduction {
     pub attachment: std::sync::atomic::AtomicU32,
     /// For each side: not zero once it has closed the descriptors that belong to this segment's bells.
     pub has_left: [std::sync::atomic::AtomicU32; 2],
-    /// Which end of the connection the creator holds: 1 for that with the lower address, and 2 for the other.
+    /// Which end of the connection the creator holds: 1 for that with the lower address, and 2 for the other, or 0 in a
+    /// folder. 4 is added if it only assumes which socket is its peer.
     pub creator_end: std::sync::atomic::AtomicU32,
     /// A random number that stands for the creator's process.
     pub creator: std::sync::atomic::AtomicU64,

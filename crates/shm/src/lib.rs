@@ -1,12 +1,15 @@
 //! The shared-memory lane that runs beside a TCP connection within one host.
 
 mod bell;
+mod channel;
 pub mod doorbell;
+mod folder;
 #[cfg(feature = "fuzz")]
 pub mod fuzz;
 mod lane;
 mod layout;
 pub mod mailbox;
+mod meeting;
 #[cfg(all(test, loom))]
 mod model;
 mod passing;

@@ -1,16 +1,15 @@
 //! Passes descriptors over a Unix socket, without letting the other process block us.
 //!
-//! It could send us a socket with a long `SO_LINGER`. Whoever drops the last reference to that socket blocks
-//! for that time, and receiving the message or closing our Unix socket would drop it. So we peek first, and take a
-//! message from the queue only if it holds a single file of the kind that we expect. A queue with anything else is closed while a
-//! `DescriptorHolder` keeps it open.
+//! We peek first, and take a message from the queue only if it holds a single file of the kind that we expect. `channel.rs`
+//! says why.
 
 use super::layout::VERSION;
+use runtime::detach;
 use rustix::fd::{AsFd, OwnedFd};
 use rustix::fs;
 use rustix::net::{
     self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer, SendAncillaryMessage,
-    SendFlags, Shutdown, sockopt,
+    SendFlags,
 };
 use smallvec::SmallVec;
 use std::io::{IoSlice, IoSliceMut};
@@ -26,11 +25,11 @@ pub fn send_file(socket: impl AsFd, text: &[u8], file: impl AsFd) -> Result<()> 
     net::sendmsg(socket, &[IoSlice::new(text)], &mut control, SendFlags::NOSIGNAL).map(drop)
 }
 
-/// Receives the memfd that a caller offers.
-pub fn take_offer(caller: impl AsFd) -> Result<OwnedFd> {
+/// Receives the memfd that a caller offers, with this text.
+pub fn take_offer<const LEN: usize>(caller: impl AsFd, expected: &[u8; LEN]) -> Result<OwnedFd> {
     // Only memory files have seals, so this is no socket, and closing it cannot block.
-    let (hello, file) = take_file(caller, |file| fs::fcntl_get_seals(file).is_ok())?;
-    if hello == HELLO { Ok(file) } else { Err(Errno::PROTO) }
+    let (text, file) = take_file(caller, |file| fs::fcntl_get_seals(file).is_ok())?;
+    if text == *expected { Ok(file) } else { Err(Errno::PROTO) }
 }
 
 /// Receives the timerfd of one of the peer's bells, and that bell's slot.
@@ -45,6 +44,7 @@ fn take_file<const LEN: usize>(
 ) -> Result<([u8; LEN], OwnedFd)> {
     let (text, file) = peek_file(&socket)?;
     if !is_harmless(&file) {
+        discard(file);
         return Err(Errno::PROTO);
     }
     net::recv(&socket, &mut [0], RecvFlags::empty()).map(|_| (text, file))
@@ -61,23 +61,22 @@ pub fn peek_file<const LEN: usize>(socket: impl AsFd) -> Result<([u8; LEN], Owne
             files.extend(rights);
         }
     }
-    match (files.pop(), peeked.flags.contains(ReturnFlags::CTRUNC)) {
-        (Some(file), false) if files.is_empty() => Ok((text, file)),
-        (None, true) => Err(Errno::MFILE),
-        (None, false) if peeked.bytes == 0 => Err(Errno::PIPE),
-        _ => Err(Errno::PROTO),
-    }
+    let is_truncated = peeked.flags.contains(ReturnFlags::CTRUNC);
+    let error = match (files.len(), is_truncated) {
+        (1, false) => return files.pop().map(|file| (text, file)).ok_or(Errno::PROTO),
+        (0, true) => Errno::MFILE,
+        (0, false) if peeked.bytes == 0 => Errno::PIPE,
+        _ => Errno::PROTO,
+    };
+    files.into_iter().for_each(discard);
+    Err(error)
 }
 
-/// Shuts the socket down for reading, and returns whether its queue is empty, so that it is safe to close.
-pub fn stop_input(caller: impl AsFd) -> bool {
-    // An empty message and the end of the stream both read as zero bytes. With `SO_PASSCRED` every message has
-    // control data, so a message shows as `MSG_CTRUNC`.
-    let is_stopped = net::shutdown(&caller, Shutdown::Read).and(sockopt::set_socket_passcred(&caller, true)).is_ok();
-    // A peer that closes with a message of ours unread leaves an error, which comes once and before the queue.
-    let _ = sockopt::socket_error(&caller);
-    match net::recvmsg(&caller, &mut [], &mut RecvAncillaryBuffer::default(), RecvFlags::PEEK) {
-        Ok(peeked) => is_stopped && !peeked.flags.contains(ReturnFlags::CTRUNC),
-        Err(_) => false,
+/// Closes our copy of a file that is still in the queue. Each close of a FUSE file waits for its server, who may be the sender.
+fn discard(file: OwnedFd) {
+    // None of these questions reaches a file system.
+    let is_known = fs::fcntl_get_seals(&file).is_ok() || net::sockopt::socket_type(&file).is_ok();
+    if !is_known && rustix::time::timerfd_gettime(&file).is_err() {
+        detach::close_without_waiting(file);
     }
 }

@@ -6,15 +6,15 @@
 //! block for ever.
 
 use crate::bell::BellAddress;
+use crate::channel::Channel;
 use crate::layout::BELLS;
-use crate::passing::{send_file, stop_input, take_bell};
+use crate::passing::{send_file, take_bell};
 use crate::segment::Segment;
 use once_cell::sync::OnceCell;
-use runtime::detach::DescriptorHolder;
 use runtime::lock::{Guard, Lock};
 use runtime::private::{self, PrivateFd};
 use runtime::process_mark::ProcessMark;
-use rustix::net::sockopt;
+use rustix::net::{self, Shutdown};
 use rustix::rand::{GetRandomFlags, getrandom};
 use rustix::time::{TimerfdClockId, TimerfdFlags, timerfd_create};
 use std::collections::BTreeMap;
@@ -83,14 +83,12 @@ pub struct PeerProcess {
     users: [AtomicU64; BELLS],
     own: Lock<Vec<OwnBell>>,
     theirs: [OnceCell<PrivateFd>; BELLS],
-    channel: PrivateFd,
-    /// Keeps `channel` open while we close it. It must be the last field, so that it is dropped after that.
-    holder: Option<DescriptorHolder>,
+    channel: Channel,
 }
 
 /// The rendezvous.
 impl PeerProcess {
-    fn register(key: (u32, PeerKey), bells_name: u64, segment: &Arc<Segment>, channel: PrivateFd) -> Result<Arc<Self>> {
+    fn register(key: (u32, PeerKey), bells_name: u64, segment: &Arc<Segment>, channel: Channel) -> Result<Arc<Self>> {
         let peer = Arc::new(Self {
             key,
             bells_name,
@@ -100,7 +98,6 @@ impl PeerProcess {
             own: Lock::new(Vec::new()),
             theirs: Default::default(),
             channel,
-            holder: None,
         });
         COUNT.fetch_add(1, Relaxed);
         PEERS.lock().known.insert(key, Arc::downgrade(&peer));
@@ -113,7 +110,7 @@ impl PeerProcess {
     }
 
     /// For a segment that we are about to offer on `channel`, to a process of `user`.
-    pub(crate) fn propose(segment: &Arc<Segment>, channel: PrivateFd, user: u32) -> Result<Arc<Self>> {
+    pub(crate) fn propose(segment: &Arc<Segment>, channel: Channel, user: u32) -> Result<Arc<Self>> {
         let (bells_name, introduction) = (random_name()?, segment.introduction());
         let mut peers = PEERS.lock();
         let own_name = match peers.own_name.filter(|(mark, _)| mark.is_current()) {
@@ -127,7 +124,7 @@ impl PeerProcess {
     }
 
     /// For a segment that has been offered to us. It takes the socket out of `channel` if the two have not met before.
-    pub(crate) fn choose(segment: &Arc<Segment>, channel: &mut Option<PrivateFd>, user: u32) -> Result<Arc<Self>> {
+    pub(crate) fn choose(segment: &Arc<Segment>, channel: &mut Option<Channel>, user: u32) -> Result<Arc<Self>> {
         let introduction = segment.introduction();
         let key = (user, PeerKey::Creator(introduction.creator.load(Acquire)));
         let peer = match Self::find(key).filter(|peer| !peer.has_left()) {
@@ -154,7 +151,7 @@ impl PeerProcess {
         &self.segment
     }
 
-    pub(crate) fn channel(&self) -> &PrivateFd {
+    pub(crate) fn channel(&self) -> &Channel {
         &self.channel
     }
 
@@ -169,8 +166,8 @@ impl PeerProcess {
     pub fn pair(segments: &[Arc<Segment>; 2]) -> Result<[Arc<Self>; 2]> {
         use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
         let (near, far) = socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::NONBLOCK, None)?;
-        let proposal = Self::propose(&segments[0], PrivateFd::new(near)?, 0)?;
-        let choice = Self::choose(&segments[1], &mut Some(PrivateFd::new(far)?), 0)?;
+        let proposal = Self::propose(&segments[0], Channel::new(PrivateFd::new(near)?), 0)?;
+        let choice = Self::choose(&segments[1], &mut Some(Channel::new(PrivateFd::new(far)?)), 0)?;
         Ok([proposal.chosen().ok_or(Errno::NOENT)?, choice])
     }
 }
@@ -258,15 +255,14 @@ impl Drop for PeerProcess {
         COUNT.fetch_sub(1, Relaxed);
         self.own.get_mut().first().inspect(|bell| (bell.on_loss)());
         if !self.is_ours() {
-            return;
+            return self.channel.leave_to_parent();
         }
         self.segment.introduction().has_left[self.segment.side()].store(1, Release);
         // The peer's copy would keep each timerfd in its set.
         self.own.get_mut().iter_mut().for_each(OwnBell::leave_set);
-        if !stop_input(&self.channel) {
-            let _ = sockopt::set_socket_passcred(&self.channel, false);
-            (0..BELLS).map_while(|_| take_bell(&self.channel).ok()).for_each(drop);
-            self.holder = (!stop_input(&self.channel)).then(DescriptorHolder::start).and_then(Result::ok);
-        }
+        // Bells that are left in the queue would make the close start a holder.
+        let _ = net::shutdown(&self.channel, Shutdown::Read);
+        let _ = net::sockopt::socket_error(&self.channel);
+        (0..BELLS).map_while(|_| take_bell(&self.channel).ok()).for_each(drop);
     }
 }

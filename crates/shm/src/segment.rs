@@ -163,6 +163,10 @@ impl Segment {
         self.introduction().attachment.load(Acquire) == ATTACHED
     }
 
+    pub fn is_withdrawn(&self) -> bool {
+        self.introduction().attachment.load(Acquire) == WITHDRAWN
+    }
+
     /// Takes the offer back, and returns true, unless the peer has already attached.
     pub fn withdraw(&self) -> bool {
         self.introduction().attachment.compare_exchange(OFFERED, WITHDRAWN, AcqRel, Acquire) != Err(ATTACHED)

@@ -125,6 +125,13 @@ impl Socket {
         }
     }
 
+    /// Whether a `POLLERR` that the kernel has reported was only a probe's. It is gone afterwards.
+    #[cold]
+    pub(crate) fn is_error_from_probe(&self, fd: Fd) -> bool {
+        let queue = self.attachments().error_queue();
+        queue.is_ours() && self.call(fd, |_, cx| !queue.has_true_error(cx.fd()))
+    }
+
     /// What a sleeper polls in place of a kernel socket that is replaced. Ask again before each sleep.
     pub(crate) fn wake_fd(&self) -> Option<RawFd> {
         self.lock().call_on_any(|kind, cx| kind.wake_fd(cx))

@@ -93,22 +93,22 @@ fn open() -> Result<OwnedFd> {
 /// The uid of the socket whose local and peer addresses are the reverse of `addresses`. `None` if no process in
 /// this network namespace has such a socket open.
 pub fn far_owner(addresses: Addresses) -> Result<Option<u32>> {
-    let Addresses { local, peer } = addresses.canonical();
+    let far = addresses.reversed();
     match open() {
-        Err(Errno::AFNOSUPPORT) => Ok(search_tables(Addresses { local, peer })?.1),
-        kernel => Ok(look_up(&kernel?, peer, local)?.map(|far| far.uid)),
+        Err(Errno::AFNOSUPPORT) => Ok(search_tables(addresses.canonical(), far)?.1),
+        kernel => Ok(look_up(&kernel?, far.local, far.peer)?.map(|far| far.uid)),
     }
 }
 
-/// The inode of the socket with these addresses, and the uid of the one with their reverse. Sockets that are bound to
+/// The inode of the socket with the first addresses, and the uid of the one with the second. Sockets that are bound to
 /// different devices can have the same addresses, and the tables do not show that. So there must be only one such user.
-fn search_tables(Addresses { local, peer }: Addresses) -> Result<(Option<u64>, Option<u32>)> {
+fn search_tables(own: Addresses, other: Addresses) -> Result<(Option<u64>, Option<u32>)> {
     let (mut near, mut far, mut is_ambiguous) = (None, None, false);
     for table in ["/proc/thread-self/net/tcp", "/proc/thread-self/net/tcp6"] {
         let outcome = socket_table::read(table, |row| {
-            let ends = Some((row.addresses.local, row.addresses.peer)).filter(|_| row.inode != 0);
-            near = near.or((ends == Some((local, peer))).then_some(row.inode));
-            if ends == Some((peer, local)) && row.is_established {
+            let ends = Some(row.addresses).filter(|_| row.inode != 0);
+            near = near.or((ends == Some(own)).then_some(row.inode));
+            if ends == Some(other) && row.is_established {
                 is_ambiguous |= *far.get_or_insert(row.uid) != row.uid;
             }
             true
@@ -123,49 +123,38 @@ fn search_tables(Addresses { local, peer }: Addresses) -> Result<(Option<u64>, O
 
 /// `peer_owner` for a process that may not use netlink, as under systemd's `RestrictAddressFamilies=`. Reading the tables takes
 /// time in proportion to the host's sockets, so a process spends only a small share of its time on it.
-fn peer_owner_by_tables(fd: Fd, Addresses { local, peer }: Addresses) -> Result<Option<u32>> {
+fn peer_owner_by_tables(fd: Fd, own: Addresses, other: Addresses) -> Result<Option<u32>> {
     const ONE_PART_IN: u64 = 50;
     const MOST_SAVED_MICROSECONDS: u64 = 250_000 * ONE_PART_IN;
     static BUDGET_USED_UNTIL: AtomicU64 = AtomicU64::new(0);
     let now = || clock::monotonic().as_micros() as u64;
     let start = now();
-    if !peer.ip().is_loopback() && peer.ip() != local.ip() {
+    if !other.local.ip().is_loopback() && other.local.ip() != own.local.ip() {
         return Ok(None);
     }
     if BUDGET_USED_UNTIL.fetch_max(start.saturating_sub(MOST_SAVED_MICROSECONDS), Relaxed) > start {
         return Err(Errno::AGAIN);
     }
-    let found = search_tables(Addresses { local, peer });
+    let found = search_tables(own, other);
     BUDGET_USED_UNTIL.fetch_add(ONE_PART_IN * now().saturating_sub(start), Relaxed);
     let ((near, far), (_, inode)) = (found?, kernel::identity(fd)?);
-    Ok(far.filter(|_| near == Some(inode) && !is_redirected(fd, local, peer)))
+    Ok(far.filter(|_| near == Some(inode)))
 }
 
-/// Like `far_owner`, and makes sure that this socket is the other end of `fd`.
-pub fn peer_owner(fd: Fd, addresses: Addresses) -> Result<Option<u32>> {
-    let Addresses { local, peer } = addresses.canonical();
+/// The uid of the socket that has the addresses `far`, in the namespace of `fd`, which has the addresses `near`.
+pub fn peer_owner(fd: Fd, near: Addresses, far: Addresses) -> Result<Option<u32>> {
+    let (Addresses { local, peer }, far) = (near.canonical(), far.canonical());
     let kernel = match open() {
-        Err(Errno::AFNOSUPPORT) => return peer_owner_by_tables(fd, Addresses { local, peer }),
+        Err(Errno::AFNOSUPPORT) => return peer_owner_by_tables(fd, near.canonical(), far),
         kernel => kernel?,
     };
-    let Some(far) = look_up(&kernel, peer, local)? else { return Ok(None) };
+    let Some(far) = look_up(&kernel, far.local, far.peer)? else { return Ok(None) };
     // The thread may have moved to another network namespace than the socket's, where the same addresses name a
     // different connection. Finding our own socket by its cookie rules that out.
     let cookie = sockopt::socket_cookie(fd)?;
     let is_here =
         look_up(&kernel, local, peer)?.is_some_and(|near| near.id.cookie == [cookie as u32, (cookie >> 32) as u32]);
-    Ok((is_here && !is_redirected(fd, local, peer)).then_some(far.uid))
-}
-
-/// Whether netfilter has rewritten the destination of the connection. The socket with the reverse addresses may
-/// then belong to a different connection.
-fn is_redirected(fd: Fd, local: SocketAddr, peer: SocketAddr) -> bool {
-    let dialled = match local {
-        SocketAddr::V4(_) => sockopt::ip_original_dst(fd).map(SocketAddr::from),
-        SocketAddr::V6(_) => sockopt::ipv6_original_dst(fd).map(SocketAddr::from),
-    };
-    dialled
-        .is_ok_and(|dialled| [local, peer].iter().all(|end| (end.ip(), end.port()) != (dialled.ip(), dialled.port())))
+    Ok(is_here.then_some(far.uid))
 }
 
 fn request(local: SocketAddr, peer: SocketAddr) -> DiagRequest {

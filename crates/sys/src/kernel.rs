@@ -46,7 +46,7 @@ pub fn monotonic_time_after(pause: Duration) -> Result<Duration> {
     Ok(Duration::new(now.tv_sec as u64, now.tv_nsec as u32) + pause)
 }
 
-fn message(parts: &Parts) -> msghdr {
+pub(crate) fn message(parts: &Parts) -> msghdr {
     // SAFETY: all-zero bytes are a valid, empty message.
     let mut message: msghdr = unsafe { std::mem::zeroed() };
     message.msg_iov = parts.as_slice().as_ptr().cast_mut();

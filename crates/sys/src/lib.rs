@@ -8,6 +8,7 @@ pub mod copy;
 pub mod diag;
 pub mod elf;
 pub mod errno;
+pub mod frame;
 mod inline;
 pub mod kernel;
 pub mod memlock;

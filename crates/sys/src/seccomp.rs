@@ -17,6 +17,8 @@ pub enum Extra {
     SystemVMemory,
     Membarrier,
     FutexWaitv,
+    /// The calls that only the rendezvous folder needs.
+    FolderFiles,
     /// Two ways to reap the probe.
     Wait4,
     Waitid,
@@ -51,12 +53,13 @@ const PLAIN_CALLS: &[c_long] = &[
     #[cfg(target_arch = "x86_64")] SYS_lstat,
 ];
 
-const EXTRA_CALLS: [(Extra, &[c_long]); 5] = [
+const EXTRA_CALLS: [(Extra, &[c_long]); 6] = [
     (Extra::Wait4, &[SYS_wait4]),
     (Extra::Waitid, &[SYS_waitid]),
     (Extra::SystemVMemory, &[SYS_shmget, SYS_shmctl, SYS_shmat]),
     (Extra::Membarrier, &[SYS_membarrier]),
     (Extra::FutexWaitv, &[SYS_futex_waitv]),
+    (Extra::FolderFiles, &[SYS_unlinkat, SYS_fchmodat]),
 ];
 
 /// Only for the probe, and for arguments that are invalid or harmless.

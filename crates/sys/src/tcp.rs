@@ -37,6 +37,11 @@ impl Addresses {
         let plain = |address: SocketAddr| SocketAddr::new(address.ip().to_canonical(), address.port());
         Self { local: plain(self.local), peer: plain(self.peer) }
     }
+
+    /// As the other end sees them without NAT, in canonical form.
+    pub fn reversed(self) -> Self {
+        Self { local: self.peer, peer: self.local }.canonical()
+    }
 }
 
 impl std::fmt::Display for Addresses {
@@ -47,6 +52,15 @@ impl std::fmt::Display for Addresses {
 
 pub fn local_address(fd: Fd) -> Result<SocketAddr> {
     net::getsockname(fd)?.try_into()
+}
+
+/// The address that the client has dialled, before any NAT in this namespace. `None` if netfilter does not track the connection.
+pub fn original_destination(fd: Fd, addresses: Addresses) -> Option<SocketAddr> {
+    let dialled = match addresses.canonical().local {
+        SocketAddr::V4(_) => sockopt::ip_original_dst(fd).map(SocketAddr::from),
+        SocketAddr::V6(_) => sockopt::ipv6_original_dst(fd).map(SocketAddr::from),
+    };
+    dialled.ok().map(|dialled| SocketAddr::new(dialled.ip(), dialled.port()))
 }
 
 /// Reads an option into `value`, and returns its length.
@@ -159,6 +173,23 @@ pub fn sending_state(fd: Fd) -> Result<SendingState> {
     let info = info(fd)?;
     let state = SendingState { offered: bytes_offered(&info), has_fin: info.tcpi_state == CLOSE_WAIT };
     [ESTABLISHED, CLOSE_WAIT].contains(&info.tcpi_state).then_some(state).ok_or(Errno::NOTCONN)
+}
+
+/// Runs `send` with `TCP_NODELAY` on, if Nagle's algorithm could hold a segment back.
+pub fn without_nagle<R>(fd: Fd, send: impl FnOnce() -> R) -> R {
+    let may_hold = unacknowledged(fd) != 0 && sockopt::tcp_nodelay(fd) == Ok(false);
+    let is_changed = may_hold && sockopt::set_tcp_nodelay(fd, true).is_ok();
+    let result = send();
+    let _ = is_changed.then(|| sockopt::set_tcp_nodelay(fd, false));
+    result
+}
+
+/// The size of a segment, if the kernel would transmit one during a send, and not queue it behind others.
+pub fn immediate_segment(fd: Fd) -> Option<usize> {
+    let info = info(fd).ok()?;
+    let has_room = info.tcpi_notsent_bytes == 0 && info.tcpi_unacked < info.tcpi_snd_cwnd;
+    (info.tcpi_state == ESTABLISHED && has_room && sockopt::tcp_cork(fd) == Ok(false))
+        .then_some(info.tcpi_snd_mss as usize)
 }
 
 /// How many bytes have ever reached the socket. Fails with `ENOTCONN` if no more can.

@@ -1,8 +1,11 @@
 /* Mock peers that misuse the rendezvous and the shared memory. */
 #include <arpa/inet.h>
 #include <fcntl.h>
+#include <linux/fuse.h>
 #include <poll.h>
 #include <pthread.h>
+#include <sched.h>
+#include <signal.h>
 #include <stdatomic.h>
 #include <stddef.h>
 #include <stdio.h>
@@ -11,6 +14,7 @@
 #include <sys/epoll.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
+#include <sys/mount.h>
 #include <sys/resource.h>
 #include <sys/un.h>
 #include <sys/wait.h>
@@ -208,6 +212,61 @@ LANE_CASE(descriptor_that_is_slow_to_close_holds_nobody_up)
 ROOT_CASE(another_users_descriptor_that_is_slow_to_close_holds_nobody_up)
 {
     leave_lingering_sockets(STRANGER);
+}
+
+/* A file system of one file, which answers only the first close. */
+static void serve_fuse(int device)
+{
+    static char request[1 << 17];
+    for (int closes = 0; read(device, request, sizeof request) > 0;) {
+        struct fuse_in_header asked;
+        memcpy(&asked, request, sizeof asked);
+        struct {
+            struct fuse_out_header header;
+            struct fuse_init_out body;
+        } answer = {.header = {.len = sizeof answer.header, .unique = asked.unique}};
+        if (asked.opcode == FUSE_INIT) {
+            answer.body = (struct fuse_init_out){.major = FUSE_KERNEL_VERSION, .minor = 31, .max_write = 4096};
+            answer.header.len = sizeof answer;
+        } else if (asked.opcode == FUSE_OPEN) {
+            answer.header.len += sizeof(struct fuse_open_out);
+        } else if (asked.opcode != FUSE_FLUSH) {
+            answer.header.error = -ENOSYS;
+        } else if (closes++ != 0) {
+            continue;
+        }
+        CHECK_OK(write(device, &answer, answer.header.len));
+    }
+    _exit(0);
+}
+
+ROOT_CASE(file_of_a_silent_fuse_server_holds_nobody_up)
+{
+    CHECK_OK(unshare(CLONE_NEWNS));
+    CHECK_OK(mount(NULL, "/", NULL, MS_REC | MS_PRIVATE, NULL));
+    CHECK_OK(mount("none", "/tmp", "tmpfs", 0, NULL));
+    CHECK_OK(close(CHECK_OK(creat("/tmp/file", 0600))));
+    int device = CHECK_OK(open("/dev/fuse", O_RDWR));
+    char options[80];
+    sprintf(options, "fd=%d,rootmode=100600,user_id=0,group_id=0", device);
+    CHECK_OK(mount("mock", "/tmp/file", "fuse", 0, options));
+    pid_t server = CHECK_OK(fork());
+    if (server == 0) {
+        /* Its end frees whoever waits, also when the case has hung. */
+        alarm(100);
+        serve_fuse(device);
+    }
+    CHECK_OK(close(device));
+
+    struct pair pair = pair_with_plain_server();
+    chatter_until(&pair, "no-peer-library");
+    int caller = CHECK_OK(dial(pair.client.fd, geteuid())), file = CHECK_OK(open("/tmp/file", O_RDONLY));
+    offer(caller, VERSION, file, 1);
+    CHECK_OK(close(file));
+    chatter_until(&pair, "untrusted-peer");
+    pair_close(&pair);
+    CHECK_EQ(waitpid(server, NULL, WNOHANG), 0);
+    CHECK_OK(kill(server, SIGKILL));
 }
 
 ROOT_CASE(another_user_who_holds_the_name_gets_nothing)

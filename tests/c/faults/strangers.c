@@ -1,11 +1,13 @@
 /* Other users, other network namespaces, and NAT. Each namespace is the case's own. */
 #include <arpa/inet.h>
 #include <fcntl.h>
+#include <netinet/tcp.h>
 #include <poll.h>
 #include <pthread.h>
 #include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/epoll.h>
 #include <unistd.h>
 
 #include "common.h"
@@ -109,12 +111,140 @@ ROOT_CASE(redirected_connection_beside_its_mirror_image)
     hurry(redirected.server.fd);
     hurry(mirror.client.fd);
     chatter_in_step(&redirected, &mirror);
-    CHECK_REASON(redirected.client.fd, "peer-not-local");
-    CHECK_REASON(redirected.server.fd, "peer-not-local");
-    CHECK_EQ(path_fast_sent(mirror.client.fd) + path_fast_sent(mirror.server.fd), 0);
+    pair_warm_up(&redirected);
+    pair_warm_up(&mirror);
 
     /* Connection tracking alone is no obstacle. */
     pair_fast();
+}
+
+/* Each client reaches the server from the other's port. */
+ROOT_CASE(source_nat_that_swaps_two_connections)
+{
+    enter_new_network();
+    CHECK_EQ(system("nft 'table ip nat { chain out { type nat hook postrouting priority 100; "
+                    "tcp sport 7000 snat to 127.0.0.1:7001; tcp sport 7001 snat to 127.0.0.1:7000; }; }'"),
+             0);
+    int listener = bound_to(SERVER_PORT);
+    CHECK_OK(listen(listener, 2));
+    struct sockaddr_in address = loopback(SERVER_PORT);
+    struct pair pairs[2];
+    for (int i = 0; i < 2; i++) {
+        int client = bound_to(CLIENT_PORT + i);
+        CHECK_OK(connect(client, (struct sockaddr *)&address, sizeof address));
+        pairs[i] = pair_of(client, CHECK_OK(accept4(listener, NULL, NULL, SOCK_CLOEXEC)));
+    }
+    /* These two have each other's addresses, and cannot probe before they write. */
+    hurry(pairs[0].client.fd);
+    hurry(pairs[1].server.fd);
+    hurry(pairs[0].client.fd);
+    chatter_in_step(&pairs[0], &pairs[1]);
+    pair_warm_up(&pairs[0]);
+    pair_warm_up(&pairs[1]);
+}
+
+/* An end that only reads takes the word of one that has probed. */
+ROOT_CASE(one_way_stream_under_connection_tracking)
+{
+    enter_new_network();
+    CHECK_EQ(system("nft 'table ip f { chain out { type filter hook output priority 0; ct state new accept; }; }'"), 0);
+    struct pair pair = pair_connect();
+    while (path_fast_sent(pair.client.fd) == 0) {
+        end_send(&pair.client, PING);
+        end_receive(&pair.server, PING);
+    }
+}
+
+static void drop_data(bool is_on)
+{
+    CHECK_EQ(system(is_on ? "nft 'table ip f { chain in { type filter hook input priority 0; "
+                            "tcp flags & psh != 0 drop; }; }'"
+                          : "nft delete table ip f"),
+             0);
+}
+
+static unsigned retransmissions(int fd)
+{
+    struct tcp_info info;
+    CHECK_OK(getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof info}));
+    return info.tcpi_total_retrans;
+}
+
+/* The first send is a probe, and each retransmission of it puts another frame on the error queue. */
+ROOT_CASE(retransmitted_probe_stays_hidden)
+{
+    enter_new_network();
+    CHECK_EQ(system("ip address add 192.0.2.1/32 dev lo && "
+                    "nft 'table ip t { chain out { type filter hook output priority 0; ct state new accept; }; }'"),
+             0);
+    CHECK_OK(setenv("TEST_ADDRESS", "192.0.2.1", 1));
+    enum { POLL, SELECT, EPOLL, ONE_SHOT, ERROR_QUEUE, WAYS };
+    struct pair pairs[WAYS];
+    for (int way = 0; way < WAYS; way++) {
+        pairs[way] = pair_connect();
+        CHECK(fcntl(pairs[way].client.fd, F_SETFD, FD_CLOEXEC) == 0 && fcntl(pairs[way].server.fd, F_SETFD, FD_CLOEXEC) == 0);
+    }
+    drop_data(true);
+    for (int way = 0; way < WAYS; way++)
+        end_send(&pairs[way].client, PING);
+    drop_data(false);
+    for (int way = 0; way < WAYS; way++) {
+        int fd = pairs[way].client.fd, set = CHECK_OK(epoll_create1(0));
+        end_receive(&pairs[way].server, PING);
+        CHECK_GT(retransmissions(fd), 0);
+        CHECK_EQ(unseen_poll(fd, 0, 0), POLLERR);
+        struct epoll_event event = {EPOLLIN | (way == ONE_SHOT ? EPOLLONESHOT : 0), {.fd = fd}};
+        fd_set readable;
+        FD_ZERO(&readable);
+        FD_SET(fd, &readable);
+        if (way == POLL)
+            CHECK_EQ(poll(&(struct pollfd){fd, POLLIN, 0}, 1, 10), 0);
+        else if (way == SELECT)
+            CHECK_EQ(select(fd + 1, &readable, NULL, NULL, &(struct timeval){0, 10000}), 0);
+        else if (way == ERROR_QUEUE)
+            CHECK_ERRNO(recv(fd, &(char){0}, 1, MSG_ERRQUEUE), EAGAIN);
+        CHECK_OK(epoll_ctl(set, EPOLL_CTL_ADD, fd, &event));
+        CHECK_EQ(epoll_wait(set, &event, 1, 10), 0);
+        end_send(&pairs[way].server, PING);
+        CHECK_EQ(epoll_wait(set, &event, 1, -1), 1);
+        CHECK_EQ(event.events, EPOLLIN);
+    }
+}
+
+static void *expect_only_input(void *argument)
+{
+    struct pollfd entry = {*(int *)argument, POLLIN, 0};
+    struct epoll_event event = {.events = EPOLLIN};
+    if (entry.fd / 2 % 2) {
+        CHECK_EQ(poll(&entry, 1, -1), 1);
+        CHECK_EQ(entry.revents, POLLIN);
+    } else {
+        int set = CHECK_OK(epoll_create1(0));
+        CHECK_OK(epoll_ctl(set, EPOLL_CTL_ADD, entry.fd, &event));
+        CHECK_EQ(epoll_wait(set, &event, 1, -1), 1);
+        CHECK_EQ(event.events, EPOLLIN);
+        CHECK_OK(close(set));
+    }
+    return NULL;
+}
+
+ROOT_CASE(probe_stays_hidden_from_a_waiting_thread)
+{
+    enter_new_network();
+    CHECK_EQ(system("ip address add 192.0.2.1/32 dev lo && "
+                    "nft 'table ip t { chain out { type filter hook output priority 0; ct state new accept; }; }'"),
+             0);
+    CHECK_OK(setenv("TEST_ADDRESS", "192.0.2.1", 1));
+    for (int round = 0; round < 30; round++) {
+        struct pair pair = pair_connect();
+        pthread_t waiter;
+        CHECK_EQ(pthread_create(&waiter, NULL, expect_only_input, &pair.client.fd), 0);
+        usleep(round * 100);
+        end_send(&pair.client, PING);
+        end_receive(&pair.server, PING);
+        end_send(&pair.server, PING);
+        CHECK_EQ(pthread_join(waiter, NULL), 0);
+    }
 }
 
 /* The kernel's count of bytes sent includes each try that the host itself has dropped. */

@@ -1,16 +1,19 @@
 #include "pair.h"
 
+#include <fcntl.h>
 #include <netdb.h>
 #include <sched.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "check.h"
 #include "path.h"
 #include "process.h"
+#include "unseen.h"
 
 enum { PING_BYTES = 16, WARM_UP_LIMIT_MS = 10000, ARRIVAL_LIMIT_MS = 10000 };
 
@@ -33,10 +36,25 @@ int test_socket(int flags)
     return CHECK_OK(socket(test_address().storage.ss_family, SOCK_STREAM | flags, 0));
 }
 
+/* The library does not see the thread come and go, as it would not in a process that lives there. */
+static int socket_in(const char *network)
+{
+    int near = CHECK_OK(open("/proc/thread-self/ns/net", O_RDONLY)), far = CHECK_OK(open(network, O_RDONLY));
+    CHECK_EQ(unseen_call(SYS_setns, far, CLONE_NEWNET, 0, 0), 0);
+    CHECK_OK(close(far));
+    int home = CHECK_OK(fcntl(near, F_DUPFD, near + 1));
+    CHECK_OK(close(near));
+    int fd = test_socket(0);
+    CHECK_EQ(unseen_call(SYS_setns, home, CLONE_NEWNET, 0, 0), 0);
+    CHECK_OK(close(home));
+    return fd;
+}
+
 int listener_open(struct address *address)
 {
     *address = test_address();
-    int listener = test_socket(0);
+    const char *network = getenv("TEST_SERVER_NETWORK");
+    int listener = network ? socket_in(network) : test_socket(0);
     CHECK_OK(bind(listener, SOCKADDR(address), address->length));
     CHECK_OK(listen(listener, SOMAXCONN));
     CHECK_OK(getsockname(listener, SOCKADDR(address), &address->length));

@@ -28,7 +28,7 @@ struct address test_address(void);
 /* An unconnected TCP socket of its family. `flags` may hold SOCK_NONBLOCK and SOCK_CLOEXEC. */
 int test_socket(int flags);
 
-/* Listens on a free port and says which. */
+/* Listens on a free port and says which. TEST_SERVER_NETWORK may name the file of another network namespace for it. */
 int listener_open(struct address *address);
 int connect_to(const struct address *address);
 

@@ -103,7 +103,7 @@ impl Group<'_> {
                 false => Err(obstacle(
                     "no-rdma-device",
                     "The peer is on another host or in another network namespace, and this host has no RDMA device.",
-                    "Run both ends in one network namespace, or give both hosts an InfiniBand or RoCE device.",
+                    "On one host, give both ends the rendezvous folder. Otherwise give both hosts an InfiniBand or RoCE device.",
                 )),
             };
         }

@@ -5,6 +5,7 @@ mod devices;
 pub mod echo;
 mod environment;
 mod fabric;
+mod folder;
 mod ipsec;
 pub mod probe;
 mod report;
@@ -90,6 +91,7 @@ pub fn run(options: &Options) -> Outcome {
     ipsec::check(report, peer.map(|peer| peer.ip()), &settings, !devices.is_empty());
 
     let working = library.as_ref().map(|it| transfers::check(report, it, &settings, &endpoints)).unwrap_or_default();
+    library.iter().filter(|_| working.contains(&"shm")).for_each(|library| folder::check(report, library, &settings));
     let is_iwarp = !endpoints.is_empty() && endpoints.iter().all(|endpoint| endpoint.is_iwarp);
     let has_succeeded = match library.zip(peer).filter(|_| options.report) {
         Some((library, mut peer)) => {

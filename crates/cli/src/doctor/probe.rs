@@ -20,6 +20,9 @@ pub struct Options {
     path: String,
     /// An address of this host
     address: IpAddr,
+    /// Meet in the rendezvous folder, as containers do
+    #[arg(long)]
+    apart: bool,
 }
 
 /// The start of `struct rsrs_socket_info`.
@@ -69,11 +72,16 @@ fn pass(mut from: &TcpStream, mut to: &TcpStream, round: usize) -> Result<(), St
     if sent == received { Ok(()) } else { Err("the bytes that arrived are not those that were sent".into()) }
 }
 
-pub fn run(Options { path, address }: &Options) -> Outcome {
+pub fn run(Options { path, address, apart }: &Options) -> Outcome {
     #[allow(unsafe_code)]
     // SAFETY: has no preconditions.
     let _ = unsafe { libc::alarm(HANG_LIMIT_SECONDS) };
     let [client, server] = connect_pair(*address).context(format!("cannot connect to {address}"))?;
+    // The kernel does not find a socket that is bound to a device by its addresses alone, as if it were in another namespace.
+    for end in [&client, &server].into_iter().filter(|_| *apart) {
+        sys::tcp::set_option(sys::Fd(end.as_raw_fd()), libc::SOL_SOCKET, libc::SO_BINDTODEVICE, b"lo")
+            .context("cannot bind a socket to the loopback device")?;
+    }
     let (start, mut round) = (Instant::now(), 0);
     loop {
         pass(&client, &server, round).and_then(|()| pass(&server, &client, round + 1))?;

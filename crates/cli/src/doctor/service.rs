@@ -200,7 +200,11 @@ impl Service {
                 "PrivateNetwork=no",
                 &format!("start its peers with: sudo nsenter --net --target {}", self.pid),
             );
-            report.note("namespaces", "it has a network of its own, in which its peers must be too", Some(&fix));
+            report.note(
+                "namespaces",
+                "it has a network of its own, so its peers must be there too, or share a rendezvous folder",
+                Some(&fix),
+            );
         }
         if hides_users {
             let finding = "its user namespace hides other users, whose connections stay on TCP";

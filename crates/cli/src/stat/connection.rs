@@ -112,6 +112,7 @@ pub struct Connection {
     pub pid: i32,
     /// The process's name. The process can set it to anything, so escape it before printing.
     pub process: String,
+    pub container: Option<String>,
     pub fd: u32,
     pub inode: u64,
     /// The network namespace in which the addresses hold.

@@ -26,6 +26,7 @@ struct Traffic {
 struct Row<'a> {
     pid: i32,
     process: &'a str,
+    container: Option<&'a str>,
     fd: u32,
     local: SocketAddr,
     peer: SocketAddr,
@@ -69,6 +70,7 @@ pub fn connections(connections: &[Connection]) -> Result<String, String> {
     let rows = connections.iter().map(|row| Row {
         pid: row.pid,
         process: &row.process,
+        container: row.container.as_deref(),
         fd: row.fd,
         local: row.addresses.local,
         peer: row.addresses.peer,

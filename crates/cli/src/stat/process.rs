@@ -20,6 +20,7 @@ pub struct Process {
     /// The ids of the System V segments that look like the library's.
     pub segments: Vec<usize>,
     pub has_fast_path: bool,
+    pub container: Option<String>,
 }
 
 fn numbered_entries<T: std::str::FromStr>(folder: &Path) -> io::Result<impl Iterator<Item = (T, PathBuf)> + use<T>> {
@@ -125,6 +126,18 @@ fn segment_id((inode, name): (&str, &str)) -> Option<usize> {
     inode.parse().ok().filter(|_| sysv::KEYS.contains(&key))
 }
 
+/// The short id that Docker, Podman, containerd and CRI-O put into the name of a container's cgroup.
+fn container_id(cgroups: &str) -> Option<&str> {
+    cgroups.rsplit(|letter: char| !letter.is_ascii_hexdigit()).find(|word| word.len() == 64)?.get(..12)
+}
+
+/// The id of the process's container, or else its network namespace if that is not ours.
+fn container(folder: &Path) -> Option<String> {
+    let cgroups = fs::read(folder.join("cgroup")).unwrap_or_default();
+    let network = namespace(folder, "net").filter(|&it| Some(it) != namespace("/proc/self".as_ref(), "net"));
+    container_id(&String::from_utf8_lossy(&cgroups)).map(Into::into).or(network.map(|inode| format!("net:{inode}")))
+}
+
 impl Process {
     /// `None` if it does not have the library.
     pub fn open(pid: i32) -> io::Result<Option<Self>> {
@@ -145,7 +158,7 @@ impl Process {
             return Ok(None);
         }
         let has_fast_path = maps_any(|name| name == "/memfd:rsrs" || name.contains("/libibverbs.so"));
-        Ok(Some(Self { pid, name: name(pid)?, folder, segments, has_fast_path }))
+        Ok(Some(Self { pid, name: name(pid)?, container: container(&folder), folder, segments, has_fast_path }))
     }
 
     /// Like `open`, for a process that the user has named.

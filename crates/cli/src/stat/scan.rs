@@ -54,6 +54,7 @@ impl Scan {
         let row = |fd, inode, addresses, path, counts| Connection {
             pid: process.pid,
             process: process.name.clone(),
+            container: process.container.clone(),
             fd,
             inode,
             network,

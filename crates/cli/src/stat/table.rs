@@ -56,10 +56,14 @@ impl Layout {
 pub fn connections(connections: &[Connection], layout: Layout) -> String {
     let (own, more): (&[_], &[_]) =
         if layout.is_wide { (&["FD", "Local"], &["Sleeps", "Wake-ups"]) } else { (&["Port"], &[]) };
-    let headings = [&["Process", "PID"], own, &["Peer"], &layout.last_headings(), more, &["Reason"]].concat();
+    let has_containers = connections.iter().any(|row| row.container.is_some());
+    let container = if has_containers { &["Container"][..] } else { &[] };
+    let headings =
+        [&["Process", "PID"], container, own, &["Peer"], &layout.last_headings(), more, &["Reason"]].concat();
     let row = |row: &Connection| {
         let (bytes, rates) = (row.counts.map(|counts| counts.bytes), row.rates.unwrap_or_default());
         let mut cells = vec![escaped(&row.process), row.pid.to_string()];
+        cells.extend(has_containers.then(|| row.container.as_deref().unwrap_or(UNKNOWN).into()));
         match layout.is_wide {
             true => cells.extend([row.fd.to_string(), row.addresses.local.to_string()]),
             false => cells.push(row.addresses.local.port().to_string()),

@@ -37,6 +37,9 @@ pub fn set_option(
         if value.is_ok_and(|value| kind.intercept_option(cx, level, name, value)) {
             return Ok(0);
         }
+        if needs_kernel {
+            cx.attachments().error_queue().leave_to_program(cx.fd());
+        }
         let result = original().inspect(|_| kind.on(cx, Event::OptionSet { level, name, value: value.unwrap_or(0) }));
         // In repair mode the program can rewrite the connection's byte counts.
         if result.is_ok() && needs_kernel && (level, name) == (IPPROTO_TCP, libc::TCP_REPAIR) {

@@ -15,6 +15,9 @@ use sys::{Errno, Fd, Result, tcp};
 pub fn receive(socket: &Socket, fd: Fd, sink: Result<Sink>, flags: c_int, original: Original) -> Result<usize> {
     // Neither is part of the stream.
     if flags & (MSG_OOB | MSG_ERRQUEUE) != 0 {
+        if flags & MSG_ERRQUEUE != 0 {
+            socket.call(fd, |_, cx| cx.attachments().error_queue().leave_to_program(cx.fd()));
+        }
         return pass_through(original);
     }
     fork_mode::switch_if_due(socket, fd)?;

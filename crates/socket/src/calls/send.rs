@@ -7,6 +7,7 @@ use crate::interface::{OUTPUT, Payload, Write};
 use crate::kinds::Kind;
 use crate::socket::Socket;
 use libc::c_int;
+use shared::reason::Reason;
 use sys::clock::Ticks;
 use sys::{Fd, Result};
 
@@ -21,5 +22,9 @@ pub fn send(
     original: Option<Original>,
 ) -> Result<usize> {
     fork_mode::switch_if_due(socket, fd)?;
+    // Control data can ask for timestamps.
+    if matches!(payload, Payload::KernelOnly { reason: Reason::ControlData, .. }) {
+        socket.call(fd, |_, cx| cx.attachments().error_queue().leave_to_program(cx.fd()));
+    }
     drive((socket, fd), &mut Write::new(payload, flags, began), OUTPUT, original, Kind::try_send)
 }

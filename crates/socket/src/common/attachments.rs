@@ -1,6 +1,7 @@
 //! The parts of a socket that waits use without its lock.
 
 use super::notifier::Notifier;
+use super::probe::ErrorQueue;
 use super::watchers::Registration;
 use once_cell::race::OnceBox;
 use once_cell::sync::OnceCell;
@@ -23,6 +24,7 @@ pub struct Attachments {
     notifier: OnceBox<Arc<Notifier>>,
     /// The socket has a lane, or another holder may give it one.
     may_have_lane: AtomicBool,
+    error_queue: ErrorQueue,
 }
 
 /// The segments of a connection's lanes, the oldest first.
@@ -54,6 +56,11 @@ impl Attachments {
     #[inline(always)]
     pub fn may_have_own_events(&self) -> bool {
         self.may_have_lane.load(Acquire) || self.notifier.get().is_some()
+    }
+
+    #[inline(always)]
+    pub fn error_queue(&self) -> &ErrorQueue {
+        &self.error_queue
     }
 
     #[inline(always)]

@@ -1,6 +1,7 @@
 //! What we know about the kernel socket's own connection.
 
 use super::byte_count::ByteCount;
+use super::probe::Probes;
 use crate::interface::Direction;
 use std::time::Duration;
 use sys::tcp::{self, Addresses};
@@ -19,6 +20,7 @@ pub struct KernelStream {
     addresses: Option<Box<(Addresses, Duration)>>,
     has_stand_in: bool,
     deferred_error: Option<Errno>,
+    probes: Probes,
 }
 
 impl KernelStream {
@@ -30,7 +32,13 @@ impl KernelStream {
         addresses: None,
         has_stand_in: false,
         deferred_error: None,
+        probes: Probes::NEW,
     };
+
+    #[inline(always)]
+    pub fn probes(&mut self) -> &mut Probes {
+        &mut self.probes
+    }
 
     #[inline(always)]
     pub fn sent(&self) -> &ByteCount {
@@ -152,6 +160,7 @@ impl KernelStream {
 
     pub fn forget_peer(&mut self) {
         (self.addresses, self.has_stand_in, self.deferred_error) = (None, false, None);
+        self.probes = Probes::NEW;
     }
 
     /// Keeps an error for the next call. The kernel reports a connection's error only once, and this call has to

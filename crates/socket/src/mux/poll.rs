@@ -72,12 +72,19 @@ pub fn wait(fds: &[Cell<pollfd>], terms: &mut Terms, original: Option<Original>)
         if !poll.members.is_empty() {
             crate::common::statistics::share_after_fork();
         }
-        let is_kernels_alone = |poll: &Poll| poll.members.iter().all(|member| !member.socket.may_have_own_events());
+        let was_probed = |member: &Member| member.socket.attachments().error_queue().is_ours();
+        let is_kernels_alone =
+            |poll: &Poll| poll.members.iter().all(|member| !member.socket.may_have_own_events() && !was_probed(member));
         if let Some(original) = original.filter(|_| is_kernels_alone(poll)) {
             poll.begin_sleep();
             // Another thread may have promoted a socket just before `begin_sleep` told it of this one.
             if is_kernels_alone(poll) {
-                return runtime::sleep((), |()| original()).map(Answer::Original);
+                terms.start_clock();
+                let count = runtime::sleep((), |()| original())?;
+                // Another thread's probe may have ended the wait.
+                if count == 0 || !poll.members.iter().any(was_probed) {
+                    return Ok(Answer::Original(count));
+                }
             }
             poll.end_sleep(false);
         }
@@ -204,7 +211,11 @@ impl Poll {
     /// A lane may have more to say about an event of the kernel's: the FIN of a killed peer can stand for a reset.
     fn follow_kernel_events(&mut self) {
         for member in &mut self.members {
-            let events = u32::from(self.kernel_fds[member.index].revents as u16);
+            let revents = &mut self.kernel_fds[member.index].revents;
+            if *revents & libc::POLLERR != 0 && member.socket.is_error_from_probe(member.fd) {
+                *revents &= !libc::POLLERR;
+            }
+            let events = u32::from(*revents as u16);
             if events != 0 && member.readiness.kernel != KernelRole::Replaced {
                 let readiness = member.socket.poll_after_kernel_event(member.fd, member.interest, events);
                 member.readiness.events |= readiness.events & ALWAYS;

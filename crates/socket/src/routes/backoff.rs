@@ -16,6 +16,8 @@ const MOST_CHECKS: u16 = 256;
 const MOST_RENDEZVOUS_CHECKS: u16 = 46;
 /// While the process was switched off, the peer's tries have grown rare. So many checks outlast its longest pause.
 const MOST_PATIENT_CHECKS: u16 = 1000;
+/// A connection that needs a probe waits so often for a send, after 1, 2 and 4 calls.
+const WAITS_FOR_PROBE: u8 = 3;
 /// In calls.
 const LONGEST_PAUSE: u64 = 1 << 16;
 const NEVER: u64 = u64::MAX;
@@ -28,6 +30,9 @@ pub struct Backoff {
     /// How often the current attempt has been checked.
     checks: u16,
     failures: u8,
+    waits_for_probe: u8,
+    /// A whole rendezvous in the folder has passed without the peer.
+    has_missed_in_folder: bool,
     /// A step has fallen due while the process was switched off.
     was_held_back: bool,
     /// Why the connection is still on TCP.
@@ -41,7 +46,16 @@ impl Backoff {
             true => (settings().promote_after.unwrap_or(usual), Reason::NotBusy),
             false => (NEVER, Reason::Disabled),
         };
-        Self { calls: 0, next_step, checks: 0, failures: 0, was_held_back: false, reason }
+        Self {
+            calls: 0,
+            next_step,
+            checks: 0,
+            failures: 0,
+            waits_for_probe: 0,
+            has_missed_in_folder: false,
+            was_held_back: false,
+            reason,
+        }
     }
 
     pub fn reason(&self) -> Reason {
@@ -83,6 +97,24 @@ impl Backoff {
     pub(super) fn retry_soon(&mut self) {
         self.next_step = self.calls + (1 << self.failures.min(16));
         self.failures = self.failures.saturating_add(1);
+    }
+
+    /// Plans a step in a few calls, unless the connection has waited often enough.
+    pub(super) fn wait_for_probe(&mut self) -> bool {
+        let waits = self.waits_for_probe < WAITS_FOR_PROBE;
+        if waits {
+            self.next_step = self.calls + (1 << self.waits_for_probe);
+            self.waits_for_probe += 1;
+        }
+        waits
+    }
+
+    pub(super) fn note_miss_in_folder(&mut self) {
+        self.has_missed_in_folder = true;
+    }
+
+    pub(super) fn has_missed_in_folder(&self) -> bool {
+        self.has_missed_in_folder
     }
 
     /// For a connection that waits behind others. The pause is short, and differs among connections that are used in turn.

@@ -250,6 +250,12 @@ impl Connection {
         let step = self.route.try_send(cx, write);
         self.carry_out_demotion(cx);
         self.count_attempt(cx, step, &write.call, write.done() - before);
+        // A probe has served the whole call. The kernel call that sends any rest counts itself.
+        if matches!((&self.route, step), (Route::Plain(_) | Route::Rendezvous(_), Step::Moved))
+            && write.remaining() == 0
+        {
+            self.count_call(cx, write.done());
+        }
         step
     }
 
@@ -334,6 +340,9 @@ impl Connection {
         let may_join = cx.holders.has_mailbox() && event == Event::UnseenWait;
         if matches!(event, Event::Shutdown(_) | Event::HandOver(_)) || may_join {
             self.refresh(cx);
+        }
+        if matches!(event, Event::HandOver(_) | Event::Exec { .. } | Event::UnseenWait) {
+            cx.attachments().error_queue().clear(cx.fd());
         }
         if matches!(event, Event::HandOver(reason) if reason != Reason::HandedOver) {
             cx.holders.note_hand_over();

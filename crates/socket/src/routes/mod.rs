@@ -8,6 +8,7 @@ mod change;
 mod company;
 mod connection;
 pub mod exclusion;
+mod locating;
 mod peer_search;
 mod pinned;
 mod plain;

@@ -3,9 +3,9 @@
 use super::backoff::Backoff;
 use super::change::Change;
 use super::services::{Bet, ServiceScore};
-use crate::common::Context;
+use crate::common::{Context, Probes};
 use crate::interface::Event;
-use runtime::log::debug;
+use runtime::log::{debug, warn};
 use shared::reason::Reason;
 use shm::rendezvous::{Failure, Progress, Rendezvous};
 
@@ -14,6 +14,7 @@ pub struct PeerSearch {
     /// `None` only between the end of the rendezvous and the change of route.
     rendezvous: Option<Rendezvous>,
     bet: Option<Bet>,
+    is_in_folder: bool,
 }
 
 /// Plans the next try after a rendezvous has failed.
@@ -23,6 +24,17 @@ pub fn note_failure(backoff: &mut Backoff, cx: &mut Context, failure: Failure) {
         Failure::Queued => return backoff.retry_in_turn(),
         Failure::HungUp => Reason::PeerOnTcp,
         Failure::Untrusted => Reason::UntrustedPeer,
+        Failure::Unproven => {
+            Probes::note_need();
+            Reason::NoProof
+        }
+        Failure::UnusableFolder => Reason::FolderUnusable,
+        Failure::TooManyGuesses => {
+            if backoff.reason() != Reason::TooManyGuesses {
+                warn!("descriptor {}: {}", cx.fd().0, Reason::TooManyGuesses.words());
+            }
+            Reason::TooManyGuesses
+        }
         Failure::System(error) => {
             debug!("descriptor {}: cannot set up a fast path: {error}", cx.fd().0);
             Reason::NoResources
@@ -35,7 +47,8 @@ pub fn note_failure(backoff: &mut Backoff, cx: &mut Context, failure: Failure) {
 impl PeerSearch {
     pub fn new(cx: &mut Context, backoff: Backoff, rendezvous: Rendezvous) -> Self {
         let bet = backoff.is_early().then(|| ServiceScore::of(cx)).flatten().map(Bet::on);
-        Self { backoff, rendezvous: Some(rendezvous), bet }
+        let is_in_folder = matches!(rendezvous, Rendezvous::InFolder(_));
+        Self { backoff, rendezvous: Some(rendezvous), bet, is_in_folder }
     }
 
     pub fn backoff(&self) -> Backoff {
@@ -50,13 +63,21 @@ impl PeerSearch {
     pub fn step(&mut self, cx: &mut Context) -> Option<Change> {
         match self.rendezvous.take()?.step() {
             Ok(Progress::Met(meeting)) => Some(Change::Met(meeting)),
+            Ok(Progress::Advanced(rendezvous)) => {
+                self.rendezvous = Some(rendezvous);
+                self.backoff.check_at_once();
+                None
+            }
             Ok(Progress::Waiting(rendezvous)) => {
                 self.rendezvous = Some(rendezvous);
                 if self.backoff.check_rendezvous_again() {
                     return None;
                 }
+                if self.is_in_folder {
+                    self.backoff.note_miss_in_folder();
+                }
                 self.backoff.retry_later();
-                Some(self.end())
+                Some(self.end(false))
             }
             Err(failure) => {
                 note_failure(&mut self.backoff, cx, failure);
@@ -66,20 +87,21 @@ impl PeerSearch {
     }
 
     /// Withdraws from the rendezvous. If the peer has just mapped our segment, the ends have met after all.
-    fn end(&mut self) -> Change {
-        self.rendezvous.take().and_then(Rendezvous::abandon).map_or(Change::BackOff, Change::Met)
+    fn end(&mut self, is_final: bool) -> Change {
+        self.rendezvous.take().and_then(|rendezvous| rendezvous.abandon(is_final)).map_or(Change::BackOff, Change::Met)
     }
 
     /// Ends the rendezvous, because the program needs its descriptor.
     pub fn give_up(&mut self, cx: &mut Context) -> Change {
         self.backoff.retry_later();
         self.backoff.explain(cx, Reason::NoResources);
-        self.end()
+        self.end(false)
     }
 
     /// Lets later connections to the same service start early, or passes on the bet that this one has.
     pub fn note_meeting(&mut self, cx: &mut Context) -> Option<Bet> {
-        if self.bet.is_none() {
+        // A rendezvous in the folder costs too much for an early start.
+        if self.bet.is_none() && !self.is_in_folder {
             ServiceScore::of(cx).inspect(|service| service.note_busy_connection());
         }
         self.bet.take()
@@ -91,11 +113,11 @@ impl PeerSearch {
             Event::Shutdown(_)
             | Event::Disconnect
             | Event::Demote(_)
-            | Event::HandOver(_)
-            | Event::Fork
             | Event::CloseDuringCall
-            | Event::Close { .. }
-            | Event::Exec { .. } => Some(self.end()),
+            | Event::Close { is_last: true } => Some(self.end(true)),
+            Event::HandOver(_) | Event::Fork | Event::Close { is_last: false } | Event::Exec { .. } => {
+                Some(self.end(false))
+            }
             Event::OptionSet { .. }
             | Event::PrepareHandOver(_)
             | Event::PrepareFork

@@ -4,7 +4,7 @@ use super::backoff::Backoff;
 use super::change::Change;
 use super::rdma::may_find_link;
 use super::services::ServiceScore;
-use super::{exclusion, peer_search, service_thread};
+use super::{exclusion, locating, peer_search, service_thread};
 use crate::common::Context;
 use crate::interface::{Direction, Event};
 use runtime::process_mark::ProcessMark;
@@ -33,10 +33,15 @@ pub fn step(backoff: &mut Backoff, cx: &mut Context) -> Option<Change> {
         backoff.retry_soon();
         return None;
     };
-    match begin_rendezvous(cx, addresses) {
-        Ok(rendezvous) => {
+    match begin_rendezvous(backoff, cx, addresses) {
+        Ok(None) => {}
+        Ok(Some(rendezvous)) => {
             backoff.check_at_once();
-            backoff.set_reason(Reason::NoPeerLibrary);
+            match rendezvous {
+                // Most peers that do not come there are on another host.
+                Rendezvous::InFolder(_) => backoff.explain(cx, Reason::PeerNotLocal),
+                Rendezvous::Listening(_) | Rendezvous::Offered(_) => backoff.set_reason(Reason::NoPeerLibrary),
+            }
             return Some(Change::Search(rendezvous));
         }
         // The service has clients elsewhere too, for which the early try was in vain.
@@ -47,7 +52,8 @@ pub fn step(backoff: &mut Backoff, cx: &mut Context) -> Option<Change> {
         // A link cannot be shared with other holders.
         Err(Failure::NotLocal) if may_find_link(addresses) && !cx.holders.allow_fast_path() => backoff.retry_later(),
         Err(Failure::NotLocal) if may_find_link(addresses) => match obstacle_to_rdma(cx) {
-            None => return Some(Change::Dial(addresses)),
+            None if locating::end_probes(cx) => return Some(Change::Dial(addresses)),
+            None => backoff.retry_soon(),
             Some(reason) => {
                 backoff.retry_later();
                 backoff.explain(cx, reason);
@@ -93,7 +99,12 @@ fn obstacle_to_rdma(cx: &Context) -> Option<Reason> {
     (tcp::integer_option(cx.fd(), libc::SOL_SOCKET, libc::SO_RCVLOWAT) != Ok(1)).then_some(Reason::SocketOption)
 }
 
-fn begin_rendezvous(cx: &Context, addresses: Addresses) -> Result<Rendezvous, Failure> {
+/// `None` means that the connection waits for a probe.
+fn begin_rendezvous(
+    backoff: &mut Backoff,
+    cx: &mut Context,
+    addresses: Addresses,
+) -> Result<Option<Rendezvous>, Failure> {
     reserve::refill()?;
     if private::is_crowded() {
         return Err(Errno::MFILE.into());
@@ -105,7 +116,20 @@ fn begin_rendezvous(cx: &Context, addresses: Addresses) -> Result<Rendezvous, Fa
     if !service_thread::is_available() {
         return Err(Errno::AGAIN.into());
     }
-    Rendezvous::begin(cx.fd(), addresses, cx.holders.has_mailbox())
+    match locating::begin_here(backoff, cx, addresses) {
+        Err(Failure::NotLocal) if !backoff.is_early() => {}
+        begun => return begun,
+    }
+    // A connection that dials for RDMA never comes back here, so the folder gets one turn before that.
+    let may_dial = may_find_link(addresses);
+    if may_dial && backoff.has_missed_in_folder() {
+        return Err(Failure::NotLocal);
+    }
+    locating::begin_in_folder(backoff, cx).map_err(|failure| match failure {
+        Failure::Contended | Failure::Queued => failure,
+        _ if may_dial => Failure::NotLocal,
+        _ => failure,
+    })
 }
 
 pub fn on(cx: &mut Context, event: Event) {

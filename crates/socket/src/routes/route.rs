@@ -15,6 +15,7 @@
 
 use super::backoff::Backoff;
 use super::change::Change;
+use super::locating;
 use super::peer_search::PeerSearch;
 use super::pinned::Pinned;
 use super::plain;
@@ -100,6 +101,7 @@ impl Route {
                 pinned.prepare_send(cx.fd());
                 Step::UseKernel
             }
+            Self::Plain(_) | Self::Rendezvous(_) if cx.kernel.probes().is_due() => locating::send_probe(cx, write),
             Self::Plain(_) | Self::Rendezvous(_) | Self::Dialling(_) | Self::DrainingLink(..) => Step::UseKernel,
         }
     }

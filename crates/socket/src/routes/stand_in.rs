@@ -6,7 +6,7 @@ use rustix::fd::{AsRawFd, OwnedFd};
 use rustix::fs;
 use rustix::net::{self, AddressFamily, SendFlags, Shutdown, SocketFlags, SocketType, sockopt};
 use smallvec::SmallVec;
-use std::net::SocketAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use sys::{Errno, Fd, Result, kernel, tcp};
 
 /// All that is unread of a stream that has ended.
@@ -85,7 +85,9 @@ fn local_pair(mut address: SocketAddr) -> Result<(OwnedFd, OwnedFd)> {
     let open = || net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC, None);
     let (listener, user) = (open()?, open()?);
     address.set_port(0);
-    net::bind(&listener, &address)?;
+    // The address may have been removed, or belong to another namespace than this thread's.
+    let loopback = if address.is_ipv4() { IpAddr::from(Ipv4Addr::LOCALHOST) } else { Ipv6Addr::LOCALHOST.into() };
+    net::bind(&listener, &address).or_else(|_| net::bind(&listener, &SocketAddr::new(loopback, 0)))?;
     net::listen(&listener, 8)?;
     net::connect(&user, &net::getsockname(&listener)?)?;
     let expected = net::getsockname(&user)?;

@@ -14,7 +14,7 @@ use libc::MSG_DONTWAIT;
 use rdma::promotion::QueueLink;
 use shared::reason::Reason;
 use shm::peer::PeerProcess;
-use shm::rendezvous::{LaneOffer, Meeting, Rendezvous};
+use shm::rendezvous::{Ends, LaneOffer, Meeting, Rendezvous};
 use shm::{Lane, Segment};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::os::fd::AsRawFd;
@@ -351,7 +351,14 @@ fn connect(route: On) -> (End, End) {
     let fast_path = match route {
         On::Plain | On::Pinned(_) => None,
         On::Rendezvous => {
-            near.change(Change::Search(Rendezvous::begin(near.fd(), addresses, false).unwrap()));
+            near.change(Change::Search(
+                Rendezvous::begin(
+                    near.fd(),
+                    Ends { near: addresses, far: addresses.reversed(), is_assumed: false },
+                    false,
+                )
+                .unwrap(),
+            ));
             None
         }
         On::Dialling => {

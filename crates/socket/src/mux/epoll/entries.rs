@@ -159,6 +159,21 @@ impl Entries {
         self.index.range((data, 0)..=(data, u32::MAX)).map(|&(_, id)| id)
     }
 
+    /// Takes `EPOLLERR` out of a kernel event if a probe has caused it.
+    #[cold]
+    pub fn without_probe_error(&mut self, events: u32, data: u64) -> u32 {
+        if self.behind(data).next().is_none() {
+            let has_data = |entry: &Entry| entry.wanted().is_some_and(|wanted| { wanted.data } == data);
+            let ids: Vec<_> = self.slab.iter().filter(|(_, entry)| has_data(entry)).map(|(id, _)| id as u32).collect();
+            ids.into_iter().for_each(|id| self.index(id));
+        }
+        let is_probes = |&id: &u32| self.get(id).is_some_and(|entry| entry.socket().is_error_from_probe(entry.fd()));
+        let Some(id) = self.behind(data).find(is_probes) else { return events };
+        let (rest, set) = (events & !(libc::EPOLLERR as u32), self.fd());
+        self.get_mut(id).filter(|_| rest == 0).into_iter().for_each(|entry| entry.arm_again(set));
+        rest
+    }
+
     #[inline(always)]
     pub fn active(&self) -> &VecDeque<u32> {
         &self.active

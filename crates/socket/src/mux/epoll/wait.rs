@@ -6,12 +6,13 @@ use super::ready_queue::{ReadyQueue, SleepKind, is_token};
 use super::set::{Set, SetState, WaitHistory};
 use super::sets::SETS;
 use crate::calls::Original;
+use crate::common::has_any_probed;
 use crate::exit;
-use crate::interface::{KernelRole, Purpose, Readiness, SpinTarget};
+use crate::interface::{ALWAYS, KernelRole, Purpose, Readiness, SpinTarget};
 use crate::mux::scan::{Scan, WaitState};
 use crate::mux::terms::Terms;
 use crate::routes::note_kernel_events;
-use libc::{EPOLLET, epoll_event, pollfd};
+use libc::{EPOLLERR, EPOLLET, epoll_event, pollfd};
 use runtime::gate::Ticket;
 use runtime::lock::Guard;
 use runtime::private::PrivateFd;
@@ -393,7 +394,14 @@ fn ask_kernel(
 fn merge_kernel_events(entries: &mut Entries, batch: &mut Batch, count: usize) -> bool {
     let mut had_news = false;
     for index in 0..count {
-        let epoll_event { events, u64: data } = batch.events[index].get();
+        let epoll_event { mut events, u64: data } = batch.events[index].get();
+        // A true error comes with a hang-up, unless the program uses the error queue itself.
+        if events & ALWAYS == EPOLLERR as u32 && has_any_probed() {
+            events = entries.without_probe_error(events, data);
+            if events == 0 {
+                continue;
+            }
+        }
         let candidates: SmallVec<[u32; 4]> = entries.behind(data).collect();
         if is_token(data) {
             for id in candidates {

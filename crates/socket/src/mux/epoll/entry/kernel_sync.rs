@@ -90,6 +90,13 @@ impl Entry {
         has_worked
     }
 
+    /// For a one-shot registration whose event the program does not get.
+    pub fn arm_again(&mut self, set: Fd) {
+        if self.trigger == Trigger::Armed && self.in_kernel.is_some_and(|interest| interest.has(EPOLLONESHOT)) {
+            self.tell_kernel(set, EPOLL_CTL_MOD, self.in_kernel, false);
+        }
+    }
+
     pub fn set_suspended(&mut self, is_suspended: bool, is_passive: bool) {
         // A stand-in is about to take the number, but the other process may be waiting in the set for the real socket. So
         // its registration stays, and we keep a copy of it for removing that later.

@@ -1,0 +1,108 @@
+//! Finds out where the other end of a busy connection is, and begins the rendezvous there.
+
+use super::backoff::Backoff;
+use crate::common::{Context, Probes};
+use crate::interface::{Direction, Payload, Step, Write};
+use libc::{MSG_DONTWAIT, MSG_NOSIGNAL};
+use runtime::settings::settings;
+use shm::rendezvous::{Ends, Failure, Folder, Rendezvous};
+use sys::tcp::{self, Addresses};
+use sys::{Errno, process};
+
+/// Whether a probe could find more than the addresses tell.
+fn may_need_first_probe(cx: &Context) -> bool {
+    let Some(addresses) = settings().transports.shm.then(|| Addresses::of(cx.fd()).ok()).flatten() else {
+        return false;
+    };
+    if tcp::original_destination(cx.fd(), addresses).is_some() {
+        return true;
+    }
+    let has_folder = Folder::exists();
+    if !has_folder {
+        Probes::note_no_use();
+    }
+    has_folder && !addresses.canonical().peer.ip().is_loopback()
+}
+
+/// Whether only our hooks can be looking at the socket, and no other send can come between.
+fn is_unobserved(cx: &mut Context) -> bool {
+    cx.holders.allow_new_lane()
+        && !cx.holders.has_outsiders()
+        && !cx.kernel.sent().has_call_under_way()
+        && !cx.watchers.must_input_pass_kernel()
+        && !cx.watchers.is_any_set_exposed()
+        && process::owns_memory()
+        && cx.read_options()
+}
+
+/// Serves a send on TCP while a probe is due. The driver lets the kernel send whatever is left.
+#[cold]
+pub fn send_probe(cx: &mut Context, write: &mut Write) -> Step {
+    if write.call.flags() & !(MSG_DONTWAIT | MSG_NOSIGNAL) != 0 || write.remaining() == 0 || write.done() != 0 {
+        return Step::UseKernel;
+    }
+    let Payload::Bytes(source) = write.payload() else { return Step::UseKernel };
+    let is_wanted = cx.kernel.probes().take_try() || may_need_first_probe(cx);
+    if !is_wanted || super::exclusion::excludes_connection(cx) || !is_unobserved(cx) {
+        return Step::UseKernel;
+    }
+    let (fd, is_connector, queue) = (cx.fd(), cx.kernel.is_connector(), cx.attachments().error_queue());
+    match cx.kernel.probes().send(fd, is_connector, queue, source) {
+        Some(Ok(count)) => {
+            cx.kernel.count(Direction::Send).add(count);
+            Step::Moved
+        }
+        // The kernel reports these only once.
+        Some(Err(error @ (Errno::CONNRESET | Errno::TIMEDOUT | Errno::HOSTUNREACH | Errno::NETUNREACH))) => {
+            Step::Failed(error)
+        }
+        Some(Err(_)) | None => Step::UseKernel,
+    }
+}
+
+/// Returns whether no probe will cause a `POLLERR` any more, which a link would take for a broken connection.
+pub fn end_probes(cx: &mut Context) -> bool {
+    let (fd, sent, queue) = (cx.fd(), cx.kernel.sent().bytes(), cx.attachments().error_queue());
+    let have_ended = !queue.is_ours() || cx.kernel.probes().are_acknowledged(fd, sent);
+    queue.clear(fd);
+    have_ended
+}
+
+/// Asks for a probe, and returns whether the connection should wait for it.
+fn awaits_probe(backoff: &mut Backoff, cx: &mut Context) -> bool {
+    cx.kernel.probes().request();
+    backoff.wait_for_probe()
+}
+
+/// Begins the rendezvous within this network namespace. `None` means that it waits for a probe.
+pub fn begin_here(backoff: &mut Backoff, cx: &mut Context, near: Addresses) -> Result<Option<Rendezvous>, Failure> {
+    let Addresses { local, peer } = near.canonical();
+    let (far, is_assumed) = match cx.kernel.probes().sighting() {
+        Some(sighting) => (sighting.addresses.reversed(), false),
+        // Without connection tracking there is no NAT. With it, the kernel tells only what the client has dialled.
+        None => match tcp::original_destination(cx.fd(), near) {
+            None => (near.reversed(), false),
+            Some(_) if awaits_probe(backoff, cx) => return Ok(None),
+            Some(dialled) => (Addresses { local: peer, peer: if dialled == peer { local } else { dialled } }, true),
+        },
+    };
+    let begun = Rendezvous::begin(cx.fd(), Ends { near, far, is_assumed }, cx.holders.has_mailbox());
+    if cx.kernel.is_connector() && (far != near.reversed() && begun.is_ok() || is_assumed && begun.is_err()) {
+        Probes::note_need();
+    }
+    begun.map(Some)
+}
+
+/// Like `begin_here`, for a peer that was not found there.
+pub fn begin_in_folder(backoff: &mut Backoff, cx: &mut Context) -> Result<Option<Rendezvous>, Failure> {
+    let sighting = cx.kernel.probes().sighting();
+    // A peer that has never written cannot have probed.
+    if cx.kernel.received().bytes() == 0 || !Folder::exists() {
+        return Err(Failure::NotLocal);
+    }
+    Probes::note_need();
+    if !sighting.is_some_and(|sighting| sighting.is_exact) && awaits_probe(backoff, cx) {
+        return Ok(None);
+    }
+    Rendezvous::begin_in_folder(sighting.ok_or(Failure::Unproven)?.numbers, cx.holders.has_mailbox()).map(Some)
+}
