@@ -74,8 +74,9 @@ fn obstacle(api: Api) -> Option<Reason> {
 /// Whether the process has no seccomp filter that would kill it for a call of ours. It is found out once.
 pub fn may_make_calls() -> bool {
     static VERDICT: OnceBool = OnceBool::new();
-    // The probe must run none of the program's handlers.
-    let survives = || signal::with_all_blocked(seccomp::probe) && seccomp::allows(seccomp::Extra::FutexWaitv);
+    // The probe must run none of the program's handlers. A program without any may live under a filter that forbids blocking.
+    let probe = || if seccomp::has_handlers() { signal::with_all_blocked(seccomp::probe) } else { seccomp::probe() };
+    let survives = || probe() && seccomp::allows(seccomp::Extra::FutexWaitv);
     VERDICT.get_or_init(|| !seccomp::is_filtered() || survives())
 }
 

@@ -133,11 +133,21 @@ fn run_probe(first_extra: usize, step: &AtomicU32) -> ! {
     }
 }
 
-/// Whether the calling thread has a filter. The loader has used the same calls under it.
+/// The loader has used the same calls under any filter.
+fn status_field(name: &[u8]) -> Option<Vec<u8>> {
+    let status = kernel::read_file("/proc/thread-self/status").ok()?;
+    Some(status.split(|&byte| byte == b'\n').find_map(|line| line.strip_prefix(name))?.trim_ascii().to_vec())
+}
+
+/// Whether the process catches any signal.
+pub fn has_handlers() -> bool {
+    status_field(b"SigCgt:").is_none_or(|mask| mask.iter().any(|&digit| digit != b'0'))
+}
+
+/// Whether the calling thread has a filter.
 pub fn is_filtered() -> bool {
-    let status = kernel::read_file("/proc/thread-self/status").unwrap_or_default();
-    match status.split(|&byte| byte == b'\n').find_map(|line| line.strip_prefix(b"Seccomp:")) {
-        Some(mode) => mode.trim_ascii() != b"0",
+    match status_field(b"Seccomp:") {
+        Some(mode) => mode != b"0",
         // SAFETY: takes no pointers.
         None => unsafe { kernel::raw(SYS_prctl, [PR_GET_SECCOMP as _, 0, 0, 0, 0]) }.is_ok_and(|mode| mode != 0),
     }
