@@ -1,4 +1,4 @@
-"""The examples of docs/tool.md run as they are written."""
+"""The examples of docs/tool.md run as they are written, and the manual's links hold."""
 
 import re
 
@@ -34,3 +34,19 @@ def test_example(host, heading, expected):
     env = {"PATH": f"{tool(host).parent}:/usr/sbin:/usr/bin:/sbin:/bin"}
     output = host.run([*CONTAINER, "bash", "-ec", STAGE + example], env)
     assert all(text in output for text in expected), output
+
+
+def anchors(page):
+    text = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+    headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_somewhere():
+    broken = []
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / name if name else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {name}#{anchor}")
+    assert not broken
