@@ -10,7 +10,7 @@ import signal
 import socket
 import sys
 
-ROUNDS, REQUEST, PIECES, PIECE = 20_000, 100, 4_000, 1 << 16
+ROUNDS, REQUEST, PIECES, PIECE = 20_000, 100, 12_000, 1 << 16
 
 role, work, address, port, key, *own_port = sys.argv[1:]
 family = socket.AF_INET6 if ":" in address else socket.AF_INET

@@ -89,8 +89,17 @@ impl Channel {
         buffer.get(..len).filter(|text| !text.is_empty()).ok_or(Errno::PIPE)
     }
 
-    pub fn is_silent(&self) -> bool {
-        matches!(peek(self, &mut [0]), Ok((0, false)) | Err(Errno::AGAIN))
+    /// Shuts it down for reading, and returns whether its close then needs no holder.
+    pub fn is_harmless_to_close(&self) -> bool {
+        stop_input(self)
+    }
+
+    /// Tells the peer's process from all others, where the kernel can: from Linux 6.9 on.
+    pub fn process_number(&self) -> Option<u64> {
+        const PID_FS_MAGIC: u64 = 0x5049_4446;
+        let pidfd = kernel::peer_pidfd(Fd(self.as_fd().as_raw_fd())).ok()?;
+        let is_unique = rustix::fs::fstatfs(&pidfd).ok()?.f_type as u64 == PID_FS_MAGIC;
+        rustix::fs::fstat(&pidfd).ok().map(|status| status.st_ino).filter(|_| is_unique)
     }
 
     /// A message that has descriptors stays, and so stops the exchange.

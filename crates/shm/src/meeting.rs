@@ -88,6 +88,7 @@ pub struct OfferTerms {
 
 impl OfferTerms {
     /// For a peer that has proven to be the other end.
+    /// `user` only keeps the bells of different peers apart.
     pub fn proven(user: u32, keeps_file: bool) -> Self {
         Self { user, end: 0, is_assumed: false, keeps_file }
     }

@@ -19,7 +19,7 @@ use rustix::rand::{GetRandomFlags, getrandom};
 use rustix::time::{TimerfdClockId, TimerfdFlags, timerfd_create};
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Weak};
 use sys::{Errno, Fd, Result, kernel, process};
 
@@ -84,6 +84,8 @@ pub struct PeerProcess {
     own: Lock<Vec<OwnBell>>,
     theirs: [OnceCell<PrivateFd>; BELLS],
     channel: Channel,
+    /// The peer has sent something else than a bell. Each look at that message may cost a helper process.
+    has_sent_junk: AtomicBool,
 }
 
 /// The rendezvous.
@@ -98,6 +100,7 @@ impl PeerProcess {
             own: Lock::new(Vec::new()),
             theirs: Default::default(),
             channel,
+            has_sent_junk: false.into(),
         });
         COUNT.fetch_add(1, Relaxed);
         PEERS.lock().known.insert(key, Arc::downgrade(&peer));
@@ -192,6 +195,13 @@ impl PeerProcess {
         Ok(must_wake)
     }
 
+    fn take_bell(&self) -> Result<(usize, rustix::fd::OwnedFd)> {
+        if self.has_sent_junk.load(Relaxed) {
+            return Err(Errno::PROTO);
+        }
+        take_bell(&self.channel).inspect_err(|&error| self.has_sent_junk.store(error == Errno::PROTO, Relaxed))
+    }
+
     #[cold]
     fn fetch_bell(&self, wanted: usize) -> Result<&PrivateFd> {
         let _peers = PEERS.lock();
@@ -200,7 +210,7 @@ impl PeerProcess {
             if let Some(timerfd) = self.theirs[wanted].get() {
                 return Ok(timerfd);
             }
-            let (slot, timerfd) = take_bell(&self.channel)?;
+            let (slot, timerfd) = self.take_bell()?;
             self.theirs.get(slot).ok_or(Errno::PROTO)?.set(PrivateFd::new(timerfd)?).map_err(|_| Errno::PROTO)?;
         }
         Err(Errno::PROTO)
@@ -263,6 +273,6 @@ impl Drop for PeerProcess {
         // Bells that are left in the queue would make the close start a holder.
         let _ = net::shutdown(&self.channel, Shutdown::Read);
         let _ = net::sockopt::socket_error(&self.channel);
-        (0..BELLS).map_while(|_| take_bell(&self.channel).ok()).for_each(drop);
+        (0..BELLS).map_while(|_| self.take_bell().ok()).for_each(drop);
     }
 }

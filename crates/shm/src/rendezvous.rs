@@ -152,7 +152,7 @@ impl RendezvousListener {
             self.caller = self.socket.accept()?;
             // A stranger who has sent something ends the attempt, so that he cannot have us start a holder at each step.
             let stranger = self.caller.take_if(|caller| !is_run_by(caller, self.terms.user));
-            if stranger.is_some_and(|stranger| !stranger.is_silent()) {
+            if stranger.is_some_and(|stranger| !stranger.is_harmless_to_close()) {
                 return Err(Failure::Untrusted);
             }
         }

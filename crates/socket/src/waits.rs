@@ -67,7 +67,12 @@ impl Socket {
 
     /// The kernel socket's events. If another file has taken the number `fd`, the socket is asked through another.
     pub(crate) fn kernel_events(&self, fd: Fd, interest: u32) -> u32 {
-        self.call(fd, |_, cx| kernel::events_now(cx.fd(), interest & 0xffff)) & !(libc::POLLNVAL as u32)
+        const ERROR: u32 = libc::POLLERR as u32;
+        self.call(fd, |_, cx| {
+            let (events, queue) = (kernel::events_now(cx.fd(), interest & 0xffff), cx.attachments().error_queue());
+            let is_probes = events & ERROR != 0 && queue.is_ours() && !queue.has_true_error(cx.fd());
+            events & !(libc::POLLNVAL as u32 | if is_probes { ERROR } else { 0 })
+        })
     }
 
     /// Announces a sleeper. Until `end_sleep`, the socket takes no new step towards input that would not wake it.

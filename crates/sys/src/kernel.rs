@@ -229,3 +229,12 @@ pub fn is_socket(fd: Fd) -> bool {
     fd.0 >= 0
         && statat(fd, "", AtFlags::EMPTY_PATH).is_ok_and(|it| FileType::from_raw_mode(it.st_mode) == FileType::Socket)
 }
+
+/// `SO_PEERPIDFD` of a Unix socket.
+pub fn peer_pidfd(socket: Fd) -> Result<std::os::fd::OwnedFd> {
+    let (name, mut number, mut len) = (linux_raw_sys::net::SO_PEERPIDFD as usize, 0i32, 4u32);
+    let arguments =
+        [socket.0 as usize, libc::SOL_SOCKET as usize, name, &raw mut number as usize, &raw mut len as usize];
+    // SAFETY: the kernel writes an integer and its length, and the descriptor is new.
+    unsafe { raw(libc::SYS_getsockopt, arguments).map(|_| std::os::fd::FromRawFd::from_raw_fd(number)) }
+}

@@ -82,7 +82,8 @@ fn make_needed_calls() {
     each(SYS_fcntl, &commands, |command| [BAD, command, 0, 0, 0]);
     let requests = [FIONREAD, TIOCOUTQ, SIOCOUTQNSD as _, kernel::TFD_IOC_SET_TICKS as _].map(|it| it as c_int);
     each(SYS_ioctl, &requests, |request| [BAD, request, 0, 0, 0]);
-    let read_options = [SO_PROTOCOL, SO_PEEK_OFF, SO_TIMESTAMP, SO_TIMESTAMPNS, SO_TIMESTAMPING, SO_RCVBUF];
+    let read_options =
+        [SO_PROTOCOL, SO_PEEK_OFF, SO_TIMESTAMP, SO_TIMESTAMPNS, SO_TIMESTAMPING, SO_RCVBUF, SO_PEERPIDFD];
     each(SYS_getsockopt, &read_options, |name| [BAD, SOL_SOCKET as _, name, 0, 0]);
     each(SYS_getsockopt, &[TCP_INQ, TCP_ULP, TCP_REPAIR], |name| [BAD, IPPROTO_TCP as _, name, 0, 0]);
     let options = [SO_COOKIE, SO_ERROR, SO_LINGER, SO_PASSCRED, SO_PEERCRED, SO_RCVLOWAT, SO_RCVTIMEO, SO_SNDBUF];

@@ -7,6 +7,7 @@ use crate::channel::{Channel, UnixListener, credentials, unix_socket};
 use crate::layout::VERSION;
 use crate::meeting::Failure;
 use runtime::log::debug;
+use runtime::private::PrivateFd;
 use runtime::process_mark::ProcessMark;
 use runtime::settings::settings;
 use rustix::fd::{AsRawFd, OwnedFd};
@@ -135,7 +136,8 @@ impl Folder {
             .map_err(|error| if error == Errno::ADDRINUSE { Failure::Contended } else { unusable(error) })?;
         let file = self.find(name).map_err(|_| Failure::Contended)?;
         let path = format!("{}/{name}", self.path);
-        let listener = NamedListener { socket: UnixListener::new(socket)?, path, place: file.1, owner };
+        let _file = PrivateFd::new(file.0.try_clone().map_err(|_| Errno::MFILE)?)?;
+        let listener = NamedListener { socket: UnixListener::new(socket)?, path, place: file.1, owner, _file };
         // Only a call shows that the file which we have found is the one that we have made.
         file.connect(&caller).map_err(|_| Failure::Contended)?;
         if credentials(Channel::new(caller))?.pid != rustix::process::getpid().as_raw_nonzero().get() {
@@ -153,6 +155,8 @@ pub struct NamedListener {
     pub place: Place,
     path: String,
     owner: ProcessMark,
+    /// Keeps the inode from being reused. A stranger whose socket got it could relay an exchange.
+    _file: PrivateFd,
 }
 
 impl Drop for NamedListener {

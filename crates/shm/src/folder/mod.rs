@@ -79,7 +79,9 @@ impl FolderRendezvous {
     pub fn step(self) -> Result<FolderProgress, Failure> {
         let (Self { numbers, keeps_file, stage }, mut buffer) = (self, [0; LONGEST_MESSAGE + 1]);
         let at = |stage| Box::new(Self { numbers, keeps_file, stage });
-        let terms = |peer: &Channel| credentials(peer).map(|peer| OfferTerms::proven(peer.uid, keeps_file));
+        // Containers share uids, so the bells of two peers are kept apart by their processes if possible.
+        let who = |peer: &Channel, uid| peer.process_number().map_or(uid, |number| number as u32 | 1 << 31);
+        let terms = |peer: &Channel| credentials(peer).map(|it| OfferTerms::proven(who(peer, it.uid), keeps_file));
         let stage = match stage {
             FolderStage::Listening(listener, caller) => {
                 let caller = if caller.is_some() { caller } else { listener.socket.accept()? };
@@ -88,7 +90,9 @@ impl FolderRendezvous {
                 };
                 match caller.peek(&mut buffer) {
                     Err(Errno::AGAIN) => FolderStage::Listening(listener, Some(caller)),
-                    Err(_) => FolderStage::Listening(listener, None),
+                    Err(_) if caller.is_harmless_to_close() => FolderStage::Listening(listener, None),
+                    // Otherwise a stranger could have us start a holder at each step.
+                    Err(_) => return Err(Failure::Untrusted),
                     Ok(first) => match Guess::allow() {
                         None => FolderStage::Listening(listener, Some(caller)),
                         Some(guess) => {

@@ -37,7 +37,7 @@ pub fn set_option(
         if value.is_ok_and(|value| kind.intercept_option(cx, level, name, value)) {
             return Ok(0);
         }
-        if needs_kernel {
+        if needs_kernel && !kernel_options::concerns_unread_bytes(level, name) {
             cx.attachments().error_queue().leave_to_program(cx.fd());
         }
         let result = original().inspect(|_| kind.on(cx, Event::OptionSet { level, name, value: value.unwrap_or(0) }));

@@ -98,6 +98,9 @@ impl Offer {
             cx.holders.note_arrival(self.passage);
             cx.read_status_flags();
             cx.read_options();
+            if !cx.preferences.has_kernel_option() {
+                cx.attachments().error_queue().expect_late_copies();
+            }
             cx.reload_counts();
             kind.refresh(cx);
             cx.publish(kind.report(cx));

@@ -143,6 +143,12 @@ impl ErrorQueue {
         self.is_ours()
     }
 
+    /// For a socket on which another process may have made a probe.
+    pub fn expect_late_copies(&self) {
+        HAS_ANY_PROBED.store(true, SeqCst);
+        let _ = self.0.compare_exchange(UNUSED, OURS, SeqCst, SeqCst);
+    }
+
     /// Returns whether it has found an entry of ours.
     pub fn clear(&self, fd: Fd) -> bool {
         self.is_ours() && frame::drain(fd).is_some()
@@ -158,7 +164,8 @@ impl ErrorQueue {
     pub fn has_true_error(&self, fd: Fd) -> bool {
         while has_error(fd) {
             if !self.clear(fd) {
-                return true;
+                // A forked holder may have just emptied the queue.
+                return has_error(fd);
             }
         }
         false

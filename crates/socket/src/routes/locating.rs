@@ -6,8 +6,12 @@ use crate::interface::{Direction, Payload, Step, Write};
 use libc::{MSG_DONTWAIT, MSG_NOSIGNAL};
 use runtime::settings::settings;
 use shm::rendezvous::{Ends, Failure, Folder, Rendezvous};
+use std::time::Duration;
 use sys::tcp::{self, Addresses};
-use sys::{Errno, process};
+use sys::{Errno, kernel, process};
+
+/// A peer on this host answers the handshake sooner. On a longer path a probe finds nothing, and its late copies are likely.
+const LONGEST_LOCAL_ROUND_TRIP: Duration = Duration::from_millis(2);
 
 /// Whether a probe could find more than the addresses tell.
 fn may_need_first_probe(cx: &Context) -> bool {
@@ -43,13 +47,17 @@ pub fn send_probe(cx: &mut Context, write: &mut Write) -> Step {
     }
     let Payload::Bytes(source) = write.payload() else { return Step::UseKernel };
     let is_wanted = cx.kernel.probes().take_try() || may_need_first_probe(cx);
-    if !is_wanted || super::exclusion::excludes_connection(cx) || !is_unobserved(cx) {
+    let is_far = || tcp::least_round_trip(cx.fd()).is_some_and(|time| time > LONGEST_LOCAL_ROUND_TRIP);
+    if !is_wanted || is_far() || super::exclusion::excludes_connection(cx) || !is_unobserved(cx) {
         return Step::UseKernel;
     }
     let (fd, is_connector, queue) = (cx.fd(), cx.kernel.is_connector(), cx.attachments().error_queue());
     match cx.kernel.probes().send(fd, is_connector, queue, source) {
         Some(Ok(count)) => {
-            cx.kernel.count(Direction::Send).add(count);
+            // At once, or another thread's write could come into the middle of this one. An error stays for the next call.
+            let has_rest = source.remaining() != 0 && kernel::events_now(fd, 0) == 0;
+            let rest = if has_rest { kernel::send_now(fd, source, 0).unwrap_or(0) } else { 0 };
+            cx.kernel.count(Direction::Send).add(count + rest);
             Step::Moved
         }
         // The kernel reports these only once.
