@@ -125,18 +125,18 @@ pub struct RingHeader {
 pub struct Introduction {
     /// Whether the segment is offered, attached by the peer, or withdrawn by its creator. Both change it by
     /// compare-and-swap, so only one of the last two happens.
-    pub attachment: std::sync::atomic::AtomicU32,
+    pub attachment: AtomicU32,
     /// For each side: not zero once it has closed the descriptors that belong to this segment's bells.
-    pub has_left: [std::sync::atomic::AtomicU32; 2],
+    pub has_left: [AtomicU32; 2],
     /// Which end of the connection the creator holds: 1 for that with the lower address, and 2 for the other, or 0 in a
     /// folder. 4 is added if it only assumes which socket is its peer.
-    pub creator_end: std::sync::atomic::AtomicU32,
+    pub creator_end: AtomicU32,
     /// A random number that stands for the creator's process.
-    pub creator: std::sync::atomic::AtomicU64,
+    pub creator: AtomicU64,
     /// A random number that stands for this segment's bells.
-    pub offered_bells: std::sync::atomic::AtomicU64,
+    pub offered_bells: AtomicU64,
     /// The bells that the peer has chosen for the lane: these, or those of an earlier segment of the same two processes.
-    pub chosen_bells: std::sync::atomic::AtomicU64,
+    pub chosen_bells: AtomicU64,
 }
 
 #[repr(C)]

@@ -205,6 +205,14 @@ impl Segment {
     /// Both ends of one segment.
     #[cfg(any(test, feature = "sim"))]
     pub fn pair() -> Result<(Self, Self)> {
+        let (creator, peer) = Self::offered_pair()?;
+        peer.attach()?;
+        Ok((creator, peer))
+    }
+
+    /// The same before the peer has attached.
+    #[cfg(any(test, feature = "sim"))]
+    pub(super) fn offered_pair() -> Result<(Self, Self)> {
         let (creator, file) = Self::create()?;
         #[cfg_attr(not(loom), expect(unused_mut))]
         let mut peer = Self::open(file)?;
@@ -213,7 +221,6 @@ impl Segment {
             peer.header.clone_from(&creator.header);
             peer.futexes.clone_from(&creator.futexes);
         }
-        peer.attach()?;
         Ok((creator, peer))
     }
 }

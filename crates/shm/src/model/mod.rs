@@ -3,6 +3,7 @@
 //! Every byte must arrive once and in order, and no reader may sleep through bytes in the ring.
 
 mod futexes;
+mod introduction;
 mod recall;
 mod waking;
 
