@@ -1,7 +1,7 @@
 # shellcheck shell=bash
-# Builds for the oldest glibc, and for the other architecture. Sourced after setup.sh.
+# Builds for the oldest glibc, and for the other architecture. Sourced after setup.sh and release.sh.
 
-readonly OLDEST_GLIBC=2.17 TOOLS=$PWD/target/tools
+readonly TOOLS=$PWD/target/tools
 
 # require_conda NAME ARGUMENT...: installs conda-forge's packages in $TOOLS/NAME.
 require_conda() {

@@ -4,7 +4,7 @@
 
 VERSION=$(sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 SONAME=$(sed -n 's/^pub const SONAME.*"\(.*\)";/\1/p' crates/cli/src/installation/platforms.rs)
-readonly VERSION SONAME
+readonly VERSION SONAME OLDEST_GLIBC=2.17
 # NATIVE_TOOL is one that runs on this machine.
 ARCHITECTURE=$(uname -m) LIBRARY=target/release/librsrs.so TOOL=target/release/rsrs NATIVE_TOOL=target/release/rsrs
 
@@ -14,7 +14,8 @@ use_dist_build() {
   ARCHITECTURE=$1 LIBRARY=$folder/librsrs.so TOOL=$folder/rsrs NATIVE_TOOL=${folder/$1/$(uname -m)}/rsrs
 }
 
-# needed_glibc FILE...
+# needed_glibc FILE...: never less than the oldest, since the library finds some functions by name.
 needed_glibc() {
-  readelf --version-info "$@" | grep -oP 'Name: GLIBC_\K[0-9.]+(?= +Flags)' | sort -V | tail -n 1
+  { readelf --version-info "$@" | grep -oP 'Name: GLIBC_\K[0-9.]+(?= +Flags)'; echo $OLDEST_GLIBC; } |
+    sort -V | tail -n 1
 }
