@@ -20,7 +20,8 @@ macro_rules! versioned {
         const _: () = {
             $(#[$export])?
             unsafe extern "C-unwind" fn hook(a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> c_int {
-                static NEXT: Symbol = Symbol::versioned(concat!(stringify!($name), "\0"), concat!($version, "\0"));
+                static NEXT: Symbol =
+                    Symbol::versioned(concat!(stringify!($name), "\0"), concat!($version, "\0"), matches!($mark.as_bytes(), b"@"));
                 // SAFETY: the arguments are the program's own.
                 unsafe { $hook(&NEXT, [a, b, c, d, e, f, 0]) }
             }

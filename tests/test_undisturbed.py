@@ -54,6 +54,11 @@ def test_plugin_with_deep_binding_reads_and_chains_handlers(host, connects):
     log.assert_carried("shm")
 
 
+def test_first_calls_leave_the_loader_alone(host):
+    build(host, "loader_state.c", "plugin.so", "-DPLUGIN", *SHARED)
+    run_both_ways(host, build(host, "loader_state.c", "program"))
+
+
 def test_jvm_that_is_linked_with_libjsig(host):
     home = Path(shutil.which("javac")).resolve().parents[1]
     host.run(["javac", "-d", ".", SOURCES / "Faults.java"])

@@ -92,6 +92,16 @@ pub fn next_definition(name: &CStr) -> Option<Option<usize>> {
     (found.is_some() || has_seen_libc).then_some(found)
 }
 
+/// What `dlsym(RTLD_NEXT)` gives for a function that libc has. The search ends at libc, before any plug-in.
+pub fn next_definition_up_to_libc(name: &CStr) -> Option<usize> {
+    let (ours, libc, mut is_later) = (this_library(), c_library(), false);
+    find_in_modules(|module| {
+        let found = is_later.then(|| module.default_function(name)).flatten();
+        is_later |= module.base == ours.base;
+        (found.is_some() || module.base == libc.base).then_some(found)
+    })?
+}
+
 pub fn page_size() -> usize {
     // SAFETY: has no preconditions.
     unsafe { libc::getauxval(libc::AT_PAGESZ) as usize }

@@ -24,18 +24,20 @@ pub struct Symbol {
     name: &'static str,
     /// Set if libc has several, which differ. Before glibc 2.36, `RTLD_NEXT` alone finds the oldest.
     version: Option<&'static str>,
+    /// Whether a new program would get another version.
+    is_outdated: bool,
     address: AtomicPtr<c_void>,
 }
 
 impl Symbol {
     /// The name must end with a NUL.
     pub const fn new(name: &'static str) -> Self {
-        Self { name, version: None, address: AtomicPtr::new(ptr::null_mut()) }
+        Self { name, version: None, is_outdated: false, address: AtomicPtr::new(ptr::null_mut()) }
     }
 
     /// Both must end with a NUL.
-    pub const fn versioned(name: &'static str, version: &'static str) -> Self {
-        Self { version: Some(version), ..Self::new(name) }
+    pub const fn versioned(name: &'static str, version: &'static str, is_outdated: bool) -> Self {
+        Self { version: Some(version), is_outdated, ..Self::new(name) }
     }
 
     #[inline(always)]
@@ -93,12 +95,19 @@ impl Symbol {
         self.find(NonNull::new(handle as *mut c_void)?.as_ptr())
     }
 
-    /// An allocator's set-up calls hooks before our start-up, with its lock held. Before glibc 2.35, `dlsym` would then call
-    /// that allocator: for its record of errors, or to report a function that is missing.
+    /// Reads the modules' tables itself where `dlsym` would do harm.
     fn find_next(&self) -> Option<NonNull<c_void>> {
-        let avoids_dlsym = !IS_PAST_START.load(Relaxed) && self.version.is_none() && is_glibc_before(35);
-        let name = CStr::from_bytes_with_nul(self.name.as_bytes()).ok().filter(|_| avoids_dlsym);
-        match name.and_then(elf::next_definition) {
+        let name = CStr::from_bytes_with_nul(self.name.as_bytes()).ok()?;
+        let from_tables = if IS_PAST_START.load(Relaxed) {
+            // `dlsym` would drop the message that the program's `dlerror` is about to read. It would also wait for
+            // another thread's `dlopen`, whose constructors may be waiting for this thread.
+            (!self.is_outdated).then(|| elf::next_definition_up_to_libc(name).map(Some))
+        } else {
+            // An allocator's set-up calls hooks before our start-up, with its lock held. Before glibc 2.35, `dlsym` would
+            // then call that allocator: for its record of errors, or to report a function that is missing.
+            (self.version.is_none() && is_glibc_before(35)).then(|| elf::next_definition(name))
+        };
+        match from_tables.flatten() {
             Some(address) => NonNull::new(address? as *mut c_void),
             None => self.find(libc::RTLD_NEXT),
         }
