@@ -74,7 +74,9 @@ impl Trusted {
 /// The library's file, if this tool carries one. It is kept beside the tool, or else in the user's cache.
 pub fn library(tool: &Path) -> Option<Result<PathBuf, String>> {
     (!LIBRARY.is_empty()).then(|| {
-        let trusted = Trusted([tool.metadata().map_or(0, |tool| tool.uid()), geteuid().as_raw(), 0]);
+        // If the tool has just been removed, its path may name another user's file.
+        let owner = fs::metadata("/proc/self/exe").map_or(0, |running| running.uid());
+        let trusted = Trusted([owner, geteuid().as_raw(), 0]);
         trusted.unpack(&tool.with_file_name(".rsrs-library")).or_else(|beside| {
             trusted.unpack_in_cache(tool).map_err(|cache| {
                 format!("cannot keep the library beside {} ({beside}) or in the cache ({cache})", tool.display())
