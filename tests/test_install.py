@@ -159,6 +159,7 @@ def place(host, tool):
     return shutil.copy(tool, host.folder / "bin")
 
 
+@pytest.mark.full
 def test_cargo_install(host, tool_from_cargo):
     rsrs = place(host, tool_from_cargo)
     first_runs = [host.start([rsrs, "run", "true"]) for _ in range(8)]
@@ -168,6 +169,7 @@ def test_cargo_install(host, tool_from_cargo):
     check_redis(host, host.folder)
 
 
+@pytest.mark.full
 @pytest.mark.root
 def test_unpacked_library_is_out_of_other_users_reach(host, tool_from_cargo):
     rsrs, (user, other) = place(host, tool_from_cargo), (4001, 4002)

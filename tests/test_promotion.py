@@ -33,7 +33,7 @@ def test_differential(rdma_host, full, ipv6):
     if ipv6:
         env["TEST_ADDRESS"] = rdma_host.address6 or pytest.skip("see --rdma-address6")
     cases = DIFFERENTIAL.cases
-    cases = cases if full else DIFFERENTIAL.share(cases, one_in=11, turn=ipv6)
+    cases = cases if full else DIFFERENTIAL.share(cases, one_in=23, turn=ipv6)
     DIFFERENTIAL.run(rdma_host, *cases, path="rdma", env=env, timeout=LONG)
 
 

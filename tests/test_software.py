@@ -27,7 +27,7 @@ def test_on_shared_memory(host, full, name):
 
 
 @pytest.mark.usefixtures("roce")
-@pytest.mark.parametrize("name", ["node22", "mariadb"])
+@pytest.mark.parametrize("name", [pytest.param("node22", marks=pytest.mark.full), "mariadb"])
 def test_on_rdma(promoting, full, name):
     run = workload_named(name).run(promoting, 3000 if full else 400, connections=1)
     share = software.share(promoting, run.ports[0], "rdma")
