@@ -196,6 +196,7 @@ def test_unpacked_library_is_out_of_other_users_reach(host, tool_from_cargo):
     assert status == 125 and f"other users can change {home})" in output, output
 
 
+@pytest.mark.full
 def test_library_in_ld_so_preload(guest):
     """In a guest, and there in a mount namespace whose /etc ends with it."""
     port = guest.free_port()

@@ -27,7 +27,9 @@ def test_delivery_choice_and_strangers(rdma_host, guests):
     SUITE.run(rdma_host, *SUITE.cases, path="rdma", env=within_one_host(rdma_host), timeout=LONG)
 
 
-@pytest.mark.parametrize("ipv6", [False, True], ids=["ipv4", "ipv6"])
+@pytest.mark.parametrize(
+    "ipv6", [False, pytest.param(True, marks=pytest.mark.full)], ids=["ipv4", "ipv6"]
+)
 def test_differential(rdma_host, full, ipv6):
     env = within_one_host(rdma_host)
     if ipv6:
@@ -58,7 +60,7 @@ def test_named_sequences(rdma_host):
     SEQUENCES.run(rdma_host, *SEQUENCES.cases, path="rdma", env=env, timeout=LONG)
 
 
-@pytest.mark.parametrize("gate", ["always", "shared"])
+@pytest.mark.parametrize("gate", [pytest.param("always", marks=pytest.mark.full), "shared"])
 def test_threads_never_stall(rdma_host, full, gate):
     settings = {"RSRS_GATE": gate, "STRESS_ROUNDS": 100 if full else 50}
     env = within_one_host(rdma_host, RSRS_PROMOTE_AFTER=0, **settings)

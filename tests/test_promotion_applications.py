@@ -84,6 +84,7 @@ def test_nginx_workers_send_files(ends, full, share):
     ends.assert_carried("rdma", share)
 
 
+@pytest.mark.full
 def test_postgresql(ends, full, share):
     server, count = postgres.serve(ends.server), 500 if full else 100
     # A transaction takes seven round trips.

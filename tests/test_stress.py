@@ -40,10 +40,10 @@ def test_no_stall_on_shared_memory(host, library, full, api):
 
 
 @pytest.mark.parametrize("gate", GATES)
-@pytest.mark.parametrize("api", APIS)
+@pytest.mark.parametrize("api", ["rsocket", pytest.param("libc", marks=pytest.mark.full)])
 def test_no_stall_on_rdma(rdma_host, library, full, api, gate):
     turn = APIS.index(api) * len(GATES) + GATES.index(gate)
-    # Without --full every case still runs, but most in only one of the four combinations.
+    # Each combination has a share of the cases. Emulation makes those of libc take minutes.
     cases = SUITE.cases if full else SUITE.share(SUITE.cases, len(APIS) * len(GATES), turn)
     rounds = (200_000 if full else 1000) // len(APIS)
     assert_no_stall(Setup(rdma_host, library, "rdma", api, gate, 1 + turn), cases, rounds, full)

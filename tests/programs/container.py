@@ -10,8 +10,8 @@ import signal
 import socket
 import sys
 
-# Enough that the bytes before the proof are few, even when a busy host delays it.
-ROUNDS, REQUEST, PIECES, PIECE = 50_000, 100, 40_000, 1 << 16
+# A download is long, because its writer turns to TCP for a while whenever the reader stalls.
+ROUNDS, REQUEST, PIECES, PIECE = 20_000, 100, 40_000, 1 << 16
 
 role, work, address, port, key, *own_port = sys.argv[1:]
 family = socket.AF_INET6 if ":" in address else socket.AF_INET
