@@ -29,6 +29,8 @@ fn link(target: &str, name: &Path) -> std::io::Result<()> {
 fn main() -> std::io::Result<()> {
     // Signal, fork and exit handlers point into the library, so `dlclose` must leave it mapped.
     println!("cargo::rustc-cdylib-link-arg=-Wl,-z,nodelete");
+    // Start-up writes to the symbol table. In a page with code, that would take a mapping which is writable and executable.
+    println!("cargo::rustc-cdylib-link-arg=-Wl,-z,separate-code");
     println!("cargo::rustc-cdylib-link-arg=-Wl,-soname,{SONAME}");
     println!("cargo::rerun-if-changed=build.rs");
 

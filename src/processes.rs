@@ -81,7 +81,8 @@ export! {
     }
 
     fn _Fork() -> pid_t {
-        around_bare_fork(|| real::_Fork().into()) as pid_t
+        // `fork` is what the caller would have used, had it not found this hook.
+        if symbols::_Fork.exists() { around_bare_fork(|| real::_Fork().into()) as pid_t } else { libc::fork() }
     }
 
     // The last three arguments are variadic, but passed like fixed ones.

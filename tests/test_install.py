@@ -113,11 +113,18 @@ def test_package(host):
 @pytest.mark.full
 def test_release_files(host):
     dist = ROOT / "target" / "dist"
-    host.run([ROOT / "scripts" / "dist"], timeout=3600)
+    # The build needs the user's own environment, which names the toolchain and the registries.
+    subprocess.run([ROOT / "scripts" / "dist"], check=True)
     checked = host.run(["env", "-C", dist, "sha256sum", "--check", "SHA256SUMS"])
     assert checked.count(": OK") == len(files(dist)) - 1 == 4
     for package in dist.glob("*.deb"):
         assert "libc6 (>= 2.17)" in host.run(["dpkg-deb", "-f", package, "Depends"])
+        # Start-up writes to the symbol table, which must not make code writable.
+        host.run(["dpkg-deb", "-x", package, package.stem])
+        (library,) = (host.folder / package.stem).glob("usr/lib/*/rsrs/librsrs.so.0")
+        segments = host.run(["readelf", "--segments", "--wide", library]).splitlines()
+        (with_symbols,) = (line.split() for line in segments if ".dynsym" in line)
+        assert ".text" not in with_symbols
     architecture = host.run(["dpkg", "--print-architecture"]).strip()
     check_package(host, next(dist.glob(f"*_{architecture}.deb")))
 

@@ -55,3 +55,20 @@ def test_look_ups_find_only_what_libc_has(host):
     hooks = (ROOT / "tests" / "hooks.txt").read_text().split()
     command = ["./lookups", *(name for name in hooks if not name.startswith("io_uring_"))]
     assert host.run(command, {"LD_PRELOAD": host.library}) == host.run(command)
+
+
+@pytest.mark.parametrize("binding", ["lazy", "now"])
+def test_call_that_an_earlier_constructor_has_found_still_works(host, binding):
+    host.run(
+        [
+            "gcc",
+            "-shared",
+            "-fPIC",
+            f"-Wl,-z,{binding}",
+            PROGRAMS / "early_lookups.c",
+            "-o",
+            "early.so",
+        ]
+    )
+    host.run(["/bin/true"], {"LD_PRELOAD": "./early.so"})
+    host.run(["/bin/true"], {"LD_PRELOAD": f"{host.library} ./early.so"})

@@ -79,27 +79,27 @@ fn libcs_iterate() -> Option<Iterate> {
     Some(unsafe { std::mem::transmute::<usize, Iterate>(address.get()) })
 }
 
-/// What `dlsym(RTLD_NEXT)` gives at start-up, found without calling any hook or the program's allocator. The outer `None`
-/// means that it cannot be told so, because libc was loaded before this library.
-pub fn next_definition(name: &CStr) -> Option<Option<usize>> {
-    let (iterate, mut is_later, mut has_seen_libc) = (libcs_iterate()?, false, false);
+/// What `dlsym(RTLD_NEXT)` gives. The outer `None` means that only `dlsym` can tell.
+///
+/// At start-up this calls no hook, nor the program's allocator. Later the search ends at libc, since a module behind it
+/// may be a plug-in that `dlsym` would pass over.
+pub fn next_definition(name: &CStr, is_start_up: bool) -> Option<Option<usize>> {
+    let iterate = if is_start_up { libcs_iterate()? } else { libc::dl_iterate_phdr };
+    let (mut is_later, mut has_seen_libc) = (false, false);
     let found = find_with(iterate, |module| {
         let found = is_later.then(|| module.default_function(name)).flatten();
-        has_seen_libc |= is_later && module.contains(iterate as usize);
+        let is_libc = module.contains(address_in_libc());
+        has_seen_libc |= is_later && is_libc;
         is_later |= module.contains(next_definition as *const () as usize);
-        found
-    });
-    (found.is_some() || has_seen_libc).then_some(found)
+        (found.is_some() || is_libc && !is_start_up).then_some(found)
+    })
+    .flatten();
+    (found.is_some() || is_start_up && has_seen_libc).then_some(found)
 }
 
-/// What `dlsym(RTLD_NEXT)` gives for a function that libc has. The search ends at libc, before any plug-in.
-pub fn next_definition_up_to_libc(name: &CStr) -> Option<usize> {
-    let (ours, libc, mut is_later) = (this_library(), c_library(), false);
-    find_in_modules(|module| {
-        let found = is_later.then(|| module.default_function(name)).flatten();
-        is_later |= module.base == ours.base;
-        (found.is_some() || module.base == libc.base).then_some(found)
-    })?
+fn address_in_libc() -> usize {
+    // SAFETY: it returns the address of a constant in libc, and is no function that anybody replaces.
+    unsafe { libc::gnu_get_libc_version() }.addr()
 }
 
 pub fn page_size() -> usize {
@@ -119,8 +119,7 @@ fn lasting(cell: &'static OnceBox<Module<'static>>, code: usize) -> Module<'stat
 
 pub fn c_library() -> Module<'static> {
     static MODULE: OnceBox<Module> = OnceBox::new();
-    // SAFETY: it returns the address of a constant in libc, and is no function that anybody replaces.
-    lasting(&MODULE, unsafe { libc::gnu_get_libc_version() }.addr())
+    lasting(&MODULE, address_in_libc())
 }
 
 /// Where glibc has its threads and its cancellation points, such as `read`. Before 2.34 that is a library of its own.
@@ -288,30 +287,38 @@ impl<'a> Module<'a> {
         unsafe { self.redirect(name, self.base) }
     }
 
-    /// Sets to null each of the module's weak references that the loader has bound to one of `functions`.
-    ///
-    /// # Safety
-    /// The loader must have finished relocating the module. No other thread may be changing it.
-    pub unsafe fn unbind_weak_references(self, functions: &[usize]) -> Result<()> {
-        let (Some(symbols), Some(table)) = (self.table::<Elf64_Sym>(DT_SYMTAB), self.table::<Elf64_Rela>(DT_RELA))
-        else {
-            return Ok(());
-        };
+    /// The name of each weak reference that takes an address, and the word in which the loader puts that.
+    fn weak_references(self) -> impl Iterator<Item = (&'a CStr, *mut u64)> {
+        let tables = self.table::<Elf64_Sym>(DT_SYMTAB).zip(self.table::<Elf64_Rela>(DT_RELA));
         let value = |tag| self.values(tag).next().unwrap_or(0);
         // The relative relocations come first. They are most of the table, and have no symbol.
-        for index in value(DT_RELACOUNT)..value(DT_RELASZ) / size_of::<Elf64_Rela>() {
-            // SAFETY: the loader has followed the same entries, and has stored a word for each weak function.
-            unsafe {
-                let relocation = table.add(index).read();
-                let symbol = symbols.add((relocation.r_info >> 32) as usize).read();
-                let word = self.base.wrapping_add(relocation.r_offset as usize) as *mut u64;
-                let is_weak = symbol.st_info >> 4 == STB_WEAK && symbol.st_shndx == 0 && word.is_aligned();
-                if is_weak && functions.contains(&(word.read() as usize)) {
-                    self.patch(word, 0)?;
-                }
+        (value(DT_RELACOUNT)..value(DT_RELASZ) / size_of::<Elf64_Rela>()).filter_map(move |index| {
+            let (symbols, table) = tables?;
+            // SAFETY: the loader follows the same entries.
+            let relocation = unsafe { table.add(index).read() };
+            // SAFETY: likewise.
+            let symbol = unsafe { symbols.add((relocation.r_info >> 32) as usize).read() };
+            if symbol.st_info >> 4 != STB_WEAK || symbol.st_shndx != 0 {
+                return None;
             }
-        }
-        Ok(())
+            Some((self.string(symbol.st_name as usize)?, self.base.wrapping_add(relocation.r_offset as usize) as _))
+        })
+    }
+
+    /// The names that the module may test for null.
+    pub fn weak_names(self) -> impl Iterator<Item = &'a CStr> {
+        self.weak_references().map(|(name, _)| name)
+    }
+
+    /// Sets to null each of the module's weak references that the loader has bound to an address that `is_meant` accepts.
+    ///
+    /// # Safety
+    /// The loader must have finished relocating the module. Its code must not have tested such a reference yet.
+    pub unsafe fn unbind_weak_references(self, is_meant: impl Fn(usize) -> bool) -> Result<()> {
+        // SAFETY: the loader has stored the word, and the caller vouches for the rest.
+        self.weak_references().try_for_each(|(_, word)| unsafe {
+            if word.is_aligned() && is_meant(word.read() as usize) { self.patch(word, 0) } else { Ok(()) }
+        })
     }
 }
 
@@ -324,8 +331,11 @@ mod tests {
         assert_eq!(c_library().function(c"getppid"), Some(libc::getppid as *const () as usize));
         assert_eq!(c_library().function(c"no_such_function"), None);
         assert_eq!(this_library().function(c"getppid"), None);
-        assert_eq!(next_definition(c"posix_spawn"), Some(Some(libc::posix_spawn as *const () as usize)));
-        assert_eq!(next_definition(c"no_such_function"), Some(None));
+        for is_start_up in [true, false] {
+            let spawn = libc::posix_spawn as *const () as usize;
+            assert_eq!(next_definition(c"posix_spawn", is_start_up), Some(Some(spawn)));
+            assert_eq!(next_definition(c"no_such_function", is_start_up), is_start_up.then_some(None));
+        }
         assert!(this_library().needs(b"libc.so") && !c_library().needs(b"libc.so"));
     }
 }

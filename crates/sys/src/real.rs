@@ -98,16 +98,17 @@ impl Symbol {
     /// Reads the modules' tables itself where `dlsym` would do harm.
     fn find_next(&self) -> Option<NonNull<c_void>> {
         let name = CStr::from_bytes_with_nul(self.name.as_bytes()).ok()?;
-        let from_tables = if IS_PAST_START.load(Relaxed) {
-            // `dlsym` would drop the message that the program's `dlerror` is about to read. It would also wait for
-            // another thread's `dlopen`, whose constructors may be waiting for this thread.
-            (!self.is_outdated).then(|| elf::next_definition_up_to_libc(name).map(Some))
-        } else {
+        let is_start_up = !IS_PAST_START.load(Relaxed);
+        let reads_tables = if is_start_up {
             // An allocator's set-up calls hooks before our start-up, with its lock held. Before glibc 2.35, `dlsym` would
             // then call that allocator: for its record of errors, or to report a function that is missing.
-            (self.version.is_none() && is_glibc_before(35)).then(|| elf::next_definition(name))
+            self.version.is_none() && is_glibc_before(35)
+        } else {
+            // `dlsym` would drop the message that the program's `dlerror` is about to read. It would also wait for
+            // another thread's `dlopen`, whose constructors may be waiting for this thread.
+            !self.is_outdated
         };
-        match from_tables.flatten() {
+        match reads_tables.then(|| elf::next_definition(name, is_start_up)).flatten() {
             Some(address) => NonNull::new(address? as *mut c_void),
             None => self.find(libc::RTLD_NEXT),
         }
@@ -130,8 +131,8 @@ fn is_glibc_before(minor: u32) -> bool {
     version.strip_prefix("2.").and_then(|rest| rest.split('.').next()?.parse().ok()).is_some_and(|own: u32| own < minor)
 }
 
-/// What to call for a function that an older C library lacks. The hook of `syscall` leads to three of them, and must work
-/// wherever the kernel has the call.
+/// What to call for a function that an older C library lacks. Its hook must work wherever the kernel has the call: the
+/// hook of `syscall` leads to some, and a library's constructor may have found any of them.
 fn stand_in(name: &str) -> *mut c_void {
     unsafe extern "C-unwind" fn direct<const NUMBER: c_long>(
         a: usize,
@@ -140,11 +141,27 @@ fn stand_in(name: &str) -> *mut c_void {
         d: usize,
         e: usize,
     ) -> c_long {
-        // SAFETY: the caller keeps the function's contract. `preadv2` and `pwritev2` have an unused word before their flags.
-        unsafe { syscall(NUMBER, a, b, c, d, 0, e) }
+        // The size of the kernel's signal set is for `epoll_pwait2`. The vectored calls have an unused word before their flags.
+        let [e, f] = if matches!(NUMBER, libc::SYS_preadv2 | libc::SYS_pwritev2) { [0, e] } else { [e, 8] };
+        // SAFETY: the caller keeps the function's contract.
+        unsafe { syscall(NUMBER, a, b, c, d, e, f) }
+    }
+    unsafe extern "C-unwind" fn close_from(first: c_int) {
+        // SAFETY: the caller gives up these descriptors.
+        unsafe {
+            if close_range(first as c_uint, c_uint::MAX, 0) < 0 {
+                (first..libc::getdtablesize()).for_each(|fd| _ = close(fd));
+            }
+        }
     }
     match name {
         "close_range\0" => direct::<{ libc::SYS_close_range }> as _,
+        "closefrom\0" => close_from as _,
+        "epoll_pwait2\0" => direct::<{ libc::SYS_epoll_pwait2 }> as _,
+        "execveat\0" => direct::<{ libc::SYS_execveat }> as _,
+        "memfd_create\0" => direct::<{ libc::SYS_memfd_create }> as _,
+        "pidfd_getfd\0" => direct::<{ libc::SYS_pidfd_getfd }> as _,
+        "pidfd_open\0" => direct::<{ libc::SYS_pidfd_open }> as _,
         "preadv2\0" => direct::<{ libc::SYS_preadv2 }> as _,
         "pwritev2\0" => direct::<{ libc::SYS_pwritev2 }> as _,
         _ => missing as _,
