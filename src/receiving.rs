@@ -30,12 +30,35 @@ unsafe fn receive(
     }
     // SAFETY: the same contract as this function's.
     unsafe {
-        if let Some(count) = receive_quickly(fd, buffers, flags) {
+        if calls::quick::may_serve()
+            && let Some(count) = receive_quickly(fd, buffers, flags)
+        {
             report_like_kernel(fd, sender, flags);
             return count as isize;
         }
-        receive_generally(fd, buffers, flags, &{ original }, sender)
+        receive_without_lane(fd, buffers, flags, original, sender)
     }
+}
+
+/// A function of its own, so that `receive` needs no frame for a file.
+///
+/// # Safety
+/// As for `receive`.
+#[inline(never)]
+unsafe fn receive_without_lane(
+    fd: c_int,
+    buffers: Buffers,
+    flags: c_int,
+    original: impl Fn() -> isize,
+    sender: SenderSlot,
+) -> isize {
+    // SAFETY: the caller vouches for the buffers.
+    let has_room = unsafe { Sink::new(buffers) }.is_ok_and(|sink| sink.remaining() != 0);
+    if has_room && let Some(result) = calls::tcp_only::receive(Fd(fd), flags, || check(original())) {
+        return to_size(result);
+    }
+    // SAFETY: the same contract as this function's.
+    unsafe { receive_generally(fd, buffers, flags, &original, sender) }
 }
 
 /// # Safety
@@ -153,8 +176,13 @@ unsafe fn put_unread_hint(message: *mut msghdr, count: usize) -> usize {
 unsafe fn read_into(fd: c_int, buffers: Buffers, flags: c_int, original: impl Fn() -> isize) -> isize {
     // SAFETY: the caller vouches for the buffers.
     unsafe {
+        let is_empty = match buffers {
+            Buffers::One(_, len) => len == 0,
+            // The list of a call on a file is left to the kernel, which can tell if it is not readable.
+            Buffers::Many(..) => SOCKETS.contains(fd) && Sink::new(buffers).is_ok_and(|sink| sink.remaining() == 0),
+        };
         // Unlike recv, a read of nothing returns at once, and never reaches the socket.
-        if SOCKETS.contains(fd) && Sink::new(buffers).is_ok_and(|sink| sink.remaining() == 0) {
+        if is_empty {
             return original();
         }
         receive(fd, buffers, flags, original, SenderSlot::Unwanted)

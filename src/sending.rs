@@ -35,10 +35,31 @@ unsafe fn transmit(
     }
     // SAFETY: the same contract as this function's.
     unsafe {
-        if let Some(count) = buffers.ok().and_then(|buffers| send_quickly(fd, buffers, flags)) {
+        if calls::quick::may_serve()
+            && let Some(count) = buffers.ok().and_then(|buffers| send_quickly(fd, buffers, flags))
+        {
             return count as isize;
         }
-        send_generally(fd, buffers, to, flags, None, &{ original })
+        send_without_lane(fd, buffers, to, flags, original)
+    }
+}
+
+/// A function of its own, so that `transmit` needs no frame for a file.
+///
+/// # Safety
+/// As for `transmit`.
+#[inline(never)]
+unsafe fn send_without_lane(
+    fd: c_int,
+    buffers: Result<Buffers>,
+    to: Recipient,
+    flags: c_int,
+    original: impl Fn() -> isize,
+) -> isize {
+    match buffers.ok().and_then(|_| calls::tcp_only::send(Fd(fd), flags, || check(original()))) {
+        Some(result) => to_size(result),
+        // SAFETY: the same contract as this function's.
+        None => unsafe { send_generally(fd, buffers, to, flags, None, &original) },
     }
 }
 
@@ -142,7 +163,10 @@ unsafe fn send_message(fd: c_int, message: *const msghdr, flags: c_int, began: O
         let Some(buffers) = buffers_of(message) else { return original() };
         let to = ((*message).msg_name.cast_const().cast(), (*message).msg_namelen);
         let buffers = if (*message).msg_controllen == 0 { Ok(buffers) } else { Err(HAS_CONTROL_DATA) };
-        send_generally(fd, buffers, to, flags, began, &original)
+        match began {
+            None => send_without_lane(fd, buffers, to, flags, original),
+            Some(_) => send_generally(fd, buffers, to, flags, began, &original),
+        }
     }
 }
 

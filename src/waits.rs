@@ -222,8 +222,12 @@ export! {
             let epoll_event { events, u64: data } = event.read_unaligned();
             Interest { events, data }
         });
-        if critical::section(|| epoll::control_quickly(Fd(set), operation, Fd(fd), interest)) {
-            return 0;
+        let quickly = critical::section(
+            #[inline(always)]
+            || epoll::control_quickly(Fd(set), operation, Fd(fd), interest, || check(original())),
+        );
+        if let Some(result) = quickly {
+            return to_int(result);
         }
         to_int(critical::section(|| epoll::control(Fd(set), operation, Fd(fd), interest, &mut || check(original()))))
     }

@@ -36,6 +36,48 @@ DIRECT_CASE(edge_entry_added_before_connect_follows_promotion)
     check_added_before_connect(EPOLLET);
 }
 
+/* As an event loop does for each message, before the connection is promoted and all through that. */
+DIRECT_CASE(entry_that_is_removed_and_added_again_follows_promotion)
+{
+    struct pair pair = pair_connect();
+    int fd = pair.client.fd, set = set_with(fd, EPOLLIN);
+    for (int round = 0; round < BUSY_ROUNDS; round++) {
+        struct epoll_event event = {EPOLLIN, {.fd = fd}};
+        CHECK_ERRNO(epoll_ctl(set, EPOLL_CTL_ADD, fd, &event), EEXIST);
+        CHECK_OK(epoll_ctl(set, EPOLL_CTL_DEL, fd, NULL));
+        CHECK_ERRNO(epoll_ctl(set, EPOLL_CTL_DEL, fd, NULL), ENOENT);
+        CHECK_ERRNO(epoll_ctl(set, EPOLL_CTL_MOD, fd, &event), ENOENT);
+        control(set, EPOLL_CTL_ADD, fd, EPOLLOUT);
+        EXPECT_EVENT(set, fd, EPOLLOUT);
+        CHECK_OK(epoll_ctl(set, EPOLL_CTL_DEL, fd, NULL));
+        end_send(&pair.server, 1);
+        if (round % 3 == 0)
+            CHECK_EQ(epoll_wait(set, &event, 1, 0), 0);
+        control(set, EPOLL_CTL_ADD, fd, EPOLLIN);
+        AWAIT_EVENT(set, fd, EPOLLIN);
+        end_receive(&pair.client, 1);
+        end_send(&pair.client, 1);
+        end_receive(&pair.server, 1);
+    }
+    CHECK_CARRIED(fd, 1, 1);
+    finish_fast(&pair);
+}
+
+DIRECT_CASE(entry_that_moves_to_another_set_follows_promotion)
+{
+    struct pair pair = pair_connect();
+    int fd = pair.client.fd, first = set_with(fd, EPOLLIN);
+    CHECK_OK(epoll_ctl(first, EPOLL_CTL_DEL, fd, NULL));
+    int second = set_with(fd, EPOLLIN);
+    ping_pong_through(second, &pair, BUSY_ROUNDS);
+    CHECK_CARRIED(fd, 1, 1);
+    end_send(&pair.server, 1);
+    AWAIT_EVENT(second, fd, EPOLLIN);
+    EXPECT_NO_EVENT(first);
+    end_receive(&pair.client, 1);
+    finish_fast(&pair);
+}
+
 DIRECT_CASE(set_made_by_epoll_create_or_syscall_works)
 {
     struct pair pair = pair_with_unread();

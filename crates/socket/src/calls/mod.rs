@@ -15,6 +15,7 @@ mod receive;
 mod rsocket;
 mod send;
 mod tcp_info;
+pub mod tcp_only;
 mod wait;
 
 pub use accept::{accept, listen};

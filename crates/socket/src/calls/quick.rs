@@ -14,6 +14,8 @@ use shm::PIECE_BYTES;
 use sys::Fd;
 use sys::buffer::{Sink, Source};
 
+pub use crate::common::has_any_had_lane as may_serve;
+
 #[inline(always)]
 fn with_kind(fd: Fd, call: impl FnOnce(&mut Kind, &Common) -> Option<usize>) -> Option<usize> {
     critical::cancellation_point();

@@ -11,10 +11,18 @@ use shared::settings::GateMode;
 use shm::{ReaderProgress, Segment, Snapshot};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 /// A connection gets a new lane each time that its peer passes the socket on, but no more than so many.
 const MOST_LANES: usize = 16;
+
+static HAS_ANY_HAD_LANE: AtomicBool = AtomicBool::new(false);
+
+/// Whether any socket of this process has had a lane. It only says which short way a call should try first.
+#[inline(always)]
+pub fn has_any_had_lane() -> bool {
+    HAS_ANY_HAD_LANE.load(Relaxed)
+}
 
 /// Each part is set under the socket's lock, and then lives as long as the socket. So a thread can go on watching it while
 /// another thread changes the route.
@@ -74,6 +82,7 @@ impl Attachments {
             self.segments.tails().last().map(|last| last.rest.set(new));
         }
         self.may_have_lane.store(true, Release);
+        HAS_ANY_HAD_LANE.store(true, Relaxed);
     }
 
     #[cfg(all(test, not(loom)))]

@@ -19,7 +19,7 @@ pub mod statistics;
 pub mod urings;
 mod watchers;
 
-pub use attachments::Attachments;
+pub use attachments::{Attachments, has_any_had_lane};
 pub use context::{Common, Context};
 pub use fork_switch::{ForkRole, ForkSwitch, SwitchTurn};
 pub use holders::NewProgram;

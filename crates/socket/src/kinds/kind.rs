@@ -110,6 +110,14 @@ impl Kind {
         connection.route_as_it_is().receive_at_once(common, sink, flags)
     }
 
+    /// Whether the kernel serves every transfer, and no other process needs to know of it.
+    #[inline(always)]
+    pub fn is_plain_tcp(&self, common: &Common) -> bool {
+        matches!(self, Self::Tcp(connection) if connection.route().is_plain_tcp())
+            && !common.holders.is_shared()
+            && !common.holders.has_outsiders()
+    }
+
     /// Whether a call with these `MSG_*` flags may block.
     #[inline(always)]
     pub fn blocks(&self, cx: &mut Context, flags: c_int) -> bool {

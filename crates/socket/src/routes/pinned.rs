@@ -23,6 +23,11 @@ impl Pinned {
         Self { is_orphan: true, ..Self::new(Reason::UnseenIo) }
     }
 
+    #[inline(always)]
+    pub fn is_orphan(&self) -> bool {
+        self.is_orphan
+    }
+
     /// An orphan keeps the lock, so that its parent no longer recalls.
     #[inline(always)]
     pub fn prepare_send(&mut self, fd: Fd) {

@@ -91,6 +91,16 @@ impl Route {
         path.receive_at_once(common, sink, flags)
     }
 
+    /// Whether the route does nothing for a transfer but count it.
+    #[inline(always)]
+    pub fn is_plain_tcp(&self) -> bool {
+        match self {
+            Self::Plain(_) => true,
+            Self::Pinned(pinned) => !pinned.is_orphan(),
+            Self::Rendezvous(_) | with_lane!(_) | Self::Dialling(_) | engaged!(_) => false,
+        }
+    }
+
     #[inline(always)]
     pub(super) fn try_send(&mut self, cx: &mut Context, write: &mut Write) -> Step {
         match self {

@@ -14,19 +14,31 @@ use runtime::thread;
 use std::sync::Arc;
 use sys::{Errno, Fd, Result};
 
-/// Serves the common change of a busy socket, and returns whether it has. Runs inside a critical section.
+/// Serves the common change of a busy socket without that socket's lock. `None` means that `control` must serve it. Runs
+/// inside a critical section.
 #[inline(always)]
-pub fn control_quickly(set_fd: Fd, operation: c_int, fd: Fd, event: Option<Interest>) -> bool {
-    let Some(set) = SETS.get(set_fd.0) else { return false };
+pub fn control_quickly(
+    set_fd: Fd,
+    operation: c_int,
+    fd: Fd,
+    event: Option<Interest>,
+    original: impl FnOnce() -> Result<usize>,
+) -> Option<Result<usize>> {
+    let set = SETS.get(set_fd.0)?;
     let SetState { entries, recent, .. } = &mut *set.state().lock();
-    let Some(id) = recent.get(fd).filter(|_| !entries.has_been_forked() && !set.queue().is_watched()) else {
-        return false;
-    };
-    let is_served = entries.get_mut(id).is_some_and(|entry| entry.change_again(operation, fd, event));
-    if is_served {
+    let id = recent.get(fd).filter(|_| !entries.has_been_forked() && !set.queue().is_watched())?;
+    let entry = entries.get_mut(id)?;
+    if entry.change_again(operation, fd, event) {
         entries.mark_dirty(id);
+        return Some(Ok(0));
     }
-    is_served
+    let result = entry.change_on_tcp(operation, fd, event, original)?;
+    // An event loop mostly adds the socket again before it waits. If it does not, that wait drops the entry.
+    if entry.wanted().is_none() {
+        entries.drop_later(set.queue(), id);
+    }
+    entries.ask_kernel_next_time();
+    Some(result)
 }
 
 /// Serves a call whose target `fd` is a socket or a set of ours. Runs inside a critical section.
@@ -87,8 +99,9 @@ fn change(
     let (SetState { entries, recent, .. }, queue) = (&mut *set.state().lock(), set.queue());
     entries.note_use();
     let mut known = socket.entry_in(queue.id(), fd);
-    // The kernel must get this addition now, so it must first get a removal that was postponed.
-    if let Some(id) = known.filter(|_| operation == EPOLL_CTL_ADD && !can_be_postponed(wanted)) {
+    // If the kernel must get this change now, it must first get those that were postponed.
+    let is_due = (operation == EPOLL_CTL_ADD && !can_be_postponed(wanted)) || !socket.may_have_own_events();
+    if let Some(id) = known.filter(|_| is_due) {
         entries.sync_one(queue, id);
         known = socket.entry_in(queue.id(), fd);
     }
@@ -126,8 +139,8 @@ fn change(
     if let Some(wants_input) = entries.get_mut(id).and_then(|entry| entry.change(wanted, served)) {
         socket.set_wants_input(queue.id(), id, wants_input);
     }
+    recent.put(fd, id);
     if served == Served::Postponed {
-        recent.put(fd, id);
         entries.mark_dirty(id);
     } else {
         entries.sync_one(queue, id);

@@ -155,6 +155,11 @@ impl Entries {
         }
     }
 
+    #[inline(always)]
+    pub fn has_index(&self) -> bool {
+        !self.index.is_empty()
+    }
+
     pub fn behind(&self, data: u64) -> impl Iterator<Item = u32> {
         self.index.range((data, 0)..=(data, u32::MAX)).map(|&(_, id)| id)
     }
@@ -325,6 +330,16 @@ impl Entries {
     pub fn mark_dirty(&mut self, id: u32) {
         if self.get_mut(id).is_some_and(|entry| !entry.set_dirty()) {
             self.dirty.push(id);
+        }
+    }
+
+    /// For an entry that the kernel's set no longer has.
+    #[inline(always)]
+    pub fn drop_later(&mut self, queue: &ReadyQueue, id: u32) {
+        self.mark_dirty(id);
+        // The program may wait where we cannot see it, and the list would then grow with each connection.
+        if self.dirty.len() > self.slab.len() {
+            self.sync(queue);
         }
     }
 

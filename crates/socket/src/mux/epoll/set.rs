@@ -41,7 +41,7 @@ pub struct WaitHistory {
     pub waits_without_lanes: usize,
 }
 
-/// Guesses the entry of a descriptor, without the socket's lock. It takes memory only once a change has been postponed.
+/// Guesses the entry of a descriptor, without the socket's lock.
 #[derive(Default)]
 pub struct RecentEntries(Vec<u32>);
 
@@ -54,8 +54,9 @@ impl RecentEntries {
     }
 
     pub fn put(&mut self, fd: Fd, id: u32) {
-        self.0.resize(Self::PLACES, 0);
-        self.0[fd.0 as usize % Self::PLACES] = id;
+        let place = fd.0 as usize % Self::PLACES;
+        self.0.resize(self.0.len().max(place + 1), 0);
+        self.0[place] = id;
     }
 }
 

@@ -402,6 +402,12 @@ fn merge_kernel_events(entries: &mut Entries, batch: &mut Batch, count: usize) -
                 continue;
             }
         }
+        // A set whose sockets are all on TCP has nothing to add.
+        if !entries.has_index() && !is_token(data) {
+            had_news = true;
+            batch.push(events, data);
+            continue;
+        }
         let candidates: SmallVec<[u32; 4]> = entries.behind(data).collect();
         if is_token(data) {
             for id in candidates {

@@ -8,8 +8,8 @@ use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, EPOLLET, EPOLLEXCLUSIVE,
 use runtime::private::PrivateFd;
 use runtime::settings::given_spin;
 use runtime::table::Handle;
-use sys::Fd;
 use sys::clock::{MILLISECOND, Ticks};
+use sys::{Fd, Result};
 
 /// An entry that has had no traffic for this long is left to the kernel.
 const IDLE_AFTER: u64 = 8 * MILLISECOND;
@@ -82,7 +82,7 @@ pub struct Entry {
     may_be_in_kernel: bool,
     /// It is out of the kernel's set while another file is put at its number.
     is_suspended: bool,
-    /// What the socket has been told. A postponed change never withdraws it, which saves taking the socket's lock.
+    /// What the socket has been told. A postponed or quick change never withdraws it, which saves taking the socket's lock.
     has_asked_for_input: bool,
     /// The last change was postponed, and has left the entry level-triggered.
     changes_plainly: bool,
@@ -229,6 +229,33 @@ impl Entry {
         };
         self.note_notified();
         true
+    }
+
+    /// The same for a socket that has only ever used TCP. The kernel judges the change at once, in `original`. `None` means
+    /// that the socket must be told of it, and that nothing was done.
+    #[inline(always)]
+    pub fn change_on_tcp(
+        &mut self,
+        operation: c_int,
+        fd: Fd,
+        event: Option<Interest>,
+        original: impl FnOnce() -> Result<usize>,
+    ) -> Option<Result<usize>> {
+        let wanted = match (operation, event) {
+            (EPOLL_CTL_DEL, _) => None,
+            (EPOLL_CTL_ADD | EPOLL_CTL_MOD, Some(new))
+                if !new.has(EPOLLONESHOT) && (new.events & INPUT == 0 || self.has_asked_for_input) =>
+            {
+                Some(new)
+            }
+            _ => return None,
+        };
+        // Without an overlay the entry has never been postponed, replaced or spent.
+        let is_kernels = self.overlay.is_none() && !self.is_suspended && !self.socket.may_have_own_events();
+        if self.fd != fd || !is_kernels || !SOCKETS.holds(fd.0, &self.socket) {
+            return None;
+        }
+        Some(original().inspect(|_| (self.wanted, self.in_kernel) = (wanted, wanted)))
     }
 }
 
