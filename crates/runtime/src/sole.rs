@@ -25,11 +25,8 @@ static SOLE_DEPTH: OnceRef<'static, AtomicU32> = OnceRef::new();
 /// critical section, or its next call of this function.
 #[inline(always)]
 pub fn is_sole() -> bool {
-    if process::is_single_threaded() {
-        return true;
-    }
     let sole = SOLE.load(Acquire);
-    if sole == thread::identity() {
+    if sole == thread::identity() || process::is_single_threaded() {
         return true;
     }
     if sole != NOBODY {

@@ -121,9 +121,17 @@ impl SpinPolicy {
     /// spins only when its peer is held up, so most of its spins fail although the connection is busy.
     #[inline(always)]
     pub fn served_at_once(&mut self, events: usize) {
-        self.served = (self.served + 1) % SERVED_PER_SUCCESS;
-        self.failures = self.failures.saturating_sub(u8::from(self.served == 0));
+        self.served_by_lane();
         self.earn(events);
+    }
+
+    /// The same for a waiter that never spins on a completion queue, and so has no use for credit.
+    #[inline(always)]
+    pub fn served_by_lane(&mut self) {
+        if self.failures != 0 {
+            self.served = (self.served + 1) % SERVED_PER_SUCCESS;
+            self.failures -= u8::from(self.served == 0);
+        }
     }
 
     #[inline(always)]

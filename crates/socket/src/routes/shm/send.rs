@@ -24,7 +24,7 @@ impl ShmPath {
             return None;
         }
         self.checks.note_send(now);
-        self.send_policy.served_at_once(1);
+        self.send_policy.served_by_lane();
         (self.sent, self.calls) = (self.sent + source.remaining() as u64, self.calls + 1);
         common.record.set_shm(Direction::Send, self.sent);
         if self.lane.owes_wake_up() {
