@@ -17,6 +17,7 @@ pub mod lock;
 pub mod log;
 mod pages;
 pub mod private;
+pub mod process_lock;
 pub mod process_mark;
 pub mod published;
 pub mod reserve;

@@ -8,6 +8,25 @@ pub use loom::sync::atomic::{AtomicU32, AtomicU64, fence};
 pub use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 
 #[cfg(loom)]
+pub use loom::thread::yield_now;
+#[cfg(not(loom))]
+pub use {rustix::thread::sched_yield as yield_now, sys::memory::Mapping as SharedWords};
+
+#[cfg(loom)]
+pub struct SharedWords(Vec<AtomicU32>);
+
+#[cfg(loom)]
+impl SharedWords {
+    pub fn shared(len: usize) -> sys::Result<Self> {
+        Ok(Self((0..len / size_of::<u32>()).map(|_| AtomicU32::new(0)).collect()))
+    }
+
+    pub fn words(&self) -> &[AtomicU32] {
+        &self.0
+    }
+}
+
+#[cfg(loom)]
 pub struct Lock<T>(loom::sync::Mutex<T>);
 
 #[cfg(loom)]

@@ -18,6 +18,7 @@ mod recall;
 pub mod rendezvous;
 mod ring;
 mod segment;
+pub mod share;
 #[cfg(all(test, not(loom)))]
 mod tests;
 

@@ -255,7 +255,7 @@ fn connect() -> (Sender, Receiver) {
 }
 
 /// Runs every execution, and returns the set of their results. `LOOM_MAX_PREEMPTIONS` deepens the search.
-fn explore<T: Ord + Clone + Send + 'static>(execution: impl Fn() -> T + Send + Sync + 'static) -> BTreeSet<T> {
+pub fn explore<T: Ord + Clone + Send + 'static>(execution: impl Fn() -> T + Send + Sync + 'static) -> BTreeSet<T> {
     explore_with(2, execution)
 }
 

@@ -9,12 +9,12 @@
 
 use super::census::{self, Uptime};
 use super::marks::{self, Mark, Passage};
-use super::outsiders::{Outsiders, Programs};
-use super::share::Share;
+use super::outsiders::Outsiders;
 use rustix::fd::AsFd;
 use shared::reason::Reason;
 use shm::Segment;
 use shm::mailbox::Mailbox;
+use shm::share::{Programs, Share};
 use std::cell::OnceCell;
 use sys::{Fd, Result, process};
 
@@ -106,7 +106,7 @@ impl Holders {
     }
 
     pub fn has_others(&self) -> bool {
-        self.share.as_ref().is_some_and(|share| share.has_other_holders())
+        self.share.as_ref().is_some_and(|share| share.has_others())
     }
 
     /// Whether the counts cover every holder, so that the last one's close is sure to end the connection.

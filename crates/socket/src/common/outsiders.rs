@@ -3,9 +3,10 @@
 //! While one may exist we send on TCP, since it could write behind bytes that are unread in our ring. We may still receive
 //! through the ring, because the peer recalls what stays unread.
 
-use super::census::{self, Uptime};
+use super::census;
 use super::marks::{self, Mark, Passage};
 use shared::reason::Reason;
+use shm::share::Programs;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Instant;
@@ -21,20 +22,6 @@ static PROCESSES_MADE: AtomicU32 = AtomicU32::new(0);
 /// Comes before each fork and spawn. The child may get sockets that are on TCP for good, whose holders nobody counts.
 pub fn note_new_process() {
     PROCESSES_MADE.fetch_add(1, SeqCst);
-}
-
-/// Programs that were started with the socket.
-#[derive(Clone, Copy)]
-pub struct Programs {
-    /// None of them is older.
-    pub since: Uptime,
-    /// An exec counts as one, so that one means a single program that can adopt the socket.
-    pub count: u32,
-}
-
-impl Programs {
-    /// What a program counts as that cannot adopt the socket.
-    pub const SPAWNED: u32 = 2;
 }
 
 #[derive(Default)]
