@@ -2,6 +2,7 @@
 #include <pthread.h>
 #include <stdio.h>
 #include <sys/ioctl.h>
+#include <sys/mman.h>
 
 #include "rsockets.h"
 
@@ -71,6 +72,22 @@ TAGGED_CASE(datagrams_keep_their_bounds_and_name_their_source, "tcp datagram")
     CHECK_EQ(rrecvmsg(b.fd, &message, 0), 2);
     CHECK(message.msg_flags == MSG_TRUNC && !strcmp(bytes + 10, "ab"));
     CHECK_ERRNO(rrecv(b.fd, bytes, 1, MSG_DONTWAIT), EAGAIN);
+}
+
+/* As on UDP, a receive that faults uses the datagram up, and a peek does not. */
+TAGGED_CASE(datagrams_in_a_truncated_mapping_give_efault, "tcp datagram")
+{
+    struct peer a = bound_peer(), b = bound_peer();
+    char *missing = mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_SHARED,
+                         CHECK_OK(memfd_create("empty", 0)), 0);
+    CHECK(missing != MAP_FAILED);
+    CHECK_ERRNO(send_to(&a, &b, missing, 100), EFAULT);
+    acquaint(&a, &b);
+    CHECK_ERRNO(send_to(&a, &b, missing, 100), EFAULT);
+    CHECK_EQ(send_to(&a, &b, "lost", 4), 4);
+    CHECK_ERRNO(rrecv(b.fd, missing, 100, MSG_PEEK), EFAULT);
+    CHECK_ERRNO(rrecv(b.fd, missing, 100, 0), EFAULT);
+    pass(&a, &b, 5);
 }
 
 TAGGED_CASE(a_connected_datagram_socket_hears_only_its_peer, "tcp datagram")

@@ -120,10 +120,10 @@ impl Exchange {
         UdpHeader { is_reply, queue_pair }.encode(source, &mut self.packet);
     }
 
-    fn append(&mut self, mut payload: Source) {
+    fn append(&mut self, mut payload: Source) -> Result<()> {
         let start = self.packet.len();
         self.packet.resize(start + payload.remaining(), 0);
-        payload.copy_to(Span::from_slice(&mut self.packet[start..]));
+        payload.try_copy_to(Span::from_slice(&mut self.packet[start..])).then_some(()).ok_or(Errno::FAULT)
     }
 
     pub fn send(&mut self, payload: &Source, destination: Option<SocketAddr>) -> Result<DatagramPath> {
@@ -152,12 +152,12 @@ impl Exchange {
         let (source, _) = self.fabric.record_peer(unmapped(self.local), peer, &self.options, self.set.as_fd());
         self.packet.clear();
         encode_source(SocketAddr::new(source, self.local.port()), &mut self.packet);
-        self.append(payload.clone());
+        self.append(payload.clone())?;
         if self.fabric.send(peer, &self.packet)? {
             return Ok(DatagramPath::Rdma);
         }
         self.begin_udp(peer, false);
-        self.append(payload.clone());
+        self.append(payload.clone())?;
         let sent = net::sendto(&self.udp, &self.packet, SendFlags::DONTWAIT | SendFlags::NOSIGNAL, &destination);
         (self.udp_is_full, self.calls_until_udp) = (sent == Err(Errno::AGAIN), 0);
         sent.map(|_| DatagramPath::Udp)
@@ -178,10 +178,11 @@ impl Exchange {
                 Err(Errno::AGAIN)
             };
         };
-        sink.copy_from(Span::from_slice(payload));
+        sink.try_copy_from(Span::from_slice(payload));
         let arrival = Arrival { source: Some(*source), way: *way, length: payload.len() };
+        // UDP too drops a datagram that it has failed to copy.
         self.queue.pop_front_if(|_| !peek);
-        Ok(arrival)
+        if sink.has_faulted() { Err(Errno::FAULT) } else { Ok(arrival) }
     }
 
     pub fn next_length(&mut self) -> usize {

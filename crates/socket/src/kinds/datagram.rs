@@ -5,6 +5,7 @@ use crate::interface::{Direction, Event, Path, Readiness, RouteReport};
 use rdma::{Arrival, DatagramPath, Datagrams, Options};
 use runtime::critical::shielded;
 use runtime::settings::settings;
+use runtime::signal::bus;
 use runtime::spin::time_arming;
 use shared::reason::Reason;
 use std::net::{Shutdown, SocketAddr};
@@ -58,12 +59,14 @@ impl Datagram {
     }
 
     pub fn try_send_to(&mut self, cx: &mut Context, payload: &Source, to: Option<SocketAddr>) -> Result<usize> {
+        bus::prepare_copy();
         let way = self.call(cx, |datagrams| datagrams.send(payload, to))?;
         self.count(cx, way, Direction::Send, payload.remaining());
         Ok(payload.remaining())
     }
 
     pub fn try_recv_from(&mut self, cx: &mut Context, sink: &mut Sink, peeks: bool) -> Result<Arrival> {
+        bus::prepare_copy();
         let arrival = self.call(cx, |datagrams| datagrams.receive(sink, peeks))?;
         self.count(cx, arrival.way, Direction::Receive, if peeks { 0 } else { arrival.length });
         Ok(arrival)
