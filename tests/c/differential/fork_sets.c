@@ -88,6 +88,38 @@ CASE(parents_hand_over_does_not_outlast_the_childs_removal)
     await_success(child);
 }
 
+/* With `is_armed_again`, the child's own change must bring the entry back. */
+static void check_one_shot_in_two_processes(bool is_armed_again)
+{
+    struct pair pair = pair_with_unread();
+    int fd = pair.server.fd, set = set_with(fd, EPOLLIN | EPOLLONESHOT), turns[2];
+    CHECK_OK(socketpair(AF_UNIX, SOCK_STREAM, 0, turns));
+    pid_t child = IN_CHILD({
+        CHECK_OK(close(pair.client.fd));
+        take_turn(turns[1]);
+        EXPECT_NO_EVENT(set);
+        if (is_armed_again) {
+            control(set, EPOLL_CTL_MOD, fd, EPOLLIN | EPOLLONESHOT);
+            AWAIT_EVENT(set, fd, EPOLLIN | EPOLLERR | EPOLLHUP);
+        }
+    });
+    CHECK_EQ(read(turns[0], &(char){0}, 1), 1);
+    pair_warm_up(&pair);
+    pair_leave_unread(&pair, UNREAD);
+    EXPECT_EVENT(set, fd, EPOLLIN);
+    CHECK_OK(close(pair.client.fd));
+    CHECK(poll_one(fd, 0, LONG_WAIT_MS) & POLLHUP);
+    CHECK_EQ(write(turns[0], "x", 1), 1);
+    await_success(child);
+    EXPECT_NO_EVENT(set);
+}
+
+LANE_CASE(one_shot_entry_that_has_fired_is_silent_in_the_other_process)
+{
+    check_one_shot_in_two_processes(false);
+    check_one_shot_in_two_processes(true);
+}
+
 struct heritage {
     struct pair pair;
     int set;

@@ -32,9 +32,10 @@ impl Entry {
             _ if self.is_replaced || self.is_suspended => None,
             Trigger::Armed => self.wanted,
             Trigger::SpentInKernel => self.wanted.and(self.in_kernel),
-            // Another holder may arm it again, so it stays in the set.
+            // Another holder may arm it again, so it stays in the set. No call stops the kernel from reporting a hang-up or an
+            // error once more, but every process drops an event that has a token for its data.
             Trigger::SpentByUs if self.socket.has_other_holders() => {
-                self.wanted.map(|wanted| Interest { events: EPOLLONESHOT as u32, ..wanted })
+                self.wanted.map(|_| Interest { events: EPOLLONESHOT as u32, data: token(-1) })
             }
             Trigger::SpentByUs => None,
         };
