@@ -4,15 +4,18 @@
 //! be in a handler that waits for ours. The other order would deadlock with libibverbs, which allocates under our locks. So
 //! a handler that finds the forking thread asleep releases our locks for it. The child may then get half-made changes, and
 //! must not use the library.
+//!
+//! A garbage collector may also have stopped that thread, and wait for the handlers of all others. So the forking thread runs
+//! its handlers while it waits, and a thread whose handler is deferred behind our locks breaks them too.
 #![allow(unsafe_code)]
 
-use crate::critical;
 use crate::thread::local;
+use crate::{critical, signal};
 use rustix::thread::gettid;
 use std::any::Any;
 use std::cell::UnsafeCell;
 use std::sync::atomic::AtomicI32;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use sys::tasks;
 
 /// The guards, and how many critical sections they keep open.
@@ -37,6 +40,15 @@ pub fn deposit(guards: Box<dyn Any>) {
     DEPOSITOR.store(id, Release);
 }
 
+/// Follows `deposit`, and lets this thread's handlers run until `withdraw`.
+pub fn admit_handlers() {
+    local().fork_depth.store(local().depth.load(Relaxed), SeqCst);
+    signal::unblock_after_fork();
+    if signal::is_any_deferred() {
+        signal::outside_fork(signal::deliver_deferred);
+    }
+}
+
 fn take(depositor: i32) -> Option<(Box<dyn Any>, u32)> {
     DEPOSITOR.compare_exchange(depositor, 0, AcqRel, Acquire).ok()?;
     // SAFETY: only one thread can have reset the id, and the guards still keep the next fork out.
@@ -46,6 +58,7 @@ fn take(depositor: i32) -> Option<(Box<dyn Any>, u32)> {
 /// Takes the guards back, in the parent or the child. `None` if this thread has deposited none. After `Broken`, the caller
 /// is in one critical section, which `leave_after_break` ends.
 pub fn withdraw() -> Option<Result<Box<dyn Any>, Broken>> {
+    local().fork_depth.swap(0, SeqCst);
     let id = Some(local().forking_as.swap(0, Relaxed)).filter(|&id| id != 0)?;
     Some(take(id).map(|(guards, _)| guards).ok_or_else(|| {
         local().depth.store(1, Relaxed);
@@ -59,12 +72,12 @@ impl Broken {
     }
 }
 
-/// For a signal handler that has waited for a lock.
+/// For a thread that has waited long for a lock. It is the forking one if a handler has interrupted the fork.
 #[cold]
 pub(super) fn break_if_stuck() {
     let depositor = DEPOSITOR.load(Acquire);
     if depositor != 0
-        && tasks::is_asleep(depositor).unwrap_or(true)
+        && (depositor == gettid().as_raw_pid() || tasks::is_asleep(depositor).unwrap_or(true))
         && let Some((guards, depth)) = take(depositor)
     {
         local().depth.fetch_add(depth, Relaxed);

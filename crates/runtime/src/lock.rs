@@ -74,10 +74,13 @@ impl<const IS_ALWAYS_ATOMIC: bool> RawLock<IS_ALWAYS_ATOMIC> {
                 return;
             }
         }
-        // Nothing tells a handler that the holder, or the holder's holder, is a fork which has come to wait for it.
-        let recheck = signal::is_in_handler().then_some(futex::Timespec { tv_sec: 0, tv_nsec: 2_000_000 });
+        // Nothing tells us that the holder, or the holder's holder, is a fork which has come to wait for this thread. That is
+        // likely only if a handler is running or deferred.
+        let is_in_handler = signal::is_in_handler();
         while self.0.swap(CONTENDED, SeqCst) != FREE {
-            if futex::wait(&self.0, futex::Flags::PRIVATE, CONTENDED, recheck.as_ref()) == Err(Errno::TIMEDOUT) {
+            let milliseconds = if is_in_handler || signal::is_any_deferred() { 2 } else { 200 };
+            let recheck = futex::Timespec { tv_sec: 0, tv_nsec: milliseconds * 1_000_000 };
+            if futex::wait(&self.0, futex::Flags::PRIVATE, CONTENDED, Some(&recheck)) == Err(Errno::TIMEDOUT) {
                 fork_locks::break_if_stuck();
             }
         }

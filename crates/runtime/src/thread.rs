@@ -41,6 +41,10 @@ pub struct ThreadState {
     pub(super) blocked_for_fork: AtomicU64,
     /// The id under which the thread has deposited the locks of its fork, or zero.
     pub(super) forking_as: AtomicI32,
+    /// The `depth` at which handlers may run during that fork, or zero.
+    pub(super) fork_depth: AtomicU32,
+    /// The id of the thread that `deferred` was sent to. A forked child has another.
+    pub(super) deferred_for: AtomicI32,
     kernel_calls: AtomicU32,
     /// When the thread last ended a wait that had lasted, in ticks.
     pub(super) woke_at: AtomicU64,

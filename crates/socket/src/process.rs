@@ -44,7 +44,14 @@ fn has_no_records() -> bool {
     !signal::is_wrapping() && process::is_single_threaded() && SETS.is_empty()
 }
 
+/// For libc's `fork`, which goes on to wait for locks that other threads may have.
 pub fn before_fork() {
+    freeze(|| {
+        !process::is_single_threaded() && (!signal::is_wrapping() || lifetime::is_retired() || !is_only_thread())
+    });
+}
+
+fn freeze(may_wait_for_threads: fn() -> bool) {
     note_new_process();
     // The handler of a fault cannot be deferred, so one that forks may have interrupted us with a lock held.
     if critical::is_open() || has_no_records() {
@@ -66,6 +73,7 @@ pub fn before_fork() {
             service_thread::stop();
         }
     });
+    let admits_handlers = may_wait_for_threads();
     let mut outer = LockStack(vec![urings::freeze(), Box::new((SOCKETS.freeze(), SETS.freeze()))]);
     let (busy_sockets, sets) = (sockets::prepare_fork(), SETS.objects());
     epoll::prepare_fork(&sets, &busy_sockets);
@@ -88,6 +96,9 @@ pub fn before_fork() {
     let mut frozen = Box::new(None);
     *frozen = Some(Frozen { heap: heap::lock(), inner: held, sockets: standstill, outer });
     fork_locks::deposit(frozen);
+    if admits_handlers {
+        fork_locks::admit_handlers();
+    }
 }
 
 pub fn after_fork_in_parent() {
@@ -141,7 +152,7 @@ fn reset_in_child(frozen: Frozen) {
 /// Wraps a way to fork that runs no `pthread_atfork` handlers. `fork` is given what its child must call first.
 pub fn around_bare_fork<R>(fork: impl FnOnce(&dyn Fn()) -> R, is_child: impl FnOnce(&R) -> bool) -> R {
     let is_alone = critical::is_open() || is_only_thread();
-    before_fork();
+    freeze(|| false);
     let result = fork(&|| {
         after_fork_in_child();
         // Another thread may have held a lock of the allocator's, which `pthread_create` needs.

@@ -9,8 +9,9 @@ use super::stubs::{Handler, STUB_BYTES, STUBS};
 use crate::cleanup::Chain;
 use crate::thread::local;
 use libc::{SIG_DFL, SIG_IGN, SIGBUS, SIGSEGV, c_int, c_void, sighandler_t, siginfo_t};
+use rustix::thread::gettid;
 use std::arch::global_asm;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use sys::context::Interrupted;
 use sys::real::symbols;
 use sys::{blocking, copy, errno};
@@ -71,11 +72,35 @@ unsafe extern "C-unwind" fn wrapper(
         return;
     }
     if is_in_section && FAULTS & bit(signal) == 0 && !has_unwrapped_handler(signal) {
-        return defer(signal, handler, details, interrupted);
+        if !is_inside_open_fork() {
+            return defer(signal, handler, details, interrupted);
+        }
+        // SAFETY: as above.
+        return outside_fork(|| unsafe { run(handler, signal, info, context) });
     }
     blocking::give_up_unless_made(interrupted);
     // SAFETY: as above.
     unsafe { run(handler, signal, info, context) }
+}
+
+/// Whether the thread is in libc's part of a fork that admits handlers, and is not the child.
+fn is_inside_open_fork() -> bool {
+    let local = local();
+    local.fork_depth.load(Relaxed) == local.depth.load(Relaxed)
+        && local.forking_as.load(Relaxed) == gettid().as_raw_pid()
+}
+
+/// Runs `body` as if the fork's locks were another thread's. Another signal may come between any two steps.
+pub(crate) fn outside_fork(body: impl FnOnce()) {
+    let local = local();
+    let (fork_depth, forking_as) = (local.fork_depth.load(Relaxed), local.forking_as.load(Relaxed));
+    let depth = local.depth.swap(0, SeqCst);
+    local.fork_depth.store(0, SeqCst);
+    local.forking_as.store(0, SeqCst);
+    body();
+    local.forking_as.store(forking_as, SeqCst);
+    local.fork_depth.store(fork_depth, SeqCst);
+    local.depth.store(depth, SeqCst);
 }
 
 /// Such a handler may have ended in a jump to our stub. Sending the signal again would run it twice.
@@ -186,6 +211,7 @@ fn defer(signal: c_int, handler: Handler, info: &siginfo_t, interrupted: Interru
     if local.deferred.fetch_or(bit(signal), Relaxed) == 0 {
         // SAFETY: with signals blocked, nothing else touches `deferred_info`.
         unsafe { (*local.deferred_info.get()).write(*info).si_signo = signal };
+        local.deferred_for.store(gettid().as_raw_pid(), Relaxed);
     }
     local.held_back.fetch_or(interrupted.block(!(FAULTS | RESERVED)), Relaxed);
     undo_reset(signal, handler);
@@ -218,9 +244,10 @@ pub fn deliver_deferred() {
     change_mask(libc::SIG_UNBLOCK, held_back);
 }
 
-/// Drops the deferred signals in a forked child: they were sent to its parent.
+/// Drops the deferred signals in a forked child, if they were sent to its parent.
 pub fn forget_deferred() {
-    if local().deferred.swap(0, Relaxed) != 0 {
+    if is_any_deferred() && local().deferred_for.load(Relaxed) != gettid().as_raw_pid() {
+        local().deferred.store(0, Relaxed);
         change_mask(libc::SIG_UNBLOCK, local().held_back.swap(0, Relaxed));
     }
 }
