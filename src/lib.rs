@@ -39,6 +39,7 @@ mod signals;
 mod startup;
 mod stdio;
 mod syscall;
+mod threads;
 mod uring;
 mod variadic;
 mod versions;

@@ -9,7 +9,7 @@ use std::ffi::CStr;
 use sys::elf::{self, Module, find_in_modules};
 
 /// The hooks of calls that came after glibc 2.17.
-const NAMES: [&CStr; 15] = [
+const NAMES: [&CStr; 16] = [
     c"_Fork",
     c"close_range",
     c"closefrom",
@@ -25,6 +25,7 @@ const NAMES: [&CStr; 15] = [
     c"preadv64v2",
     c"pwritev2",
     c"pwritev64v2",
+    c"thrd_exit",
 ];
 
 /// # Safety

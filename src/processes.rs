@@ -170,13 +170,6 @@ export! {
         symbols::pthread_create.call([thread, attributes, body, argument, 0, 0, 0]) as c_int
     }
 
-    fn pthread_exit(result: usize) -> () {
-        if sys::tasks::is_main_thread() {
-            process::note_main_thread_ended();
-        }
-        symbols::pthread_exit.call([result, 0, 0, 0, 0, 0, 0]);
-    }
-
     // `posix_spawn` cannot read the list of actions, so the socket is handed over now, when the action is added.
     fn posix_spawn_file_actions_adddup2(actions: *mut posix_spawn_file_actions_t, fd: c_int, target: c_int) -> c_int {
         handing_over(Fd(fd), Reason::Exec);

@@ -26,6 +26,14 @@ pub fn is_main_thread() -> bool {
     rustix::thread::gettid() == getpid()
 }
 
+/// # Safety
+/// The thread must not have been joined, or have ended detached.
+pub unsafe fn is_main(thread: libc::pthread_t) -> bool {
+    let mut clock = 0;
+    // SAFETY: the caller vouches for the thread. The kernel's number for its clock has the complement of its id from bit 3 on.
+    unsafe { libc::pthread_getcpuclockid(thread, &raw mut clock) == 0 && !(clock >> 3) == getpid().as_raw_pid() }
+}
+
 /// Whether the kernel has let go of a thread of this process, so that calls such as `unshare` no longer count it.
 pub fn is_gone(thread: Pid) -> bool {
     let (ids, mut pending) = ([getpid(), thread].map(|id| id.as_raw_pid() as usize), 0u64);

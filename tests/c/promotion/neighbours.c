@@ -6,6 +6,7 @@
 #include <sched.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
+#include <threads.h>
 
 #include "promotion.h"
 
@@ -134,15 +135,31 @@ static void *promote(void *unused)
     return unused;
 }
 
-CASE(a_process_with_an_idle_link_ends_with_its_last_thread)
+static void *promote_and_cancel(void *main_thread)
 {
-    pid_t child = CHECK_OK(fork());
-    if (child == 0) {
-        pthread_t thread;
-        CHECK_EQ(pthread_create(&thread, NULL, promote, NULL), 0);
-        pthread_exit(NULL);
+    pair_fast();
+    CHECK_EQ(pthread_cancel((pthread_t)main_thread), 0);
+    return NULL;
+}
+
+TAGGED_CASE(a_process_with_an_idle_link_ends_with_its_last_thread, "regression")
+{
+    enum { BY_PTHREAD_EXIT, BY_THRD_EXIT, BY_CANCELLATION, WAYS };
+    for (int way = 0; way < WAYS; way++) {
+        pid_t child = CHECK_OK(fork());
+        if (child == 0) {
+            pthread_t thread;
+            void *(*body)(void *) = way == BY_CANCELLATION ? promote_and_cancel : promote;
+            CHECK_EQ(pthread_create(&thread, NULL, body, (void *)pthread_self()), 0);
+            if (way == BY_PTHREAD_EXIT)
+                pthread_exit(NULL);
+            if (way == BY_THRD_EXIT)
+                thrd_exit(0);
+            for (;;)
+                pause();
+        }
+        await_success(child);
     }
-    await_success(child);
 }
 
 CASE(the_right_to_lock_memory_counts_as_no_limit)
