@@ -7,7 +7,7 @@
 use crossbeam_utils::CachePadded;
 use runtime::sync::{AtomicU32, AtomicU64};
 
-pub const VERSION: u8 = 4;
+pub const VERSION: u8 = 5;
 
 /// The size of each direction's ring. It must divide 2^32.
 pub const RING_BYTES: u32 = if cfg!(loom) { 4 } else { 512 * 1024 };
@@ -108,6 +108,9 @@ pub struct RecallLine {
     pub is_spread: std::sync::atomic::AtomicU32,
     /// Roughly when the writer last sent, in milliseconds of `CLOCK_MONOTONIC`. Zero before that.
     pub sent_at: std::sync::atomic::AtomicU64,
+    /// Not zero once the reader has put bytes of the kernel's back into the ring. It has the position at which its room
+    /// for them ends.
+    pub put_back_limit: std::sync::atomic::AtomicU64,
 }
 
 /// One direction of a connection.

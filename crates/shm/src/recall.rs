@@ -55,10 +55,15 @@ impl Segment {
         let line = &ring.shared.recall;
         // The writer adds nothing from here on.
         let word = ring.shared.writer.tail.fetch_or(tail::RECALLING, AcqRel);
-        let (tail, is_kept) = (position_of(word), word & tail::KEPT != 0);
+        let (mut tail, is_kept) = (position_of(word), word & tail::KEPT != 0);
         let Some(written) = kernel.written() else { return Recall::Refused };
         let (sent, mut head) =
             (written.wrapping_sub(line.kernel_offset.load(Acquire)), ring.shared.reader.head.load(Acquire));
+        let is_put_back = self.has_peer_put_back();
+        if is_put_back {
+            // The reader has moved the tail before the offset that we have just read.
+            tail = position_of(ring.shared.writer.tail.load(Acquire));
+        }
         if head & RECALLED == 0 {
             // The reader has just taken the last byte, so the writer may have gone on in the kernel.
             if position_of(head) == tail {
@@ -82,9 +87,24 @@ impl Segment {
             let origin = ring.shared.writer.origin.load(Relaxed);
             let count = kernel.send(ring.parts(origin, position, tail.wrapping_sub(position)));
             position = position.wrapping_add(count as u32);
+            // This program is known to write past our hooks, and may have done so just before the `send`.
+            if is_put_back && kernel.written() != Some(written + count as u64) {
+                line.sent.store(word_at(head) | EXACT, Release);
+                return Recall::Interleaved;
+            }
         }
         line.sent.store(word_at(position) | EXACT, Release);
         if position == tail { Recall::Done } else { Recall::Short }
+    }
+
+    /// See [`Lane::put_back`](crate::Lane::put_back). A recall that was refused may succeed now.
+    pub fn has_peer_put_back(&self) -> bool {
+        self.outbound().shared.recall.put_back_limit.load(Acquire) != 0
+    }
+
+    /// Whether the reader has forbidden recalls.
+    pub fn is_unsent_kept(&self) -> bool {
+        self.outbound().shared.writer.tail.load(Acquire) & tail::KEPT != 0
     }
 
     pub fn outbound_positions(&self) -> Positions {

@@ -197,6 +197,58 @@ fn bytes_stay_in_the_ring_if_the_kernel_has_later_ones() {
     pipe.read(100);
 }
 
+impl Pipe {
+    /// The next `len` bytes bypass the writer's hooks, and the reader puts them back.
+    fn overtake_and_put_back(&mut self, len: usize) {
+        (self.written, self.socket.written) = (self.written + len, self.socket.written + len as u64);
+        assert_eq!(self.recall(RING), Recall::Refused);
+        self.reader.detach();
+        self.reader.refresh();
+        let unread = self.reader.unread();
+        assert!(unread.len() + len <= self.reader.room_to_put_back(unread));
+        assert!(self.reader.put_back(unread, stream_at(self.read, unread.len() + len)));
+    }
+}
+
+#[test]
+fn bytes_that_were_put_back_can_be_read_and_recalled() {
+    for (position, first) in [(0, 5), (u32::MAX - 100, 5), (7, RING - 3 * PIECE_BYTES)] {
+        let mut pipe = Pipe::at(position);
+        pipe.write(first).unwrap();
+        pipe.overtake_and_put_back(PIECE_BYTES);
+        pipe.read(3);
+        pipe.overtake_and_put_back(PIECE_BYTES);
+        let unread = pipe.reader.unread();
+        assert_eq!(pipe.reader.room_to_put_back(unread), RING - PIECE_BYTES - 3);
+        // A writer that has not noticed still copies into the ring.
+        assert!(!pipe.writer.write_piece(&Source::from_slice(&[0; 4096])));
+        assert_eq!(pipe.recall(RING), Recall::Done);
+        let bytes = std::mem::take(&mut pipe.socket.unread);
+        pipe.expect(&bytes);
+        assert_eq!(pipe.read, pipe.written);
+    }
+}
+
+#[test]
+fn a_write_just_ahead_of_bytes_that_were_put_back_is_noticed() {
+    struct Overtaken(u64);
+    impl KernelWriter for Overtaken {
+        fn written(&mut self) -> Option<u64> {
+            Some(self.0)
+        }
+
+        fn send(&mut self, [first, second]: [Span; 2]) -> usize {
+            self.0 += (1 + first.len() + second.len()) as u64;
+            first.len() + second.len()
+        }
+    }
+    let mut pipe = Pipe::at(0);
+    pipe.write(5).unwrap();
+    pipe.overtake_and_put_back(2);
+    assert_eq!(pipe.writer.segment().recall(&mut Overtaken(2)), Recall::Interleaved);
+    assert!(pipe.reader.is_peer_recalling() && !pipe.reader.reclaim_rest(2 + 1 + 7));
+}
+
 #[test]
 fn a_write_between_two_parts_of_a_recall_is_noticed() {
     let mut pipe = Pipe::at(0);

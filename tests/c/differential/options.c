@@ -3,8 +3,10 @@
 #include <linux/sockios.h>
 #include <sched.h>
 #include <sys/stat.h>
+#include <sys/wait.h>
 
 #include "epoll_set.h"
+#include "remote.h"
 
 /* The kernel counts socket timeouts in ticks, and the first tick may be nearly over. */
 enum { LONGEST_TICK_MS = 10 };
@@ -407,6 +409,44 @@ CASE(low_water_mark_is_reached_in_pieces)
     CHECK_EQ(read(pair.server.fd, buffer, sizeof buffer), 2 * MESSAGE);
     stream_consume(&pair.server.in, buffer, 2 * MESSAGE);
     join(writer);
+}
+
+static void stop_and_then_send(struct end *end)
+{
+    raise(SIGSTOP);
+    end_send(end, 2 * UNREAD);
+    end_receive(end, UNREAD);
+}
+
+static void continue_after_the_recall_is_overdue(void *remote)
+{
+    usleep(300 * 1000);
+    CHECK_OK(kill(((struct remote *)remote)->process, SIGCONT));
+}
+
+LANE_CASE(low_water_mark_holds_beside_a_stopped_peer)
+{
+    for (int flags = 0; flags <= MSG_PEEK; flags += MSG_PEEK) {
+        struct remote remote = remote_start(stop_and_then_send);
+        char buffer[3 * UNREAD];
+        CHECK_OK(waitid(P_PID, remote.process, &(siginfo_t){0}, WSTOPPED));
+        set_option(remote.end.fd, SOL_SOCKET, SO_RCVLOWAT, 2 * UNREAD);
+        pthread_t other = once_asleep(continue_after_the_recall_is_overdue, &remote);
+        CHECK_EQ(recv(remote.end.fd, buffer, sizeof buffer, flags), sizeof buffer);
+        stream_compare(&remote.end.in, buffer, sizeof buffer);
+        join(other);
+        await_success(remote.process);
+    }
+}
+
+LANE_CASE(low_water_mark_counts_bytes_that_were_written_past_libc)
+{
+    struct pair pair = pair_with_unread();
+    char buffer[2 * UNREAD];
+    unseen_stream_write(&pair.client.out, pair.client.fd, MESSAGE);
+    set_option(pair.server.fd, SOL_SOCKET, SO_RCVLOWAT, UNREAD + MESSAGE);
+    CHECK_EQ(read(pair.server.fd, buffer, sizeof buffer), UNREAD + MESSAGE);
+    stream_consume(&pair.server.in, buffer, UNREAD + MESSAGE);
 }
 
 CASE(low_water_mark_gives_way_to_a_timeout_and_to_the_end)

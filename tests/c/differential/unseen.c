@@ -164,8 +164,8 @@ RECALL_CASE(unseen_write_comes_after_unread_bytes)
         stream_compare(&pair.server.in, bytes, sizeof bytes);
         if (hands_over) {
             CHECK(fdopen(pair.server.fd, "r"));
-            /* The kernel has the later bytes and can never get the earlier, so it must not show a gap. */
-            if (path_expected() != PATH_TCP) {
+            /* The kernel has the later bytes and cannot get the link's, so it must not show a gap. */
+            if (path_expected() == PATH_RDMA) {
                 CHECK_EQ(unseen_read(pair.server.fd, bytes, sizeof bytes), -ECONNRESET);
                 return;
             }

@@ -10,6 +10,7 @@
 //! takes the ring's bytes first.
 
 mod naps;
+mod putting_back;
 mod reading;
 mod waking;
 mod writing;

@@ -32,7 +32,7 @@ pub fn demote(socket: &Socket, fd: Fd, reason: Reason) {
 }
 
 /// For a user that reads the kernel socket. If the peer can no longer recall unread bytes, a socket that holds them takes
-/// the real one's place. That works only for a stream that has ended, and any other is reset.
+/// the real one's place. That works only for a stream that has ended. Any other is reset, unless its peer sends the bytes again.
 pub fn hand_over(socket: &Socket, fd: Fd, reason: Reason) {
     demote(socket, fd, reason);
     let mut locked = socket.lock();

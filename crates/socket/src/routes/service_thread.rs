@@ -136,7 +136,7 @@ impl Work {
 static WORK: AtomicLock<Work> = AtomicLock::new(Work::NONE);
 /// A futex that the thread sleeps on. It grows whenever the thread must read `WORK` again.
 static CHANGES: AtomicU32 = AtomicU32::new(0);
-static HAS_MAIN_THREAD_ENDED: AtomicBool = AtomicBool::new(false);
+static MAY_MAIN_THREAD_HAVE_ENDED: AtomicBool = AtomicBool::new(false);
 static HAS_HAD_TIMERS: AtomicBool = AtomicBool::new(false);
 
 /// The kernel has no event for the moment at which it stops counting a thread.
@@ -230,7 +230,7 @@ fn run() {
             (work.is_running, work.ended) = (false, Some((gettid(), clock::now())));
             return;
         }
-        let may_be_left_alone = HAS_MAIN_THREAD_ENDED.load(Acquire) && !work.clients.is_empty();
+        let may_be_left_alone = may_main_thread_have_ended() && !work.clients.is_empty();
         if let Some(timer) = work.timers.first_entry().filter(|timer| timer.key().0 <= now) {
             let client = timer.remove();
             drop(work);
@@ -280,9 +280,13 @@ fn end_links() {
     }
 }
 
-/// For the main thread's `pthread_exit`.
+pub(super) fn may_main_thread_have_ended() -> bool {
+    MAY_MAIN_THREAD_HAVE_ENDED.load(Acquire)
+}
+
+/// Comes before the main thread exits or is cancelled.
 pub fn note_main_thread_ended() {
-    HAS_MAIN_THREAD_ENDED.store(true, Release);
+    MAY_MAIN_THREAD_HAVE_ENDED.store(true, Release);
     wake_thread();
 }
 
@@ -366,7 +370,7 @@ pub fn freeze() -> AtomicGuard<'static, Work> {
 
 /// The thread and its work stay with the parent.
 pub fn reset_in_child() {
-    HAS_MAIN_THREAD_ENDED.store(false, Release);
+    MAY_MAIN_THREAD_HAVE_ENDED.store(false, Release);
     let old = std::mem::replace(&mut *WORK.lock(), Work::NONE);
     // The lanes are dropped, so that the child unmaps those that it closes. RDMA's objects are the parent's to free.
     std::mem::forget((old.timers, old.clients));

@@ -6,7 +6,7 @@ use crate::interface::Direction;
 use runtime::process_mark::ProcessMark;
 use runtime::published;
 use shared::reason::Reason;
-use sys::{process, tcp};
+use sys::{Errno, Fd, process, tcp};
 
 impl ShmPath {
     /// For a lane that is not in use: starts to follow the protocol if this end may. Returns whether both now do.
@@ -152,13 +152,6 @@ impl ShmPath {
         self.ask_for_recall();
     }
 
-    /// Has both directions recalled, and returns whether that has worked.
-    pub fn settle(&mut self, cx: &mut Context) -> bool {
-        self.recall_for_good(cx);
-        self.await_recall(cx);
-        !self.has_unread() && !self.lane.is_peer_recalling() && !self.lane.segment().has_unsent()
-    }
-
     /// Goes on without bells, and returns whether that has closed descriptors.
     pub fn give_up_bells(&mut self) -> bool {
         let Some(peer) = self.peer.take() else { return false };
@@ -187,9 +180,22 @@ impl ShmPath {
         self.ask_for_recall();
     }
 
+    /// Resets a connection whose ring makes no sense, so that its stream never looks complete.
+    #[cold]
+    pub(super) fn reset(&mut self, cx: &mut Context) -> Errno {
+        cx.demote(Reason::CorruptRing);
+        (self.was_recall_refused, self.is_overtaken) = (true, false);
+        self.recaller.renumber(Fd(-1));
+        self.lane.detach();
+        self.lane.discard_unread();
+        let _ = rustix::net::connect_unspec(cx.fd());
+        Errno::CONNRESET
+    }
+
     /// For a lane that is detached: whether the kernel has all that is left of both directions.
     pub fn is_drained(&mut self, cx: &mut Context) -> bool {
-        let is_empty = !self.has_unread() && !self.lane.is_peer_recalling() && !self.has_bytes_to_recall();
+        let owes_recall = self.has_bytes_to_recall() || (self.is_overtaken && self.lane.segment().has_unsent());
+        let is_empty = !self.has_unread() && !self.lane.is_peer_recalling() && !owes_recall;
         let unread = self.lane.unread();
         self.is_closed || (is_empty && self.in_flight(cx, unread).is_none())
     }

@@ -15,7 +15,7 @@ impl ShmPath {
             Event::Disconnect => {
                 // The socket keeps its cookie, and the next peer must not get what this one has left unread.
                 self.recaller.renumber(Fd(-1));
-                self.was_recall_refused = true;
+                (self.was_recall_refused, self.is_overtaken) = (true, false);
                 self.lane.discard_unread();
             }
             Event::OptionSet { level: SOL_SOCKET, name: libc::SO_RCVLOWAT, .. } => self.read_low_water_mark(cx),

@@ -66,6 +66,8 @@ pub struct ShmPath {
     recall_pause: RecallPause,
     /// The outbound ring's unread bytes stay there, for a reader in our hooks.
     was_recall_refused: bool,
+    /// That is for later bytes in the kernel, which the reader may yet put back.
+    is_overtaken: bool,
     /// Until when we wait for the recall that we last asked the peer for.
     answer_due: Deadline,
     patience: Patience,
@@ -114,6 +116,7 @@ impl ShmPath {
             checks: SendChecks::new(Ticks::now()),
             recall_pause: RecallPause::default(),
             was_recall_refused: false,
+            is_overtaken: false,
             answer_due: Deadline::after(Some(Duration::ZERO)),
             patience: Patience::default(),
             is_closed: false,

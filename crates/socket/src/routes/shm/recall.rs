@@ -53,7 +53,8 @@ impl ShmPath {
     /// Whether the outbound ring has bytes that must enter the kernel before any others.
     #[inline]
     pub(super) fn has_bytes_to_recall(&self) -> bool {
-        !self.was_recall_refused && self.lane.segment().has_unsent()
+        let segment = self.lane.segment();
+        (!self.was_recall_refused || (self.is_overtaken && segment.has_peer_put_back())) && segment.has_unsent()
     }
 
     /// The answer to a send that the ring does not take.
@@ -80,6 +81,7 @@ impl ShmPath {
         let outcome = self.recaller.recall(candidates(cx), flags);
         self.follow_recalls(cx);
         self.was_recall_refused = matches!(outcome, Recall::Refused | Recall::Interleaved);
+        self.is_overtaken = self.was_recall_refused && self.recaller.is_overtaken();
         if outcome == Recall::Done && self.lane.is_attached() {
             cx.recount(Direction::Send);
             self.lane.end_recall(cx.kernel.sent().bytes(), cx.may_be_writing());

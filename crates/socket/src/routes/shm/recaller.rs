@@ -2,7 +2,7 @@
 //! is overdue.
 
 use crate::routes::recall::{LONGEST_STANDSTILL, LONGEST_WAIT_FOR_OTHERS, lock_out_other_holders};
-use crate::routes::service_thread::{LaneCall, LaneClient, TICK};
+use crate::routes::service_thread::{LaneCall, LaneClient, TICK, may_main_thread_have_ended};
 use libc::c_int;
 use runtime::lock::AtomicLock;
 use runtime::published;
@@ -45,6 +45,8 @@ struct RecallerState {
     standstill: u8,
     /// The last recall has left a rest, which each tick tries to send.
     is_short: bool,
+    /// The last recall was refused because the kernel has later bytes. The reader may yet put those back, and ask again.
+    is_overtaken: bool,
     /// The program has no more use for the lane, so the next recall is the last.
     is_abandoned: bool,
 }
@@ -66,6 +68,7 @@ impl Recaller {
             last_seen: None,
             standstill: 0,
             is_short: false,
+            is_overtaken: false,
             is_abandoned: false,
         };
         Self { segment, cookie: sockopt::socket_cookie(fd).ok(), is_connector, state: AtomicLock::new(state) }
@@ -87,6 +90,10 @@ impl Recaller {
         state.is_abandoned
     }
 
+    pub fn is_overtaken(&self) -> bool {
+        self.state.lock().is_overtaken
+    }
+
     pub fn take_news(&self) -> RecallNews {
         std::mem::take(&mut self.state.lock().news)
     }
@@ -104,7 +111,7 @@ impl Recaller {
         flags: c_int,
         patience: Duration,
     ) -> Recall {
-        state.is_short = false;
+        (state.is_short, state.is_overtaken) = (false, false);
         if !self.segment.has_unsent() {
             return Recall::Done;
         }
@@ -131,12 +138,17 @@ impl Recaller {
         match outcome {
             Recall::Done | Recall::Short => state.news.was_reset |= has_peer_died && tcp::is_unused(fd),
             Recall::Refused => {
+                state.is_overtaken =
+                    !(has_peer_died || self.segment.is_unsent_kept() || tcp::has_sent_fin(fd) || tcp::is_unused(fd));
                 self.detach(state, if tcp::is_established(fd) { Reason::UnseenIo } else { Reason::Closing })
             }
             Recall::Interleaved => {
                 self.detach(state, Reason::CorruptRing);
                 let _ = rustix::net::connect_unspec(fd);
             }
+        }
+        if self.segment.has_peer_put_back() {
+            self.detach(state, Reason::UnseenIo);
         }
         let _ = kernel::set_process_lock(fd, false);
         state.is_short = outcome == Recall::Short;
@@ -198,7 +210,8 @@ impl LaneClient for Recaller {
             tcp::enlarge_send_buffer(state.fd);
             recall(state);
         }
-        state.is_short && !is_last_try
+        // A reader that never reads must not keep a process alive whose own threads have ended.
+        (state.is_short || (state.is_overtaken && !may_main_thread_have_ended())) && !is_last_try
     }
 
     fn futex(&self) -> &AtomicU32 {

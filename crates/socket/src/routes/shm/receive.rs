@@ -9,7 +9,7 @@ use runtime::spin::{Spin, fall_behind};
 use shared::reason::Reason;
 use shm::{Corrupt, KernelStatus};
 use sys::buffer::Sink;
-use sys::{Errno, Fd, Result, kernel, tcp};
+use sys::{Errno, Result, kernel, tcp};
 
 /// A reader of a one-way stream that finds fewer bytes lets the writer get ahead first.
 const STREAM_BATCH: usize = 4096;
@@ -153,8 +153,23 @@ impl ShmPath {
         }
         self.ask_for_recall();
         self.await_recall(cx);
-        // The kernel would return later bytes first if the peer has failed to answer.
-        (!self.has_unread()).then_some(Step::UseKernel)
+        if !self.has_unread() {
+            return Some(Step::UseKernel);
+        }
+        // The peer has not answered, and the kernel's bytes will follow the ring's. Linux too takes what is there before it
+        // waits. A peek takes nothing, so it must count on the answer, unless a timeout could end it empty-handed.
+        if !tcp::is_receiving(cx.fd()) {
+            return None;
+        }
+        if read.is_peek() {
+            return (self.receive_timeout.is_none() && !self.has_stranded_bytes(cx)).then_some(Step::UseKernel);
+        }
+        let flags = read.call.flags();
+        Some(match self.take_from_kernel(cx, read.sink(), flags) {
+            Some(Pass::Ended(Err(error))) => Step::Failed(error),
+            _ if read.done() >= wanted => Step::Moved,
+            _ => Step::UseKernel,
+        })
     }
 
     /// Starts or renews the call's spin, and returns whether it has time left.
@@ -306,18 +321,6 @@ impl ShmPath {
             self.lane.refresh();
         }
         Ok(())
-    }
-
-    /// Resets a connection whose ring makes no sense, so that its stream never looks complete.
-    #[cold]
-    fn reset(&mut self, cx: &mut Context) -> Errno {
-        cx.demote(Reason::CorruptRing);
-        self.was_recall_refused = true;
-        self.recaller.renumber(Fd(-1));
-        self.lane.detach();
-        self.lane.discard_unread();
-        let _ = rustix::net::connect_unspec(cx.fd());
-        Errno::CONNRESET
     }
 
     /// Turns the end of the stream, or the error, that the kernel has reported into what TCP alone would have. `None` means
