@@ -52,6 +52,12 @@ struct Harness {
 }
 
 impl Harness {
+    fn new(role: Role, class: u8) -> Self {
+        let handshake = Handshake::new(role, Secrets::new([0xa5; _], 0xa5a5), class);
+        let (session, tcp) = (Session::linked(Queue::default(), handshake, [0; 2]), ModelSocket::default());
+        Self { session, tcp, given: [0; 2], taken: [0; 2], has_had_proof: false, has_had_echo: false }
+    }
+
     fn arrive_on_tcp(&mut self, bytes: &[u8]) {
         self.has_had_proof |= bytes.contains(&1);
         self.given[0] += bytes.len() as u64;
@@ -144,9 +150,7 @@ impl Harness {
 pub fn session(input: &mut Unstructured) -> Result<()> {
     let (role, is_honest_at_first) = (*input.choose(&[Role::Dialler, Role::Listener])?, input.arbitrary()?);
     let class = if is_honest_at_first { 0 } else { input.int_in_range(0..=1)? };
-    let handshake = Handshake::new(role, Secrets::new([0xa5; _], 0xa5a5), class);
-    let (session, tcp) = (Session::linked(Queue::default(), handshake, [0; 2]), ModelSocket::default());
-    let mut harness = Harness { session, tcp, given: [0; 2], taken: [0; 2], has_had_proof: false, has_had_echo: false };
+    let mut harness = Harness::new(role, class);
     if is_honest_at_first {
         harness.complete_honest_handshake();
     }
@@ -163,4 +167,24 @@ pub fn session(input: &mut Unstructured) -> Result<()> {
         );
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use sys::Errno;
+
+    #[test]
+    fn a_run_that_is_longer_than_its_writer_says_is_not_read_twice() {
+        let mut harness = Harness::new(Role::Dialler, 0);
+        harness.complete_honest_handshake();
+        harness.arrive_note(Note::Offer(harness.given[0]).encode());
+        harness.session.note_call(&mut harness.tcp, true);
+        harness.arrive_on_link(&[7; 40]);
+        harness.session.unlink(&mut harness.tcp);
+        harness.session.inbound.stop_waiting_for_replay();
+        harness.arrive_on_tcp(&StreamHeader::Back { from: 0, len: 8 }.encode(&KEY));
+        let mut receive = || harness.session.receive(&mut harness.tcp, &mut Sink::discarding(20));
+        assert_eq!([receive(), receive()], [Ok([0, 20]), Err(Errno::CONNRESET)]);
+    }
 }

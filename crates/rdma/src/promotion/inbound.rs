@@ -349,6 +349,11 @@ impl Inbound {
     }
 
     fn follow_replay(&mut self, tcp: &mut impl TcpInput, run: &mut RunInput<impl Link>) -> Option<NextInput> {
+        // The link has carried more than the writer has admitted.
+        if self.consumed > self.length {
+            self.phase = BROKEN;
+            return None;
+        }
         if self.consumed < self.replay_from {
             return match self.without_kernel(run) {
                 NextInput::Link(count) => Some(NextInput::Link(count.min(self.replay_from - self.consumed))),
