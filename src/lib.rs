@@ -40,6 +40,8 @@ mod startup;
 mod stdio;
 mod syscall;
 mod threads;
+#[cfg(not(test))]
+mod unwinder;
 mod uring;
 mod variadic;
 mod versions;

@@ -46,6 +46,11 @@ pub unsafe fn spawn(function: &Symbol, arguments: [usize; 7]) -> c_int {
     unsafe { function.call(arguments) as c_int }
 }
 
+/// Like `spawn`, for a function that waits for the program. It can be cancelled meanwhile, or left by `siglongjmp`.
+fn await_command(call: impl FnOnce() -> c_int) -> c_int {
+    critical::guarded(before_spawn(), |_| call())
+}
+
 /// Prepares for a `clone` with these flags. Returns whether it is a fork, whose child gets a copy of everything.
 pub fn before_clone(flags: c_int) -> bool {
     real::resolve_rare();
@@ -157,7 +162,7 @@ export! {
         const WRDE_NOCMD: c_int = 4;
         let (text, arguments) = (CStr::from_ptr(words).to_bytes(), [words as usize, result, flags as usize, 0, 0, 0, 0]);
         match flags & WRDE_NOCMD == 0 && (text.contains(&b'`') || text.windows(2).any(|pair| pair == b"$(")) {
-            true => spawn(&symbols::wordexp, arguments),
+            true => await_command(|| symbols::wordexp.call(arguments) as c_int),
             false => symbols::wordexp.call(arguments) as c_int,
         }
     }
@@ -177,8 +182,7 @@ export! {
     }
 
     fn system(command: *const c_char) -> c_int {
-        let _under_way = before_spawn();
-        real::system(command)
+        await_command(|| real::system(command))
     }
 
     fn popen(command: *const c_char, mode: *const c_char) -> *mut FILE {

@@ -92,10 +92,11 @@ def test_exports_are_the_header_and_the_hooks(host, library):
     assert {symbol.partition("@")[0] for symbol in symbols} == CALLS | set(hooks)
 
 
-def test_no_rdma_library_is_needed_to_load(host, library):
+def test_only_glibc_is_needed_to_load(host, library):
     needed = re.findall(r"\(NEEDED\).*\[(.*)\]", host.run(["readelf", "-d", library]))
     assert "libc.so.6" in needed
-    assert not [name for name in needed if re.search("rdma|verbs|mlx|libnl", name)]
+    glibc = r"ld-linux.*|lib(c|dl|m|pthread|rt|util)\.so\.\d"
+    assert [name for name in needed if not re.fullmatch(glibc, name)] == []
 
 
 @pytest.mark.parametrize("compiler", [C, CXX], ids=["c", "c++"])

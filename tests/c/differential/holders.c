@@ -1,6 +1,9 @@
 /* A connection stays fast beside holders that leave it alone, and is fast again when others have gone. */
 #include <fcntl.h>
+#include <pthread.h>
 #include <spawn.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <sys/wait.h>
 
 #include "successor.h"
@@ -225,6 +228,28 @@ LANE_CASE(living_program_without_the_library_leaves_only_receiving_fast)
     stop_preloading();
     check_living_program(lending(pair_with_unread()), BY_SPAWN);
     check_living_program(lending(pair_connect()), BY_VFORK_AND_EXEC);
+}
+
+static void *run_command(void *command)
+{
+    return (void *)(intptr_t)system(command);
+}
+
+LANE_CASE(cancelled_system_leaves_the_connection_fast_again)
+{
+    struct pair pair = lending(pair_with_unread());
+    int started[2];
+    CHECK_OK(pipe(started));
+    char command[64];
+    snprintf(command, sizeof command, "echo >/dev/fd/%d; exec sleep 100", started[1]);
+    pthread_t thread;
+    void *result;
+    CHECK_EQ(pthread_create(&thread, NULL, run_command, command), 0);
+    CHECK_EQ(read(started[0], &(char){0}, 1), 1);
+    CHECK_EQ(pthread_cancel(thread), 0);
+    CHECK_EQ(pthread_join(thread, &result), 0);
+    CHECK(result == PTHREAD_CANCELED);
+    finish_fast_again(&pair);
 }
 
 LANE_CASE(program_finds_the_unread_bytes_and_closes_the_socket)

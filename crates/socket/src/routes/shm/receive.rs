@@ -46,7 +46,7 @@ impl ShmPath {
         }
         let done = lane.read_piece(unread, &mut sink).then(|| sink.done())?;
         (self.received, self.calls) = (self.received + done as u64, self.calls + 1);
-        self.receive_policy.served_at_once(1);
+        self.receive_policy.served_by_lane();
         common.record.set_shm(Direction::Receive, self.received);
         Some(done)
     }
@@ -80,7 +80,7 @@ impl ShmPath {
                 match read.call.spin() {
                     _ if read.call.has_napped() => self.receive_policy.slept(self.naps.began()),
                     Some(spin) => self.receive_policy.spin_succeeded(spin, 1),
-                    None if self.lane.is_open() => self.receive_policy.served_at_once(1),
+                    None if self.lane.is_open() => self.receive_policy.served_by_lane(),
                     None => {}
                 }
                 Step::Moved
