@@ -3,7 +3,7 @@
 use super::opening::with_room;
 use super::to_int;
 use libc::{c_int, c_uint};
-use runtime::{gate, private, thread};
+use runtime::{critical, gate, private, thread};
 use socket::descriptors::{closing, closing_all, duplicated, is_followed, make_room};
 use socket::process::before_unsharing_descriptors;
 use std::ops::RangeInclusive;
@@ -69,7 +69,8 @@ export! {
         }
         thread::note_kernel_call();
         closing(Fd(fd));
-        real::close(fd)
+        // Dropping an `OwnedFd` comes here too, perhaps under a lock, and libc's `close` is a cancellation point.
+        if critical::is_inside() { real::syscall(libc::SYS_close, fd as usize, 0, 0, 0, 0, 0) as c_int } else { real::close(fd) }
     }
 
     fn close_range(first: c_uint, last: c_uint, flags: c_int) -> c_int {

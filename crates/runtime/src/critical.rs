@@ -50,6 +50,12 @@ pub fn is_open() -> bool {
     local().depth.load(Relaxed) != 0 || IS_OPEN_FOR_GOOD.load(Relaxed)
 }
 
+/// Like `is_open`, but false for the program's own calls after `open_for_good`.
+#[inline(always)]
+pub fn is_inside() -> bool {
+    local().depth.load(Relaxed) != 0
+}
+
 static IS_OPEN_FOR_GOOD: AtomicBool = AtomicBool::new(false);
 
 /// Makes `is_open` true on every thread, so that no hook takes a lock again. The descriptor tables must be empty.

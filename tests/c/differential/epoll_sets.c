@@ -226,6 +226,49 @@ static void await_change(struct change change)
     join(other);
 }
 
+/* A lane can ring for only one set, so the first must no longer count. */
+LANE_CASE(sleeper_is_woken_by_the_lane_after_a_move_to_another_set)
+{
+    struct pair pair = pair_connect();
+    int fd = pair.client.fd, first = set_with(fd, EPOLLIN);
+    EXPECT_NO_EVENT(first);
+    CHECK_OK(epoll_ctl(first, EPOLL_CTL_DEL, fd, NULL));
+    int second = set_with(fd, EPOLLIN);
+    ping_pong_through(second, &pair, BUSY_ROUNDS);
+    uint64_t before = path_fast_received(fd);
+    for (int round = 0; round < 100; round++) {
+        pthread_t sender = once_asleep(send_message, &pair.server);
+        AWAIT_EVENT(second, fd, EPOLLIN);
+        join(sender);
+        end_receive(&pair.client, MESSAGE);
+        end_send(&pair.client, 1);
+        end_receive(&pair.server, 1);
+    }
+    CHECK_CARRIED(fd, 1, before + 25 * MESSAGE);
+    finish_fast(&pair);
+}
+
+/* None of these calls is a cancellation point, although the library opens and closes descriptors in them. */
+static void *nest_while_cancelled(void *pair)
+{
+    CHECK_EQ(pthread_cancel(pthread_self()), 0);
+    set_with(set_with(((struct pair *)pair)->server.fd, EPOLLIN), EPOLLIN);
+    CHECK_OK(shutdown(((struct pair *)pair)->client.fd, SHUT_WR));
+    return NULL;
+}
+
+REGRESSION(pending_cancellation_does_not_act_inside_epoll_ctl)
+{
+    struct pair pair = pair_with_unread();
+    pthread_t thread;
+    void *result;
+    CHECK_EQ(pthread_create(&thread, NULL, nest_while_cancelled, &pair), 0);
+    CHECK_EQ(pthread_join(thread, &result), 0);
+    CHECK(result == NULL);
+    end_receive(&pair.server, UNREAD);
+    expect_end_of_file(pair.server.fd);
+}
+
 DIRECT_CASE(add_wakes_a_sleeper_on_an_empty_set)
 {
     struct pair pair = pair_with_unread();

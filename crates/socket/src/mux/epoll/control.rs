@@ -14,8 +14,7 @@ use runtime::thread;
 use std::sync::Arc;
 use sys::{Errno, Fd, Result};
 
-/// Serves the common change of a busy socket without that socket's lock. `None` means that `control` must serve it. Runs
-/// inside a critical section.
+/// Serves the common change of a busy socket. `None` means that `control` must serve it. Runs inside a critical section.
 #[inline(always)]
 pub fn control_quickly(
     set_fd: Fd,
@@ -33,9 +32,15 @@ pub fn control_quickly(
         return Some(Ok(0));
     }
     let result = entry.change_on_tcp(operation, fd, event, original)?;
-    // An event loop mostly adds the socket again before it waits. If it does not, that wait drops the entry.
+    if let Some(wants_input) = entry.update_wants_input(false) {
+        entry.socket().set_wants_input(set.queue().id(), id, wants_input);
+    }
     if entry.wanted().is_none() {
+        // An event loop mostly adds the socket again before it waits. If it does not, that wait drops the entry.
         entries.drop_later(set.queue(), id);
+    } else if entry.socket().may_have_own_events() {
+        // Another thread has just promoted the socket, perhaps before it was told that this set wants input.
+        entries.activate(id);
     }
     entries.ask_kernel_next_time();
     Some(result)

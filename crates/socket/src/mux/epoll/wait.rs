@@ -26,11 +26,11 @@ use std::sync::Arc;
 use sys::clock::Ticks;
 use sys::{Fd, Result, kernel, process};
 
-/// A spin watches the shared memory of up to so many entries. With more, it scans again and again instead.
+/// A spin watches the shared memory of up to this many entries. With more, it scans again and again instead.
 const MOST_WATCHED: usize = 8;
-/// A scan checks so many entries at a time, and ends once it has found enough to fill the program's array.
+/// A scan checks this many entries at a time, and ends once it has found enough to fill the program's array.
 const CHUNK: usize = 128;
-/// A doorbell costs the kernel's events a second system call. So a set drops it when its lanes have been silent for so many
+/// A doorbell costs the kernel's events a second system call. So a set drops it when its lanes have been silent for this many
 /// waits, and for one more for each entry that it must then visit.
 const PATIENCE_WITH_DOORBELL: usize = 1024;
 
@@ -76,7 +76,7 @@ impl Drop for SetSleeper<'_> {
 enum Wake {
     /// An entry was ready instead.
     NotSlept,
-    /// The kernel has put so many events into the program's array.
+    /// The kernel has put this many events into the program's array.
     Events(usize),
     /// The program's set has events, which are yet to be fetched.
     SetIsReadable,

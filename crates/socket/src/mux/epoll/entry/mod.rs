@@ -13,7 +13,7 @@ use sys::{Fd, Result};
 
 /// An entry that has had no traffic for this long is left to the kernel.
 const IDLE_AFTER: u64 = 8 * MILLISECOND;
-/// It must also have been checked so often. With many busy connections, one round of the program can take longer.
+/// It must also have been checked this often. With many busy connections, one round of the program can take longer.
 const IDLE_CHECKS: u8 = 32;
 
 /// The events and data of an `epoll_event`. It is packed like the kernel's, since every entry has two.
@@ -82,7 +82,7 @@ pub struct Entry {
     may_be_in_kernel: bool,
     /// It is out of the kernel's set while another file is put at its number.
     is_suspended: bool,
-    /// What the socket has been told. A postponed or quick change never withdraws it, which saves taking the socket's lock.
+    /// What the socket has been told. A postponed change never withdraws it, which saves taking the socket's lock.
     has_asked_for_input: bool,
     /// The last change was postponed, and has left the entry level-triggered.
     changes_plainly: bool,
@@ -202,6 +202,12 @@ impl Entry {
         // Like the kernel's, a change arms the trigger again and forgets the edges.
         (self.wanted, self.trigger) = (wanted, Trigger::Armed);
         self.overlay.iter_mut().for_each(|overlay| overlay.reported_edges = None);
+        self.update_wants_input(is_postponed)
+    }
+
+    /// Returns whether the entry wants input, if the socket must be told of that.
+    #[inline(always)]
+    pub fn update_wants_input(&mut self, is_postponed: bool) -> Option<bool> {
         let wants_input = self.interest() & INPUT != 0 || (is_postponed && self.has_asked_for_input);
         (std::mem::replace(&mut self.has_asked_for_input, wants_input) != wants_input).then_some(wants_input)
     }
@@ -232,7 +238,7 @@ impl Entry {
     }
 
     /// The same for a socket that has only ever used TCP. The kernel judges the change at once, in `original`. `None` means
-    /// that the socket must be told of it, and that nothing was done.
+    /// that nothing was done. Call `update_wants_input` afterwards.
     #[inline(always)]
     pub fn change_on_tcp(
         &mut self,
@@ -243,11 +249,7 @@ impl Entry {
     ) -> Option<Result<usize>> {
         let wanted = match (operation, event) {
             (EPOLL_CTL_DEL, _) => None,
-            (EPOLL_CTL_ADD | EPOLL_CTL_MOD, Some(new))
-                if !new.has(EPOLLONESHOT) && (new.events & INPUT == 0 || self.has_asked_for_input) =>
-            {
-                Some(new)
-            }
+            (EPOLL_CTL_ADD | EPOLL_CTL_MOD, Some(new)) if !new.has(EPOLLONESHOT) => Some(new),
             _ => return None,
         };
         // Without an overlay the entry has never been postponed, replaced or spent.
