@@ -52,6 +52,8 @@ pub mod tail {
 pub const RECALLED: u64 = 1;
 /// In `RecallLine::sent`: no `send` of the recall is under way, so the position is exact.
 pub const EXACT: u64 = 1;
+/// Beside `EXACT`: the writer knows of no other write that has got in ahead of the recalled bytes.
+pub const IN_ORDER: u64 = 2;
 
 #[inline(always)]
 pub fn position_of(word: u64) -> u32 {
@@ -98,7 +100,7 @@ pub struct ReaderLine {
 pub struct RecallLine {
     /// How many bytes of the kernel's stream come before the ring's unread ones.
     pub kernel_offset: AtomicU64,
-    /// The position up to which recalled bytes are in the kernel, and `EXACT`.
+    /// The position up to which recalled bytes are in the kernel, `EXACT` and `IN_ORDER`.
     pub sent: AtomicU64,
     /// Not zero if the reader asks for a recall. The writer's service thread waits on it as a futex.
     pub request: std::sync::atomic::AtomicU32,

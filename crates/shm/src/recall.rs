@@ -4,7 +4,7 @@
 //! elsewhere, and so can any other holder of the socket, also after the writer has died in the middle of its own. The
 //! caller makes sure that only one recall of a ring runs at a time.
 
-use super::layout::{EXACT, RECALLED, RING_BYTES, position_of, tail, word_at};
+use super::layout::{EXACT, IN_ORDER, RECALLED, RING_BYTES, position_of, tail, word_at};
 use super::segment::Segment;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
@@ -93,7 +93,7 @@ impl Segment {
                 return Recall::Interleaved;
             }
         }
-        line.sent.store(word_at(position) | EXACT, Release);
+        line.sent.store(word_at(position) | EXACT | IN_ORDER, Release);
         if position == tail { Recall::Done } else { Recall::Short }
     }
 

@@ -38,12 +38,6 @@ static void check_successor(struct remote *remote, int input)
     remote_finish(remote);
 }
 
-LANE_CASE(forked_program_gets_mixed_writes_in_order)
-{
-    struct remote remote = remote_with_later_bytes();
-    check_successor(&remote, remote.end.fd);
-}
-
 LANE_CASE(standard_input_gets_mixed_writes_in_order)
 {
     struct remote remote = remote_with_later_bytes();
@@ -136,7 +130,20 @@ LANE_CASE(mixed_writes_that_go_on_during_a_hand_over_never_show_a_gap)
     }
 }
 
-/* The bytes wait in the ring for an answer, and the parent's reads find them there. */
+LANE_CASE(fork_beside_mixed_writes_that_go_on_never_resets)
+{
+    for (int round = 0; round < 20; round++) {
+        struct pair pair = pair_with_unread();
+        pthread_t writer;
+        CHECK_EQ(pthread_create(&writer, NULL, keep_writing_past_libc, &pair.client), 0);
+        await_unread(pair.server.fd, UNREAD + MESSAGE);
+        await_success(IN_CHILD());
+        end_receive(&pair.server, UNREAD + PIECES * MESSAGE);
+        join(writer);
+    }
+}
+
+/* The parent's reads find the bytes in the ring. */
 LANE_CASE(fork_beside_a_stopped_writer_of_mixed_writes_loses_nothing)
 {
     struct remote remote = remote_with_later_bytes();

@@ -4,7 +4,7 @@
 //! kernel, and puts them into the ring behind those. The ring is then the stream's tail again, at a later offset.
 
 use super::Lane;
-use crate::layout::{RING_BYTES, position_of, word_at};
+use crate::layout::{IN_ORDER, RING_BYTES, position_of, word_at};
 use crate::ring::{PIECE_BYTES, Unread};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 
@@ -12,6 +12,13 @@ impl Lane {
     /// Whether any holder of our socket has called `put_back`.
     pub fn has_put_back(&self) -> bool {
         self.segment.inbound().shared.recall.put_back_limit.load(Acquire) != 0
+    }
+
+    /// Whether the writer has begun to recall bytes that were put back, and has not found that they went in order.
+    pub fn is_put_back_in_doubt(&mut self) -> bool {
+        self.has_put_back()
+            && self.is_peer_recalling()
+            && self.segment.inbound().shared.recall.sent.load(Acquire) & IN_ORDER == 0
     }
 
     /// The positions between which the bytes go. A writer copies a piece to its tail before it finds that the ring is

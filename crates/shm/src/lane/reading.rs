@@ -250,8 +250,8 @@ impl Lane {
         adds_up
     }
 
-    /// Makes those recalled bytes readable in the ring again that lie beyond the kernel's first `kernel_len`. No more must
-    /// be able to come through the kernel.
+    /// The kernel's stream ends after `kernel_len` bytes. This makes the recalled bytes beyond that readable from the ring
+    /// again. Call it only once the kernel can receive no more.
     pub fn reclaim_after(&mut self, kernel_len: u64) {
         let (old, new) = (word_at(self.known_unread().position()) | RECALLED, word_at(self.position_at(kernel_len)));
         let _ = self.segment.inbound().shared.reader.head.compare_exchange(old, new, AcqRel, Acquire);

@@ -116,14 +116,6 @@ impl Kind {
         connection.route_as_it_is().has_bytes_of_dead_peer(cx)
     }
 
-    /// Whether a living peer has written past its hooks, behind bytes that are unread in its ring.
-    pub fn is_tangled(&mut self, cx: &mut Context) -> bool {
-        let Self::Tcp(connection) = self else { return false };
-        cx.attachments().has_segment()
-            && connection.route_as_it_is().has_stranded_bytes(cx)
-            && sys::tcp::is_receiving(cx.fd())
-    }
-
     /// See `Route::replace_socket`.
     pub fn replace_socket(&mut self, cx: &mut Context) -> Result<()> {
         let Self::Tcp(connection) = self else { return Ok(()) };

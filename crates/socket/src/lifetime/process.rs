@@ -1,6 +1,6 @@
 //! What fork and exit do to the sockets.
 
-use super::handover::{demote, hand_over};
+use super::handover::hand_over;
 use super::standing::may_have_rdma_left;
 use crate::common::{Common, Context, Share};
 use crate::interface::Event;
@@ -25,7 +25,6 @@ pub(super) fn inheritable_fd(locked: &mut Locked) -> Option<Fd> {
 
 /// Comes before anything that makes a process. If a dead peer has left bytes on a fast path, a new holder could hand the socket
 /// over only by taking them away from the others. So the socket is replaced now, for all of them at once.
-/// Likewise, only a single holder can put the bytes in order that a living peer has written both to its ring and past its hooks.
 pub fn replace_sockets_of_dead_peers() {
     if !shm::has_segments() && !may_have_rdma_left() {
         return;
@@ -35,10 +34,6 @@ pub fn replace_sockets_of_dead_peers() {
         let is_due = |kind: &mut Kind, cx: &mut Context| !cx.holders.has_others() && kind.has_bytes_of_dead_peer(cx);
         if socket.lock().call_on_any(is_due) && process::owns_memory() {
             hand_over(socket, socket.any_descriptor(), Reason::Closing);
-        }
-        let is_tangled = |kind: &mut Kind, cx: &mut Context| !cx.holders.has_others() && kind.is_tangled(cx);
-        if socket.lock().call_on_any(is_tangled) && process::owns_memory() {
-            demote(socket, socket.any_descriptor(), Reason::UnseenIo);
         }
     }
 }

@@ -6,6 +6,7 @@ use crate::interface::Direction;
 use crate::routes::recall::LONGEST_WAIT_FOR_OTHERS;
 use crate::routes::stand_in::{self, Remainder};
 use shared::reason::Reason;
+use shm::Lane;
 use std::time::Duration;
 use sys::buffer::Sink;
 use sys::clock::Deadline;
@@ -61,8 +62,12 @@ impl ShmPath {
             self.await_recall(cx);
             goes_on = has_progress && !deadline.has_passed() && self.has_stranded_bytes(cx) && tcp::is_receiving(fd);
         }
-        // The peer has given up, since such a write may have got in ahead of the recalled bytes.
-        if self.lane.has_put_back() && self.lane.is_peer_recalling() && tcp::is_unused(fd) {
+        // Such a write may have got in ahead of the recalled bytes, so none may be read before the peer has ruled that out.
+        let (deadline, is_in_doubt) = (Deadline::after(Some(LONGEST_WAIT_BEFORE_RESET)), Lane::is_put_back_in_doubt);
+        while is_in_doubt(&mut self.lane) && !deadline.has_passed() && !tcp::is_unused(fd) {
+            rustix::thread::sched_yield();
+        }
+        if is_in_doubt(&mut self.lane) {
             self.reset(cx);
         }
     }
