@@ -74,13 +74,15 @@ impl<const IS_ALWAYS_ATOMIC: bool> RawLock<IS_ALWAYS_ATOMIC> {
                 return;
             }
         }
-        // Nothing tells us that the holder, or the holder's holder, is a fork which has come to wait for this thread. That is
-        // likely only if a handler is running or deferred.
+        // Nothing tells us that the holder, or the holder's holder, is a fork which has come to wait for this thread. That
+        // takes a signal handler: one of this thread's, running or deferred, or one that has interrupted the fork.
         let is_in_handler = signal::is_in_handler();
         while self.0.swap(CONTENDED, SeqCst) != FREE {
-            let milliseconds = if is_in_handler || signal::is_any_deferred() { 2 } else { 200 };
-            let recheck = futex::Timespec { tv_sec: 0, tv_nsec: milliseconds * 1_000_000 };
-            if futex::wait(&self.0, futex::Flags::PRIVATE, CONTENDED, Some(&recheck)) == Err(Errno::TIMEDOUT) {
+            let has_handler = is_in_handler || signal::is_any_deferred();
+            let recheck = futex::Timespec { tv_sec: 0, tv_nsec: if has_handler { 2_000_000 } else { 200_000_000 } };
+            if futex::wait(&self.0, futex::Flags::PRIVATE, CONTENDED, Some(&recheck)) == Err(Errno::TIMEDOUT)
+                && (has_handler || fork_locks::is_interrupted())
+            {
                 fork_locks::break_if_stuck();
             }
         }

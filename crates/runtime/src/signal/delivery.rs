@@ -7,6 +7,7 @@ use super::interruptions::note_handler_run;
 use super::mask::{FAULTS, RESERVED, bit, change_mask, send_again};
 use super::stubs::{Handler, STUB_BYTES, STUBS};
 use crate::cleanup::Chain;
+use crate::fork_locks;
 use crate::thread::local;
 use libc::{SIG_DFL, SIG_IGN, SIGBUS, SIGSEGV, c_int, c_void, sighandler_t, siginfo_t};
 use rustix::thread::gettid;
@@ -97,7 +98,9 @@ pub(crate) fn outside_fork(body: impl FnOnce()) {
     let depth = local.depth.swap(0, SeqCst);
     local.fork_depth.store(0, SeqCst);
     local.forking_as.store(0, SeqCst);
+    let was_interrupted = fork_locks::set_interrupted(true);
     body();
+    fork_locks::set_interrupted(was_interrupted);
     local.forking_as.store(forking_as, SeqCst);
     local.fork_depth.store(fork_depth, SeqCst);
     local.depth.store(depth, SeqCst);
