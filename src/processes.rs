@@ -38,12 +38,35 @@ pub fn before_sharing_memory() {
 /// # Safety
 /// As for that function.
 pub unsafe fn spawn(function: &Symbol, arguments: [usize; 7]) -> c_int {
-    if !function.exists() {
-        return libc::ENOSYS;
-    }
     let _under_way = before_spawn();
     // SAFETY: the same contract as this function's.
     unsafe { function.call(arguments) as c_int }
+}
+
+/// Like `spawn`, for a function whose first argument receives a pidfd. If libc lacks it, `with_pid` does its work.
+///
+/// # Safety
+/// As for `pidfd_spawn`.
+unsafe fn spawn_with_pidfd(function: &Symbol, with_pid: &Symbol, mut arguments: [usize; 7]) -> c_int {
+    // SAFETY: the same contract as this function's. The two functions differ only in their first argument.
+    unsafe {
+        if function.exists() {
+            return spawn(function, arguments);
+        }
+        let mut pid: pid_t = 0;
+        let result = std::mem::replace(&mut arguments[0], &raw mut pid as usize) as *mut c_int;
+        match spawn(with_pid, arguments) {
+            0 => match opening::with_room(|| real::syscall(libc::SYS_pidfd_open, pid as usize, 0, 0, 0, 0, 0) as c_int)
+            {
+                ..0 => sys::errno::get(),
+                pidfd => {
+                    result.write(pidfd);
+                    0
+                }
+            },
+            error => error,
+        }
+    }
 }
 
 /// Like `spawn`, for a function that waits for the program. It can be cancelled meanwhile, or left by `siglongjmp`.
@@ -149,12 +172,14 @@ export! {
 
     fn pidfd_spawn(a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> c_int {
         static NEXT: Symbol = Symbol::new("pidfd_spawn\0");
-        spawn(&NEXT, [a, b, c, d, e, f, 0])
+        static WITH_PID: Symbol = Symbol::versioned("posix_spawn\0", "GLIBC_2.15\0", false);
+        spawn_with_pidfd(&NEXT, &WITH_PID, [a, b, c, d, e, f, 0])
     }
 
     fn pidfd_spawnp(a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> c_int {
         static NEXT: Symbol = Symbol::new("pidfd_spawnp\0");
-        spawn(&NEXT, [a, b, c, d, e, f, 0])
+        static WITH_PID: Symbol = Symbol::versioned("posix_spawnp\0", "GLIBC_2.15\0", false);
+        spawn_with_pidfd(&NEXT, &WITH_PID, [a, b, c, d, e, f, 0])
     }
 
     // Only a command substitution starts a shell.

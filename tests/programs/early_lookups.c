@@ -61,6 +61,7 @@ __attribute__((destructor)) static void use_what_was_found(void)
     CHECK(execveat, weak_execveat(AT_FDCWD, "/absent", words, words + 1, 0) < 0 && errno == ENOENT);
     CHECK(memfd_create, weak_memfd_create("early", 0) >= 0);
     CHECK(pidfd_open, weak_pidfd_open(getpid(), 0) >= 0);
-    CHECK(pidfd_spawn,
-          (result = weak_pidfd_spawn(&spare, "/absent", NULL, NULL, words, words + 1)) == ENOENT || result == ENOSYS);
+    CHECK(pidfd_spawn, weak_pidfd_spawn(&spare, "/absent", NULL, NULL, words, words + 1) == ENOENT);
+    CHECK(pidfd_spawn, weak_pidfd_spawn(&spare, "/bin/sh", NULL, NULL, (char *[]){"sh", "-c", "exit 7", NULL}, words + 1) == 0 &&
+                           wait(&result) > 0 && WEXITSTATUS(result) == 7 && !is_closed(spare));
 }
