@@ -21,7 +21,7 @@ const IDLENESS_HOLDS: u64 = 50 * MICROSECOND;
 const TIME_SLICE: u64 = MILLISECOND;
 /// That is not so if our other threads have begun waits on this core meanwhile, once in this time on average. They are taking turns.
 const TURN: u64 = 400 * MICROSECOND;
-/// After a lost time slice, nobody yields for so many times as long.
+/// After a lost time slice, nobody yields for this many times as long.
 const REST_FACTOR: u64 = 32;
 const LONGEST_REST: u64 = 500 * MILLISECOND;
 /// Two lost time slices within the first of these times show a CPU-bound neighbour, for the second.

@@ -181,7 +181,7 @@ pub struct Spin {
     start: Option<Instant>,
     spent: Duration,
     rounds: u32,
-    /// After so many rounds, each begins with an offer of the core to other threads.
+    /// After this many rounds, each begins with an offer of the core to other threads.
     greedy_rounds: u32,
     lost_cores: u8,
 }

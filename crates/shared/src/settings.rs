@@ -16,7 +16,7 @@ pub const BUSY_AFTER_CALLS: u64 = 128;
 pub const EARLY_CALLS: u64 = 6;
 /// By default a large transfer counts as one more call for each of these.
 pub const BYTES_PER_CALL: usize = 8 * 1024;
-/// A lane that has served so many calls has paid for its rendezvous.
+/// A lane that has served this many calls has paid for its rendezvous.
 pub const CALLS_THAT_PAY: u64 = 48;
 /// A send that comes later than this after the last one is not worth the service thread's attention.
 pub const SPARSE_SENDS: Duration = Duration::from_millis(100);

@@ -13,7 +13,7 @@ use sys::memory::{Span, prefetch};
 
 /// A longer transfer is split, so that the reader can copy one piece out while the writer copies the next in.
 pub const PIECE_BYTES: usize = 32 * 1024;
-/// After so many bytes the writer checks whether the ring is empty, and then starts again at the front of its memory.
+/// After this many bytes the writer checks whether the ring is empty, and then starts again at the front of its memory.
 /// A connection with small messages thus touches few pages, which stay in the cache.
 const REWIND_AFTER: u32 = if cfg!(loom) { 2 } else { 8192 };
 const CACHE_LINE: usize = 64;

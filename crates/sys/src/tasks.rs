@@ -6,7 +6,7 @@ use rustix::process::{Pid, Resource, getpid, getrlimit};
 use std::io::Write;
 use std::path::Path;
 
-/// A thread of ours must leave the program at least so many tasks.
+/// A thread of ours must leave the program at least this many tasks.
 const SPARE_TASKS: u64 = 32;
 /// `RLIMIT_NPROC` counts the user's tasks, of which we know only that they are among the machine's. A limit of this
 /// size is ample whatever other users run.

@@ -12,7 +12,7 @@ use sys::diag;
 
 /// The pause between two looks doubles from the first to the second, so that a brief program is seen too.
 const PAUSES: (Duration, Duration) = (Duration::from_millis(5), Duration::from_millis(200));
-/// On a host with many sockets, looking takes at most one part in so many of the time.
+/// On a host with many sockets, looking takes at most one part in this many of the time.
 const SHARE_OF_TIME: u32 = 20;
 
 struct Sighting {

@@ -14,7 +14,7 @@ const DESCRIBE: u8 = b'D';
 const ECHO: u8 = b'E';
 const PING: usize = 64;
 const PIECE: usize = 128 * 1024;
-/// The stream repeats after so many bytes, a prime.
+/// The stream repeats after this many bytes, a prime.
 const PERIOD: usize = 1_000_003;
 const PROMOTION_LIMIT: Duration = Duration::from_secs(5);
 const MEASUREMENT: Duration = Duration::from_millis(700);

@@ -55,7 +55,7 @@ impl Report {
         self.end(&paths, ("working", json!(working)))
     }
 
-    /// For a process with so many connections on a fast path. Returns the number of problems.
+    /// For a process with this many connections on a fast path. Returns the number of problems.
     pub fn conclude_service(&self, fast: usize) -> Result<usize, String> {
         self.end(&format!("Connections on a fast path: {fast}."), ("fast_connections", json!(fast)))
             .map(|()| self.problems)

@@ -14,7 +14,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::PathBuf;
 
-/// The library takes a thread only if the program keeps so many tasks to spare.
+/// The library starts its thread only if the task limit leaves room for at least this many more.
 const SPARE_TASKS: u64 = 32;
 
 struct Service {

@@ -22,7 +22,7 @@ pub fn for_windows(limit: usize) -> usize {
     for_links(limit) / 8 * 7
 }
 
-/// Reserves so many bytes of the budget until it is dropped.
+/// A share of the host's budget, in bytes, which is given back on drop.
 pub struct Permit(&'static Host, usize);
 
 impl Permit {

@@ -48,7 +48,7 @@ pub trait TcpInput {
     fn peek(&mut self, bytes: &mut [u8]) -> Peeked;
     fn read(&mut self, sink: &mut Sink) -> Result<usize>;
     fn unread(&mut self) -> u64;
-    /// How many bytes have been read from the socket by anybody, given that we have `counted` so many.
+    /// How many bytes have been read from the socket by anybody, given that we have `counted` this many.
     fn position(&mut self, counted: u64) -> u64;
     /// Whether a `recv` that has already copied some bytes would continue with more.
     fn has_more(&mut self) -> bool {
@@ -73,7 +73,7 @@ pub trait Tcp: TcpInput {
     fn lock_out_others(&mut self) -> bool {
         true
     }
-    /// How many bytes have been written to the socket by anybody, given that we have `counted` so many. `None` if it takes no
+    /// How many bytes have been written to the socket by anybody, given that we have `counted` this many. `None` if it takes no
     /// more, or is out of our reach.
     fn written(&mut self, counted: u64) -> Option<u64>;
 }

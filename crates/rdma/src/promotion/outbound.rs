@@ -10,7 +10,7 @@ use sys::{Errno, Result};
 /// A writer that is this far ahead of its reader waits for the answer to its offer. A run begins only when the reader has
 /// drained the kernel, which it never would behind a bulk flow.
 const BACKLOG_TO_WAIT_AT: u64 = 64 * 1024;
-/// A reader that makes no calls takes no notes either, and has room for only so many.
+/// A reader that makes no calls takes no notes either, and has room for only this many.
 const MOST_UNANSWERED_OFFERS: u8 = 8;
 
 #[derive(Clone, Copy, Debug, Default, Hash, PartialEq, Eq)]
@@ -35,7 +35,7 @@ pub struct RunNews {
     pub has_repeated: bool,
     /// Code outside our hooks has written to the socket.
     pub has_unseen_writer: bool,
-    /// So many bytes were repeated for a reader that may have closed or died with them unread.
+    /// This many bytes were repeated for a reader that may have closed or died with them unread.
     pub repeated_in_doubt: usize,
 }
 

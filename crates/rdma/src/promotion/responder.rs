@@ -5,7 +5,7 @@ use super::input::RunInput;
 use super::wire::Note;
 use super::{Link, TcpInput};
 
-/// While a writer waits for us to drain the kernel, we tell it of our progress after each so many bytes.
+/// While a writer waits for us to drain the kernel, we tell it of our progress after each such amount of bytes.
 const REPORT_EVERY: u64 = 512 * 1024;
 
 #[derive(Clone, Debug, Default, Hash)]

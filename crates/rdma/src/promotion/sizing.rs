@@ -13,7 +13,7 @@ const ROUND_TRIPS_IN_A_SAMPLE: u32 = 4;
 const SHRINK_PERIOD: Duration = Duration::from_secs(1);
 /// A flow that has lacked window for this long is tried on TCP.
 const SHORTAGE: Duration = Duration::from_millis(200);
-/// TCP gets so long to gain speed and fill its buffer, and is then measured for as long.
+/// TCP gets this long to gain speed and fill its buffer, and is then measured for as long.
 const WARM_UP: Duration = Duration::from_millis(200);
 /// For how long the winner of a trial keeps the flow. It doubles with each trial.
 const TERMS: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(64));

@@ -37,7 +37,7 @@ pub enum Note {
     Offer(u64),
     /// Reader: I have read that far, and will wait for the link. The number counts the offers, from one.
     Accept(u64),
-    /// Reader: I have read so much of your TCP stream.
+    /// Reader: I have read this much of your TCP stream.
     Position(u64),
     /// Reader: please recall.
     Request,
@@ -45,7 +45,7 @@ pub enum Note {
     Recall,
     /// Like `Recall`, for a run of this length to which the writer adds no more.
     LastRecall(u64),
-    /// Reader: I have consumed so much.
+    /// Reader: I have consumed this much.
     Answer(u64),
     /// Like `Answer`, unasked, from a reader that is about to end the link.
     Leave(u64),

@@ -6,11 +6,11 @@ use std::collections::VecDeque;
 
 use super::Violation;
 
-/// A note travels in up to three words of so many bits, the highest first.
+/// A note travels in up to three words of this many bits, the highest first.
 const DIGIT_BITS: u32 = 28;
 /// Set in every word of a note but its last.
 const MORE: u32 = 1 << DIGIT_BITS;
-/// An honest peer waits for our answers long before so many of its notes are unread.
+/// An honest peer waits for our answers long before this many of its notes are unread.
 const MOST_WAITING: usize = 1024;
 
 #[derive(Default)]

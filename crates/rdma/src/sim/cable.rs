@@ -17,7 +17,7 @@ pub struct Cable {
     pub mtu: usize,
     /// Larger packets vanish.
     pub largest_passed: usize,
-    /// The acknowledgement of one in so many requests is lost, and comes `ack_timeout` later, for the repetition.
+    /// The acknowledgement of one in this many requests is lost, and comes `ack_timeout` later, for the repetition.
     pub loses_one_ack_in: Option<u64>,
     pub ack_timeout: Duration,
 }

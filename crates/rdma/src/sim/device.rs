@@ -68,7 +68,7 @@ pub struct SimulatedPort {
     /// By key, with whether the peer may write them.
     rings: BTreeMap<u32, (Arc<Mapping>, bool)>,
     sends: VecDeque<Posted>,
-    /// So many of the first `sends` have arrived, and wait for their acknowledgement.
+    /// This many of the first `sends` have arrived, and wait for their acknowledgement.
     arrived: usize,
     timeline: Timeline,
     /// On iWARP: completed, but still with the local TCP, and lost if the queue pair stops.

@@ -18,7 +18,7 @@ const STEP: Duration = Duration::from_nanos(500);
 /// Stands for the service thread's tick, which would take a hundred times the bytes.
 const TICK: Duration = Duration::from_micros(400);
 const WRITE: usize = 128 * 1024;
-/// The stream repeats after so many bytes, a prime.
+/// The stream repeats after this many bytes, a prime.
 const PERIOD: usize = 1_000_003;
 
 struct Reservation(Arc<AtomicUsize>, usize);

@@ -11,7 +11,7 @@ use crate::protocol::Buffer;
 pub const FIRST_WINDOW: usize = 120 * 1024;
 pub const MOST_DOUBLINGS: u8 = 6;
 
-/// Permits pinning so many bytes, for as long as its result lives.
+/// Permits pinning this many bytes, for as long as its result lives.
 pub type Reserve<'a> = &'a dyn Fn(usize) -> Option<Box<dyn Send>>;
 
 /// The sending direction's window.

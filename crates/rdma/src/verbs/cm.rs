@@ -276,7 +276,7 @@ impl Id {
             return NativeAddress::from(address).as_bytes().to_vec();
         }
         let address = SocketAddrAny::from(address);
-        // SAFETY: so many bytes of the address are initialised.
+        // SAFETY: this many bytes of the address are initialised.
         unsafe { std::slice::from_raw_parts(address.as_ptr().cast(), address.addr_len() as usize) }.to_vec()
     }
 

@@ -19,7 +19,7 @@ use proof::{Confirmation, LONGEST_MESSAGE, PendingCall, Randomness};
 use rustix::rand::{GetRandomFlags, getrandom};
 use sys::Errno;
 
-/// The listener lets so many steps pass before it looks for the caller's confirmation. An honest caller has sent it by then.
+/// The listener lets this many steps pass before it looks for the caller's confirmation. An honest caller has sent it by then.
 /// If the connection ends sooner, a guess was of no use, so a short connection does not count as a failed one.
 const STEPS_BEFORE_VERDICT: u8 = 4;
 

@@ -64,7 +64,7 @@ impl Kernel {
 enum Death {
     Never,
     BeforeTheClaim,
-    /// Inside the `send`, when the kernel has taken so many bytes.
+    /// Inside the `send`, when the kernel has taken this many bytes.
     InSend(usize),
 }
 

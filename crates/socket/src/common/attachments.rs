@@ -13,7 +13,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-/// A connection gets a new lane each time that its peer passes the socket on, but no more than so many.
+/// A connection gets a new lane each time that its peer passes the socket on, but no more than this many.
 const MOST_LANES: usize = 16;
 
 static HAS_ANY_HAD_LANE: AtomicBool = AtomicBool::new(false);

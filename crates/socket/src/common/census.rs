@@ -14,7 +14,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 use sys::{Errno, Fd, Result, clock, kernel};
 
-/// A census gives up after so many processes and descriptors, which take it some tens of milliseconds.
+/// A census gives up after this many processes and descriptors, which take it some tens of milliseconds.
 const MOST_READS: u32 = 10_000;
 /// How often it lists the processes before it gives up on a listing that has no new ones.
 const MOST_LISTINGS: usize = 5;

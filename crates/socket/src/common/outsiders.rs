@@ -14,7 +14,7 @@ use sys::{Fd, clock};
 
 /// The calls between two reviews grow from the first number to the second.
 const REVIEW_INTERVAL: (u32, u32) = (16, 1024);
-/// We receive through the ring only after so many calls of our own.
+/// We receive through the ring only after this many calls of our own.
 const CALLS_BEFORE_RECEIVING: u32 = 128;
 
 static PROCESSES_MADE: AtomicU32 = AtomicU32::new(0);

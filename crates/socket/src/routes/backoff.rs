@@ -14,11 +14,11 @@ use sys::clock::Ticks;
 /// because a peer without the library never comes, and each costs two system calls.
 const MOST_CHECKS: u16 = 256;
 const MOST_RENDEZVOUS_CHECKS: u16 = 46;
-/// While the process was switched off, the peer's tries have grown rare. So many checks outlast its longest pause.
+/// While the process was switched off, the peer's tries have grown rare. This many checks outlast its longest pause.
 const MOST_PATIENT_CHECKS: u16 = 1000;
-/// A connection that needs a probe waits so often for a send, after 1, 2 and 4 calls.
+/// A connection that needs a probe waits this often for a send, after 1, 2 and 4 calls.
 const WAITS_FOR_PROBE: u8 = 3;
-/// In calls.
+/// The most calls that may pass between two tries at promotion.
 const LONGEST_PAUSE: u64 = 1 << 16;
 const NEVER: u64 = u64::MAX;
 
@@ -62,7 +62,7 @@ impl Backoff {
         self.reason
     }
 
-    /// Counts a call that has moved so many bytes, and returns whether the next step is due.
+    /// Counts a call that has moved this many bytes, and returns whether the next step is due.
     #[inline]
     pub(super) fn count_call(&mut self, bytes: usize) -> bool {
         let extra = if settings().promote_after.is_none() { bytes / BYTES_PER_CALL } else { 0 };
@@ -128,7 +128,7 @@ impl Backoff {
         self.next_step = self.calls + self.calls.clamp(BUSY_AFTER_CALLS, LONGEST_PAUSE);
     }
 
-    /// Checks an attempt at the very next call.
+    /// Makes the program's next call check whether the peer has answered.
     pub(super) fn check_at_once(&mut self) {
         self.plan_check(0);
     }

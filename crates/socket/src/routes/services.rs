@@ -8,7 +8,7 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU8};
 
-/// So many early lanes in a row that do not pay end the early starts.
+/// This many early lanes in a row that do not pay end the early starts.
 const FULL_SCORE: u8 = 4;
 
 /// By a hash of the address. Services that share a place merely mislead each other.

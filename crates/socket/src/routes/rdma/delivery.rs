@@ -11,7 +11,7 @@ use sys::{Errno, tcp};
 pub enum Delivery {
     #[default]
     Settled,
-    /// For so many recalled bytes.
+    /// For this many recalled bytes.
     Awaited(usize),
     /// The program has yet to get its `ECONNRESET`.
     Refused,

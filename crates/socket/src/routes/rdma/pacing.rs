@@ -7,7 +7,7 @@ use std::time::Duration;
 use sys::clock::Ticks;
 use sys::tcp;
 
-/// A writer that keeps overtaking the answers to its offers waits for one after so many. That doubles if none comes.
+/// A writer that keeps overtaking the answers to its offers waits for one after this many. That doubles if none comes.
 pub const MISSES_BEFORE_A_WAIT: u32 = 16;
 
 /// A flow that sends less in a tick would need a round trip of seconds to outgrow the first window.

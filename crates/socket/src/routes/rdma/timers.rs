@@ -18,7 +18,7 @@ const SLOW_TICK: Duration = Duration::from_secs(1);
 pub const LONGEST_SILENCE: Duration = Duration::from_millis(250);
 /// A peer finds a link broken at its next recall. So its `Back` header comes within this time.
 const LONGEST_WAIT_FOR_HEADER: Duration = Duration::from_secs(2);
-/// If so much is unread while our own writer is blocked, each end is probably waiting for the other to read.
+/// If this much is unread while our own writer is blocked, each end is probably waiting for the other to read.
 const UNREAD_IN_A_DEADLOCK: u64 = 16 * 1024;
 
 /// What a connection is waiting for, which decides when its next timeout comes.

@@ -13,7 +13,7 @@ use sys::clock::{MILLISECOND, Ticks};
 use sys::{Errno, Fd, tcp};
 
 /// Sparse sends start the service thread only if the process has so many lanes that they follow each other within this time,
-/// so many times in a row.
+/// this many times in a row.
 const DENSE_SENDS: (u64, u32) = (MILLISECOND, 16);
 
 fn is_process_sending_densely(now: Ticks) -> bool {
