@@ -14,8 +14,8 @@ use crate::{critical, signal};
 use rustix::thread::gettid;
 use std::any::Any;
 use std::cell::UnsafeCell;
+use std::sync::atomic::AtomicI32;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicI32};
 use sys::tasks;
 
 /// The guards, and how many critical sections they keep open.
@@ -28,18 +28,6 @@ static DEPOSIT: Deposit = Deposit(UnsafeCell::new(None));
 /// The id of the forking thread, or zero.
 static DEPOSITOR: AtomicI32 = AtomicI32::new(0);
 
-/// Whether that thread is running a handler. One that jumps away leaves this set until the next fork.
-static IS_INTERRUPTED: AtomicBool = AtomicBool::new(false);
-
-pub(super) fn is_interrupted() -> bool {
-    IS_INTERRUPTED.load(Acquire)
-}
-
-/// Returns the old value.
-pub(super) fn set_interrupted(is_interrupted: bool) -> bool {
-    IS_INTERRUPTED.swap(is_interrupted, AcqRel)
-}
-
 /// A handler has broken the locks.
 pub struct Broken;
 
@@ -49,7 +37,8 @@ pub fn deposit(guards: Box<dyn Any>) {
     // SAFETY: whoever has emptied it did so before releasing the locks that we hold.
     unsafe { *DEPOSIT.0.get() = Some((guards, depth)) };
     local().forking_as.store(id, Relaxed);
-    set_interrupted(false);
+    // Before the first socket, handlers run without our knowledge.
+    signal::MAY_FORK_BE_INTERRUPTED.store(!signal::is_wrapping(), SeqCst);
     DEPOSITOR.store(id, Release);
 }
 

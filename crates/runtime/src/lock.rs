@@ -81,7 +81,7 @@ impl<const IS_ALWAYS_ATOMIC: bool> RawLock<IS_ALWAYS_ATOMIC> {
             let has_handler = is_in_handler || signal::is_any_deferred();
             let recheck = futex::Timespec { tv_sec: 0, tv_nsec: if has_handler { 2_000_000 } else { 200_000_000 } };
             if futex::wait(&self.0, futex::Flags::PRIVATE, CONTENDED, Some(&recheck)) == Err(Errno::TIMEDOUT)
-                && (has_handler || fork_locks::is_interrupted())
+                && (has_handler || signal::MAY_FORK_BE_INTERRUPTED.load(SeqCst))
             {
                 fork_locks::break_if_stuck();
             }

@@ -7,11 +7,11 @@ use super::interruptions::note_handler_run;
 use super::mask::{FAULTS, RESERVED, bit, change_mask, send_again};
 use super::stubs::{Handler, STUB_BYTES, STUBS};
 use crate::cleanup::Chain;
-use crate::fork_locks;
 use crate::thread::local;
 use libc::{SIG_DFL, SIG_IGN, SIGBUS, SIGSEGV, c_int, c_void, sighandler_t, siginfo_t};
 use rustix::thread::gettid;
 use std::arch::global_asm;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use sys::context::Interrupted;
 use sys::real::symbols;
@@ -91,6 +91,9 @@ fn is_inside_open_fork() -> bool {
         && local.forking_as.load(Relaxed) == gettid().as_raw_pid()
 }
 
+/// Whether the thread that is forking may be in a handler. One that jumps away leaves this set until the next fork.
+pub(crate) static MAY_FORK_BE_INTERRUPTED: AtomicBool = AtomicBool::new(false);
+
 /// Runs `body` as if the fork's locks were another thread's. Another signal may come between any two steps.
 pub(crate) fn outside_fork(body: impl FnOnce()) {
     let local = local();
@@ -98,9 +101,9 @@ pub(crate) fn outside_fork(body: impl FnOnce()) {
     let depth = local.depth.swap(0, SeqCst);
     local.fork_depth.store(0, SeqCst);
     local.forking_as.store(0, SeqCst);
-    let was_interrupted = fork_locks::set_interrupted(true);
+    let before = MAY_FORK_BE_INTERRUPTED.swap(true, SeqCst);
     body();
-    fork_locks::set_interrupted(was_interrupted);
+    MAY_FORK_BE_INTERRUPTED.store(before, SeqCst);
     local.forking_as.store(forking_as, SeqCst);
     local.fork_depth.store(fork_depth, SeqCst);
     local.depth.store(depth, SeqCst);

@@ -12,8 +12,8 @@ mod mask;
 mod stubs;
 
 pub use actions::{Action, KernelAction, around_change, begin_wrapping, is_wrapping, rewrap};
+pub(crate) use delivery::{MAY_FORK_BE_INTERRUPTED, deliver_deferred, outside_fork};
 pub use delivery::{before_context_is_saved, forget_deferred, is_any_deferred, is_in_handler, parked_calls};
-pub(crate) use delivery::{deliver_deferred, outside_fork};
 pub use interruptions::{Interruptions, all_restart, handlers_run, note_unseen_handler};
 pub use mask::{block_for_fork, raise_broken_pipe, unblock_after_fork, with_all_blocked, without_write_signals};
 pub use stubs::have_stubs_run_out;
