@@ -45,13 +45,24 @@ static bool is_closed(int fd)
     return fcntl(fd, F_GETFD) < 0;
 }
 
+/* Before glibc 2.24, a spawn tells of a missing program only by this exit status. */
+enum { NOT_FOUND = 127 };
+
+static int status_of(const char *path, char **words)
+{
+    int pidfd = -1, status, error = weak_pidfd_spawn(&pidfd, path, NULL, NULL, words, (char *[]){NULL});
+    if (error != 0)
+        return error == ENOENT ? NOT_FOUND : -1;
+    return wait(&status) > 0 && !is_closed(pidfd) ? WEXITSTATUS(status) : -1;
+}
+
 __attribute__((destructor)) static void use_what_was_found(void)
 {
     char *words[] = {"absent", NULL};
     struct epoll_event event;
     sigset_t mask;
     sigemptyset(&mask);
-    int set = epoll_create1(0), spare = dup2(set, 200), result;
+    int set = epoll_create1(0), spare = dup2(set, 200);
 
     CHECK(_Fork, forks());
     CHECK(close_range, weak_close_range(spare, spare, 0) == 0 && is_closed(spare));
@@ -61,7 +72,6 @@ __attribute__((destructor)) static void use_what_was_found(void)
     CHECK(execveat, weak_execveat(AT_FDCWD, "/absent", words, words + 1, 0) < 0 && errno == ENOENT);
     CHECK(memfd_create, weak_memfd_create("early", 0) >= 0);
     CHECK(pidfd_open, weak_pidfd_open(getpid(), 0) >= 0);
-    CHECK(pidfd_spawn, weak_pidfd_spawn(&spare, "/absent", NULL, NULL, words, words + 1) == ENOENT);
-    CHECK(pidfd_spawn, weak_pidfd_spawn(&spare, "/bin/sh", NULL, NULL, (char *[]){"sh", "-c", "exit 7", NULL}, words + 1) == 0 &&
-                           wait(&result) > 0 && WEXITSTATUS(result) == 7 && !is_closed(spare));
+    CHECK(pidfd_spawn, status_of("/absent", words) == NOT_FOUND);
+    CHECK(pidfd_spawn, status_of("/bin/sh", (char *[]){"sh", "-c", "exit 7", NULL}) == 7);
 }
