@@ -121,7 +121,7 @@ def unsound_offer():
     send_alone(client, 130)
     first, second = sorted([client.getsockname()[1], client.getpeername()[1]])
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as caller:
-        caller.connect(f"\0rsrs4 {ADDRESS}:{first} {ADDRESS}:{second}")
+        caller.connect(f"\0rsrs5 {ADDRESS}:{first} {ADDRESS}:{second}")
         caller.send(b"no segment")
         send_alone(client, 20)
     return client
