@@ -50,8 +50,11 @@ pub fn catch_up(route: &mut Route, cx: &mut Context) -> Option<Change> {
 
 /// The last forked holder has gone.
 pub fn end_sharing(route: &mut Route, cx: &mut Context) {
-    // After a FIN the kernel cannot tell the counts, so a lane that nobody has disturbed keeps its own.
-    let is_undisturbed = matches!(route, Route::Shm(_)) && !route.is_passive() && !cx.holders.may_explain_counts();
+    // After a FIN the kernel cannot tell the counts, so a lane that nobody has disturbed keeps its own. A forked holder
+    // pauses the lane before any use, and the counts are taken from the kernel again when it resumes.
+    let is_undisturbed = matches!(route, Route::Shm(_))
+        && !route.is_passive()
+        && (!cx.holders.may_explain_counts() || (!cx.holders.has_outsiders() && route.is_steady()));
     cx.end_sharing();
     if route.pinned().is_some() {
         cx.kernel.distrust_counts();
