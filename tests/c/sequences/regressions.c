@@ -74,3 +74,16 @@ REGRESSION(sleeper_gets_the_event_that_its_parent_has_armed_again,
 REGRESSION(parent_finds_the_bytes_that_a_sleeper_was_shown_after_a_subprocess,
            "promote a; sleeper a; sendfile a size=157979; subprocess a; wake_sleeper a size=1; "
            "fionread b")
+
+REGRESSION(child_arms_a_one_shot_entry_that_was_spent_before_the_fork,
+           "promote a; epoll_oneshot a; sendmsg b size=1; epoll_wait a; epoll_wait a; move_to_child b; "
+           "epoll_edge a; epoll_wait a")
+
+REGRESSION(parent_arms_a_one_shot_entry_that_was_spent_before_the_fork,
+           "promote a; sendmsg b size=1; epoll_oneshot a; epoll_wait a; epoll_wait a; fork b size=6; "
+           "fionread b; readv b size=1; epoll_wait a; fionread b; waitall a size=1; read a size=1; "
+           "epoll_level a; send b size=1; epoll_wait a wait")
+
+REGRESSION(half_closed_lane_stays_when_the_last_idle_holder_goes,
+           "sleeper a; fork b size=1; recv b size=1; promote a; shutdown b; end_sleeper a wait; "
+           "send b size=1")

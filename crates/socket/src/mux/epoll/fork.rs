@@ -27,6 +27,12 @@ impl Entries {
                 self.observe(id, check);
             }
         }
+        // Either process may arm a spent one-shot entry again, and expects to find it in the kernel's set.
+        for id in if self.has_been_active() { self.ids() } else { Vec::new() } {
+            if self.get(id).is_some_and(Entry::is_spent_by_us) {
+                self.mark_dirty(id);
+            }
+        }
         self.sync(queue);
         ids.into_iter().for_each(|id| self.get_mut(id).into_iter().for_each(|entry| entry.note_fork()));
         self.note_forked();

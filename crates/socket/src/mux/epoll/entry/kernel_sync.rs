@@ -55,7 +55,11 @@ impl Entry {
         let (fd, Interest { events, data }) = (self.fd, desired.unwrap_or_default());
         let control = |operation| kernel::epoll_control(set, operation, fd, events, data);
         let result = if self.socket.has_descriptor(fd) {
-            control(operation)
+            match control(operation) {
+                // The program is arming a spent one-shot entry, which another process has armed before.
+                Err(Errno::EXIST) if self.must_modify && !is_passive => control(EPOLL_CTL_MOD),
+                result => result,
+            }
         } else if (operation == EPOLL_CTL_ADD || self.is_replaced) && !self.is_suspended {
             // The registration has outlived its number, because a duplicate is open. It must still follow the socket to
             // RDMA and back, or its events would be wrong or missing.

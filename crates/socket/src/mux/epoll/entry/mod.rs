@@ -185,6 +185,10 @@ impl Entry {
         self.wanted == self.in_kernel && !self.is_dirty && !self.is_replaced
     }
 
+    pub fn is_spent_by_us(&self) -> bool {
+        self.trigger == Trigger::SpentByUs
+    }
+
     pub fn allows_postponing(&self) -> bool {
         can_be_postponed(self.in_kernel)
     }
@@ -196,7 +200,8 @@ impl Entry {
         if served == Served::ByKernel {
             (self.in_kernel, self.must_modify) = (wanted, false);
         } else {
-            self.must_modify |= self.trigger == Trigger::SpentInKernel || !can_be_postponed(wanted);
+            let was_left_out = self.is_spent_by_us() && self.in_kernel.is_none();
+            self.must_modify |= self.trigger == Trigger::SpentInKernel || was_left_out || !can_be_postponed(wanted);
         }
         self.is_replaced |= served == Served::AsReplaced;
         // Like the kernel's, a change arms the trigger again and forgets the edges.
