@@ -87,3 +87,7 @@ REGRESSION(parent_arms_a_one_shot_entry_that_was_spent_before_the_fork,
 REGRESSION(half_closed_lane_stays_when_the_last_idle_holder_goes,
            "sleeper a; fork b size=1; recv b size=1; promote a; shutdown b; end_sleeper a wait; "
            "send b size=1")
+
+REGRESSION(one_shot_entry_that_the_kernel_has_spent_is_silent_in_a_sleeper,
+           "epoll_oneshot a; promote a; write b size=65536; write b size=1; sleeper b; epoll_wait a; "
+           "wake_sleeper b size=1; epoll_wait a")

@@ -12,7 +12,7 @@ use crate::interface::{ALWAYS, KernelRole, Purpose, Readiness, SpinTarget};
 use crate::mux::scan::{Scan, WaitState};
 use crate::mux::terms::Terms;
 use crate::routes::note_kernel_events;
-use libc::{EPOLLERR, EPOLLET, epoll_event, pollfd};
+use libc::{EPOLLERR, EPOLLET, EPOLLONESHOT, epoll_event, pollfd};
 use runtime::gate::Ticket;
 use runtime::lock::Guard;
 use runtime::private::PrivateFd;
@@ -434,7 +434,12 @@ fn own_events_behind(entries: &mut Entries, candidates: &[u32], events: u32, bat
             && (candidates.len() == 1 || entry.socket().kernel_events(entry.fd(), entry.interest()) != 0)
     };
     let Some(&id) = candidates.iter().find(|&&id| entries.get(id).is_some_and(fits)) else { return Some(0) };
+    let has_been_forked = entries.has_been_forked();
     let entry = entries.observe(id, |socket, fd, interest| socket.poll_after_kernel_event(fd, interest, events))?;
+    // The other process's record still says that the entry is armed, so it would report the event once more.
+    if has_been_forked && entry.wanted().is_some_and(|wanted| wanted.has(EPOLLONESHOT)) {
+        entry.socket().note_epoll_edit();
+    }
     let events = entry.note_reported_by_kernel(batch).then(|| entry.readiness().events);
     // The peer may have lost its bell. The next sleep then closes the ring, so that it can be opened anew.
     if matches!(entry.readiness().spin_target, SpinTarget::Memory { has_bell: false, .. }) {
@@ -454,6 +459,10 @@ fn report(entries: &mut Entries, batch: &mut Batch, unscanned_from: Option<usize
             continue;
         };
         let (mut events, wanted) = (entry.readiness().events, entry.wanted().unwrap_or_default());
+        if wanted.has(EPOLLONESHOT) && entry.leave_to_kernel_if_shared() {
+            entries.ask_kernel_next_time();
+            continue;
+        }
         // An edge-triggered event carries the socket's whole state, including what the kernel has reported before.
         if entry.readiness().kernel == KernelRole::Ask && (!has_kernel_said_all || wanted.has(EPOLLET)) {
             events |= entry.socket().kernel_events(entry.fd(), wanted.events);

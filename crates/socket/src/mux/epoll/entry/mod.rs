@@ -406,6 +406,19 @@ impl Entry {
         true
     }
 
+    /// For a one-shot entry that fires. Another process may have spent it, which only the kernel's set knows. So that set
+    /// decides if it can see the event too, and this returns true then.
+    #[cold]
+    pub fn leave_to_kernel_if_shared(&mut self) -> bool {
+        let is_left = self.is_in_step()
+            && self.socket.has_foreign_epoll_edit()
+            && self.socket.kernel_events(self.fd, self.interest()) != 0;
+        if is_left {
+            self.trigger = Trigger::SpentInKernel;
+        }
+        is_left
+    }
+
     /// Records that the overlay has reported the entry. Returns whether that has spent a one-shot entry, which must then
     /// leave the kernel's set.
     #[inline]
