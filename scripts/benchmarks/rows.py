@@ -285,7 +285,7 @@ ROWS = [
         "start",
         "starting /bin/true",
         versus(workloads.start_true, "no library"),
-        [Target("latency_us", Rule.AT_MOST_MORE, 500)],
+        [Target("latency_us", Rule.AT_MOST_MORE, 300)],
         "starts",
     ),
     memory_row("cold", "a cold connection in an epoll set", memory.cold, 512),
