@@ -87,7 +87,9 @@ static bool fails(const struct sequence *sequence, unsigned hang_seconds, bool q
 
 static bool candidate_fails(const struct sequence *sequence)
 {
-    return now_ms() < shrink_deadline && fails(sequence, HANG_SECONDS_WHILE_SHRINKING, true);
+    /* In a busy guest even an empty sequence can take a second. */
+    unsigned limit = path_expected() == PATH_RDMA ? HANG_SECONDS : HANG_SECONDS_WHILE_SHRINKING;
+    return now_ms() < shrink_deadline && fails(sequence, limit, true);
 }
 
 bool shrink_failure(struct sequence *sequence)
