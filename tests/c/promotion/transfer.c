@@ -44,12 +44,12 @@ static bool is_on_rdma(const struct end *end)
     return path_info(end->fd).path == PATH_RDMA;
 }
 
-/* Leaves two pieces on their way, so that a change of path always finds bytes in flight. */
+/* Leaves two such pieces on their way, so that a change of path always finds bytes in flight. */
 static void push(struct end *end, size_t length)
 {
     end_send(end, length);
-    if (end->out.offset - end->in.offset > 2 * PIECE)
-        end_receive(end, end->out.offset - end->in.offset - 2 * PIECE);
+    if (end->out.offset - end->in.offset > 2 * length)
+        end_receive(end, end->out.offset - end->in.offset - 2 * length);
 }
 
 static void finish(struct end *end)

@@ -74,7 +74,7 @@ CASE(lost_byte_is_noticed_and_shrunk)
     struct sequence sequence = sequence_parse(
         "dup a slot=2; write b size=90 wait; poll a wait; writev a size=5000 slot=2 pieces=7; "
         "epoll_edge b; shutdown a; fionread b; steal b; peek a size=9; epoll_wait b wait");
-    CHECK(shrink_failure(&sequence));
+    CHECK(shrink_failure(&sequence, INT64_MAX));
     char *text = text_of(&sequence);
     if (sequence.length > 3 || !strstr(text, "writev a size=1;") || !strstr(text, "steal b"))
         FAIL("shrunk to: %s", text);

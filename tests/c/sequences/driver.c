@@ -92,9 +92,9 @@ static bool candidate_fails(const struct sequence *sequence)
     return now_ms() < shrink_deadline && fails(sequence, limit, true);
 }
 
-bool shrink_failure(struct sequence *sequence)
+bool shrink_failure(struct sequence *sequence, int64_t deadline_ms)
 {
-    shrink_deadline = now_ms() + SHRINK_LIMIT_MS;
+    shrink_deadline = deadline_ms;
     if (!candidate_fails(sequence))
         return false;
     sequence_shrink(sequence, candidate_fails);
@@ -112,7 +112,7 @@ static void report_failure(uint64_t seed)
     struct sequence sequence = sequence_generate(seed);
     fprintf(stderr, "seed %" PRIu64 " failed. Replay it with: --role seeds %" PRIu64 " 1\n", seed,
             seed);
-    bool shrunk = shrink_failure(&sequence);
+    bool shrunk = shrink_failure(&sequence, now_ms() + SHRINK_LIMIT_MS);
     fputs(shrunk ? "Shrunk, for regressions.c or --role replay:\n"
                  : "It did not fail again alone:\n",
           stderr);

@@ -11,4 +11,4 @@ void run_seeds(uint64_t first, uint64_t count);
 void run_sequence(const struct sequence *sequence);
 
 /* Returns false, and changes nothing, if the sequence does not fail. */
-bool shrink_failure(struct sequence *sequence);
+bool shrink_failure(struct sequence *sequence, int64_t deadline_ms);
