@@ -91,3 +91,8 @@ REGRESSION(half_closed_lane_stays_when_the_last_idle_holder_goes,
 REGRESSION(one_shot_entry_that_the_kernel_has_spent_is_silent_in_a_sleeper,
            "epoll_oneshot a; promote a; write b size=65536; write b size=1; sleeper b; epoll_wait a; "
            "wake_sleeper b size=1; epoll_wait a")
+
+/* More than the kernel's first receive window, so that the recall is unfinished at the fork. */
+REGRESSION(one_shot_entry_fires_once_while_recalled_bytes_are_on_their_way,
+           "epoll_oneshot a; promote a; write b size=110000; sleeper b; epoll_wait a; "
+           "wake_sleeper b size=1; epoll_wait a")

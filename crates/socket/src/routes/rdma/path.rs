@@ -192,7 +192,13 @@ impl RdmaPath {
                 cx.demote(Reason::UnseenWait);
                 self.leave_for_kernel(fd, Reason::UnseenWait);
             }
-            Event::Fork => promoted.prepare_fork(fd),
+            Event::Fork => {
+                promoted.prepare_fork(fd);
+                // The epoll sets ask next whether the socket is still replaced.
+                if is_engaged {
+                    self.readiness = promoted.poll(fd, 0);
+                }
+            }
             Event::Forked => {
                 self.owner = ProcessMark::current().unwrap_or(self.owner);
                 promoted.reset_in_child();

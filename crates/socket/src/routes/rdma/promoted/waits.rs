@@ -1,7 +1,7 @@
 //! What the waits see of an engaged connection.
 
 use super::{Promoted, PromotedState};
-use crate::interface::{ALWAYS, INPUT, OUTPUT, Readiness, SpinTarget};
+use crate::interface::{ALWAYS, INPUT, KernelRole, OUTPUT, Readiness, SpinTarget};
 use crate::routes::rdma::delivery::Delivery;
 use crate::routes::rdma::tcp_channel::TcpChannel;
 use rdma::promotion::{NextInput, TcpInput};
@@ -30,6 +30,7 @@ impl Promoted {
                 events: input | if is_writable || has_hung_up { OUTPUT } else { 0 },
                 edges: state.waker.edges(),
                 spin_target: if state.session.is_promoted() { SpinTarget::Queue } else { SpinTarget::Nothing },
+                kernel: if state.stays_in_kernel_sets() { KernelRole::Ask } else { KernelRole::Replaced },
                 ..Readiness::REPLACED
             }
         })
@@ -56,6 +57,12 @@ impl Promoted {
 }
 
 impl PromotedState {
+    /// After a fork only the kernel's epoll set can tell which process has had a one-shot event. So the socket returns there as
+    /// soon as the kernel reports nothing that is not true, although recalled bytes may still be on their way.
+    fn stays_in_kernel_sets(&self) -> bool {
+        self.shared.is_some() && !self.session.inbound.may_meet_foreign_bytes()
+    }
+
     fn input_events(&mut self, tcp: &mut TcpChannel) -> u32 {
         let next = self.session.next(tcp);
         // Whatever the kernel has comes after the run, even a FIN.
