@@ -49,13 +49,15 @@ def test_no_stall_on_rdma(rdma_host, library, full, api, gate):
     assert_no_stall(Setup(rdma_host, library, "rdma", api, gate, 1 + turn), cases, rounds, full)
 
 
-def build_with(feature):
+def build_with(feature, optimised=False):
     """The build must not stay in the usual one's place."""
+    target = TARGET / "optimised" if optimised else TARGET
     command = ["cargo", "build", "--quiet", "-plibrsrs", f"--features={feature}"]
-    subprocess.run([*command, "--target-dir", TARGET], cwd=ROOT, check=True)
-    folder = TARGET / feature
+    options = ["--config=profile.dev.opt-level=2"] if optimised else []
+    subprocess.run([*command, *options, "--target-dir", target], cwd=ROOT, check=True)
+    folder = target / feature
     folder.mkdir(exist_ok=True)
-    built = TARGET / "debug" / "librsrs.so"
+    built = target / "debug" / "librsrs.so"
     copy = shutil.copy(built, folder / built.name)
     built.unlink()
     return copy
@@ -63,7 +65,7 @@ def build_with(feature):
 
 def test_no_timer_hides_a_lost_wake_up(host, full):
     """Every wait sleeps at once, and only the writer's wake-up can end that."""
-    setup = Setup(host, build_with("no-timers"), "shm", seed=3)
+    setup = Setup(host, build_with("no-timers", optimised=full), "shm", seed=3)
     assert_no_stall(setup, SUITE.cases, 10_000_000 if full else 50_000, full, RSRS_SPIN_US=0)
 
 
