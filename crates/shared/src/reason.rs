@@ -55,7 +55,7 @@ reasons! {
     NoPeerLibrary = "no-peer-library",
     /// The peer has the library, but a reason of its own to use TCP.
     PeerOnTcp = "peer-on-tcp",
-    /// A stranger holds or has called the rendezvous name, or the peer offered an unsound segment.
+    /// A stranger holds or has called the rendezvous name or the RDMA port, or the peer offered an unsound segment.
     UntrustedPeer = "untrusted-peer",
     /// A system call of the set-up failed, descriptors or memory are short, or a limit is reached.
     NoResources = "no-resources",
@@ -123,7 +123,7 @@ reasons! {
     RdmaUnstable = "rdma-unstable",
     /// The path needs a larger window than RDMA may have, and TCP has proved faster. It is tried again later.
     TcpFaster = "tcp-faster",
-    /// NAT or a namespace may lie between the ends, and the library could not read the frame of any send.
+    /// The library must prove who the peer is, and could not read the frame of any send.
     NoProof = "no-proof",
     /// The rendezvous folder is full, read-only or closed to this user, or `/proc` is missing.
     FolderUnusable = "folder-unusable",

@@ -1,6 +1,6 @@
 //! A lane whose peer may write anything, anywhere in the header, and a rendezvous in which a stranger may say anything.
 
-use super::folder::proof::{self, PendingCall, SequenceNumbers};
+use super::folder::exchange::{self, SequenceNumbers};
 use super::layout::{HEADER_BYTES, RING_BYTES, SegmentHeader};
 use super::{KernelWriter, Lane, Recall, Segment};
 use arbitrary::{Result, Unstructured};
@@ -136,9 +136,9 @@ fn tamper(input: &mut Unstructured, message: &[u8]) -> Result<Vec<u8>> {
 pub fn rendezvous(input: &mut Unstructured) -> Result<()> {
     let (numbers, place) = (SequenceNumbers { own: input.arbitrary()?, peer: input.arbitrary()? }, input.arbitrary()?);
     let mirrored = SequenceNumbers { own: numbers.peer, peer: numbers.own };
-    let (call, first) = PendingCall::begin(numbers, place, [input.arbitrary::<u8>()? | 1; _]);
+    let (call, first) = exchange::call(numbers, place, [input.arbitrary::<u8>()? | 1; _]);
     let heard = tamper(input, &first)?;
-    match proof::answer(mirrored, place, [input.arbitrary::<u8>()? | 1; _], &heard) {
+    match exchange::answer(mirrored, place, [input.arbitrary::<u8>()? | 1; _], &heard) {
         Some((answer, expected)) => {
             let answered = tamper(input, &answer)?;
             assert_eq!(call.finish(&answered), (heard == first && answered == answer).then_some(expected));
@@ -146,6 +146,6 @@ pub fn rendezvous(input: &mut Unstructured) -> Result<()> {
         None => assert!(heard != first),
     }
     let rest = input.bytes(input.len())?;
-    let _ = (sys::frame::Frame::parse(rest), proof::answer(mirrored, place, [1; _], rest));
+    let _ = (sys::frame::Frame::parse(rest), exchange::answer(mirrored, place, [1; _], rest));
     Ok(())
 }

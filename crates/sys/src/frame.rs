@@ -1,16 +1,17 @@
-//! Shows a TCP socket one of its own outgoing frames, without privilege.
+//! Shows a TCP socket one of its own outgoing frames, or the SYN that has made it, without privilege.
 //!
 //! A send with `SOF_TIMESTAMPING_TX_SCHED` puts a copy of its frame on the socket's error queue at each device that it passes.
 //! The first copy is made after this namespace's NAT, so it has the addresses that the peer sees, and the sequence numbers.
 #![allow(unsafe_code)]
 
 use crate::buffer::Source;
-use crate::tcp::Addresses;
+use crate::tcp::{self, Addresses};
 use crate::{Fd, Result, kernel};
 use rustix::net::{self, RecvFlags};
 use std::net::{IpAddr, SocketAddr};
 
-const ETHERNET_BYTES: usize = 14;
+/// Where a link layer has its type field, and how long its header is: Ethernet, and IPoIB behind its 20 bytes of address.
+const LINK_LAYERS: [(usize, usize); 2] = [(12, 14), (20, 24)];
 const IPV4: [u8; 2] = [0x08, 0x00];
 const IPV6: [u8; 2] = [0x86, 0xdd];
 const TCP: u8 = libc::IPPROTO_TCP as u8;
@@ -31,8 +32,9 @@ fn field<const LEN: usize>(bytes: &[u8], offset: usize) -> Option<[u8; LEN]> {
 impl Frame {
     /// `None` for anything but plain TCP, such as ESP. A device without a link layer starts with the IP header.
     pub fn parse(bytes: &[u8]) -> Option<Self> {
-        let is_ethernet = [IPV4, IPV6].contains(&field(bytes, ETHERNET_BYTES - 2)?);
-        bytes.get(ETHERNET_BYTES..).filter(|_| is_ethernet).and_then(Self::parse_ip).or_else(|| Self::parse_ip(bytes))
+        let has_ip_at = |offset| field(bytes, offset).is_some_and(|kind| [IPV4, IPV6].contains(&kind));
+        let starts = LINK_LAYERS.into_iter().filter(|&(kind, _)| has_ip_at(kind)).map(|(_, start)| start);
+        starts.chain([0]).find_map(|start| Self::parse_ip(bytes.get(start..)?))
     }
 
     fn parse_ip(packet: &[u8]) -> Option<Self> {
@@ -88,4 +90,33 @@ pub fn drain(fd: Fd) -> Option<Option<Frame>> {
     let first = take()?;
     while take().is_some() {}
     Some(first)
+}
+
+/// Has the kernel keep the SYN of each connection that this listener accepts. Returns false if it does so already, or cannot.
+pub fn save_syns(listener: Fd) -> bool {
+    tcp::integer_option(listener, libc::IPPROTO_TCP, libc::TCP_SAVE_SYN) == Ok(0)
+        && tcp::set_option(listener, libc::IPPROTO_TCP, libc::TCP_SAVE_SYN, &1i32.to_ne_bytes()).is_ok()
+}
+
+/// The kernel gives it only once. It has none for a connection that a SYN cookie has made.
+pub fn take_saved_syn(fd: Fd) -> Option<Frame> {
+    let mut bytes = [0; 512];
+    let len = tcp::option(fd, libc::IPPROTO_TCP, libc::TCP_SAVED_SYN, &mut bytes).ok()?;
+    Frame::parse_ip(bytes.get(..len)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_packet_is_found_behind_each_link_layer() {
+        let ip = [0x45, 0, 0, 43, 0, 0, 0x40, 0, 64, TCP, 0, 0, 192, 0, 2, 1, 192, 0, 2, 2];
+        let segment = [0, 80, 0, 81, 0, 0, 1, 0, 0, 0, 2, 0, 0x50, 0, 0, 0, 0, 0, 0, 0, 1, 2, 3];
+        for header in [vec![], [&[9; 12][..], &IPV4].concat(), [&[9; 20][..], &IPV4, &[0, 0]].concat()] {
+            let frame = Frame::parse(&[&header[..], &ip, &segment].concat()).unwrap();
+            assert_eq!((frame.sequence, frame.acknowledged, frame.payload_bytes), (256, 512, 3));
+            assert_eq!(frame.addresses.to_string(), "192.0.2.1:80 -> 192.0.2.2:81");
+        }
+    }
 }

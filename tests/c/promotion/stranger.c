@@ -1,11 +1,12 @@
-/* A third party dials the promotion listener of a connection whose real peer stays on TCP. */
+/* A third party plays one end of the link, for a connection whose real end stays on TCP. */
 #include <pthread.h>
 #include <rdma/rdma_cma.h>
 
 #include "promotion.h"
 
 enum { MESSAGE = 32, KEY = 16, TOKEN = 15, RING = 4096, RECEIVES = 64 };
-enum { VERSION = 2, MARK = 0xd0, PROOF = 1 };
+enum { SHARE = 33, ANSWER = SHARE + 32 };
+enum { VERSION = 3, MARK = 0xd0, PROOF = 1 };
 enum { GREETING = 1, ECHO = 2 };
 enum { NOTE = 2u << 29, KIND_BITS = 4, OFFER = 1, ACCEPT = 2 };
 
@@ -26,7 +27,7 @@ static struct {
     struct rdma_cm_id *id;
     struct ibv_mr *region;
     struct buffer target;
-    uint8_t slots[128], ring[RING], outgoing[MESSAGE];
+    uint8_t slots[128], ring[RING], outgoing[ANSWER];
 } stranger;
 
 static struct buffer describe(void *start, uint32_t length)
@@ -34,11 +35,8 @@ static struct buffer describe(void *start, uint32_t length)
     return (struct buffer){htobe64((uintptr_t)start), htonl(stranger.region->rkey), htonl(length)};
 }
 
-static void open_queue_pair(struct address *listener)
+static void open_queue_pair(void)
 {
-    CHECK_OK(rdma_create_id(NULL, &stranger.id, NULL, RDMA_PS_TCP));
-    CHECK_OK(rdma_resolve_addr(stranger.id, NULL, SOCKADDR(listener), 10000));
-    CHECK_OK(rdma_resolve_route(stranger.id, 10000));
     struct ibv_qp_init_attr attributes = {.cap = {8, RECEIVES, 1, 1, 0}, .qp_type = IBV_QPT_RC};
     CHECK_OK(rdma_create_qp(stranger.id, NULL, &attributes));
     int access = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE;
@@ -54,18 +52,40 @@ struct flaw {
 
 static const struct flaw FLAWLESS;
 
-static struct request prepare_request(const struct pair *pair, struct flaw flaw)
+static struct address client_address(const struct pair *pair)
 {
-    struct address own = {.length = sizeof own.storage}, peer = own;
+    struct address own = {.length = sizeof own.storage};
     CHECK_OK(getsockname(pair->client.fd, SOCKADDR(&own), &own.length));
+    return own;
+}
+
+static struct request private_data(const struct pair *pair, struct flaw flaw)
+{
+    struct address peer = {.length = sizeof peer.storage};
     CHECK_OK(getpeername(pair->client.fd, SOCKADDR(&peer), &peer.length));
-    open_queue_pair(&own);
     uint16_t port = ntohs(((struct sockaddr_in *)&peer.storage)->sin_port) + flaw.port;
     return (struct request){
         .mark = MARK + flaw.mark, .version = VERSION + flaw.version,
         .credits = htons(RECEIVES), .port = {port >> 8, port & 0xff},
         .slots = describe(stranger.slots, 8), .first = describe(stranger.ring, RING),
     };
+}
+
+static struct request prepare_request(const struct pair *pair, struct flaw flaw)
+{
+    struct address listener = client_address(pair);
+    CHECK_OK(rdma_create_id(NULL, &stranger.id, NULL, RDMA_PS_TCP));
+    CHECK_OK(rdma_resolve_addr(stranger.id, NULL, SOCKADDR(&listener), 10000));
+    CHECK_OK(rdma_resolve_route(stranger.id, 10000));
+    open_queue_pair();
+    return private_data(pair, flaw);
+}
+
+/* Reads where the other end wants our bytes. */
+static void note_target(void)
+{
+    const struct request *theirs = stranger.id->event->param.conn.private_data;
+    stranger.target = (struct buffer){be64toh(theirs->first.address), ntohl(theirs->first.key), 0};
 }
 
 /* Returns the request if the listener took it. */
@@ -87,11 +107,9 @@ static bool dial(struct pair *pair, struct flaw flaw)
     CHECK_EQ(pthread_create(&thread, NULL, send_request, &request), 0);
     while (pthread_tryjoin_np(thread, &taken) == EBUSY)
         round_trip(pair);
-    if (!taken)
-        return false;
-    const struct request *reply = stranger.id->event->param.conn.private_data;
-    stranger.target = (struct buffer){be64toh(reply->first.address), ntohl(reply->first.key), 0};
-    return true;
+    if (taken)
+        note_target();
+    return taken;
 }
 
 static void post(uint32_t word, uint32_t length)
@@ -115,6 +133,22 @@ static void tell(const uint8_t message[MESSAGE])
     post(MESSAGE, MESSAGE);
 }
 
+/* A well-formed share of the challenge, which is the curve's base point, and as much filling as `length` asks for. */
+static void guess(char side, uint32_t length)
+{
+    memset(stranger.outgoing, 0x66, length);
+    stranger.outgoing[0] = side;
+    stranger.outgoing[1] = 0x58;
+    post(length, length);
+}
+
+static void greet(void)
+{
+    uint8_t greeting[MESSAGE] = {GREETING};
+    memset(greeting + 1, 0x5a, KEY);
+    tell(greeting);
+}
+
 static void send_note(uint32_t kind, uint32_t value)
 {
     post(NOTE | value << KIND_BITS | kind, 0);
@@ -126,9 +160,14 @@ static void nudge(struct pair *pair)
     CHECK_ERRNO(recv(pair->client.fd, &(char){0}, 1, MSG_DONTWAIT), EAGAIN);
 }
 
+static bool is_note(uint32_t word, uint32_t kind)
+{
+    return word >> 29 == NOTE >> 29 && word % (1 << KIND_BITS) == kind;
+}
+
 static void await_note(struct pair *pair, uint32_t kind)
 {
-    for (uint32_t word = 0; word >> 29 != NOTE >> 29 || word % (1 << KIND_BITS) != kind;) {
+    for (uint32_t word = 0; !is_note(word, kind);) {
         struct ibv_wc completion;
         nudge(pair);
         if (CHECK_OK(ibv_poll_cq(stranger.id->recv_cq, 1, &completion)) == 1)
@@ -150,21 +189,20 @@ static void expect_undisturbed(struct pair *pair)
     keep_busy(pair);
     CHECK_EQ(path_info(pair->client.fd).path, PATH_TCP);
     CHECK_EQ(path_fast_sent(pair->client.fd) + path_fast_received(pair->client.fd), 0);
-    /* At most a greeting. */
-    for (int i = MESSAGE; i < RING; i++)
+    /* At most the challenge's answer and a greeting. */
+    for (int i = ANSWER + MESSAGE; i < RING; i++)
         CHECK_EQ(stranger.ring[i], 0);
 }
 
 /* Greets the listener, and offers it a proof at `offset`. Returns the listener's key. */
 static const uint8_t *offer_proof(struct pair *pair, uint64_t offset)
 {
-    uint8_t greeting[MESSAGE] = {GREETING};
-    memset(greeting + 1, 0x5a, KEY);
-    tell(greeting);
+    guess('A', SHARE);
+    greet();
     send_note(OFFER, offset);
     await_note(pair, ACCEPT);
-    CHECK_EQ(stranger.ring[0], GREETING);
-    return stranger.ring + 1;
+    CHECK_EQ(stranger.ring[ANSWER], GREETING);
+    return stranger.ring + ANSWER + 1;
 }
 
 CASE(stranger_without_a_token_gets_nothing)
@@ -197,7 +235,7 @@ CASE(stranger_with_a_wrong_token_gets_nothing)
     CHECK(dial(&pair, FLAWLESS));
     offer_proof(&pair, pair.server.out.offset);
     uint8_t echo[MESSAGE] = {ECHO};
-    memcpy(echo + 1, stranger.ring + 1, 15);
+    memcpy(echo + 1, stranger.ring + ANSWER + 1, 15);
     tell(echo);
     for (int turn = 0; turn < 4; turn++)
         expect_undisturbed(&pair);
@@ -238,4 +276,50 @@ CASE(stranger_with_a_replayed_token_gets_nothing)
     offer_proof(&pair, MESSAGE + pair.server.out.offset);
     tell(echo);
     expect_undisturbed(&pair);
+}
+
+static void *take_request(void *pair)
+{
+    struct rdma_cm_id *listener;
+    struct address address = client_address(pair);
+    CHECK_OK(rdma_create_id(NULL, &listener, NULL, RDMA_PS_TCP));
+    CHECK_OK(rdma_bind_addr(listener, SOCKADDR(&address)));
+    CHECK_OK(rdma_listen(listener, 1));
+    CHECK_OK(rdma_get_request(listener, &stranger.id));
+    note_target();
+    open_queue_pair();
+    struct request reply = private_data(pair, FLAWLESS);
+    CHECK_OK(rdma_accept(stranger.id, &(struct rdma_conn_param){
+        .private_data = &reply, .private_data_len = sizeof reply, .rnr_retry_count = 7,
+    }));
+    return NULL;
+}
+
+CASE(holder_of_the_rdma_port_has_no_header_written)
+{
+    struct pair pair = pair_connect();
+    CHECK_OK(setsockopt(pair.client.fd, SOL_SOCKET, SO_TIMESTAMP, &(int){1}, sizeof(int)));
+    pthread_t thread;
+    CHECK_EQ(pthread_create(&thread, NULL, take_request, &pair), 0);
+    while (pthread_tryjoin_np(thread, NULL) == EBUSY)
+        round_trip(&pair);
+    while (*(volatile uint8_t *)stranger.ring != 'A')
+        round_trip(&pair);
+    guess('B', ANSWER);
+    greet();
+    /* It accepts every offer, which would bring the proof into the stream that `round_trip` verifies. */
+    for (uint32_t offers = 0; strcmp(path_info(pair.server.fd).reason, "untrusted-peer") != 0;) {
+        struct ibv_wc completion;
+        round_trip(&pair);
+        if (ibv_poll_cq(stranger.id->recv_cq, 1, &completion) == 1 && completion.status == IBV_WC_SUCCESS &&
+            is_note(ntohl(completion.imm_data), OFFER))
+            send_note(ACCEPT, ++offers);
+    }
+    keep_busy(&pair);
+
+    /* The host gets no second guess, not even at another connection. */
+    struct pair next = pair_connect();
+    while (strcmp(path_info(next.server.fd).reason, "untrusted-peer") != 0)
+        round_trip(&next);
+    CHECK_EQ(path_fast_sent(next.server.fd), 0);
 }

@@ -39,6 +39,8 @@ enum Stage {
 pub enum Denial {
     Memlock,
     Quota,
+    /// A listener on the peer's host has failed a challenge.
+    Barred,
 }
 
 /// What the TCP connection asks of its link.
@@ -60,8 +62,17 @@ impl LinkAttempt {
     /// thread, so a refusal is cheap.
     pub fn permit(role: Role, addresses: Addresses) -> std::result::Result<Permit, Denial> {
         let (permit, host) = (Permit::take().ok_or(Denial::Memlock)?, addresses.peer.ip().to_canonical());
-        let is_allowed = role == Role::Listener || Host::current().quotas.lock().take(host, clock::now());
-        if is_allowed { Ok(permit) } else { Err(Denial::Quota) }
+        let (mut quotas, now) = (Host::current().quotas.lock(), clock::now());
+        match role == Role::Listener || quotas.take(host, now) {
+            true => Ok(permit),
+            false if quotas.is_barred(host, now) => Err(Denial::Barred),
+            false => Err(Denial::Quota),
+        }
+    }
+
+    /// Stops this process's dials to the peer's host for a while.
+    pub fn bar_peer(addresses: Addresses) {
+        Host::current().quotas.lock().bar(addresses.peer.ip().to_canonical(), clock::now());
     }
 
     pub fn begin(role: Role, Addresses { local, peer }: Addresses, wish: LinkWish, permit: Permit) -> Result<Self> {

@@ -2,7 +2,7 @@
 
 use super::channels::{ModelSocket, Queue};
 use super::wire::{Control, KEY_SIZE, Key, Note, ProofToken, SIZE, StreamHeader};
-use super::{Handshake, Role, Secrets, Session};
+use super::{Challenge, Handshake, Role, Secrets, Session};
 use crate::protocol::fuzz::{any_end, maybe_corrupted};
 use crate::protocol::{HELLO_SIZE, Hello, PromotionTag};
 use arbitrary::{Result, Unstructured};
@@ -52,8 +52,9 @@ struct Harness {
 }
 
 impl Harness {
-    fn new(role: Role, class: u8) -> Self {
+    fn new(role: Role, class: u8, has_challenge: bool) -> Self {
         let handshake = Handshake::new(role, Secrets::new([0xa5; _], 0xa5a5), class);
+        let handshake = if has_challenge { handshake.after(Challenge::new(1, 0xa5a5, [1; _])) } else { handshake };
         let (session, tcp) = (Session::linked(Queue::default(), handshake, [0; 2]), ModelSocket::default());
         Self { session, tcp, given: [0; 2], taken: [0; 2], has_had_proof: false, has_had_echo: false }
     }
@@ -150,7 +151,8 @@ impl Harness {
 pub fn session(input: &mut Unstructured) -> Result<()> {
     let (role, is_honest_at_first) = (*input.choose(&[Role::Dialler, Role::Listener])?, input.arbitrary()?);
     let class = if is_honest_at_first { 0 } else { input.int_in_range(0..=1)? };
-    let mut harness = Harness::new(role, class);
+    let has_challenge = !is_honest_at_first && input.ratio(1, 8)?;
+    let mut harness = Harness::new(role, class, has_challenge);
     if is_honest_at_first {
         harness.complete_honest_handshake();
     }
@@ -160,6 +162,7 @@ pub fn session(input: &mut Unstructured) -> Result<()> {
         } else {
             harness.act_as_application(input)?;
         }
+        assert!(!(has_challenge && role == Role::Dialler && harness.session.has_heard_peer()));
         assert!(harness.taken[0] <= harness.given[0] && harness.taken[1] <= harness.given[1]);
         assert!(
             (harness.has_had_proof && harness.has_had_echo)
@@ -176,7 +179,7 @@ mod tests {
 
     #[test]
     fn a_run_that_is_longer_than_its_writer_says_is_not_read_twice() {
-        let mut harness = Harness::new(Role::Dialler, 0);
+        let mut harness = Harness::new(Role::Dialler, 0, false);
         harness.complete_honest_handshake();
         harness.arrive_note(Note::Offer(harness.given[0]).encode());
         harness.session.note_call(&mut harness.tcp, true);

@@ -1,5 +1,6 @@
 //! Proves that a link ends where the TCP connection does.
 
+use super::challenge::{Challenge, ChallengeStep};
 use super::wire::{Control, Key, ProofToken, SIZE, StreamHeader};
 use super::{Failed, Link};
 use sys::buffer::{Sink, Source};
@@ -32,6 +33,9 @@ impl Secrets {
 #[derive(Clone, Debug, Hash)]
 pub struct Handshake {
     role: Role,
+    /// Until it has passed, none of the peer's other messages is read, and so no header is written.
+    challenge: Option<Box<Challenge>>,
+    pub(super) has_refuted_peer: bool,
     pub(super) secrets: Secrets,
     /// This end's traffic class, or zero.
     class: u8,
@@ -55,6 +59,8 @@ impl Handshake {
     pub fn new(role: Role, secrets: Secrets, class: u8) -> Self {
         Self {
             role,
+            challenge: None,
+            has_refuted_peer: false,
             secrets,
             class,
             requested_class: None,
@@ -66,6 +72,11 @@ impl Handshake {
             has_echoed: false,
             is_proven: false,
         }
+    }
+
+    /// Puts the challenge first. Only the model leaves it out, because it would repeat the arithmetic in every state.
+    pub fn after(self, challenge: Challenge) -> Self {
+        Self { challenge: Some(Box::new(challenge)), ..self }
     }
 
     pub(super) fn is_complete(&self) -> bool {
@@ -84,7 +95,8 @@ impl Handshake {
 
     /// Handles the messages that have arrived, and sends those that are due. `peer_token` is what we have found in TCP.
     pub(super) fn advance(&mut self, link: &mut impl Link, peer_token: Option<ProofToken>) -> Result<(), Failed> {
-        while !self.is_proven && link.health().unread >= SIZE {
+        self.advance_challenge(link)?;
+        while self.challenge.is_none() && !self.is_proven && link.health().unread >= SIZE {
             let mut bytes = [0; SIZE];
             link.receive(&mut Sink::from_slice(&mut bytes), false);
             self.handle(link, Control::decode(&bytes).ok_or(Failed)?)?;
@@ -100,6 +112,18 @@ impl Handshake {
         if let Some(token) = peer_token.filter(|_| self.has_written_proof && !self.has_echoed) {
             self.has_echoed = true;
             send_control(link, Control::Echo(token))?;
+        }
+        Ok(())
+    }
+
+    fn advance_challenge(&mut self, link: &mut impl Link) -> Result<(), Failed> {
+        let Some(challenge) = &mut self.challenge else { return Ok(()) };
+        let step = if self.role == Role::Dialler { challenge.ask(link) } else { challenge.answer(link) };
+        self.has_refuted_peer |= step == ChallengeStep::Refuted;
+        match step {
+            ChallengeStep::Undecided => {}
+            ChallengeStep::Passed => self.challenge = None,
+            ChallengeStep::Refuted | ChallengeStep::Broken => return Err(Failed),
         }
         Ok(())
     }

@@ -6,6 +6,7 @@
 
 mod attempt;
 pub(crate) mod budget;
+mod challenge;
 #[cfg(any(test, feature = "fuzz"))]
 mod channels;
 #[cfg(feature = "fuzz")]
@@ -22,6 +23,7 @@ mod sizing;
 mod wire;
 
 pub use attempt::{Denial, LinkAttempt, LinkWish, QueueLink};
+pub use challenge::Challenge;
 pub use handshake::{Handshake, Role, Secrets};
 pub use inbound::{Inbound, NextInput};
 pub use outbound::{RunNews, Sending};

@@ -28,6 +28,8 @@ pub struct Session<L> {
     is_resized: bool,
     /// The link has ended because a request has failed.
     pub has_met_fault: bool,
+    /// The link has ended because its listener does not hold the TCP connection.
+    pub has_refuted_peer: bool,
     /// The traffic class that the peer has asked the next link to have.
     pub requested_class: Option<u8>,
 }
@@ -43,6 +45,7 @@ impl<L: Link> Session<L> {
             is_leaving: false,
             is_resized: false,
             has_met_fault: false,
+            has_refuted_peer: false,
             requested_class: None,
         }
     }
@@ -158,7 +161,7 @@ impl<L: Link> Session<L> {
         let are_notes_delivered = self.link()?.health().are_notes_delivered;
         let _ = self.take_notes(tcp);
         let Linked { mut link, handshake, mut responder } = self.linked.take()?;
-        self.requested_class = handshake.requested_class;
+        (self.requested_class, self.has_refuted_peer) = (handshake.requested_class, handshake.has_refuted_peer);
         handshake.peer_key.iter().for_each(|key| self.outbound.fall_back(tcp, &mut link, key));
         if handshake.is_complete() && !self.inbound.is_plain() {
             self.leftover = RunInput::Link(&mut link, &mut responder.taken).copy();

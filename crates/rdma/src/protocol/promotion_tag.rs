@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 /// Replaces the rsocket version in the private data, so that ordinary rsocket listeners refuse.
 const MARK: u8 = 0xd0;
-const VERSION: u8 = 2;
+const VERSION: u8 = 3;
 const RSOCKET_VERSION: u8 = 1;
 
 /// The TCP connection that a link is for. The link's own addresses give the rest of the tuple.

@@ -1,28 +1,12 @@
-//! The messages by which two ends show that they know one connection's initial sequence numbers. It does no I/O.
+//! The messages by which two ends in the folder show that they know one connection's initial sequence numbers.
 //!
-//! The numbers are a weak secret, so they are the password of SPAKE2: each exchange tests one guess, and nothing in it lets
-//! a further one be tested later.
-//!
-//! | From | Message |
-//! |---|---|
-//! | caller | `HELLO` and its share |
-//! | listener | its share and its confirmation |
-//! | caller | its confirmation, with the memfd |
+//! They are those of the `proof` crate. `HELLO` precedes the first, and the memfd comes with the last.
 
 use crate::passing::HELLO;
-use rand_core::{CryptoRng, RngCore, impls};
-use sha2::{Digest, Sha256};
-use spake2::{Ed25519Group, Identity, Password, Spake2};
+use proof::{Claim, Confirmation, PendingCall, Randomness};
 
-const SHARE_BYTES: usize = 33;
-pub const CONFIRMATION_BYTES: usize = 32;
-pub const LONGEST_MESSAGE: usize = SHARE_BYTES + CONFIRMATION_BYTES;
 /// The bits of each number that stay out of the name.
 const SECRET_BITS: u32 = 20;
-
-pub type Confirmation = [u8; CONFIRMATION_BYTES];
-/// Fresh for each exchange.
-pub type Randomness = [u8; 64];
 
 /// The sequence numbers of the first byte in each direction. NAT does not change them, and a proxy does.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -43,61 +27,15 @@ impl SequenceNumbers {
 /// of his own cannot pass their messages on, and so collect the memfd.
 pub type Place = (u64, u64);
 
-/// Gives SPAKE2 bytes that were drawn beforehand, because its interface has no room for a failure.
-struct Drawn(Randomness);
-
-impl CryptoRng for Drawn {}
-
-impl RngCore for Drawn {
-    fn next_u32(&mut self) -> u32 {
-        impls::next_u32_via_fill(self)
-    }
-
-    fn next_u64(&mut self) -> u64 {
-        impls::next_u64_via_fill(self)
-    }
-
-    fn fill_bytes(&mut self, bytes: &mut [u8]) {
-        for part in bytes.chunks_mut(self.0.len()) {
-            part.copy_from_slice(&self.0[..part.len()]);
-            self.0 = sha2::Sha512::digest(self.0).into();
-        }
-    }
-
-    fn try_fill_bytes(&mut self, bytes: &mut [u8]) -> Result<(), rand_core::Error> {
-        self.fill_bytes(bytes);
-        Ok(())
-    }
+fn with_claim<R>(caller: u32, listener: u32, (device, inode): Place, body: impl FnOnce(&Claim) -> R) -> R {
+    let (password, place) = ([caller, listener].map(u32::to_be_bytes), [device, inode].map(u64::to_be_bytes));
+    body(&Claim { password: password.as_flattened(), purpose: &HELLO, place: place.as_flattened() })
 }
 
-fn password(caller: u32, listener: u32) -> Password {
-    Password::new([caller.to_be_bytes(), listener.to_be_bytes()].as_flattened())
-}
-
-fn identities((device, inode): Place) -> [Identity; 2] {
-    [Identity::new(&HELLO), Identity::new([device.to_be_bytes(), inode.to_be_bytes()].as_flattened())]
-}
-
-fn confirmation(key: &[u8], role: &str) -> Confirmation {
-    Sha256::new_with_prefix(role).chain_update(key).finalize().into()
-}
-
-pub struct PendingCall(Spake2<Ed25519Group>);
-
-impl PendingCall {
-    /// Also returns the first message.
-    pub fn begin(numbers: SequenceNumbers, place: Place, random: Randomness) -> (Self, Vec<u8>) {
-        let ([caller, listener], password) = (identities(place), password(numbers.own, numbers.peer));
-        let (state, share) = Spake2::start_a_with_rng(&password, &caller, &listener, Drawn(random));
-        (Self(state), [&HELLO[..], &share].concat())
-    }
-
-    /// The last message, if the listener's `answer` proves it.
-    pub fn finish(self, answer: &[u8]) -> Option<Confirmation> {
-        let (share, confirmed) = answer.split_at_checked(SHARE_BYTES)?;
-        let key = self.0.finish(share).ok()?;
-        (confirmed == confirmation(&key, "listener")).then(|| confirmation(&key, "caller"))
-    }
+/// The caller's side of an exchange, and its first message.
+pub fn call(numbers: SequenceNumbers, place: Place, random: Randomness) -> (PendingCall, Vec<u8>) {
+    let (call, share) = with_claim(numbers.own, numbers.peer, place, |claim| PendingCall::begin(claim, random));
+    (call, [&HELLO[..], &share].concat())
 }
 
 /// The listener's answer to a first message, and the confirmation that will prove the caller.
@@ -107,11 +45,8 @@ pub fn answer(
     random: Randomness,
     first: &[u8],
 ) -> Option<(Vec<u8>, Confirmation)> {
-    let theirs = first.strip_prefix(&HELLO).filter(|share| share.len() == SHARE_BYTES)?;
-    let ([caller, listener], password) = (identities(place), password(numbers.peer, numbers.own));
-    let (state, share) = Spake2::<Ed25519Group>::start_b_with_rng(&password, &caller, &listener, Drawn(random));
-    let key = state.finish(theirs).ok()?;
-    Some(([&share[..], &confirmation(&key, "listener")].concat(), confirmation(&key, "caller")))
+    let share = first.strip_prefix(&HELLO)?;
+    with_claim(numbers.peer, numbers.own, place, |claim| proof::answer(claim, random, share))
 }
 
 #[cfg(test)]
@@ -123,7 +58,7 @@ mod tests {
     const MIRRORED: SequenceNumbers = SequenceNumbers { own: NUMBERS.peer, peer: NUMBERS.own };
 
     fn is_proven(listener: SequenceNumbers, place: Place) -> bool {
-        let (call, first) = PendingCall::begin(NUMBERS, (1, 2), [1; _]);
+        let (call, first) = call(NUMBERS, (1, 2), [1; _]);
         let (answer, expected) = answer(listener, place, [2; _], &first).unwrap();
         call.finish(&answer).inspect(|confirmation| assert_eq!(*confirmation, expected)).is_some()
     }

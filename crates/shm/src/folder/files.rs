@@ -2,7 +2,7 @@
 //!
 //! So a name is never followed as a link, and is looked up only once: later calls go through its descriptor in `/proc`.
 
-use super::proof::{Place, SequenceNumbers};
+use super::exchange::{Place, SequenceNumbers};
 use crate::channel::{Channel, UnixListener, credentials, unix_socket};
 use crate::layout::VERSION;
 use crate::meeting::Failure;

@@ -3,19 +3,19 @@
 //! The kernel cannot vouch for such a peer, so each end proves that it knows the connection's sequence numbers. No step
 //! blocks, and no descriptor is sent or taken before the other side is proven.
 
+pub(crate) mod exchange;
 mod files;
 mod guesses;
-pub(crate) mod proof;
 
+pub use exchange::SequenceNumbers;
 pub use files::Folder;
-pub use proof::SequenceNumbers;
 
 use crate::channel::{Channel, credentials};
 use crate::meeting::{self, Failure, LaneOffer, Meeting, OfferTerms};
 use crate::passing::take_offer;
 use files::NamedListener;
 use guesses::Guess;
-use proof::{Confirmation, LONGEST_MESSAGE, PendingCall, Randomness};
+use proof::{ANSWER_BYTES, Confirmation, PendingCall, Randomness};
 use rustix::rand::{GetRandomFlags, getrandom};
 use sys::Errno;
 
@@ -64,7 +64,7 @@ impl FolderRendezvous {
         folder.sweep();
         let stage = match folder.dial(&name)? {
             Some((listener, place)) => {
-                let (call, first) = PendingCall::begin(numbers, place, randomness()?);
+                let (call, first) = exchange::call(numbers, place, randomness()?);
                 listener.send(&first).map_err(|_| Failure::Contended)?;
                 FolderStage::Calling(listener, Box::new(call))
             }
@@ -77,7 +77,7 @@ impl FolderRendezvous {
     }
 
     pub fn step(self) -> Result<FolderProgress, Failure> {
-        let (Self { numbers, keeps_file, stage }, mut buffer) = (self, [0; LONGEST_MESSAGE + 1]);
+        let (Self { numbers, keeps_file, stage }, mut buffer) = (self, [0; ANSWER_BYTES + 1]);
         let at = |stage| Box::new(Self { numbers, keeps_file, stage });
         // Containers share uids, so the bells of two peers are kept apart by their processes if possible.
         let who = |peer: &Channel, uid| peer.process_number().map_or(uid, |number| number as u32 | 1 << 31);
@@ -137,7 +137,7 @@ impl FolderRendezvous {
 
     /// Gives up, and spares an honest peer a failed guess. `is_final` if the connection will have no further rendezvous.
     pub fn abandon(self, is_final: bool) {
-        let mut buffer = [0; LONGEST_MESSAGE + 1];
+        let mut buffer = [0; ANSWER_BYTES + 1];
         match self.stage {
             FolderStage::Listening(..) => {}
             FolderStage::Answered { caller, expected, guess, steps } => {
@@ -170,7 +170,7 @@ fn answer(
     guess: Guess,
 ) -> Result<FolderStage, Failure> {
     let answered = randomness().map_err(Failure::from).and_then(|random| {
-        let (answer, expected) = proof::answer(numbers, listener.place, random, first).ok_or(Failure::Untrusted)?;
+        let (answer, expected) = exchange::answer(numbers, listener.place, random, first).ok_or(Failure::Untrusted)?;
         caller.skip_message();
         caller.send(&answer).map(|()| expected).map_err(|_| Failure::Contended)
     });

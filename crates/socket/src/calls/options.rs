@@ -71,6 +71,9 @@ pub fn get_option(socket: &Socket, fd: Fd, level: c_int, name: c_int, original: 
         if (level, name) == (SOL_SOCKET, libc::SO_ERROR) && cx.attachments().has_segment() {
             kind.advance(cx, 0, Purpose::KernelEvent(ALWAYS));
         }
+        if (level, name) == (IPPROTO_TCP, libc::TCP_SAVED_SYN) {
+            cx.take_saved_syn();
+        }
         original().map(|_| kind.option(cx, level, name))
     })
 }

@@ -63,7 +63,7 @@ pub fn track_stream(fd: Fd, api: Api, domain: c_int, flags: c_int) {
         (Api::Libc, None) | (_, Some(Connect::TcpFirst)) if domain != AF_IB => (None, None),
         _ => (options(), None),
     };
-    lifetime::track(fd, flags, Inherited { rdma, pinned });
+    lifetime::track(fd, flags, Inherited { rdma, pinned, ..Inherited::default() });
 }
 
 /// What the rules make of a connection whose `socket` call we have not seen.
@@ -71,7 +71,7 @@ fn judge_foreign(fd: Fd) -> Inherited {
     let domain = || tcp::integer_option(fd, libc::SOL_SOCKET, libc::SO_DOMAIN).unwrap_or(libc::AF_UNSPEC);
     let excluded = (exclusion::allows_program() == Some(false)).then_some(Reason::Excluded);
     let unlisted = || (!upstream::rules().allow(RuleKind::Stream, domain)).then_some(Reason::PreloadConfig);
-    Inherited { rdma: None, pinned: excluded.or_else(unlisted) }
+    Inherited { pinned: excluded.or_else(unlisted), ..Inherited::default() }
 }
 
 /// For a connection that was accepted from a listener which we do not follow, such as an inherited one.

@@ -164,6 +164,22 @@ impl<'a> Context<'a> {
         !self.preferences.has_kernel_option()
     }
 
+    /// The sequence number of the client's first byte, if a probe or the saved SYN has shown it.
+    pub fn client_number(&mut self) -> Option<u32> {
+        let is_connector = self.kernel.is_connector();
+        self.common.kernel.probes().client_number(is_connector).or_else(|| {
+            self.take_saved_syn();
+            self.common.kernel.probes().client_number(is_connector)
+        })
+    }
+
+    /// Leaves a SYN alone that the program has asked for.
+    pub fn take_saved_syn(&mut self) {
+        if self.preferences.saves_syn_for_us() {
+            self.common.kernel.probes().take_saved_syn(self.fd);
+        }
+    }
+
     /// `SO_SNDTIMEO` or `SO_RCVTIMEO`.
     pub fn timeout(&mut self, direction: Direction) -> Option<Duration> {
         self.common.preferences.timeout(self.fd, direction, self.common.holders.is_alone())

@@ -35,6 +35,8 @@ pub struct Preferences {
     has_kernel_option: bool,
     /// `TCP_INQ`.
     reports_unread: bool,
+    /// We have switched `TCP_SAVE_SYN` on, for this socket or its listener, and the program must not see that.
+    saves_syn_for_us: bool,
 }
 
 impl Preferences {
@@ -47,6 +49,7 @@ impl Preferences {
             has_direct_connect_failed: false,
             has_kernel_option: false,
             reports_unread: false,
+            saves_syn_for_us: false,
         }
     }
 
@@ -102,6 +105,14 @@ impl Preferences {
         }
     }
 
+    pub fn saves_syn_for_us(&self) -> bool {
+        self.saves_syn_for_us
+    }
+
+    pub fn set_saves_syn_for_us(&mut self, is_ours: bool) {
+        self.saves_syn_for_us = is_ours;
+    }
+
     pub fn rdma(&self) -> Option<&Options> {
         self.rdma.as_deref()
     }
@@ -130,6 +141,7 @@ impl Preferences {
         if (level, name) == (IPPROTO_TCP, TCP_INQ as c_int) {
             self.set_reports_unread(value != 0);
         }
+        self.saves_syn_for_us &= (level, name) != (IPPROTO_TCP, libc::TCP_SAVE_SYN);
         let Some(options) = &mut self.rdma else { return };
         // Like the kernel, rsockets double a buffer size.
         let doubled = Some((value as u32).saturating_mul(2));

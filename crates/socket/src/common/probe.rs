@@ -32,9 +32,16 @@ pub struct Sighting {
     pub is_exact: bool,
 }
 
+#[derive(Default)]
+struct Findings {
+    sighting: Option<Sighting>,
+    /// From the SYN that the kernel has saved.
+    client_number: Option<u32>,
+}
+
 /// What one connection has seen, and wants to see.
 pub struct Probes {
-    sighting: Option<Box<Sighting>>,
+    findings: Option<Box<Findings>>,
     /// The low bits of the count of sent bytes after the last probe.
     end: u32,
     tries_left: u8,
@@ -42,10 +49,31 @@ pub struct Probes {
 }
 
 impl Probes {
-    pub(super) const NEW: Self = Self { sighting: None, end: 0, tries_left: 1, is_requested: false };
+    pub(super) const NEW: Self = Self { findings: None, end: 0, tries_left: 1, is_requested: false };
 
     pub fn sighting(&self) -> Option<Sighting> {
-        self.sighting.as_deref().copied()
+        self.findings.as_ref()?.sighting
+    }
+
+    /// The sequence number of the client's first byte.
+    pub fn client_number(&self, is_connector: bool) -> Option<u32> {
+        let Findings { sighting, client_number } = self.findings.as_deref()?;
+        match *sighting {
+            Some(Sighting { numbers, .. }) if is_connector => Some(numbers.own),
+            Some(Sighting { numbers, is_exact: true, .. }) => Some(numbers.peer),
+            _ => *client_number,
+        }
+    }
+
+    /// A server that never writes cannot probe, and learns the client's number in this way.
+    pub fn take_saved_syn(&mut self, fd: Fd) {
+        if let Some(syn) = frame::take_saved_syn(fd) {
+            self.findings.get_or_insert_default().client_number = Some(syn.sequence.wrapping_add(1));
+        }
+    }
+
+    pub fn stop(&mut self) {
+        self.tries_left = 0;
     }
 
     /// Whether the peer has acknowledged every probe, so that no further copy can come.
@@ -63,7 +91,7 @@ impl Probes {
         FIRST_SENDS_LEFT.store(FIRST_SENDS, Relaxed);
     }
 
-    /// A connection has neither NAT nor a folder. A few such end the probes of first sends.
+    /// A connection has no NAT, folder or RDMA device. A few such end the probes of first sends.
     pub fn note_no_use() {
         let _ = FIRST_SENDS_LEFT.fetch_update(Relaxed, Relaxed, |left| Some(left.saturating_sub(FIRST_SENDS / 4)));
     }
@@ -112,7 +140,8 @@ impl Probes {
             let own = frame.sequence.wrapping_sub(written as u32);
             let numbers = SequenceNumbers { own, peer: frame.acknowledged.wrapping_sub(arrived as u32) };
             let is_exact = is_quiet || self.sighting().is_some_and(|earlier| earlier.numbers == numbers);
-            self.sighting = Some(Box::new(Sighting { numbers, addresses: frame.addresses, is_exact }));
+            self.findings.get_or_insert_default().sighting =
+                Some(Sighting { numbers, addresses: frame.addresses, is_exact });
             self.tries_left = if is_exact { 0 } else { self.tries_left };
         }
         Some(sent)

@@ -5,12 +5,12 @@ use super::kind::Kind;
 use super::listener::{AcceptStep, ListeningSocket, RdmaSide};
 use crate::common::{Common, Context};
 use crate::interface::Event;
-use crate::routes::exclusion;
+use crate::routes::{exclusion, may_have_links};
 use rdma::Options;
 use runtime::critical::shielded;
 use rustix::net::sockopt;
 use shared::reason::Reason;
-use sys::{Errno, Result, tcp};
+use sys::{Errno, Result, frame, tcp};
 
 /// What a new socket gets from its listener, or from the settings.
 #[derive(Default)]
@@ -18,6 +18,7 @@ pub struct Inherited {
     /// See `Preferences::rdma`.
     pub rdma: Option<Options>,
     pub pinned: Option<Reason>,
+    pub saves_syn_for_us: bool,
 }
 
 impl Kind {
@@ -45,6 +46,9 @@ impl Kind {
             }
             None => self.listen_on_ip(cx, backlog, kernel_listen)?,
         };
+        if self.pinned().is_none() && may_have_links(cx.fd()) && frame::save_syns(cx.fd()) {
+            cx.preferences.set_saves_syn_for_us(true);
+        }
         // A fork gives a listener no share, which keeps forking cheap for servers.
         cx.holders.stop_tracking();
         self.change_kind(cx, Self::Listener(ListeningSocket::new(self.pinned(), rdma)));
@@ -94,6 +98,7 @@ impl Kind {
         Inherited {
             rdma: common.preferences.rdma().cloned(),
             pinned: self.pinned().filter(|reason| passed_on.contains(reason)),
+            saves_syn_for_us: common.preferences.saves_syn_for_us(),
         }
     }
 

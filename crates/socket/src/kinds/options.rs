@@ -62,6 +62,7 @@ impl Kind {
             (SOL_SOCKET, SO_ERROR) if cx.kernel.has_deferred_error() => {
                 return cx.kernel.take_deferred_error().map(Errno::raw_os_error);
             }
+            (IPPROTO_TCP, libc::TCP_SAVE_SYN) => return cx.preferences.saves_syn_for_us().then_some(0),
             (SOL_SOCKET, SO_DOMAIN) => return cx.preferences.native_address().map(|_| AF_IB),
             (SOL_SOCKET, SO_SNDBUF | SO_RCVBUF) => return self.rdma_buffer_size(cx, name),
             _ => {}

@@ -24,6 +24,7 @@ pub fn track(fd: Fd, flags: c_int, inherited: Inherited) -> Option<Handle<Socket
     insert(fd, || {
         let pinned = inherited.pinned.or(is_standard(fd).then_some(Reason::Stdio)).or(standing::general_reason());
         let mut common = Common::new(fd, Preferences::new(flags, inherited.rdma));
+        common.preferences.set_saves_syn_for_us(inherited.saves_syn_for_us);
         pinned.into_iter().for_each(|reason| common.holders.pin(reason));
         Socket::new(Kind::tcp(pinned), common, false)
     })

@@ -251,7 +251,7 @@ impl Connection {
         self.carry_out_demotion(cx);
         self.count_attempt(cx, step, &write.call, write.done() - before);
         // A probe has served the whole call. The kernel call that sends any rest counts itself.
-        if matches!((&self.route, step), (Route::Plain(_) | Route::Rendezvous(_), Step::Moved))
+        if matches!((&self.route, step), (Route::Plain(_) | Route::Rendezvous(_) | Route::Dialling(_), Step::Moved))
             && write.remaining() == 0
         {
             self.count_call(cx, write.done());

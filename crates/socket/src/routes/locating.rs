@@ -1,31 +1,42 @@
 //! Finds out where the other end of a busy connection is, and begins the rendezvous there.
 
 use super::backoff::Backoff;
+use super::rdma::may_find_link;
 use crate::common::{Context, Probes};
 use crate::interface::{Direction, Payload, Step, Write};
 use libc::{MSG_DONTWAIT, MSG_NOSIGNAL};
 use runtime::settings::settings;
 use shm::rendezvous::{Ends, Failure, Folder, Rendezvous};
+use std::net::IpAddr;
 use std::time::Duration;
 use sys::tcp::{self, Addresses};
-use sys::{Errno, kernel, process};
+use sys::{Errno, Fd, kernel, process};
 
-/// A peer on this host answers the handshake sooner. On a longer path a probe finds nothing, and its late copies are likely.
-const LONGEST_LOCAL_ROUND_TRIP: Duration = Duration::from_millis(2);
+/// A peer on this host, or on its RDMA fabric, answers sooner. On a longer path a probe is useless, and its late copies are likely.
+const LONGEST_NEAR_ROUND_TRIP: Duration = Duration::from_millis(2);
 
 /// Whether a probe could find more than the addresses tell.
-fn may_need_first_probe(cx: &Context) -> bool {
-    let Some(addresses) = settings().transports.shm.then(|| Addresses::of(cx.fd()).ok()).flatten() else {
-        return false;
-    };
-    if tcp::original_destination(cx.fd(), addresses).is_some() {
+fn may_need_first_probe(cx: &Context, addresses: Addresses) -> bool {
+    let uses_shm = settings().transports.shm;
+    if uses_shm && tcp::original_destination(cx.fd(), addresses).is_some() {
         return true;
     }
-    let has_folder = Folder::exists();
-    if !has_folder {
+    let (has_folder, may_link) = (uses_shm && Folder::exists(), may_find_link(addresses));
+    if !has_folder && !may_link {
         Probes::note_no_use();
     }
-    has_folder && !addresses.canonical().peer.ip().is_loopback()
+    (has_folder && !addresses.canonical().peer.ip().is_loopback()) || (may_link && !cx.preferences.saves_syn_for_us())
+}
+
+/// A busy host can be slow to answer a handshake, so a peer whose address is much like ours counts as near too.
+fn is_near(fd: Fd, addresses: Addresses) -> bool {
+    let Addresses { local, peer } = addresses.canonical();
+    let is_neighbour = match (local.ip(), peer.ip()) {
+        (IpAddr::V4(own), IpAddr::V4(other)) => own.octets()[..3] == other.octets()[..3],
+        (IpAddr::V6(own), IpAddr::V6(other)) => own.octets()[..8] == other.octets()[..8],
+        _ => false,
+    };
+    is_neighbour || tcp::least_round_trip(fd).is_none_or(|time| time <= LONGEST_NEAR_ROUND_TRIP)
 }
 
 /// Whether only our hooks can be looking at the socket, and no other send can come between.
@@ -46,9 +57,10 @@ pub fn send_probe(cx: &mut Context, write: &mut Write) -> Step {
         return Step::UseKernel;
     }
     let Payload::Bytes(source) = write.payload() else { return Step::UseKernel };
-    let is_wanted = cx.kernel.probes().take_try() || may_need_first_probe(cx);
-    let is_far = || tcp::least_round_trip(cx.fd()).is_some_and(|time| time > LONGEST_LOCAL_ROUND_TRIP);
-    if !is_wanted || is_far() || super::exclusion::excludes_connection(cx) || !is_unobserved(cx) {
+    let is_requested = cx.kernel.probes().take_try();
+    let is_wanted = Addresses::of(cx.fd())
+        .is_ok_and(|addresses| (is_requested || may_need_first_probe(cx, addresses)) && is_near(cx.fd(), addresses));
+    if !is_wanted || super::exclusion::excludes_connection(cx) || !is_unobserved(cx) {
         return Step::UseKernel;
     }
     let (fd, is_connector, queue) = (cx.fd(), cx.kernel.is_connector(), cx.attachments().error_queue());
@@ -66,14 +78,6 @@ pub fn send_probe(cx: &mut Context, write: &mut Write) -> Step {
         }
         Some(Err(_)) | None => Step::UseKernel,
     }
-}
-
-/// Returns whether no probe will cause a `POLLERR` any more, which a link would take for a broken connection.
-pub fn end_probes(cx: &mut Context) -> bool {
-    let (fd, sent, queue) = (cx.fd(), cx.kernel.sent().bytes(), cx.attachments().error_queue());
-    let have_ended = !queue.is_ours() || cx.kernel.probes().are_acknowledged(fd, sent);
-    queue.clear(fd);
-    have_ended
 }
 
 /// Asks for a probe, and returns whether the connection should wait for it.

@@ -26,6 +26,7 @@ mod tests;
 
 pub use backoff::Backoff;
 pub use connection::Connection;
+pub use rdma::may_have_links;
 pub use recall::check_every_call;
 pub use shm::note_kernel_events;
 

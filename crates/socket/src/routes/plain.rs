@@ -52,8 +52,7 @@ pub fn step(backoff: &mut Backoff, cx: &mut Context) -> Option<Change> {
         // A link cannot be shared with other holders.
         Err(Failure::NotLocal) if may_find_link(addresses) && !cx.holders.allow_fast_path() => backoff.retry_later(),
         Err(Failure::NotLocal) if may_find_link(addresses) => match obstacle_to_rdma(cx) {
-            None if locating::end_probes(cx) => return Some(Change::Dial(addresses)),
-            None => backoff.retry_soon(),
+            None => return Some(Change::Dial(addresses)),
             Some(reason) => {
                 backoff.retry_later();
                 backoff.explain(cx, reason);

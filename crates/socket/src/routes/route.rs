@@ -111,7 +111,9 @@ impl Route {
                 pinned.prepare_send(cx.fd());
                 Step::UseKernel
             }
-            Self::Plain(_) | Self::Rendezvous(_) if cx.kernel.probes().is_due() => locating::send_probe(cx, write),
+            Self::Plain(_) | Self::Rendezvous(_) | Self::Dialling(_) if cx.kernel.probes().is_due() => {
+                locating::send_probe(cx, write)
+            }
             Self::Plain(_) | Self::Rendezvous(_) | Self::Dialling(_) | Self::DrainingLink(..) => Step::UseKernel,
         }
     }

@@ -41,7 +41,7 @@ pub fn connect() -> (Open, Stream) {
         Options { send_buffer: Some(SEND_BUFFER as u32), receive_buffer: Some(WINDOW as u32), ..Options::default() };
     let (stream, far) = sim::pair(&options);
     critical::section(|| {
-        let socket = lifetime::track(near.fd(), 0, Inherited { rdma: Some(options), pinned: None }).unwrap();
+        let socket = lifetime::track(near.fd(), 0, Inherited { rdma: Some(options), ..Inherited::default() }).unwrap();
         let peer = stream.peer_address();
         assert!(socket.call(near.fd(), |kind, cx| kind.become_direct(cx, stream, peer)));
     });

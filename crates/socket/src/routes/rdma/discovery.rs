@@ -1,6 +1,7 @@
 //! Makes a link to the peer: when to try, the attempt that is under way, and why there is no link yet.
 
 use super::redial::Redial;
+use crate::common::{Context, Probes};
 use rdma::promotion::{Denial, LinkAttempt, LinkWish, QueueLink, Role};
 use rdma::verbs::sysfs;
 use runtime::log::{debug, info};
@@ -12,6 +13,7 @@ use sys::{Errno, Fd, clock, tunnel};
 
 // Being refused memory or quota costs only a read of a counter, so it does not count as an attempt.
 const PAUSE_WITHOUT_MEMORY: Duration = Duration::from_secs(1);
+const PAUSE_WHILE_BARRED: Duration = Duration::from_secs(1);
 const PAUSE_WITHOUT_QUOTA: Duration = Duration::from_millis(100);
 /// A host with no listener refuses a dialler at once, but the connection manager takes far longer to give up on a silent one.
 const LONGEST_ANSWER: Duration = Duration::from_secs(2);
@@ -40,6 +42,7 @@ pub struct Discovery {
     mute_links: u32,
     /// `check_path` has passed since the last attempt, so a wait for memory or quota need not repeat it.
     is_path_checked: bool,
+    has_asked_for_probe: bool,
     /// The traffic class that the peer has asked for.
     peer_class: Option<u8>,
     /// The traffic class of the current attempt.
@@ -56,6 +59,12 @@ pub fn may_find_link(addresses: Addresses) -> bool {
     // Two ends with one address are on one host, so they keep waiting for shared memory.
     let is_for_shm = local.ip() == peer.ip() && settings().transports.shm;
     settings().transports.rdma && !peer.ip().is_loopback() && !is_for_shm && sysfs::has_device()
+}
+
+/// The same for the connections that a listener will accept.
+pub fn may_have_links(listener: Fd) -> bool {
+    let is_loopback = || tcp::local_address(listener).is_ok_and(|address| address.ip().to_canonical().is_loopback());
+    settings().transports.rdma && !is_loopback() && sysfs::has_device()
 }
 
 fn traffic_class(fd: Fd, addresses: Addresses) -> Option<u8> {
@@ -77,6 +86,7 @@ impl Discovery {
             redial: Redial::new(now),
             mute_links: 0,
             is_path_checked: false,
+            has_asked_for_probe: false,
             peer_class: None,
             class: None,
             own_class: None,
@@ -103,7 +113,8 @@ impl Discovery {
     }
 
     /// Advances the attempt, or begins one. `start_timers` is called just before that, and returns whether it worked.
-    pub fn step(&mut self, fd: Fd, role: Role, start_timers: impl FnOnce() -> bool) -> NextStep {
+    pub fn step(&mut self, cx: &mut Context, role: Role, start_timers: impl FnOnce() -> bool) -> NextStep {
+        let fd = cx.fd();
         self.last_step = clock::now();
         match self.attempt.as_ref().map(LinkAttempt::advance) {
             Some(Ok(true)) => return NextStep::Linked,
@@ -121,15 +132,30 @@ impl Discovery {
                 self.fail(Errno::NODEV);
                 return NextStep::Never;
             }
+            None if cx.client_number().is_none() => self.ask_for_probe(cx),
             None => self.begin_attempt(fd, role, start_timers),
         }
         NextStep::Soon
     }
 
+    /// The first such request mostly succeeds at the next send, so it gives no reason yet.
+    fn ask_for_probe(&mut self, cx: &mut Context) {
+        Probes::note_need();
+        cx.kernel.probes().request();
+        if std::mem::replace(&mut self.has_asked_for_probe, true) {
+            self.explain(Reason::NoProof);
+        }
+        self.count_attempt();
+    }
+
     fn begin_attempt(&mut self, fd: Fd, role: Role, start_timers: impl FnOnce() -> bool) {
+        if self.reason == Reason::NoProof {
+            self.reason = Reason::NoPeerLibrary;
+        }
         match LinkAttempt::permit(role, self.addresses) {
             Err(Denial::Memlock) => self.put_off(Reason::Memlock, PAUSE_WITHOUT_MEMORY),
             Err(Denial::Quota) => self.put_off(self.reason, PAUSE_WITHOUT_QUOTA),
+            Err(Denial::Barred) => self.put_off(Reason::UntrustedPeer, PAUSE_WHILE_BARRED),
             Ok(permit) => {
                 if !start_timers() {
                     return self.fail(Errno::AGAIN);
@@ -195,6 +221,12 @@ impl Discovery {
         if self.mute_links > 1 {
             self.explain(Reason::RdmaMtu);
         }
+    }
+
+    /// The listener has failed the challenge.
+    pub fn note_stranger(&mut self) {
+        LinkAttempt::bar_peer(self.addresses);
+        self.explain(Reason::UntrustedPeer);
     }
 
     /// `is_fault` unless an end has closed the link in order.

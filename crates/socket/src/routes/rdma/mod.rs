@@ -18,5 +18,5 @@ mod tcp_channel;
 mod timers;
 mod waker;
 
-pub use discovery::may_find_link;
+pub use discovery::{may_find_link, may_have_links};
 pub use path::RdmaPath;

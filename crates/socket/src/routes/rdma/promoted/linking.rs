@@ -7,7 +7,7 @@ use crate::routes::rdma::delivery::Delivery;
 use crate::routes::rdma::discovery::NextStep;
 use crate::routes::service_thread;
 use rdma::Observer;
-use rdma::promotion::{Handshake, QueueLink, Role, Secrets, Session};
+use rdma::promotion::{Challenge, Handshake, QueueLink, Role, Secrets, Session};
 use runtime::critical::shielded;
 use rustix::rand::{GetRandomFlags, getrandom};
 use shared::reason::Reason;
@@ -63,7 +63,7 @@ impl Promoted {
             return NextStep::Never;
         }
         state.socket.fd = cx.fd();
-        match state.discovery.step(cx.fd(), role(cx), || self.start_timers(&mut state.is_timer_client)) {
+        match state.discovery.step(cx, role(cx), || self.start_timers(&mut state.is_timer_client)) {
             NextStep::Linked if may_engage(cx, state) => {}
             NextStep::Linked => return NextStep::Soon,
             next_step => return next_step,
@@ -72,7 +72,8 @@ impl Promoted {
         if !state.discovery.check_path(cx.fd()) {
             return NextStep::Soon;
         }
-        match self.engage(cx, state, |state| state.discovery.take_link()) {
+        let Some(client_number) = cx.client_number() else { return NextStep::Soon };
+        match self.engage(cx, state, client_number, |state| state.discovery.take_link()) {
             Ok(true) => return NextStep::Linked,
             Ok(false) => {}
             Err(error) => state.discovery.fail(error),
@@ -85,6 +86,7 @@ impl Promoted {
         &self,
         cx: &mut Context,
         state: &mut PromotedState,
+        client_number: u32,
         take_link: impl FnOnce(&mut PromotedState) -> Option<(QueueLink, u16)>,
     ) -> Result<bool> {
         let fd = cx.fd();
@@ -98,13 +100,15 @@ impl Promoted {
             return Ok(false);
         }
         let notifier = cx.make_notifier().ok_or(Errno::MFILE)?;
-        let mut random = [0; _];
-        getrandom(&mut random, GetRandomFlags::NONBLOCK)?;
+        let (mut for_secrets, mut for_challenge) = ([0; _], [0; _]);
+        getrandom(&mut for_secrets, GetRandomFlags::NONBLOCK)?;
+        getrandom(&mut for_challenge, GetRandomFlags::NONBLOCK)?;
         let (link, port) = take_link(state).ok_or(Errno::CONNABORTED)?;
         state.waker.watch(fd, link.stream.wake_fd())?;
         let notifier = self.notifier.get_or_init(|| Box::new(Arc::new(DeferringNotifier::new(notifier.clone()))));
         link.stream.observe(Arc::new(LinkObserver { promoted: self.this.clone(), notifier: notifier.clone() }));
-        let handshake = Handshake::new(role(cx), Secrets::new(random, port), state.discovery.class());
+        let handshake = Handshake::new(role(cx), Secrets::new(for_secrets, port), state.discovery.class())
+            .after(Challenge::new(client_number, port, for_challenge));
         state.session = Session::linked(link, handshake, counts);
         state.socket.read_limits();
         state.awaits_greeting = true;
@@ -117,7 +121,7 @@ impl Promoted {
 
     #[cfg(test)]
     pub fn engage_simulated(&self, cx: &mut Context, link: QueueLink) -> Result<()> {
-        self.engage(cx, &mut self.state.lock(), |_| Some((link, 1)))?.then_some(()).ok_or(Errno::AGAIN)
+        self.engage(cx, &mut self.state.lock(), 0, |_| Some((link, 1)))?.then_some(()).ok_or(Errno::AGAIN)
     }
 
     /// After a change of `IP_TOS` or `IPV6_TCLASS`. A link keeps the class that it was made with, so a new one takes over.
@@ -165,5 +169,15 @@ fn may_engage(cx: &mut Context, state: &mut PromotedState) -> bool {
     if !are_waits_seen {
         state.discovery.set_reason(Reason::UnseenWait);
     }
-    are_waits_seen && !cx.kernel.sent().has_call_under_way() && !cx.kernel.received().has_call_under_way()
+    let has_call_under_way = cx.kernel.sent().has_call_under_way() || cx.kernel.received().has_call_under_way();
+    are_waits_seen && !has_call_under_way && end_probes(cx)
+}
+
+/// Returns whether no probe will cause a `POLLERR` any more, which a link would take for a broken connection.
+fn end_probes(cx: &mut Context) -> bool {
+    let (fd, sent, queue) = (cx.fd(), cx.kernel.sent().bytes(), cx.attachments().error_queue());
+    cx.kernel.probes().stop();
+    let have_ended = !queue.is_ours() || cx.kernel.probes().are_acknowledged(fd, sent);
+    queue.clear(fd);
+    have_ended
 }

@@ -210,7 +210,10 @@ impl Promoted {
             state.waker.note_unlinked();
             let (requested_class, has_met_fault) = (state.session.requested_class.take(), state.session.has_met_fault);
             let has_failed = std::mem::take(&mut state.has_link_failed) || has_met_fault;
-            if std::mem::take(&mut state.awaits_greeting) && (has_failed || !state.session.was_left()) {
+            let was_mute = std::mem::take(&mut state.awaits_greeting) && (has_failed || !state.session.was_left());
+            if state.session.has_refuted_peer {
+                state.discovery.note_stranger();
+            } else if was_mute {
                 state.discovery.note_mute_link();
             }
             state.discovery.note_unlinked(requested_class, has_failed);
