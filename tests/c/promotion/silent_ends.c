@@ -53,13 +53,6 @@ CASE(server_that_saves_syns_itself_keeps_them)
     CHECK_GE(take_saved_syn(pair.server.fd), 40);
 }
 
-CASE(client_of_a_download_is_promoted)
-{
-    struct pair pair = pair_connect();
-    send_one_way(&pair.client, &pair.server);
-    await_link(&pair.server, &pair.client);
-}
-
 CASE(client_stays_on_tcp_until_it_has_written)
 {
     struct pair pair = pair_connect();
@@ -68,4 +61,15 @@ CASE(client_stays_on_tcp_until_it_has_written)
     CHECK_EQ(path_fast_received(pair.client.fd), 0);
     send_one_way(&pair.client, &pair.server);
     await_link(&pair.server, &pair.client);
+}
+
+/* More than the 64 after which a process stops probing its first sends in vain. */
+CASE(every_download_of_a_process_is_promoted)
+{
+    for (int download = 0; download < 70; download++) {
+        struct pair pair = pair_connect();
+        send_one_way(&pair.client, &pair.server);
+        await_link(&pair.server, &pair.client);
+        pair_close(&pair);
+    }
 }

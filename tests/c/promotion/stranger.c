@@ -4,10 +4,9 @@
 
 #include "promotion.h"
 
-enum { MESSAGE = 32, KEY = 16, TOKEN = 15, RING = 4096, RECEIVES = 64 };
-enum { SHARE = 33, ANSWER = SHARE + 32 };
-enum { VERSION = 3, MARK = 0xd0, PROOF = 1 };
-enum { GREETING = 1, ECHO = 2 };
+enum { MESSAGE = 32, KEY = 16, RING = 4096, RECEIVES = 64 };
+enum { SHARE = 33, CONFIRMATION = 32, ANSWER = SHARE + CONFIRMATION };
+enum { VERSION = 3, MARK = 0xd0, GREETING = 1 };
 enum { NOTE = 2u << 29, KIND_BITS = 4, OFFER = 1, ACCEPT = 2 };
 
 struct buffer {
@@ -127,12 +126,6 @@ static void post(uint32_t word, uint32_t length)
     stranger.target.address += length;
 }
 
-static void tell(const uint8_t message[MESSAGE])
-{
-    memcpy(stranger.outgoing, message, MESSAGE);
-    post(MESSAGE, MESSAGE);
-}
-
 /* A well-formed share of the challenge, which is the curve's base point, and as much filling as `length` asks for. */
 static void guess(char side, uint32_t length)
 {
@@ -144,9 +137,10 @@ static void guess(char side, uint32_t length)
 
 static void greet(void)
 {
-    uint8_t greeting[MESSAGE] = {GREETING};
-    memset(greeting + 1, 0x5a, KEY);
-    tell(greeting);
+    memset(stranger.outgoing, 0x5a, 1 + KEY);
+    stranger.outgoing[0] = GREETING;
+    stranger.outgoing[1 + KEY] = 0;
+    post(MESSAGE, MESSAGE);
 }
 
 static void send_note(uint32_t kind, uint32_t value)
@@ -154,25 +148,9 @@ static void send_note(uint32_t kind, uint32_t value)
     post(NOTE | value << KIND_BITS | kind, 0);
 }
 
-/* Lets the client make calls that move no bytes. */
-static void nudge(struct pair *pair)
-{
-    CHECK_ERRNO(recv(pair->client.fd, &(char){0}, 1, MSG_DONTWAIT), EAGAIN);
-}
-
 static bool is_note(uint32_t word, uint32_t kind)
 {
     return word >> 29 == NOTE >> 29 && word % (1 << KIND_BITS) == kind;
-}
-
-static void await_note(struct pair *pair, uint32_t kind)
-{
-    for (uint32_t word = 0; !is_note(word, kind);) {
-        struct ibv_wc completion;
-        nudge(pair);
-        if (CHECK_OK(ibv_poll_cq(stranger.id->recv_cq, 1, &completion)) == 1)
-            word = ntohl(completion.imm_data);
-    }
 }
 
 /* A connection whose client is listening on RDMA. The option keeps its server from dialling. */
@@ -189,23 +167,12 @@ static void expect_undisturbed(struct pair *pair)
     keep_busy(pair);
     CHECK_EQ(path_info(pair->client.fd).path, PATH_TCP);
     CHECK_EQ(path_fast_sent(pair->client.fd) + path_fast_received(pair->client.fd), 0);
-    /* At most the challenge's answer and a greeting. */
-    for (int i = ANSWER + MESSAGE; i < RING; i++)
+    /* At most the challenge's answer. */
+    for (int i = ANSWER; i < RING; i++)
         CHECK_EQ(stranger.ring[i], 0);
 }
 
-/* Greets the listener, and offers it a proof at `offset`. Returns the listener's key. */
-static const uint8_t *offer_proof(struct pair *pair, uint64_t offset)
-{
-    guess('A', SHARE);
-    greet();
-    send_note(OFFER, offset);
-    await_note(pair, ACCEPT);
-    CHECK_EQ(stranger.ring[ANSWER], GREETING);
-    return stranger.ring + ANSWER + 1;
-}
-
-CASE(stranger_without_a_token_gets_nothing)
+CASE(silent_stranger_gets_nothing)
 {
     struct pair pair = listening_pair();
     CHECK(!dial(&pair, (struct flaw){.mark = 1 - MARK}));
@@ -229,53 +196,41 @@ CASE(request_is_refused_once_the_connection_has_gone_idle)
     expect_undisturbed(&pair);
 }
 
-CASE(stranger_with_a_wrong_token_gets_nothing)
+static void await_first_byte(struct pair *pair, char byte)
+{
+    while (*(volatile uint8_t *)stranger.ring != byte)
+        round_trip(pair);
+}
+
+static void await_distrust(struct pair *pair, const struct end *end)
+{
+    while (strcmp(path_info(end->fd).reason, "untrusted-peer") != 0)
+        round_trip(pair);
+}
+
+CASE(dialler_that_guesses_wrong_gets_nothing)
 {
     struct pair pair = listening_pair();
     CHECK(dial(&pair, FLAWLESS));
-    offer_proof(&pair, pair.server.out.offset);
-    uint8_t echo[MESSAGE] = {ECHO};
-    memcpy(echo + 1, stranger.ring + ANSWER + 1, 15);
-    tell(echo);
-    for (int turn = 0; turn < 4; turn++)
-        expect_undisturbed(&pair);
+    guess('A', SHARE);
+    await_first_byte(&pair, 'B');
+    guess(0, CONFIRMATION);
+    greet();
+    await_distrust(&pair, &pair.client);
+    expect_undisturbed(&pair);
 }
 
-/* The whole handshake as docs/promotion.md has it, by somebody who does hold the server's socket.
- * Leaves its last message in `echo`. */
-static void shake_hands(struct pair *pair, uint8_t echo[MESSAGE])
-{
-    uint8_t header[MESSAGE] = {[KEY] = PROOF}, answer[MESSAGE];
-    CHECK(dial(pair, FLAWLESS));
-    memcpy(header, offer_proof(pair, pair->server.out.offset), KEY);
-    memcpy(header + MESSAGE - 2, &(uint16_t){rdma_get_src_port(stranger.id)}, 2);
-    CHECK_EQ(write(pair->server.fd, header, MESSAGE), MESSAGE);
-
-    await_note(pair, OFFER);
-    send_note(ACCEPT, 1);
-    while (recv(pair->server.fd, answer, MESSAGE, MSG_DONTWAIT) != MESSAGE)
-        nudge(pair);
-    CHECK(answer[0] == 0x5a && answer[KEY - 1] == 0x5a && answer[KEY] == PROOF);
-    echo[0] = ECHO;
-    memcpy(echo + 1, answer + KEY + 1, TOKEN);
-    tell(echo);
-    while (path_info(pair->client.fd).path != PATH_RDMA)
-        nudge(pair);
-    CHECK_OK(rdma_disconnect(stranger.id));
-}
-
-CASE(stranger_with_a_replayed_token_gets_nothing)
+CASE(offer_of_a_dialler_that_skips_the_challenge_is_not_accepted)
 {
     struct pair pair = listening_pair();
-    uint8_t echo[MESSAGE] = {0};
-    shake_hands(&pair, echo);
-    memset(&stranger, 0, sizeof stranger);
-    do
-        keep_busy(&pair);
-    while (!dial(&pair, FLAWLESS));
-    offer_proof(&pair, MESSAGE + pair.server.out.offset);
-    tell(echo);
+    CHECK(dial(&pair, FLAWLESS));
+    guess('A', SHARE);
+    await_first_byte(&pair, 'B');
+    send_note(OFFER, pair.server.out.offset);
+    CHECK_ERRNO(recv(pair.client.fd, &(char){0}, 1, MSG_DONTWAIT), EAGAIN);
     expect_undisturbed(&pair);
+    for (struct ibv_wc completion; CHECK_OK(ibv_poll_cq(stranger.id->recv_cq, 1, &completion)) == 1;)
+        CHECK(completion.status != IBV_WC_SUCCESS || !is_note(ntohl(completion.imm_data), ACCEPT));
 }
 
 static void *take_request(void *pair)
@@ -303,8 +258,7 @@ CASE(holder_of_the_rdma_port_has_no_header_written)
     CHECK_EQ(pthread_create(&thread, NULL, take_request, &pair), 0);
     while (pthread_tryjoin_np(thread, NULL) == EBUSY)
         round_trip(&pair);
-    while (*(volatile uint8_t *)stranger.ring != 'A')
-        round_trip(&pair);
+    await_first_byte(&pair, 'A');
     guess('B', ANSWER);
     greet();
     /* It accepts every offer, which would bring the proof into the stream that `round_trip` verifies. */
@@ -319,7 +273,6 @@ CASE(holder_of_the_rdma_port_has_no_header_written)
 
     /* The host gets no second guess, not even at another connection. */
     struct pair next = pair_connect();
-    while (strcmp(path_info(next.server.fd).reason, "untrusted-peer") != 0)
-        round_trip(&next);
+    await_distrust(&next, &next.server);
     CHECK_EQ(path_fast_sent(next.server.fd), 0);
 }

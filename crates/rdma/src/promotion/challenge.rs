@@ -1,10 +1,10 @@
-//! The first messages on a link, by which the listener shows that it holds the TCP connection.
+//! The first messages on a link, by which each end shows that it holds the TCP connection.
 //!
-//! Any user of the client's host can take the RDMA port. Without this, the dialler would write a header into the TCP stream on
-//! that user's word. The password is the sequence number of the client's first byte.
+//! Any user of the client's host can take the RDMA port, and any user of the server's can dial it. Without this, an end would write
+//! a header into the TCP stream, or wait for one, on such a user's word. The password is the sequence number of the client's first byte.
 
 use super::Link;
-use proof::{ANSWER_BYTES, Claim, PendingCall, Randomness, SHARE_BYTES};
+use proof::{ANSWER_BYTES, Claim, Confirmation, PendingCall, Randomness, SHARE_BYTES};
 use sys::buffer::{Sink, Source};
 
 const PURPOSE: &[u8] = b"rsrs promotion";
@@ -12,9 +12,8 @@ const PURPOSE: &[u8] = b"rsrs promotion";
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum ChallengeStep {
     Undecided,
-    /// The dialler has had the right answer, or the listener has given its own.
     Passed,
-    /// The listener's answer is wrong.
+    /// The peer's confirmation is wrong.
     Refuted,
     /// The link has refused a message, or the dialler's share is none.
     Broken,
@@ -26,6 +25,8 @@ pub struct Challenge {
     place: [u8; 2],
     random: Randomness,
     has_sent_share: bool,
+    /// What the listener awaits once it has answered.
+    expected: Option<Confirmation>,
 }
 
 fn send(link: &mut impl Link, message: &[u8]) -> bool {
@@ -40,7 +41,13 @@ fn receive<const LEN: usize>(link: &mut impl Link) -> Option<[u8; LEN]> {
 impl Challenge {
     /// `port` is the dialler's RDMA port.
     pub fn new(client_number: u32, port: u16, random: Randomness) -> Self {
-        Self { password: client_number.to_be_bytes(), place: port.to_be_bytes(), random, has_sent_share: false }
+        Self {
+            password: client_number.to_be_bytes(),
+            place: port.to_be_bytes(),
+            random,
+            has_sent_share: false,
+            expected: None,
+        }
     }
 
     fn claim(&self) -> Claim<'_> {
@@ -53,11 +60,18 @@ impl Challenge {
     }
 
     /// The listener's step. Like `ask`, it must not be called again once it has decided.
-    pub(super) fn answer(&self, link: &mut impl Link) -> ChallengeStep {
-        let Some(share) = receive::<SHARE_BYTES>(link) else { return ChallengeStep::Undecided };
-        match proof::answer(&self.claim(), self.random, &share) {
-            Some((answer, _)) if send(link, &answer) => ChallengeStep::Passed,
-            _ => ChallengeStep::Broken,
+    pub(super) fn answer(&mut self, link: &mut impl Link) -> ChallengeStep {
+        if self.expected.is_none() {
+            let Some(share) = receive::<SHARE_BYTES>(link) else { return ChallengeStep::Undecided };
+            match proof::answer(&self.claim(), self.random, &share) {
+                Some((answer, expected)) if send(link, &answer) => self.expected = Some(expected),
+                _ => return ChallengeStep::Broken,
+            }
+        }
+        match receive(link) {
+            None => ChallengeStep::Undecided,
+            confirmation if confirmation == self.expected => ChallengeStep::Passed,
+            Some(_) => ChallengeStep::Refuted,
         }
     }
 
@@ -66,10 +80,11 @@ impl Challenge {
         if !std::mem::replace(&mut self.has_sent_share, true) && !send(link, &self.call().1) {
             return ChallengeStep::Broken;
         }
-        match receive::<ANSWER_BYTES>(link) {
-            Some(answer) if self.call().0.finish(&answer).is_some() => ChallengeStep::Passed,
-            Some(_) => ChallengeStep::Refuted,
+        match receive::<ANSWER_BYTES>(link).map(|answer| self.call().0.finish(&answer)) {
             None => ChallengeStep::Undecided,
+            Some(None) => ChallengeStep::Refuted,
+            Some(Some(confirmation)) if send(link, &confirmation) => ChallengeStep::Passed,
+            Some(Some(_)) => ChallengeStep::Broken,
         }
     }
 }
@@ -78,6 +93,7 @@ impl Challenge {
 mod tests {
     use super::*;
     use crate::promotion::channels::{ModelSocket, Packet, Queue};
+    use crate::promotion::wire::Note;
     use crate::promotion::{Handshake, Role, Secrets, Session};
 
     /// Lets a dialler and a listener talk, each with its number and port. Returns them, and what the dialler has written to TCP.
@@ -117,6 +133,18 @@ mod tests {
             let ([dialler, _], written) = meet([(0x1234_5678, 7), listener]);
             assert!(dialler.has_refuted_peer && dialler.is_plain());
             assert_eq!(written, 0);
+        }
+    }
+
+    #[test]
+    fn a_note_before_the_challenge_has_passed_ends_the_link() {
+        for role in [Role::Dialler, Role::Listener] {
+            let handshake = Handshake::new(role, Secrets::new([1; _], 7), 0).after(Challenge::new(1, 7, [1; _]));
+            let link = Queue { notes: vec![Note::Offer(0).encode()], ..Queue::default() };
+            let (mut session, mut socket) = (Session::linked(link, handshake, [0; 2]), ModelSocket::default());
+            session.refresh(&mut socket);
+            session.note_call(&mut socket, true);
+            assert!(session.is_plain());
         }
     }
 }

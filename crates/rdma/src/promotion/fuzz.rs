@@ -162,7 +162,7 @@ pub fn session(input: &mut Unstructured) -> Result<()> {
         } else {
             harness.act_as_application(input)?;
         }
-        assert!(!(has_challenge && role == Role::Dialler && harness.session.has_heard_peer()));
+        assert!(!has_challenge || (harness.session.inbound.is_plain() && !harness.session.has_heard_peer()));
         assert!(harness.taken[0] <= harness.given[0] && harness.taken[1] <= harness.given[1]);
         assert!(
             (harness.has_had_proof && harness.has_had_echo)

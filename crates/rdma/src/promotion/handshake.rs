@@ -9,8 +9,7 @@ use sys::buffer::{Sink, Source};
 pub enum Role {
     /// It accepted the TCP connection, and writes its proof first.
     Dialler,
-    /// It made the TCP connection. Anybody can dial it, so it writes nothing to TCP until it has found the dialler's
-    /// proof there.
+    /// It made the TCP connection, and writes its proof only when it has found the dialler's.
     Listener,
 }
 
@@ -33,7 +32,7 @@ impl Secrets {
 #[derive(Clone, Debug, Hash)]
 pub struct Handshake {
     role: Role,
-    /// Until it has passed, none of the peer's other messages is read, and so no header is written.
+    /// Until it has passed, no other message is read or sent.
     challenge: Option<Box<Challenge>>,
     pub(super) has_refuted_peer: bool,
     pub(super) secrets: Secrets,
@@ -79,6 +78,10 @@ impl Handshake {
         Self { challenge: Some(Box::new(challenge)), ..self }
     }
 
+    pub(super) fn is_challenging(&self) -> bool {
+        self.challenge.is_some()
+    }
+
     pub(super) fn is_complete(&self) -> bool {
         self.is_proven && self.has_echoed
     }
@@ -96,7 +99,10 @@ impl Handshake {
     /// Handles the messages that have arrived, and sends those that are due. `peer_token` is what we have found in TCP.
     pub(super) fn advance(&mut self, link: &mut impl Link, peer_token: Option<ProofToken>) -> Result<(), Failed> {
         self.advance_challenge(link)?;
-        while self.challenge.is_none() && !self.is_proven && link.health().unread >= SIZE {
+        if self.is_challenging() {
+            return Ok(());
+        }
+        while !self.is_proven && link.health().unread >= SIZE {
             let mut bytes = [0; SIZE];
             link.receive(&mut Sink::from_slice(&mut bytes), false);
             self.handle(link, Control::decode(&bytes).ok_or(Failed)?)?;

@@ -28,7 +28,7 @@ pub struct Session<L> {
     is_resized: bool,
     /// The link has ended because a request has failed.
     pub has_met_fault: bool,
-    /// The link has ended because its listener does not hold the TCP connection.
+    /// The link has ended because its far end does not hold the TCP connection.
     pub has_refuted_peer: bool,
     /// The traffic class that the peer has asked the next link to have.
     pub requested_class: Option<u8>,
@@ -98,9 +98,10 @@ impl<L: Link> Session<L> {
     }
 
     fn take_notes(&mut self, tcp: &mut impl Tcp) -> std::result::Result<(), Failed> {
-        let Linked { link, responder, .. } = self.linked.as_mut().ok_or(Failed)?;
+        let Linked { link, responder, handshake } = self.linked.as_mut().ok_or(Failed)?;
         while let Some(number) = link.take_note() {
-            let note = Note::decode(number).ok_or(Failed)?;
+            // A true peer sends none before it has our greeting. A stranger's offer would make reads wait for a header.
+            let note = Note::decode(number).filter(|_| !handshake.is_challenging()).ok_or(Failed)?;
             responder.handle(note, &mut self.inbound);
             self.outbound.handle(tcp, link, note)?;
         }

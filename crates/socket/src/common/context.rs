@@ -166,11 +166,10 @@ impl<'a> Context<'a> {
 
     /// The sequence number of the client's first byte, if a probe or the saved SYN has shown it.
     pub fn client_number(&mut self) -> Option<u32> {
-        let is_connector = self.kernel.is_connector();
-        self.common.kernel.probes().client_number(is_connector).or_else(|| {
+        if self.common.kernel.probes().client_number().is_none() {
             self.take_saved_syn();
-            self.common.kernel.probes().client_number(is_connector)
-        })
+        }
+        self.common.kernel.probes().client_number()
     }
 
     /// Leaves a SYN alone that the program has asked for.

@@ -35,7 +35,7 @@ pub struct Sighting {
 #[derive(Default)]
 struct Findings {
     sighting: Option<Sighting>,
-    /// From the SYN that the kernel has saved.
+    /// Unlike a sighting it is never wrong, since a failed proof keeps a whole host off RDMA.
     client_number: Option<u32>,
 }
 
@@ -56,13 +56,8 @@ impl Probes {
     }
 
     /// The sequence number of the client's first byte.
-    pub fn client_number(&self, is_connector: bool) -> Option<u32> {
-        let Findings { sighting, client_number } = self.findings.as_deref()?;
-        match *sighting {
-            Some(Sighting { numbers, .. }) if is_connector => Some(numbers.own),
-            Some(Sighting { numbers, is_exact: true, .. }) => Some(numbers.peer),
-            _ => *client_number,
-        }
+    pub fn client_number(&self) -> Option<u32> {
+        self.findings.as_ref()?.client_number
     }
 
     /// A server that never writes cannot probe, and learns the client's number in this way.
@@ -140,8 +135,10 @@ impl Probes {
             let own = frame.sequence.wrapping_sub(written as u32);
             let numbers = SequenceNumbers { own, peer: frame.acknowledged.wrapping_sub(arrived as u32) };
             let is_exact = is_quiet || self.sighting().is_some_and(|earlier| earlier.numbers == numbers);
-            self.findings.get_or_insert_default().sighting =
-                Some(Sighting { numbers, addresses: frame.addresses, is_exact });
+            let findings = self.findings.get_or_insert_default();
+            findings.sighting = Some(Sighting { numbers, addresses: frame.addresses, is_exact });
+            let client_number = if is_connector { Some(own) } else { is_quiet.then_some(numbers.peer) };
+            findings.client_number = findings.client_number.or(client_number);
             self.tries_left = if is_exact { 0 } else { self.tries_left };
         }
         Some(sent)

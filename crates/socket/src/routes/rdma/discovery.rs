@@ -20,6 +20,9 @@ const LONGEST_ANSWER: Duration = Duration::from_secs(2);
 /// An attempt ends once its connection has made no calls for this long.
 const IDLE_LIMIT: Duration = Duration::from_secs(5);
 
+/// A dialler can test one guess at the sequence number on each link, and then leave without a word.
+const MOST_UNCONFIRMED_LINKS: u32 = 12;
+
 /// When the search for a link wants its next step.
 #[derive(Clone, Copy, PartialEq)]
 pub enum NextStep {
@@ -40,6 +43,8 @@ pub struct Discovery {
     redial: Redial,
     /// How many links in a row have ended before the peer's greeting came.
     mute_links: u32,
+    /// Those, and the ones whose far end has failed the challenge.
+    unconfirmed_links: u32,
     /// `check_path` has passed since the last attempt, so a wait for memory or quota need not repeat it.
     is_path_checked: bool,
     has_asked_for_probe: bool,
@@ -85,6 +90,7 @@ impl Discovery {
             attempt_began: now,
             redial: Redial::new(now),
             mute_links: 0,
+            unconfirmed_links: 0,
             is_path_checked: false,
             has_asked_for_probe: false,
             peer_class: None,
@@ -124,7 +130,9 @@ impl Discovery {
             }
             Some(Ok(false)) => {}
             Some(Err(error)) => self.fail(error),
-            None if self.redial.has_given_up() => return NextStep::Never,
+            None if self.redial.has_given_up() || self.unconfirmed_links >= MOST_UNCONFIRMED_LINKS => {
+                return NextStep::Never;
+            }
             None if !self.redial.is_due(self.last_step) => {}
             None if !self.is_path_checked && !self.check_path(fd) => {}
             // iWARP shares its ports with TCP, and its completions do not prove that bytes have arrived.
@@ -132,15 +140,20 @@ impl Discovery {
                 self.fail(Errno::NODEV);
                 return NextStep::Never;
             }
-            None if cx.client_number().is_none() => self.ask_for_probe(cx),
-            None => self.begin_attempt(fd, role, start_timers),
+            None => {
+                Probes::note_need();
+                if cx.client_number().is_some() {
+                    self.begin_attempt(fd, role, start_timers)
+                } else {
+                    self.ask_for_probe(cx)
+                }
+            }
         }
         NextStep::Soon
     }
 
     /// The first such request mostly succeeds at the next send, so it gives no reason yet.
     fn ask_for_probe(&mut self, cx: &mut Context) {
-        Probes::note_need();
         cx.kernel.probes().request();
         if std::mem::replace(&mut self.has_asked_for_probe, true) {
             self.explain(Reason::NoProof);
@@ -208,7 +221,7 @@ impl Discovery {
 
     pub fn note_proven(&mut self) {
         // Unless this end finds a reason of its own, a proven link ends because of the peer.
-        (self.reason, self.mute_links) = (Reason::PeerOnTcp, 0);
+        (self.reason, self.mute_links, self.unconfirmed_links) = (Reason::PeerOnTcp, 0, 0);
         self.redial.note_proven(clock::now());
         // The peer may want another by the time of the next link, and asks again.
         self.peer_class = None;
@@ -217,14 +230,15 @@ impl Discovery {
     /// The connection manager's packets are small, and have passed. The greeting comes behind a full-sized one. A peer that
     /// happens to fork can also cause this, but hardly twice.
     pub fn note_mute_link(&mut self) {
-        self.mute_links += 1;
+        (self.mute_links, self.unconfirmed_links) = (self.mute_links + 1, self.unconfirmed_links + 1);
         if self.mute_links > 1 {
             self.explain(Reason::RdmaMtu);
         }
     }
 
-    /// The listener has failed the challenge.
+    /// The link's far end has failed the challenge.
     pub fn note_stranger(&mut self) {
+        self.unconfirmed_links += 1;
         LinkAttempt::bar_peer(self.addresses);
         self.explain(Reason::UntrustedPeer);
     }

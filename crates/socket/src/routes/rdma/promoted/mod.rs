@@ -156,8 +156,10 @@ impl Promoted {
             let state = &mut *self.state.lock();
             let mut tcp = state.socket.channel(fd.into());
             let guard = state.shared.as_ref().map(|shared| shared.load(&mut state.session.inbound));
-            let before = (state.session.has_link(), state.session.is_promoted());
+            let mut followed = state.link_stage();
             state.refresh(&mut tcp);
+            // At once, because `body` may replace the session, which alone knows why its link has ended.
+            self.follow_link(state, &mut followed);
             let result = body(state, &mut tcp);
             // `body` may have made the handshake's next step possible.
             if !state.session.is_promoted() {
@@ -169,9 +171,7 @@ impl Promoted {
                 guard.store(&state.session.inbound);
             }
             tcp.finish();
-            if before != (state.session.has_link(), state.session.is_promoted()) {
-                self.follow_link(state);
-            }
+            self.follow_link(state, &mut followed);
             self.plan_timeout(state);
             state.publish();
             result
@@ -198,9 +198,16 @@ impl Promoted {
         self.with(fd, |state, tcp| state.session.unlink(tcp))
     }
 
+    #[inline]
+    fn follow_link(&self, state: &mut PromotedState, followed: &mut (bool, bool)) {
+        if std::mem::replace(followed, state.link_stage()) != *followed {
+            self.on_link_change(state);
+        }
+    }
+
     /// Called when a link appears, is proven, or ends.
     #[cold]
-    fn follow_link(&self, state: &mut PromotedState) {
+    fn on_link_change(&self, state: &mut PromotedState) {
         let is_promoted = state.session.is_promoted();
         if is_promoted {
             state.awaits_greeting = false;
@@ -333,6 +340,12 @@ impl TimerClient for Promoted {
 }
 
 impl PromotedState {
+    /// Whether there is a link, and whether it is proven.
+    #[inline]
+    fn link_stage(&self) -> (bool, bool) {
+        (self.session.has_link(), self.session.is_promoted())
+    }
+
     fn path(&self) -> Path {
         self.reason_for_tcp().map_or(Path::Rdma, Path::Tcp)
     }
