@@ -63,13 +63,14 @@ CASE(client_stays_on_tcp_until_it_has_written)
     await_link(&pair.server, &pair.client);
 }
 
-/* More than the 64 after which a process stops probing its first sends in vain. */
-CASE(every_download_of_a_process_is_promoted)
+/* A process stops probing its first sends after 64 connections in a row that have not needed it. */
+CASE(downloads_among_short_connections_are_promoted)
 {
-    for (int download = 0; download < 70; download++) {
+    for (int connection = 0; connection <= 80; connection++) {
         struct pair pair = pair_connect();
         send_one_way(&pair.client, &pair.server);
-        await_link(&pair.server, &pair.client);
+        if (connection % 40 == 0)
+            await_link(&pair.server, &pair.client);
         pair_close(&pair);
     }
 }
