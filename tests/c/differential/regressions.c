@@ -22,7 +22,8 @@ CASE(epoll_reports_bytes_after_a_lap_of_plain_reads)
 
 CASE(wait_without_a_timeout_ends_beside_a_polled_set)
 {
-    struct pair held = pair_with_unread(), twice = pair_fast();
+    /* In this order, or `held` could stand still for long enough to be recalled, which repeats its edge. */
+    struct pair twice = pair_fast(), held = pair_with_unread();
     int set = set_with(held.server.fd, EPOLLIN | EPOLLET);
     control(set, EPOLL_CTL_ADD, twice.server.fd, EPOLLIN);
     CHECK_EQ(poll_one(set_with(twice.server.fd, EPOLLIN), POLLIN, 0), 0);
