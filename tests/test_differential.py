@@ -55,7 +55,7 @@ def test_with_the_fast_paths_switched_off(host):
 def test_on_direct_rdma(rdma_host, full, ipv6):
     # Emulated guests are slow.
     cases = SUITE.tagged("direct")
-    cases = cases if full else SUITE.share(cases, one_in=4, turn=ipv6)
+    cases = cases if full else SUITE.share(cases, one_in=6, turn=ipv6)
     env = rdma_host.preload(RSRS_CONNECT="rdma-first", TEST_HANG_SECONDS=90).env
     with rdma_host.sending_rdma(packets=len(cases)):
         run(rdma_host, cases, "rdma", env, ipv6=ipv6, processes=2)

@@ -34,7 +34,9 @@ def test_pool(rdma_host, guests):
     run_tagged(rdma_host, "pool", **DIRECT)
 
 
-@pytest.mark.parametrize("settings", [DIRECT, PROMOTED], ids=["direct", "promoted"])
+@pytest.mark.parametrize(
+    "settings", [pytest.param(DIRECT, marks=pytest.mark.full), PROMOTED], ids=["direct", "promoted"]
+)
 def test_starvation(rdma_host, roce, guests, settings):
     rdma_host.run(["chmod", "-R", "a+rwX", "/dev/infiniband"])
     output = run_tagged(rdma_host, "starvation", **settings)

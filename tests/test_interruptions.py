@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from support.parameters import one_for_each
 from support.share import pick, stable_hash
 from support.suites import Suite
 
@@ -76,10 +77,10 @@ def test_spinning_on_shared_memory(host, way):
     SUITE.run(host, *cases, path="shm", env=on_shm(host, RSRS_SPIN_US=LONG_SPIN_US["shm"]))
 
 
-@pytest.mark.parametrize("spinning", [False, True], ids=["sleeping", "spinning"])
-@pytest.mark.parametrize("way", WAYS)
-def test_on_rdma(rdma_host, full, way, spinning, pytestconfig):
-    settings = {"RSRS_GATE": pick(("always", "shared"), way, turn=spinning)}
+@pytest.mark.parametrize(("way", "state"), one_for_each(WAYS, ["sleeping", "spinning"]))
+def test_on_rdma(rdma_host, full, way, state, pytestconfig):
+    spinning = state == "spinning"
+    settings = {"RSRS_GATE": pick(("always", "shared"), f"gate {way}", turn=spinning)}
     if spinning:
         settings["RSRS_SPIN_US"] = LONG_SPIN_US["rdma"]
     cases = cases_of(way)
@@ -87,7 +88,6 @@ def test_on_rdma(rdma_host, full, way, spinning, pytestconfig):
         # A connect is blocked by filling the TCP queue, which an iWARP listener lacks.
         cases.remove(f"{way}_connect")
     if not full:
-        # One call for each way, and another one for its spinning variant.
         chosen = sorted(cases, key=stable_hash)[spinning]
         cases = [case for case in cases if case == chosen or case in SUITE.regressions]
     SUITE.run(rdma_host, *cases, path="rdma", env=on_rdma(rdma_host, **settings))

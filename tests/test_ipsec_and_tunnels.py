@@ -11,6 +11,7 @@ import pytest
 from support.ends import End
 from support.host import wait_until
 from support.network import changed
+from support.parameters import usually
 from support.promotion import RDMA, SUITE, TCP, Echo, Steady
 
 pytestmark = pytest.mark.usefixtures("roce", "guests")
@@ -168,7 +169,7 @@ def assert_stays_on_tcp(ends, address, script, refusing):
         end.log().assert_only_tcp()
 
 
-@pytest.mark.parametrize("name", PLAIN)
+@pytest.mark.parametrize("name", usually(PLAIN, "ethernet", "small-route-mtu", "vlan"))
 def test_plain_connection_is_promoted(ends, name):
     address, script = PLAIN[name]
     with configured(ends, script), ends[1].host.sending_rdma(packets=MOST_SET_UP_PACKETS + 1):
@@ -191,7 +192,17 @@ def test_bond_passes_the_check(ends):
     assert not any(REASON in end.log().reasons for end in ends)
 
 
-@pytest.mark.parametrize("name", PROTECTED)
+@pytest.mark.parametrize(
+    "name",
+    usually(
+        PROTECTED,
+        "esp-transport",
+        "esp-tunnel-under-a-small-route-mtu",
+        "ipcomp",
+        "vxlan-under-a-bridge",
+        "encap-route",
+    ),
+)
 def test_protected_connection_stays_on_tcp(ends, name):
     assert_stays_on_tcp(ends, *PROTECTED[name], refusing=ends)
 

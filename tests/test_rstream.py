@@ -5,6 +5,7 @@ import pytest
 from support.apps import rstream
 from support.apps.rstream import Transfer
 from support.ends import Ends
+from support.parameters import one_for_each
 from support.share import pick
 
 KIB, MIB = 1 << 10, 1 << 20
@@ -19,8 +20,9 @@ TRANSFERS = {
 MORE_SIZES = [2, 3, 63, 64, 255, 2047, 2048, 2049, 32769, 64 * KIB, 128 * KIB + 1, MIB - 1]
 WRAP = 1 << 16
 MODES = ["blocking", "async"]
+PRELOADED = ["server", "client", "both"]
 
-each_preloaded = pytest.mark.parametrize("preloaded", ["server", "client", "both"])
+each_preloaded = pytest.mark.parametrize("preloaded", PRELOADED)
 each_mode = pytest.mark.parametrize("mode", MODES)
 
 
@@ -34,8 +36,7 @@ def check_over_rdma(server, client, preloaded, transfer, *, packets=1, **options
         assert not end.preload or end.log().bytes_on("rdma") >= total
 
 
-@each_preloaded
-@pytest.mark.parametrize("name", TRANSFERS)
+@pytest.mark.parametrize(("name", "preloaded"), one_for_each(TRANSFERS, PRELOADED))
 def test_transfer(rdma_host, name, preloaded, full):
     for mode in MODES if full else [pick(MODES, name, turn=preloaded == "both")]:
         check_over_rdma(rdma_host, rdma_host, preloaded, TRANSFERS[name], mode=mode)
@@ -56,7 +57,7 @@ def test_past_the_wrap_of_the_16_bit_counters(rdma_host, full):
     # Our sender joins a burst into few messages, so only a ping-pong wraps its counters. That is
     # slow: without --full the unit tests cover it, and upstream's bursts wrap our receiver's.
     transfer = Transfer(1, 1, WRAP + 100) if full else Transfer(1, WRAP + 1000, 1)
-    for preloaded in ["server", "client", "both"] if full else ["server"]:
+    for preloaded in PRELOADED if full else ["server"]:
         check_over_rdma(rdma_host, rdma_host, preloaded, transfer, packets=2 * WRAP, timeout=900)
 
 

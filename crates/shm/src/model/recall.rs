@@ -6,8 +6,9 @@ use super::*;
 /// The writer races with the reader. It sends `early` messages before that begins.
 fn race_writer(shuts_down: bool, receive: fn(&mut Receiver)) {
     let with_early = |early: usize| {
-        // With two preemptions, the race of several messages takes minutes.
-        let preemptions = if early + 1 == MESSAGES.len() { 2 } else { 1 };
+        // With two preemptions, the race of one message takes half a minute, and that of several far longer.
+        let is_full = std::env::var_os("TEST_FULL").is_some();
+        let preemptions = if is_full && early + 1 == MESSAGES.len() { 2 } else { 1 };
         explore_with(preemptions, move || {
             let (mut sender, mut receiver) = connect();
             MESSAGES[..early].iter().for_each(|message| sender.send(message));
