@@ -75,6 +75,7 @@ def test_a_proxy_without_the_library_is_never_skipped(site):
 
 
 def test_pairs_with_the_same_addresses_and_ports_are_not_confused(site):
+    """They connect at about the same moment, and so sometimes share a name in the folder."""
     pairs = {key: veth(site.host) for key in ("one", "other")}
     ends = [site.serve(far, "requests", SERVER, key) for key, (_, far) in pairs.items()]
     for key, (near, _) in pairs.items():

@@ -38,6 +38,8 @@ pub enum Failure {
     NotLocal,
     /// A stranger holds the name or has called it, or the peer broke the protocol.
     Untrusted,
+    /// A caller in the folder has failed its proof. It may belong to another connection that has the same name.
+    WrongCaller,
     /// The peer connected, and hung up without sending a segment.
     HungUp,
     /// Both ends tried to listen at once, or the peer withdrew its offer. Another try soon may succeed.

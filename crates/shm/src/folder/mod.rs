@@ -116,7 +116,7 @@ impl FolderRendezvous {
                     let met = file.and_then(|file| meeting::accept_offer(file, &mut Some(caller), terms));
                     return met.map(FolderProgress::Met).map_err(Failure::of_offer);
                 }
-                Ok(_) | Err(_) => return Err(Failure::Untrusted),
+                Ok(_) | Err(_) => return Err(Failure::WrongCaller),
             },
             FolderStage::Calling(listener, call) => {
                 match listener.peek(&mut buffer).map(|answer| (answer, Guess::allow())) {

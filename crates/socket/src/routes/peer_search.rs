@@ -22,6 +22,11 @@ pub fn note_failure(backoff: &mut Backoff, cx: &mut Context, failure: Failure) {
     let reason = match failure {
         Failure::Contended | Failure::NotLocal => return backoff.retry_soon(),
         Failure::Queued => return backoff.retry_in_turn(),
+        // Only the caller pauses. If both did, they would meet each other again and again, and never their true peers.
+        Failure::WrongCaller => {
+            backoff.check_at_once();
+            return backoff.explain(cx, Reason::UntrustedPeer);
+        }
         Failure::HungUp => Reason::PeerOnTcp,
         Failure::Untrusted => Reason::UntrustedPeer,
         Failure::Unproven => {
