@@ -5,12 +5,11 @@
 //! sets before it takes input that would not wake them.
 
 use crate::common::{Registration, WatcherId};
-use crate::interface::{Direction, Event, Hearing, INPUT, Purpose, Readiness};
+use crate::interface::{Direction, Event, Hearing, INPUT, Purpose, Readiness, WakeFd};
 use crate::kinds::Kind;
 use crate::socket::{Locked, Socket};
 use runtime::gate;
 use shm::{Nap, Snapshot};
-use std::os::fd::RawFd;
 use std::time::Duration;
 use sys::{Fd, kernel};
 
@@ -137,8 +136,8 @@ impl Socket {
         queue.is_ours() && self.call(fd, |_, cx| !queue.has_true_error(cx.fd()))
     }
 
-    /// What a sleeper polls in place of a kernel socket that is replaced. Ask again before each sleep.
-    pub(crate) fn wake_fd(&self) -> Option<RawFd> {
+    /// Ask again before each sleep.
+    pub(crate) fn wake_fd(&self) -> Option<WakeFd> {
         self.lock().call_on_any(|kind, cx| kind.wake_fd(cx))
     }
 }

@@ -32,6 +32,36 @@ RECALL_CASE(slow_reader_loses_nothing_and_returns_to_the_lane)
     finish_fast(&pair);
 }
 
+/* On RDMA the subprocess closes the descriptor that wakes the set, and the next link makes another. */
+static void check_sleeper_after_subprocess(uint32_t mode, bool waits_between)
+{
+    struct pair pair = pair_fast();
+    int set = set_with(pair.server.fd, EPOLLIN | mode);
+    for (int round = 0; round < 3; round++) {
+        pthread_t sender = once_asleep(send_message, &pair.client);
+        AWAIT_EVENT(set, pair.server.fd, EPOLLIN);
+        join(sender);
+        end_receive(&pair.server, MESSAGE);
+        CHECK_EQ(system("true"), 0);
+        if (waits_between)
+            EXPECT_NO_EVENT(set);
+        pair_warm_up(&pair);
+    }
+    finish_fast(&pair);
+}
+
+RECALL_CASE(epoll_wakes_on_the_fast_path_after_a_subprocess)
+{
+    check_sleeper_after_subprocess(0, true);
+    check_sleeper_after_subprocess(0, false);
+}
+
+RECALL_CASE(edge_triggered_epoll_wakes_on_the_fast_path_after_a_subprocess)
+{
+    check_sleeper_after_subprocess(EPOLLET, true);
+    check_sleeper_after_subprocess(EPOLLET, false);
+}
+
 /* The kernel's window takes only a part of them at first. */
 RECALL_CASE(bytes_that_the_program_has_seen_stay_readable_during_a_recall)
 {

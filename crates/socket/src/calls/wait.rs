@@ -209,7 +209,7 @@ impl<'a> CallWait<'a> {
             // Beside the gate only a link says `Ask`. Its waker reports edges, whereas the socket would stay readable for a peek
             // that wants more.
             KernelRole::Replaced | KernelRole::Ask => {
-                pollfd { fd: socket.wake_fd().unwrap_or(-1), events: POLLIN, revents: 0 }
+                pollfd { fd: socket.wake_fd().map_or(-1, |waker| waker.number), events: POLLIN, revents: 0 }
             }
             _ => pollfd { fd: socket.call(self.fd, |_, cx| cx.fd().0), events: interest as i16, revents: 0 },
         };

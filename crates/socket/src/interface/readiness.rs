@@ -2,6 +2,7 @@
 
 use shm::Snapshot;
 use shm::doorbell::Doorbell;
+use std::os::fd::RawFd;
 use sys::Fd;
 use sys::clock::Ticks;
 
@@ -23,6 +24,21 @@ pub enum KernelRole {
     /// Its events say nothing about the program's bytes. The wait must ignore them, and sleep on the socket's
     /// `wake_fd` instead.
     Replaced,
+}
+
+/// What a sleeper polls in place of a kernel socket that is replaced.
+#[derive(Clone, Copy)]
+pub struct WakeFd {
+    pub number: RawFd,
+    /// Tells a socket's wakers apart. One that is made after the last has closed often gets the same number.
+    pub serial: u32,
+}
+
+impl WakeFd {
+    /// For a waker that no earlier one of its socket has preceded.
+    pub fn first(number: RawFd) -> Self {
+        Self { number, serial: 0 }
+    }
 }
 
 /// What a thread can watch while it spins for the socket.

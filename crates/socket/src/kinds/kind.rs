@@ -6,7 +6,7 @@ use super::listener::ListeningSocket;
 use crate::common::{Common, Context, urings};
 use crate::interface::{
     ALWAYS, Copying, Direction, Event, Hearing, KernelCall, KernelOp, Purpose, Read, Readiness, RouteReport, Step,
-    Write,
+    WakeFd, Write,
 };
 use crate::routes::Connection;
 use libc::c_int;
@@ -17,7 +17,6 @@ use rustix::fs::{self, OFlags};
 use shared::reason::Reason;
 use shm::Nap;
 use std::net::SocketAddr;
-use std::os::fd::RawFd;
 use std::time::Duration;
 use sys::buffer::{Sink, Source};
 use sys::{Errno, Fd, Result, tcp};
@@ -82,7 +81,7 @@ impl Kind {
         cx.preferences.note_direct_connect_failed();
         let pinned = self.pinned().inspect(|&reason| cx.holders.pin(reason));
         let failed = self.change_kind(cx, Self::tcp(pinned));
-        // Epoll sets know its `wake_fd` by number, and would take a later link's for the same one.
+        // Its descriptors stay open, since another thread may be asleep on them, and we may be in a vfork child.
         cx.descriptors.retire(failed);
     }
 
@@ -256,13 +255,12 @@ impl Kind {
         }
     }
 
-    /// What a sleeper polls in place of a kernel socket that is replaced.
-    pub fn wake_fd(&self, cx: &Context) -> Option<RawFd> {
+    pub fn wake_fd(&self, cx: &Context) -> Option<WakeFd> {
         match self {
             Self::Tcp(connection) => connection.route().wake_fd(cx),
             Self::Listener(_) => None,
-            Self::Direct(direct) => direct.wake_fd(),
-            Self::Datagram(datagram) => datagram.wake_fd(),
+            Self::Direct(direct) => direct.wake_fd().map(WakeFd::first),
+            Self::Datagram(datagram) => datagram.wake_fd().map(WakeFd::first),
         }
     }
 

@@ -231,7 +231,7 @@ impl Poll {
     fn fill_kernel_fds(&mut self, fds: &[Cell<pollfd>], is_for_sleep: bool) {
         self.kernel_fds.extend(fds.iter().map(Cell::get));
         for member in self.members.iter().filter(|member| member.readiness.kernel == KernelRole::Replaced) {
-            let fd = is_for_sleep.then(|| member.socket.wake_fd()).flatten().unwrap_or(-1);
+            let fd = is_for_sleep.then(|| member.socket.wake_fd()).flatten().map_or(-1, |waker| waker.number);
             self.kernel_fds[member.index] = pollfd { fd, events: libc::POLLIN, revents: 0 };
         }
     }

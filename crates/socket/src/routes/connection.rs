@@ -381,7 +381,7 @@ impl Connection {
                 if may_demote && path.has_descriptors() =>
             {
                 let had_link = path.release_link(cx);
-                // For good, because an epoll set would mistake a new `wake_fd` with the old number for the old one.
+                // For good, because the waker closes only with the path.
                 self.on(cx, Event::HandOver(Reason::NoResources));
                 had_link || self.route.is_kernels_alone()
             }

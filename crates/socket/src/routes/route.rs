@@ -23,12 +23,13 @@ use super::rdma::RdmaPath;
 use super::recall::is_every_call_checked;
 use super::shm::ShmPath;
 use crate::common::{Common, Context};
-use crate::interface::{Copying, Event, Hearing, KernelCall, Path, Purpose, Read, Readiness, RouteReport, Step, Write};
+use crate::interface::{
+    Copying, Event, Hearing, KernelCall, Path, Purpose, Read, Readiness, RouteReport, Step, WakeFd, Write,
+};
 use libc::{SO_ERROR, SOL_SOCKET, c_int};
 use shared::reason::Reason;
 use shm::Nap;
 use std::any::Any;
-use std::os::fd::RawFd;
 use std::time::Duration;
 use sys::buffer::{Sink, Source};
 use sys::{Errno, Result};
@@ -275,7 +276,7 @@ impl Route {
     }
 
     /// What a sleeper polls in place of a kernel socket that is replaced.
-    pub fn wake_fd(&self, cx: &Context) -> Option<RawFd> {
+    pub fn wake_fd(&self, cx: &Context) -> Option<WakeFd> {
         match self {
             engaged!(path) => path.wake_fd(cx),
             tcp_only!() | with_lane!(_) | Self::Dialling(_) => None,

@@ -5,7 +5,7 @@ use super::promoted::Promoted;
 use super::tcp_channel::TcpSocket;
 use crate::common::Context;
 use crate::common::statistics::Record;
-use crate::interface::{Direction, Event, Path, Payload, Read, Readiness, RouteReport, Step, Write};
+use crate::interface::{Direction, Event, Path, Payload, Read, Readiness, RouteReport, Step, WakeFd, Write};
 use crate::routes::backoff::Backoff;
 use crate::routes::change::Change;
 use crate::routes::recall::{Patience, is_every_call_checked};
@@ -17,7 +17,6 @@ use runtime::spin::time_arming;
 use shared::reason::Reason;
 use std::any::Any;
 use std::net::Shutdown;
-use std::os::fd::RawFd;
 use std::sync::Arc;
 use sys::tcp::Addresses;
 use sys::{Errno, Fd, Result, process, tcp};
@@ -170,7 +169,7 @@ impl RdmaPath {
         time_arming(|| self.promoted.arm(cx.fd()));
     }
 
-    pub fn wake_fd(&self, cx: &Context) -> Option<RawFd> {
+    pub fn wake_fd(&self, cx: &Context) -> Option<WakeFd> {
         self.promoted.wake_fd(cx.fd())
     }
 

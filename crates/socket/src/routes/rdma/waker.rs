@@ -1,6 +1,6 @@
 //! The one descriptor that waits sleep on for an engaged connection, and its counters for edge-triggered epoll.
 
-use crate::interface::INPUT;
+use crate::interface::{INPUT, WakeFd};
 use libc::{
     EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, EPOLLET, EPOLLIN, EPOLLONESHOT, EPOLLOUT, EPOLLRDHUP, epoll_event,
 };
@@ -10,6 +10,8 @@ use runtime::private::PrivateFd;
 use rustix::event::epoll::{self, CreateFlags};
 use std::cell::Cell;
 use std::os::fd::RawFd;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 use sys::{Errno, Fd, Result, kernel, process};
 
 // The data of the set's entries. `ring` adds a third, which counts as an event of the socket.
@@ -29,6 +31,8 @@ struct Arrivals {
 #[derive(Default)]
 pub struct LinkWaker {
     set: Option<PrivateFd>,
+    /// See `WakeFd::serial`.
+    serial: u32,
     /// The process that made the set. A forked child needs its own, or it would take its parent's edges.
     owner: i32,
     channel: Option<RawFd>,
@@ -39,6 +43,11 @@ pub struct LinkWaker {
 }
 
 impl LinkWaker {
+    pub fn new() -> Self {
+        static NEXT_SERIAL: AtomicU32 = AtomicU32::new(1);
+        Self { serial: NEXT_SERIAL.fetch_add(1, Relaxed), ..Self::default() }
+    }
+
     pub fn watch(&mut self, fd: Fd, channel: Option<RawFd>) -> Result<()> {
         if self.set.is_none() || self.owner != process::owner() {
             // The new set is made before the old one closes, so that the program's epoll sets see a new number.
@@ -84,13 +93,13 @@ impl LinkWaker {
     }
 
     /// The set's descriptor. A forked child gets a set of its own first, which watches `socket`.
-    pub fn own_fd(&mut self, socket: Fd) -> Option<RawFd> {
+    pub fn own_fd(&mut self, socket: Fd) -> Option<WakeFd> {
         if self.owner != process::owner()
             && let Err(error) = self.watch(socket, None)
         {
             warn!("descriptor {}: cannot make an epoll set to wait with: {error}", socket.0);
         }
-        self.set.as_ref().map(PrivateFd::raw)
+        self.set.as_ref().map(|set| WakeFd { number: set.raw(), serial: self.serial })
     }
 
     /// Whether the TCP socket has had an event since the last call.

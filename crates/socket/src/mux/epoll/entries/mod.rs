@@ -6,7 +6,7 @@ mod links;
 use super::entry::{Entry, IndexKey};
 use super::ready_queue::{ReadyQueue, token};
 use crate::common::SocketId;
-use crate::interface::{Hearing, Purpose, Readiness};
+use crate::interface::{Hearing, Purpose, Readiness, WakeFd};
 use crate::socket::Socket;
 use libc::{EPOLL_CTL_ADD, EPOLLET, EPOLLIN};
 use links::Links;
@@ -320,19 +320,20 @@ impl Entries {
         let Some(entry) = self.get_mut(id) else { return };
         let (needs_sync, is_on_link) = (entry.follow_kernel_role(), entry.is_on_link());
         let wake_fd = entry.is_replaced().then(|| entry.socket().wake_fd()).flatten();
-        let new_wake_fd = wake_fd.filter(|&fd| entry.key(IndexKey::WakeToken) != Some(token(fd)));
+        let new_wake_fd = wake_fd.filter(|&waker| !entry.is_woken_by(waker));
         if needs_sync {
             self.note_replacement(id);
             self.mark_dirty(id);
             self.ask_kernel_next_time();
         }
-        let Some(fd) = new_wake_fd else { return };
+        let Some(WakeFd { number: fd, serial }) = new_wake_fd else { return };
         // We never remove a `wake_fd` from a set, since entries for duplicates of the socket share it.
         let set = is_on_link.then(|| self.links.make_wake_set()).flatten().unwrap_or(self.fd());
         if let Ok(()) | Err(Errno::EXIST) =
             kernel::epoll_control(set, EPOLL_CTL_ADD, Fd(fd), (EPOLLIN | EPOLLET) as u32, token(fd))
         {
             self.set_key(id, IndexKey::WakeToken, token(fd));
+            self.get_mut(id).into_iter().for_each(|entry| entry.note_waker(serial));
         }
     }
 

@@ -2,7 +2,8 @@
 
 mod kernel_sync;
 
-use crate::interface::{INPUT, KernelRole, OUTPUT, Readiness, SpinTarget};
+use super::ready_queue::token;
+use crate::interface::{INPUT, KernelRole, OUTPUT, Readiness, SpinTarget, WakeFd};
 use crate::socket::{SOCKETS, Socket};
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, EPOLLET, EPOLLEXCLUSIVE, EPOLLONESHOT, c_int};
 use runtime::private::PrivateFd;
@@ -108,6 +109,8 @@ struct Overlay {
     reported_edges: Option<[u64; 2]>,
     /// By `IndexKey`.
     keys: [Option<u64>; 2],
+    /// The `WakeFd::serial` of the last waker that the set has registered.
+    waker_serial: u32,
     /// The real socket, after a stand-in has taken its number while it stays registered for another process.
     original: Option<PrivateFd>,
 }
@@ -121,6 +124,7 @@ impl Overlay {
         batch: 0,
         reported_edges: None,
         keys: [None; 2],
+        waker_serial: 0,
         original: None,
     };
 
@@ -326,6 +330,20 @@ impl Entry {
     /// Returns the old key.
     pub fn set_key(&mut self, which: IndexKey, key: u64) -> Option<u64> {
         self.overlay_mut().keys[which as usize].replace(key)
+    }
+
+    /// Whether the set has registered this very waker.
+    pub fn is_woken_by(&self, waker: WakeFd) -> bool {
+        self.key(IndexKey::WakeToken) == Some(token(waker.number)) && self.overlay().waker_serial == waker.serial
+    }
+
+    /// A later waker counts edges from zero again, so it could meet the counts that were reported for an earlier one.
+    pub fn note_waker(&mut self, serial: u32) {
+        let overlay = self.overlay_mut();
+        let earlier = std::mem::replace(&mut overlay.waker_serial, serial);
+        if earlier != 0 && earlier != serial {
+            overlay.reported_edges = None;
+        }
     }
 
     pub fn take_wake_token(&mut self) -> Option<u64> {

@@ -85,7 +85,7 @@ impl Promoted {
             discovery: Discovery::new(addresses),
             timers: Timers::new(),
             is_timer_client: false,
-            waker: LinkWaker::default(),
+            waker: LinkWaker::new(),
             pacing: Pacing::new(),
             delivery: Delivery::Settled,
             carried,

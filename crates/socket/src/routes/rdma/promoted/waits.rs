@@ -1,11 +1,10 @@
 //! What the waits see of an engaged connection.
 
 use super::{Promoted, PromotedState};
-use crate::interface::{ALWAYS, INPUT, KernelRole, OUTPUT, Readiness, SpinTarget};
+use crate::interface::{ALWAYS, INPUT, KernelRole, OUTPUT, Readiness, SpinTarget, WakeFd};
 use crate::routes::rdma::delivery::Delivery;
 use crate::routes::rdma::tcp_channel::TcpChannel;
 use rdma::promotion::{NextInput, TcpInput};
-use std::os::fd::RawFd;
 use sys::Fd;
 
 const READ_HANGUP: u32 = libc::POLLRDHUP as u32;
@@ -49,7 +48,7 @@ impl Promoted {
         });
     }
 
-    pub fn wake_fd(&self, fd: Fd) -> Option<RawFd> {
+    pub fn wake_fd(&self, fd: Fd) -> Option<WakeFd> {
         self.state.lock().waker.own_fd(fd)
     }
 
