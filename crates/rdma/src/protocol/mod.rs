@@ -104,12 +104,7 @@ impl Protocol {
             Message::Shutdown => self.peer = Ending::Shutdown,
             Message::Disconnect => self.peer = Ending::Disconnected,
             Message::Note(word) if self.is_link => self.notes.handle_word(word)?,
-            Message::Want(_) | Message::Retire | Message::Retired if self.is_link => {
-                self.resizing.handle(message)?;
-                if message == Message::Retire {
-                    self.sender.drop_buffers();
-                }
-            }
+            Message::Want(_) | Message::Retire | Message::Retired if self.is_link => self.resizing.handle(message)?,
             Message::Note(_) | Message::Want(_) | Message::Retire | Message::Retired | Message::Ignored => {}
         }
         Ok(())
@@ -134,9 +129,13 @@ impl Protocol {
         if let Some(target) = (waiting > 0).then(|| self.sender.place(ready)).flatten() {
             return Some(Transmit { message: Message::Data(target.length), payload: SendData::Data { target } });
         }
+        let needs_old_ring = waiting > 0 && self.sender.room() > 0;
         if let Some(message) =
-            self.notes.next_word(waiting > 0).map(Message::Note).or_else(|| self.resizing.next_message())
+            self.notes.next_word(waiting > 0).map(Message::Note).or_else(|| self.resizing.next_message(needs_old_ring))
         {
+            if message == Message::Retired {
+                self.sender.drop_buffers();
+            }
             return Some(Transmit { message, payload: SendData::None });
         }
         if waiting > 0 {
@@ -181,9 +180,9 @@ impl Protocol {
         self.sender.credits()
     }
 
-    /// How many bytes the peer has room for.
+    /// How many bytes the peer has room for. A ring that it has retired takes only those that are waiting already.
     pub fn window(&self) -> usize {
-        usize::try_from(self.sender.room()).unwrap_or(usize::MAX)
+        if self.resizing.is_retired_due() { 0 } else { usize::try_from(self.sender.room()).unwrap_or(usize::MAX) }
     }
 
     /// The size of the peer's receive ring, if that is advertised in halves, as a link's is.

@@ -2,7 +2,8 @@
 //!
 //! 1. The writer sends `Want`, and goes on writing.
 //! 2. The reader gets the memory, stops advertising its old ring, and sends `Retire`.
-//! 3. The writer drops the buffers that it was given, and sends `Retired`.
+//! 3. The writer sends the bytes that it has accepted, drops the rest of its buffers, and sends `Retired`. Bytes that waited
+//!    for the new ring would wait for the reader's program, and could be lost with the link.
 //! 4. Once the old ring has been read, the reader advertises the new one. Its size is the answer, and may be the old size.
 
 use super::{Buffer, Message, Violation};
@@ -73,18 +74,24 @@ impl Resizing {
         }
     }
 
+    pub(super) fn is_retired_due(&self) -> bool {
+        self.asking == Asking::RetiredDue
+    }
+
     pub(super) fn owes_message(&self) -> bool {
         matches!(self.asking, Asking::WantDue(_) | Asking::RetiredDue)
             || matches!(self.granting, Granting::RetireDue(_))
     }
 
-    pub(super) fn next_message(&mut self) -> Option<Message> {
+    pub(super) fn next_message(&mut self, needs_old_ring: bool) -> Option<Message> {
         let message;
         match (self.asking, self.granting) {
             (Asking::WantDue(doublings), _) => {
                 (self.asking, message) = (Asking::AwaitsRetire, Message::Want(doublings))
             }
-            (Asking::RetiredDue, _) => (self.asking, message) = (Asking::AwaitsRing, Message::Retired),
+            (Asking::RetiredDue, _) if !needs_old_ring => {
+                (self.asking, message) = (Asking::AwaitsRing, Message::Retired)
+            }
             (_, Granting::RetireDue(ring)) => {
                 (self.granting, message) = (Granting::AwaitsRetired(ring), Message::Retire)
             }

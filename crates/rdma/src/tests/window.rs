@@ -173,6 +173,24 @@ fn every_byte_arrives_and_can_be_recalled_however_the_window_changes() {
 }
 
 #[test]
+fn accepted_bytes_arrive_during_a_resize_although_the_reader_pauses() {
+    let mut bench = Bench::ample(cable(100, 50));
+    // The first adjustment asks for the ring, and the second grants it. Small writes are held back meanwhile.
+    for _ in 0..2 {
+        bench.adjust(3);
+        for _ in 0..100 {
+            bench.wire.lock().advance(STEP);
+            bench.ends.iter_mut().for_each(|(transport, ..)| _ = transport.poll());
+            bench.sent += bench.ends[0].0.write(&mut Source::from_slice(&bench.stream[bench.sent..][..100]));
+            bench.ends[1].0.transmit(Batching::Flush);
+        }
+    }
+    bench.tick(false, 0, TICK);
+    assert!(bench.window.is_changing && bench.sent > 10_000);
+    assert_eq!(bench.ends[1].0.read(&mut Sink::discarding(usize::MAX), true), bench.sent);
+}
+
+#[test]
 fn a_path_that_drops_full_packets_carries_nothing() {
     let mut bench = Bench::ample(Cable { largest_passed: 1024, ..cable(100, 5) });
     assert_eq!(bench.ends[0].0.write(&mut Source::from_slice(&bench.stream[..32])), 32);
