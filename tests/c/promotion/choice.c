@@ -1,12 +1,14 @@
 /* Which connections are promoted, what they cost, and why the others are not. */
 #include <fcntl.h>
 #include <sys/epoll.h>
+#include <sys/ioctl.h>
 #include <sys/resource.h>
 #include <sys/sendfile.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 
 #include "promotion.h"
+#include "support/unseen.h"
 
 CASE(ipv4_client_of_an_ipv6_listener_is_promoted)
 {
@@ -127,6 +129,52 @@ CASE(connection_returns_to_rdma_after_a_subprocess)
         CHECK_EQ(epoll_wait(set, &(struct epoll_event){0}, 1, -1), 1);
         pair_warm_up(&pair);
         CHECK_EQ(epoll_wait(set, &(struct epoll_event){0}, 1, 0), 0);
+    }
+}
+
+/* A later link could not know of the shutdown, and its proof would reach the program. */
+CASE(subprocess_after_a_shutdown_of_reading_keeps_the_connection_on_tcp)
+{
+    struct pair pair = pair_fast();
+    CHECK_OK(shutdown(pair.server.fd, SHUT_RD));
+    CHECK_EQ(system("true"), 0);
+    for (int round = 0; round < 1000; round++) {
+        end_send(&pair.server, PING);
+        end_receive(&pair.client, PING);
+        CHECK_EQ(recv(pair.server.fd, &(char){0}, 1, MSG_DONTWAIT), 0);
+    }
+    CHECK_EQ(path_info(pair.server.fd).path, PATH_TCP);
+    CHECK_EQ(strcmp(path_info(pair.server.fd).reason, "exec"), 0);
+}
+
+CASE(subprocess_after_an_unseen_read_keeps_the_connection_on_tcp)
+{
+    struct pair pair = pair_fast();
+    end_send(&pair.client, PING);
+    unseen_stream_read(&pair.server.in, pair.server.fd, PING);
+    round_trip(&pair);
+    CHECK_EQ(system("true"), 0);
+    expect_reason(&pair, pair.server.fd, "exec");
+}
+
+/* The write that engages a link is still the kernel's. Like nginx, this writer takes a short one for a full socket. */
+CASE(edge_triggered_writer_hears_of_room_when_a_link_begins)
+{
+    static char bytes[512 * 1024];
+    struct pair pair = pair_fast();
+    int set = CHECK_OK(epoll_create1(0)), fd = pair.client.fd;
+    CHECK_OK(setsockopt(fd, SOL_SOCKET, SO_SNDBUF, &(int){16 * 1024}, sizeof(int)));
+    CHECK_OK(epoll_ctl(set, EPOLL_CTL_ADD, fd, &(struct epoll_event){EPOLLOUT | EPOLLET, {0}}));
+    CHECK_EQ(epoll_wait(set, &(struct epoll_event){0}, 1, -1), 1);
+    fork_briefly();
+    for (uint64_t before = path_fast_sent(fd); path_fast_sent(fd) == before;) {
+        ssize_t count = CHECK_OK(send(fd, bytes, sizeof bytes, MSG_DONTWAIT));
+        CHECK_EQ(recv(pair.server.fd, bytes, count, MSG_WAITALL), count);
+        /* The room comes before the wait. */
+        for (int queued = 1; queued != 0;)
+            CHECK_OK(unseen_call(SYS_ioctl, fd, TIOCOUTQ, (long)&queued, 0));
+        if (count < (ssize_t)sizeof bytes)
+            CHECK_EQ(epoll_wait(set, &(struct epoll_event){0}, 1, 20000), 1);
     }
 }
 

@@ -104,7 +104,7 @@ impl RdmaPath {
     pub fn leave_for_a_while(&self, cx: &Context) -> bool {
         self.promoted.leave(cx.fd(), Reason::Exec);
         self.promoted.hand_over(cx.fd());
-        tcp::is_established(cx.fd()) && !cx.watchers.must_input_pass_kernel()
+        tcp::is_established(cx.fd()) && !cx.watchers.must_input_pass_kernel() && !self.promoted.has_had_unseen_reader()
     }
 
     /// Ends a path that is no longer engaged, and returns its last report.
@@ -236,6 +236,10 @@ impl RdmaPath {
     }
 
     fn shut_down(&mut self, cx: &mut Context, how: Shutdown) {
+        // The socket must remember this for longer than the path, which a subprocess ends.
+        if how != Shutdown::Write {
+            cx.watchers.keep_input_in_kernel();
+        }
         if self.promoted.shut_down(cx.fd(), how) {
             // The other direction keeps this link, but a new one could not know of the shutdown.
             self.backoff.stop();

@@ -37,6 +37,11 @@ fn role(cx: &Context) -> Role {
 }
 
 impl Promoted {
+    /// Whether code that bypasses our hooks has read the socket during a link that has ended.
+    pub fn has_had_unseen_reader(&self) -> bool {
+        self.state.lock().has_had_unseen_reader
+    }
+
     /// Takes the next step towards a link. After `NextStep::Linked` the connection is engaged.
     pub fn seek_link(&self, cx: &mut Context, is_engaged: bool) -> NextStep {
         shielded(|| {
@@ -105,6 +110,8 @@ impl Promoted {
         getrandom(&mut for_challenge, GetRandomFlags::NONBLOCK)?;
         let (link, port) = take_link(state).ok_or(Errno::CONNABORTED)?;
         state.waker.watch(fd, link.stream.wake_fd())?;
+        // The last write to TCP may have been short, and epoll sets now stop hearing of the kernel's room.
+        state.waker.note_short_write();
         let notifier = self.notifier.get_or_init(|| Box::new(Arc::new(DeferringNotifier::new(notifier.clone()))));
         link.stream.observe(Arc::new(LinkObserver { promoted: self.this.clone(), notifier: notifier.clone() }));
         let handshake = Handshake::new(role(cx), Secrets::new(for_secrets, port), state.discovery.class())
