@@ -252,6 +252,48 @@ DIRECT_CASE(one_shot_hands_a_socket_to_one_thread_at_a_time)
     check_worker_pool(EPOLLIN | EPOLLONESHOT);
 }
 
+struct turns {
+    int set, fd;
+    /* The event that the entry is armed for, or 0 while a thread has the socket. */
+    atomic_uint armed;
+};
+
+/* Reads a byte at one event and answers it at the next, until the end of the stream. */
+static void *read_and_write_in_turns(void *argument)
+{
+    struct turns *turns = argument;
+    for (ssize_t count = -1; count != 0;) {
+        struct epoll_event event;
+        CHECK_EQ(epoll_wait(turns->set, &event, 1, LONG_WAIT_MS), 1);
+        CHECK_EQ(atomic_exchange(&turns->armed, 0), event.events);
+        if (event.events == EPOLLOUT)
+            count = CHECK_OK(write(turns->fd, "", 1));
+        else
+            count = recv(turns->fd, &(char){0}, 1, MSG_DONTWAIT);
+        uint32_t next = event.events == EPOLLIN && count > 0 ? EPOLLOUT : EPOLLIN;
+        atomic_store(&turns->armed, next);
+        control(turns->set, EPOLL_CTL_MOD, turns->fd, next | EPOLLONESHOT);
+    }
+    return NULL;
+}
+
+DIRECT_CASE(one_shot_gives_a_pool_one_event_for_each_arming)
+{
+    struct pair pair = pair_fast();
+    struct turns turns = {set_with(pair.server.fd, EPOLLIN | EPOLLONESHOT), pair.server.fd, EPOLLIN};
+    pthread_t threads[WORKERS];
+    for (int i = 0; i < WORKERS; i++)
+        CHECK_EQ(pthread_create(&threads[i], NULL, read_and_write_in_turns, &turns), 0);
+    for (int request = 0; request < REQUESTS; request++) {
+        end_send(&pair.client, 1);
+        CHECK_EQ(read(pair.client.fd, &(char){0}, 1), 1);
+    }
+    CHECK_PATH(pair.server.fd);
+    shut_down_writing(&pair.client);
+    for (int i = 0; i < WORKERS; i++)
+        join(threads[i]);
+}
+
 DIRECT_CASE(exclusive_wakes_at_least_one_set)
 {
     check_worker_pool(EPOLLIN | EPOLLEXCLUSIVE);

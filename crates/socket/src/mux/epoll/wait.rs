@@ -380,7 +380,7 @@ fn report(entries: &mut Entries, batch: &mut Batch, unscanned_from: Option<usize
             continue;
         };
         let (mut events, wanted) = (entry.readiness().events, entry.wanted().unwrap_or_default());
-        if wanted.has(EPOLLONESHOT) && entry.leave_to_kernel_if_shared() {
+        if wanted.has(EPOLLONESHOT) && entry.leave_to_kernel_if_contested() {
             entries.ask_kernel_next_time();
             continue;
         }

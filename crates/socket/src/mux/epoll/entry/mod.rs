@@ -444,6 +444,8 @@ impl Entry {
         if self.wanted.is_some_and(|wanted| wanted.has(EPOLLONESHOT)) {
             // Another process may have armed it again.
             if self.trigger == Trigger::SpentByUs && !self.socket.has_foreign_epoll_edit() {
+                // The event has disarmed the kernel's registration all the same.
+                self.must_modify = true;
                 return false;
             }
             self.trigger = Trigger::SpentInKernel;
@@ -452,12 +454,13 @@ impl Entry {
         true
     }
 
-    /// For a one-shot entry that fires. Another process may have spent it, which only the kernel's set knows. So that set
+    /// For a one-shot entry that fires. Another process may have spent it, which only the kernel's set knows. So may a
+    /// thread that has just been woken with its output event, since the kernel sees the same room as we do. So that set
     /// decides if it can see the event too, and this returns true then.
     #[cold]
-    pub fn leave_to_kernel_if_shared(&mut self) -> bool {
+    pub fn leave_to_kernel_if_contested(&mut self) -> bool {
         let is_left = self.is_in_step()
-            && self.socket.has_foreign_epoll_edit()
+            && (self.readiness().events & !OUTPUT == 0 || self.socket.has_foreign_epoll_edit())
             && self.socket.kernel_events(self.fd, self.interest()) != 0;
         if is_left {
             self.trigger = Trigger::SpentInKernel;
