@@ -62,6 +62,8 @@ pub struct ShmPath {
     bet: Option<Bet>,
     /// The calls that the rings have served.
     calls: u64,
+    /// Sets this lane's count of input edges apart from those of the socket's earlier lanes, which an epoll entry remembers.
+    first_edge: u64,
     checks: SendChecks,
     recall_pause: RecallPause,
     /// The outbound ring's unread bytes stay there, for a reader in our hooks.
@@ -113,6 +115,7 @@ impl ShmPath {
             last_backlog: 0,
             bet,
             calls: 0,
+            first_edge: (sent + received) << u32::BITS,
             checks: SendChecks::new(Ticks::now()),
             recall_pause: RecallPause::default(),
             was_recall_refused: false,

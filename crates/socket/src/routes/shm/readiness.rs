@@ -95,6 +95,12 @@ impl ShmPath {
             }
         }
         let kernel = if is_quiet { KernelRole::Quiet } else { KernelRole::Ask };
-        Readiness { events, kernel, edges: [lane.arrivals().into(), 0], spin_target, needs_gate: false }
+        Readiness {
+            events,
+            kernel,
+            edges: [self.first_edge | u64::from(lane.arrivals()), 0],
+            spin_target,
+            needs_gate: false,
+        }
     }
 }
