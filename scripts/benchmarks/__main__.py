@@ -92,7 +92,7 @@ def show_progress(text: str) -> None:
 
 
 def measure(row: Row, rig: Rig, rounds: int, others: dict[str, Path]) -> Outcome:
-    emulated = row.name.startswith("rstream") and not os.environ.get("TEST_RDMA_ADDRESS")
+    emulated = row.needs_rdma and not os.environ.get("TEST_RDMA_ADDRESS")
     title = f"{row.title} (emulated)" if emulated else row.title
     runs = {name: (variant, rig.library) for name, variant in row.variants.items()}
     judged = list(row.variants.values())[1]

@@ -39,7 +39,7 @@ def _cell(samples: list[Sample], metric: Metric) -> str:
 def _comparisons(outcome: Outcome) -> Iterator[tuple[str, str, dict[Metric, list[float]]]]:
     """Each variant against the baseline, then the judged one against each further variant."""
     baseline, subject, *others = outcome.samples
-    judged = [verdict.target.metric for verdict in outcome.verdicts]
+    judged = [verdict.target.metric for verdict in outcome.verdicts] or ["rate"]
     metrics = dict.fromkeys([*judged, *ALWAYS_COMPARED])
     pairs = [(name, baseline) for name in (subject, *others)] + [(subject, it) for it in others]
     for ours, theirs in pairs:

@@ -6,7 +6,7 @@ from functools import partial
 
 from support.apps.rstream import Transfer
 
-from . import crowds, memory, servers, workloads
+from . import crowds, memory, promoted, servers, workloads
 from .model import Rule, Sample, Target
 from .rig import Rig
 
@@ -22,6 +22,10 @@ class Row:
     variants: dict[str, Variant]
     targets: list[Target]
     unit: str = "requests"
+
+    @property
+    def needs_rdma(self) -> bool:
+        return self.name.startswith(("rstream-", "promoted-"))
 
 
 def versus(
@@ -100,6 +104,13 @@ def memory_row(name: str, title: str, workload: Callable[..., Sample], most: int
 def rstream_row(name: str, title: str, transfer: Transfer, target: Target) -> Row:
     variants = versus(workloads.rstream_over_rdma, "rdma-core", transfer=transfer)
     return Row(f"rstream-{name}", f"rstream, {title}", variants, [target], "messages")
+
+
+def promoted_row(
+    name: str, title: str, application: promoted.Application, unit: str = "requests"
+) -> Row:
+    variants = versus(promoted.between_machines, application=application)
+    return Row(f"promoted-{name}", f"{title}, promoted to RDMA", variants, [], unit)
 
 
 SERVERS = [
@@ -297,4 +308,11 @@ ROWS = [
     ),
     rstream_row("throughput", "64 KiB throughput", Transfer(65536, 200, 1), rate(1)),
     rstream_row("messages", "64 B messages", Transfer(64, 10_000, 1), rate(3)),
+    promoted_row("iperf3", "iperf3, one stream", promoted.iperf3_stream, "Gb"),
+    promoted_row("redis", "redis GET, 2 clients", promoted.redis_get),
+    promoted_row("memcached", "memcached, 2 clients", promoted.memcached),
+    promoted_row("nginx", "nginx small reply, 2 connections", promoted.nginx_small_reply),
+    promoted_row(
+        "pgbench", "pgbench select-only, 2 clients", promoted.pgbench_select, "transactions"
+    ),
 ]

@@ -125,15 +125,8 @@ def memcached(rig: Rig, end: End, unix: bool) -> Service:
 
 def postgresql(rig: Rig, end: End, unix: bool) -> Service:
     """A new server on the run's one cluster."""
-
-    def create() -> Path:
-        host = rig.stack.enter_context(rig.host())
-        data = postgres.create(host)
-        server = postgres.start(End(host), data)
-        postgres.initialize(server)
-        server.process.stop()
-        return data
-
-    data = rig.once("cluster", create)
+    data = rig.once(
+        "cluster", lambda: postgres.create_with_tables(rig.stack.enter_context(rig.host()))
+    )
     server = postgres.start(end, data, os.fspath(data) if unix else "")
     return Service([server.process], server.port, data if unix else None)

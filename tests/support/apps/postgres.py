@@ -64,6 +64,15 @@ def initialize(server: Server) -> None:
     )
 
 
+def create_with_tables(host: Host) -> Path:
+    """The folder of a new cluster that holds pgbench's tables, for several servers in turn."""
+    data = create(host)
+    server = start(End(host), data)
+    initialize(server)
+    server.process.stop()
+    return data
+
+
 def serve(end: End) -> Server:
     """A new cluster that holds pgbench's tables."""
     server = start(end, create(end.host))
