@@ -49,6 +49,17 @@ pub struct WaitHistory {
     pub has_peer_elsewhere: bool,
     /// The waits since the overlay last had something to report.
     pub waits_without_lanes: usize,
+    /// The threads that sleep in the kernel's set itself, until they have the lock again. Each may have fetched events that
+    /// our record does not show yet. One that is cancelled stays counted, which only costs one-shot entries a system call.
+    pub fetchers: u32,
+}
+
+impl WaitHistory {
+    #[inline(always)]
+    pub fn end_fetch(&mut self) {
+        // If a signal handler has forked during the sleep, the child's count is zero already.
+        self.fetchers = self.fetchers.saturating_sub(1);
+    }
 }
 
 /// Guesses the entry of a descriptor, without the socket's lock.
@@ -78,6 +89,7 @@ impl Set {
             policy: SpinPolicy::NEW,
             has_peer_elsewhere: true,
             waits_without_lanes: 0,
+            fetchers: 0,
         };
         let (recent, inner_sets, batch_at_timer) = Default::default();
         Arc::new_cyclic(|this| Self {
@@ -171,7 +183,8 @@ impl Set {
     /// The service thread and the links have stayed with the parent.
     pub(super) fn reset_in_child(&self) {
         self.queue.forget_sleepers();
-        let SetState { entries, batch_at_timer, .. } = &mut *self.state.lock();
+        let SetState { entries, history, batch_at_timer, .. } = &mut *self.state.lock();
+        history.fetchers = 0;
         entries.set_passive(true);
         entries.set_inherited(true);
         entries.leave_wake_set_to_parent();

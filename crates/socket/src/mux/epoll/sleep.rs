@@ -36,7 +36,7 @@ impl Drop for SetSleeper<'_> {
 }
 
 /// Calls `Set::leave` however a sleep ends. It takes the set's lock for that.
-pub(super) struct Leaving<'a>(pub &'a Set);
+struct Leaving<'a>(&'a Set);
 
 impl Drop for Leaving<'_> {
     fn drop(&mut self) {
@@ -58,18 +58,21 @@ pub(super) enum Wake {
     SetIsQuiet,
 }
 
-/// Sleeps on all that can bring the set an event, unless an entry is ready by then.
-pub(super) fn sleep(
-    set: &Set,
-    mut locked: Guard<SetState>,
+/// Sleeps on all that can bring the set an event, unless an entry is ready by then. The lock is free meanwhile.
+pub(super) fn sleep<'a>(
+    set: &'a Set,
+    mut locked: Guard<'a, SetState>,
     events: &[Cell<epoll_event>],
     terms: &Terms,
     state: &mut WaitState,
     is_precise: bool,
     original: Original,
-) -> Result<Wake> {
+) -> (Guard<'a, SetState>, Result<Wake>) {
     let (entries, queue) = (&mut locked.entries, set.queue());
-    let ticket = entries.needs_gate().then(Ticket::take).transpose()?;
+    let ticket = match entries.needs_gate().then(Ticket::take).transpose() {
+        Ok(ticket) => ticket,
+        Err(error) => return (locked, Err(error)),
+    };
     let kind = if ticket.is_some() { SleepKind::Gated } else { SleepKind::Plain };
     queue.begin_sleep(kind);
     let mut sleeper = SetSleeper { queue, kind, ticket, outer_set: None, wake_set: None, is_deaf: false };
@@ -88,7 +91,7 @@ pub(super) fn sleep(
         || entries.needs_gate() != (kind == SleepKind::Gated)
         || !entries.doorbell().fall_asleep()
     {
-        return Ok(Wake::NotSlept);
+        return (locked, Ok(Wake::NotSlept));
     }
     entries.sync(queue);
     sleeper.outer_set = entries.doorbell().set();
@@ -98,6 +101,8 @@ pub(super) fn sleep(
     }
     let (fd, outer) = (entries.fd(), sleeper.outer_set.as_ref().map(|set| Fd(set.raw())));
     sleeper.wake_set = entries.needs_gate().then(|| entries.wake_set()).flatten();
+    let is_fetcher = sleeper.is_deaf;
+    locked.history.fetchers += u32::from(is_fetcher);
     drop(locked);
     let (gate, links) =
         (sleeper.ticket.as_ref().map(Ticket::poll_entry), sleeper.wake_set.as_ref().map(|set| set.raw()));
@@ -111,7 +116,7 @@ pub(super) fn sleep(
     };
     let wait_in =
         |set, events| runtime::epoll_unless(is_interrupted, set, events, terms.remaining(), terms.mask(), is_precise);
-    runtime::sleep((sleeper, leaving), |_| match (gate, outer) {
+    let wake = runtime::sleep((sleeper, leaving), |_| match (gate, outer) {
         (Some(gate), _) => {
             let input = |fd| pollfd { fd, events: libc::POLLIN, revents: 0 };
             let mut fds = [input(outer.unwrap_or(fd).0), gate, input(links.unwrap_or(-1))];
@@ -130,7 +135,12 @@ pub(super) fn sleep(
         // The program's own call would start its timeout afresh.
         _ if has_waited => wait_in(fd, events).map(Wake::Events),
         _ => original().map(Wake::Events),
-    })
+    });
+    let mut locked = set.state().lock();
+    if is_fetcher {
+        locked.history.end_fetch();
+    }
+    (locked, wake)
 }
 
 /// Returns how many events of the kernel's are in `events`.

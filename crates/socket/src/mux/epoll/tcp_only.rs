@@ -49,7 +49,7 @@ pub fn wait(
             let epoll_event { events, u64: data } = event.get();
             !is_token(data) && events & ALWAYS != EPOLLERR as u32
         };
-        if set.is_on_tcp(&set.state().lock()) && events[..result.unwrap_or(0)].iter().all(is_programs) {
+        if events[..result.unwrap_or(0)].iter().all(is_programs) && finish(set) {
             exit::stop_if_exiting();
             return result;
         }
@@ -69,5 +69,18 @@ fn begin_sleep(set: &Set) -> bool {
         return false;
     }
     state.entries.sync(set.queue());
-    set.queue().begin_deaf_sleep()
+    let has_begun = set.queue().begin_deaf_sleep();
+    state.history.fetchers += u32::from(has_begun);
+    has_begun
+}
+
+/// Returns false if the general way must merge the events.
+#[inline(always)]
+fn finish(set: &Set) -> bool {
+    let state = &mut *set.state().lock();
+    let is_on_tcp = set.is_on_tcp(state);
+    if is_on_tcp {
+        state.history.end_fetch();
+    }
+    is_on_tcp
 }

@@ -5,7 +5,7 @@ use super::entry::Entry;
 use super::ready_queue::{ReadyQueue, is_token};
 use super::set::{Set, SetState, WaitHistory};
 use super::sets::SETS;
-use super::sleep::{Leaving, Wake, fetch_after_sleep, sleep};
+use super::sleep::{Wake, fetch_after_sleep, sleep};
 use crate::calls::Original;
 use crate::common::has_any_probed;
 use crate::exit;
@@ -104,13 +104,14 @@ pub(super) fn wait_generally(
             && (!(has_overlay || state.has_waited()) || state.must_sleep(&scan, terms, &mut history.policy))
         {
             terms.start_clock();
-            let wake = sleep(set, locked, batch.events, terms, &mut state, is_precise, original);
+            let wake;
+            (locked, wake) = sleep(set, locked, batch.events, terms, &mut state, is_precise, original);
             if matches!(wake, Ok(Wake::NotSlept)) {
-                drop(Leaving(set));
+                set.leave(&mut locked);
+                drop(locked);
                 state.note_refused_sleep()?;
                 continue;
             }
-            locked = set.state().lock();
             let wake = wake.inspect_err(|_| locked.entries.finish_wait(queue))?;
             let SetState { entries, history, .. } = &mut *locked;
             history.policy.slept(now);
@@ -133,7 +134,7 @@ pub(super) fn wait_generally(
             let has_kernel_said_all = asks_kernel && ask_kernel(entries, history, queue, &mut batch, scan.ready())?;
             // Asking the kernel carries out postponed removals, which moves the other entries up.
             let unscanned_from = unscanned_from.map(|position| position.saturating_sub(registered - entries.len()));
-            report(entries, &mut batch, unscanned_from, has_kernel_said_all);
+            report(entries, history, &mut batch, unscanned_from, has_kernel_said_all);
             if batch.len == 0 && !(has_expired && has_kernel_said_all && !queue.has_entries()) {
                 if !has_expired && scan.ready() == 0 {
                     spin(set, locked, &scan, terms, &mut state)?;
@@ -162,6 +163,7 @@ pub(super) fn wait_generally(
 fn finish_earlier_sleep(set: &Set, batch: &mut Batch, result: Result<usize>) -> Option<Result<usize>> {
     let (mut locked, queue) = (set.state().lock(), set.queue());
     let SetState { entries, history, .. } = &mut *locked;
+    history.end_fetch();
     batch.renumber(history);
     entries.ask_kernel_next_time();
     merge_kernel_events(entries, batch, result.unwrap_or(0));
@@ -371,7 +373,13 @@ fn own_events_behind(entries: &mut Entries, data: u64, events: u32, batch: u32) 
 
 /// Adds the active entries that fire. After a full batch, the next one starts where this has ended.
 #[inline]
-fn report(entries: &mut Entries, batch: &mut Batch, unscanned_from: Option<usize>, has_kernel_said_all: bool) {
+fn report(
+    entries: &mut Entries,
+    history: &WaitHistory,
+    batch: &mut Batch,
+    unscanned_from: Option<usize>,
+    has_kernel_said_all: bool,
+) {
     let (mut position, end) = (0, unscanned_from.unwrap_or(entries.active().len()));
     while position < end && batch.len < batch.events.len() {
         let id = entries.active()[position];
@@ -380,7 +388,7 @@ fn report(entries: &mut Entries, batch: &mut Batch, unscanned_from: Option<usize
             continue;
         };
         let (mut events, wanted) = (entry.readiness().events, entry.wanted().unwrap_or_default());
-        if wanted.has(EPOLLONESHOT) && entry.leave_to_kernel_if_contested() {
+        if wanted.has(EPOLLONESHOT) && entry.leave_to_kernel_if_contested(history.fetchers != 0) {
             entries.ask_kernel_next_time();
             continue;
         }

@@ -429,7 +429,9 @@ impl Entry {
     /// Whether an event of this batch from the kernel can be this entry's.
     #[inline]
     pub fn can_have_kernel_event(&self, batch: u32) -> bool {
-        !self.is_in_batch(batch) && !self.is_replaced && self.trigger != Trigger::SpentInKernel
+        // Another thread may have replaced the socket while the event was on its way. It still spends a one-shot entry.
+        let is_in_set = !self.is_replaced || self.wanted.is_some_and(|wanted| wanted.has(EPOLLONESHOT));
+        !self.is_in_batch(batch) && is_in_set && self.trigger != Trigger::SpentInKernel
     }
 
     #[inline]
@@ -454,13 +456,12 @@ impl Entry {
         true
     }
 
-    /// For a one-shot entry that fires. Another process may have spent it, which only the kernel's set knows. So may a
-    /// thread that has just been woken with its output event, since the kernel sees the same room as we do. So that set
-    /// decides if it can see the event too, and this returns true then.
+    /// For a one-shot entry that fires. Another process may have spent it, which only the kernel's set knows. So may
+    /// another thread, if `has_fetchers`. That set therefore decides if it can see the event too, and this returns true then.
     #[cold]
-    pub fn leave_to_kernel_if_contested(&mut self) -> bool {
+    pub fn leave_to_kernel_if_contested(&mut self, has_fetchers: bool) -> bool {
         let is_left = self.is_in_step()
-            && (self.readiness().events & !OUTPUT == 0 || self.socket.has_foreign_epoll_edit())
+            && (has_fetchers || self.socket.has_foreign_epoll_edit())
             && self.socket.kernel_events(self.fd, self.interest()) != 0;
         if is_left {
             self.trigger = Trigger::SpentInKernel;
