@@ -12,11 +12,12 @@ pub struct DeferringNotifier {
     /// The identity of the thread that is inside `collect`, or zero. Only that thread uses `has_news`.
     collector: AtomicUsize,
     has_news: AtomicBool,
+    changes: AtomicUsize,
 }
 
 impl DeferringNotifier {
     pub fn new(notifier: Arc<Notifier>) -> Self {
-        Self { notifier, collector: 0.into(), has_news: false.into() }
+        Self { notifier, collector: 0.into(), has_news: false.into(), changes: 0.into() }
     }
 
     /// Runs `body`, and returns whether that would have notified. The caller must then wake the socket's waiters. Only one
@@ -33,7 +34,13 @@ impl DeferringNotifier {
         self.collector.store(0, Relaxed);
     }
 
+    /// Counts the calls of `changed`, which follows each poll that takes a completion.
+    pub fn changes(&self) -> usize {
+        self.changes.load(Relaxed)
+    }
+
     pub fn changed(&self) {
+        self.changes.fetch_add(1, Relaxed);
         match self.collector.load(Relaxed) == thread::identity() {
             true => self.has_news.store(true, Relaxed),
             false => self.notifier.changed(),

@@ -11,7 +11,27 @@ const READ_HANGUP: u32 = libc::POLLRDHUP as u32;
 
 impl Promoted {
     /// Takes the link's completions, and returns what is ready then.
+    ///
+    /// One pass polls the link several times, so it can take a completion too late for its answer. The caller may then go to
+    /// sleep, and is not notified of what it has taken itself.
     pub fn poll(&self, fd: Fd, interest: u32) -> Readiness {
+        let changes = || self.notifier.get().map_or(0, |notifier| notifier.changes());
+        let pass = || {
+            let (before, readiness) = (changes(), self.poll_once(fd, interest));
+            (readiness, readiness.events & interest != 0 || changes() == before)
+        };
+        if let (readiness, true) = pass() {
+            return readiness;
+        }
+        // A peer could keep a loop going for ever. So after a second pass, the waker cuts the sleep short instead.
+        let (readiness, is_final) = pass();
+        if !is_final {
+            self.state.lock().waker.ring();
+        }
+        readiness
+    }
+
+    fn poll_once(&self, fd: Fd, interest: u32) -> Readiness {
         self.with(fd, |state, tcp| {
             state.session.note_call(tcp, interest & INPUT != 0);
             let is_writable = interest & OUTPUT != 0 && state.session.is_writable(tcp);
