@@ -154,6 +154,11 @@ pub(super) fn fetch_after_sleep(
     if !queue.has_sleepers() {
         entries.doorbell().wake_up();
     }
+    let fetch = |entries: &mut Entries| {
+        // Other threads may have postponed changes since this one woke, and the kernel would report what they have ended.
+        entries.sync(queue);
+        kernel::epoll_now(entries.fd(), events)
+    };
     match wake {
         Wake::NotSlept | Wake::SetIsQuiet => {
             history.pace.found_nothing();
@@ -165,13 +170,13 @@ pub(super) fn fetch_after_sleep(
         }
         Wake::LinksAreReadable { is_set_readable } => {
             entries.ask_kernel_next_time();
-            let count = if is_set_readable { kernel::epoll_now(entries.fd(), events) } else { Ok(0) };
+            let count = if is_set_readable { fetch(entries) } else { Ok(0) };
             entries.take_link_events();
             count
         }
         Wake::SetIsReadable => {
             entries.ask_kernel_next_time();
-            kernel::epoll_now(entries.fd(), events)
+            fetch(entries)
         }
     }
 }
