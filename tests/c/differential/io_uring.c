@@ -35,17 +35,18 @@ static int library_result(void)
     return result;
 }
 
+/* With SQPOLL the count can include the last request, until the kernel's thread has moved the head past it. */
 static int library_run(const struct io_uring_sqe *request)
 {
     *io_uring_get_sqe(&library_ring) = *request;
-    CHECK_EQ(io_uring_submit(&library_ring), 1);
+    CHECK_GE(io_uring_submit(&library_ring), 1);
     return library_result();
 }
 
 static int library_run_and_wait(const struct io_uring_sqe *request)
 {
     *io_uring_get_sqe(&library_ring) = *request;
-    CHECK_EQ(io_uring_submit_and_wait(&library_ring, 1), 1);
+    CHECK_GE(io_uring_submit_and_wait(&library_ring, 1), 1);
     return library_result();
 }
 
