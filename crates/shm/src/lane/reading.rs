@@ -78,6 +78,12 @@ impl Lane {
         if is_announced && kernel_received > self.peer_status >> COUNT_SHIFT {
             return false;
         }
+        // The count lets the writer start afresh, and its new offset would make these bytes seem to be on their way again.
+        if let Some(recalled) =
+            self.shown_and_recalled(self.known_unread()).filter(|it| it.shown_end <= kernel_received)
+        {
+            self.forget_shown(recalled);
+        }
         self.segment.inbound().shared.reader.kernel_bytes.swap(kernel_received, SeqCst);
         if self.kernel_status(kernel_received) != KernelStatus::Bytes {
             self.segment.offer_room();
