@@ -304,6 +304,20 @@ LANE_CASE(idle_lane_gives_its_memory_back_in_spite_of_heartbeats)
     finish_fast(&pair);
 }
 
+LANE_CASE(idle_lane_gives_its_memory_back_after_a_slow_reader_has_caught_up)
+{
+    struct pair pair = pair_fast();
+    do {
+        pair_warm_up(&pair);
+        end_send(&pair.client, 200 * 1024);
+    } while (path_expected() == PATH_SHM && segment_kib() < 128);
+    await_recall(pair.server.fd);
+    pair_drain(&pair);
+    while (segment_kib() > 64)
+        usleep(SHORT_WAIT_MS * 1000);
+    finish_fast(&pair);
+}
+
 static _Atomic bool is_over;
 
 static void *play_until_over(void *pair)

@@ -133,6 +133,7 @@ impl Recaller {
             fd,
             flags,
             is_connector: self.is_connector,
+            has_peer_died,
             news: &mut state.news,
         });
         match outcome {
@@ -158,6 +159,17 @@ impl Recaller {
     fn detach(&self, state: &mut RecallerState, reason: Reason) {
         state.news.demotion.get_or_insert(reason);
         self.segment.detach();
+    }
+
+    fn release_memory(&self) {
+        if self.segment.is_spread() {
+            self.segment.release_memory();
+        }
+    }
+
+    /// Recalled bytes keep their pages until the reader has had them, so the ticks must go on until then.
+    fn has_memory_to_release(&self) -> bool {
+        self.segment.is_spread() && self.segment.is_attached() && !self.segment.has_unsent()
     }
 
     /// Counts a tick, and returns whether the reader has stood still for too long.
@@ -197,10 +209,8 @@ impl LaneClient for Recaller {
         // The writer adds nothing from here on, until it has asked to be watched again.
         self.segment.set_watched(false);
         if is_idle {
-            if self.segment.is_spread() {
-                self.segment.release_memory();
-            }
-            return self.segment.has_unsent();
+            self.release_memory();
+            return self.segment.has_unsent() || (self.has_memory_to_release() && !may_main_thread_have_ended());
         }
         state.news.was_timed |= is_overdue;
         // All lanes wait behind this one, so it does not wait for another holder.
@@ -210,8 +220,12 @@ impl LaneClient for Recaller {
             tcp::enlarge_send_buffer(state.fd);
             recall(state);
         }
+        if is_last_try {
+            self.release_memory();
+            return false;
+        }
         // A reader that never reads must not keep a process alive whose own threads have ended.
-        (state.is_short || (state.is_overtaken && !may_main_thread_have_ended())) && !is_last_try
+        state.is_short || ((state.is_overtaken || self.has_memory_to_release()) && !may_main_thread_have_ended())
     }
 
     fn futex(&self) -> &AtomicU32 {
@@ -223,6 +237,7 @@ struct SendingSocket<'a> {
     fd: Fd,
     flags: c_int,
     is_connector: bool,
+    has_peer_died: bool,
     news: &'a mut RecallNews,
 }
 
@@ -239,7 +254,10 @@ impl KernelWriter for SendingSocket<'_> {
         let mut send_after = |done: usize| {
             let rest = [first.split_at(done).1, second.split_at(done.saturating_sub(first.len())).1];
             let sent = kernel::send_spans_now(fd, rest, self.flags);
-            self.news.error = self.news.error.or(sent.err().filter(|&error| error == Errno::CONNRESET));
+            // Linux reports a reset that follows a FIN as `EPIPE`, but on TCP a dead peer would have sent no FIN.
+            if sent == Err(Errno::CONNRESET) || (sent == Err(Errno::PIPE) && self.has_peer_died) {
+                self.news.error = Some(Errno::CONNRESET);
+            }
             sent.unwrap_or(0)
         };
         let mut done = send_after(0);
