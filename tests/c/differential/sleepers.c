@@ -311,7 +311,7 @@ LANE_CASE(idle_lane_gives_its_memory_back_after_a_slow_reader_has_caught_up)
         pair_warm_up(&pair);
         end_send(&pair.client, 200 * 1024);
     } while (path_expected() == PATH_SHM && segment_kib() < 128);
-    await_recall(pair.server.fd);
+    CHECK_EQ(unseen_poll(pair.server.fd, POLLIN, LONG_WAIT_MS), POLLIN);
     pair_drain(&pair);
     while (segment_kib() > 64)
         usleep(SHORT_WAIT_MS * 1000);
@@ -348,7 +348,7 @@ LANE_CASE(child_can_use_sockets_that_threads_were_busy_with)
     }
 }
 
-LANE_CASE(poll_takes_as_many_entries_as_the_limit_on_descriptors)
+DIRECT_REGRESSION(poll_takes_as_many_entries_as_the_limit_on_descriptors)
 {
     static struct pollfd fds[1024];
     CHECK_OK(setrlimit(RLIMIT_NOFILE, &(struct rlimit){COUNT(fds), COUNT(fds)}));

@@ -286,7 +286,11 @@ impl Poll {
         self.kernel_fds.extend(bells.into_iter().chain(self.ticket.as_ref().map(Ticket::poll_entry)));
         let is_interrupted = state.begin_sleep();
         let result = runtime::sleep((), |()| {
-            runtime::poll_unless(is_interrupted, &mut self.kernel_fds, terms.remaining(), terms.mask())
+            let poll = |fds: &mut [pollfd]| runtime::poll_unless(is_interrupted, fds, terms.remaining(), terms.mask());
+            match poll(&mut self.kernel_fds) {
+                Err(Errno::INVAL) => with_extras_in_gaps(&mut self.kernel_fds, fds.len(), poll),
+                result => result,
+            }
         });
         let is_readable =
             |extra: usize| self.kernel_fds.get(fds.len() + extra).is_some_and(|it| it.revents & libc::POLLIN != 0);
@@ -356,6 +360,25 @@ impl Member {
     fn has_lost_number(&self) -> bool {
         self.readiness.events != 0 && !SOCKETS.holds(self.fd.0, &self.socket)
     }
+}
+
+/// Runs `poll` on the first `len` entries, with the later ones in places that the program has left unused. See `has_room_for_entry`.
+#[cold]
+fn with_extras_in_gaps(
+    fds: &mut [pollfd],
+    len: usize,
+    poll: impl FnOnce(&mut [pollfd]) -> Result<usize>,
+) -> Result<usize> {
+    let gaps: SmallVec<[usize; 2]> = (0..len).filter(|&index| fds[index].fd < 0).take(fds.len() - len).collect();
+    if len + gaps.len() < fds.len() {
+        return Err(Errno::INVAL);
+    }
+    gaps.iter().for_each(|&gap| fds[gap].revents = 0);
+    let swap = |fds: &mut [pollfd]| gaps.iter().zip(len..).for_each(|(&gap, extra)| fds.swap(gap, extra));
+    swap(fds);
+    let result = poll(&mut fds[..len]);
+    swap(fds);
+    result
 }
 
 /// The kernel refuses an array that is longer than the limit on descriptors, and some programs pass one of just that length.
