@@ -8,7 +8,6 @@ use shared::reason::Reason;
 use socket::{Payload, SOCKETS, calls};
 use std::cell::Cell;
 use sys::buffer::{Buffers, Source, is_plausible};
-use sys::clock::Ticks;
 use sys::errno::{self, check};
 use sys::{Errno, Fd, Result, real};
 
@@ -97,7 +96,7 @@ unsafe fn send_generally(
     buffers: Result<Buffers>,
     to: Recipient,
     flags: c_int,
-    began: Option<Ticks>,
+    parts: Option<calls::Parts>,
     original: &dyn Fn() -> isize,
 ) -> isize {
     let ours = socket::with(Fd(fd), |socket| {
@@ -112,7 +111,7 @@ unsafe fn send_generally(
             // SAFETY: the caller vouches for the address.
             return unsafe { datagrams::send((socket, Fd(fd)), payload, to, flags) };
         }
-        calls::send(socket, Fd(fd), payload, flags, began, Some(&mut || check(original())))
+        calls::send(socket, Fd(fd), payload, flags, parts, Some(&mut || check(original())))
     });
     ours.map_or_else(|| pass_on(original), to_size)
 }
@@ -152,20 +151,20 @@ pub fn cut_short(fd: c_int, done: c_uint, error: Errno) -> c_int {
     done as c_int
 }
 
-/// `began` is the start of the batch that the message belongs to.
+/// `parts` is given for a message of a batch.
 ///
 /// # Safety
 /// As for `sendmsg`.
-unsafe fn send_message(fd: c_int, message: *const msghdr, flags: c_int, began: Option<Ticks>) -> isize {
+unsafe fn send_message(fd: c_int, message: *const msghdr, flags: c_int, parts: Option<calls::Parts>) -> isize {
     // SAFETY: the same contract as this function's.
     unsafe {
         let original = || real::sendmsg(fd, message, flags);
         let Some(buffers) = buffers_of(message) else { return original() };
         let to = ((*message).msg_name.cast_const().cast(), (*message).msg_namelen);
         let buffers = if (*message).msg_controllen == 0 { Ok(buffers) } else { Err(HAS_CONTROL_DATA) };
-        match began {
+        match parts {
             None => send_without_lane(fd, buffers, to, flags, original),
-            Some(_) => send_generally(fd, buffers, to, flags, began, &original),
+            Some(_) => send_generally(fd, buffers, to, flags, parts, &original),
         }
     }
 }
@@ -214,13 +213,13 @@ export! {
             (0..usable as usize).for_each(|index| rights::hand_over(&raw const (*messages.add(index)).msg_hdr));
             return pass_on(|| real::sendmmsg(fd, messages, count, flags));
         }
-        let began = Some(Ticks::now());
+        let mut parts = calls::Parts::begin();
         for index in 0..usable {
             let message = &mut *messages.add(index as usize);
-            let Ok(len) = check(send_message(fd, &raw const message.msg_hdr, flags, began)) else {
+            let Ok(len) = check(send_message(fd, &raw const message.msg_hdr, flags, Some(parts))) else {
                 return cut_short(fd, index, errno::from_code(errno::get()));
             };
-            message.msg_len = len as c_uint;
+            (message.msg_len, parts.has_moved) = (len as c_uint, true);
             // Going on after a short message would leave a gap in the stream.
             if buffers_of(&raw const message.msg_hdr).and_then(|buffers| Source::new(buffers).ok()).is_some_and(|all| len < all.remaining()) {
                 return index as c_int + 1;

@@ -50,6 +50,40 @@ DIRECT_CASE(sendfile_uses_the_fast_path)
     finish_fast(&pair);
 }
 
+/* The library serves these two calls in parts, and the signal may come during any. Nobody reads. */
+static void check_signal_ends_the_call(int flags, bool is_file)
+{
+    static char bytes[8 * 1024];
+    static struct mmsghdr messages[UIO_MAXIOV];
+    struct iovec part = {bytes, sizeof bytes};
+    for (size_t index = 0; index < COUNT(messages); index++)
+        messages[index].msg_hdr = (struct msghdr){.msg_iov = &part, .msg_iovlen = 1};
+    int file = CHECK_OK(memfd_create("zeros", 0)), size = COUNT(messages) * sizeof bytes;
+    CHECK_OK(ftruncate(file, size));
+    struct pair pair = pair_fast();
+    set_option(pair.client.fd, SOL_SOCKET, SO_SNDBUF, 128 * 1024);
+    uint64_t before = path_fast_sent(pair.client.fd);
+    count_signal(SIGUSR1, flags);
+    pthread_t signaller = once_asleep(interrupt_main_thread, NULL);
+    ssize_t sent = is_file ? sendfile(pair.client.fd, file, NULL, size)
+                           : sendmmsg(pair.client.fd, messages, COUNT(messages), 0) * (ssize_t)sizeof bytes;
+    CHECK(sent > 0 && sent < size);
+    join(signaller);
+    CHECK_CARRIED(pair.client.fd, before + 1, 0);
+}
+
+DIRECT_REGRESSION(signal_ends_a_blocked_sendfile)
+{
+    check_signal_ends_the_call(0, true);
+    check_signal_ends_the_call(SA_RESTART, true);
+}
+
+DIRECT_REGRESSION(signal_ends_a_blocked_sendmmsg)
+{
+    check_signal_ends_the_call(0, false);
+    check_signal_ends_the_call(SA_RESTART, false);
+}
+
 DIRECT_CASE(sendfile_blocks_until_all_is_sent)
 {
     struct pair pair = pair_with_unread();

@@ -28,6 +28,14 @@ pub trait Transfer {
     fn resume(&mut self, fd: Fd, flags: c_int, is_interrupted: &mut dyn FnMut() -> bool) -> Result<usize>;
     /// Whether only the program's own call can transfer it.
     fn needs_original(&mut self) -> bool;
+    /// See `Write::handlers_before_parts`.
+    fn handlers_before_parts(&self) -> Option<u32> {
+        None
+    }
+    /// Whether the program's call has something to return, so that no signal restarts it.
+    fn has_moved(&self) -> bool {
+        self.done() != 0 || self.handlers_before_parts().is_some()
+    }
 }
 
 impl Transfer for Read<'_> {
@@ -107,6 +115,11 @@ impl Transfer for Write<'_> {
     fn needs_original(&mut self) -> bool {
         !matches!(self.payload(), Payload::Bytes(_))
     }
+
+    #[inline(always)]
+    fn handlers_before_parts(&self) -> Option<u32> {
+        self.handlers_before_parts()
+    }
 }
 
 /// Serves a transfer by repeating `attempt`, and waits for `interest` in between. Without an `original`, the kernel gets
@@ -131,8 +144,8 @@ pub fn drive<T: Transfer>(
     };
     let blocks = locked.call(fd, |kind, cx| kind.blocks(cx, transfer.call().flags()));
     transfer.call().set_blocks(blocks);
-    let mut wait = None::<CallWait>;
     let new_wait = || CallWait::new(socket, fd, T::DIRECTION, interest);
+    let mut wait = transfer.handlers_before_parts().filter(|_| blocks).map(|seen| new_wait().since(seen));
     let last = loop {
         if socket.may_have_own_events() {
             signal::bus::prepare_copy();
@@ -148,7 +161,7 @@ pub fn drive<T: Transfer>(
             Step::Moved if transfer.done() == transfer.taken() => continue,
             Step::Moved | Step::WouldBlock => {
                 drop(locked);
-                let has_moved = transfer.done() != 0;
+                let has_moved = transfer.has_moved();
                 let waited =
                     if blocks { wait.get_or_insert_with(new_wait).on_gate(has_moved) } else { Err(Errno::AGAIN) };
                 if let Err(error) = waited {
@@ -157,7 +170,7 @@ pub fn drive<T: Transfer>(
             }
             Step::KernelFull => {
                 drop(locked);
-                let has_moved = transfer.done() != 0;
+                let has_moved = transfer.has_moved();
                 let waited =
                     if blocks { wait.get_or_insert_with(new_wait).on_kernel(has_moved) } else { Err(Errno::AGAIN) };
                 if let Err(error) = waited {
@@ -166,11 +179,11 @@ pub fn drive<T: Transfer>(
             }
             Step::Spin(probe) => {
                 drop(locked);
-                let has_moved = transfer.done() != 0;
+                let has_moved = transfer.has_moved();
                 wait.get_or_insert_with(new_wait).on_memory(transfer.call(), probe, has_moved);
             }
             Step::Nap(nap, limit) => {
-                let has_moved = transfer.done() != 0;
+                let has_moved = transfer.has_moved();
                 let wait = wait.get_or_insert_with(new_wait);
                 // A send naps only briefly, and may not be one that blocks.
                 if T::DIRECTION == Direction::Receive {
@@ -262,7 +275,7 @@ fn resume_in_kernel<T: Transfer>(
     wait: Option<&mut CallWait>,
     original: Option<&mut (dyn FnMut() -> Result<usize> + '_)>,
 ) -> Result<usize> {
-    let (live, has_moved) = (locked.common().descriptors.live(fd), transfer.done() != 0);
+    let (live, has_moved) = (locked.common().descriptors.live(fd), transfer.has_moved());
     let (flags, blocks) = (transfer.call().flags(), transfer.call().blocks());
     // A `poll` comes first where the kernel's own wait would be wrong: its timer would start afresh, or a handler would
     // restart a read that has bytes to return or whose descriptor is gone.

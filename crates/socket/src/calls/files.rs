@@ -6,7 +6,7 @@ use super::kernel_call::{Original, pass_through};
 use super::receive::await_input;
 use super::send::send;
 use crate::common::Context;
-use crate::interface::{Copying, KernelOp, Payload, Read, Step};
+use crate::interface::{Copying, KernelOp, Parts, Payload, Read, Step};
 use crate::kinds::Kind;
 use crate::socket::Socket;
 use libc::{MSG_NOSIGNAL, MSG_PEEK, MSG_TRUNC, POLLIN, POLLOUT, c_int, pollfd};
@@ -20,7 +20,7 @@ use std::cell::Cell;
 use std::io::IoSlice;
 use std::time::Duration;
 use sys::buffer::{Sink, Source};
-use sys::clock::{Deadline, Ticks};
+use sys::clock::Deadline;
 use sys::{Errno, Fd, Result, kernel};
 
 const FILE_CHUNK: usize = 64 * 1024;
@@ -39,8 +39,8 @@ fn send_by_kernel(socket: &Socket, fd: Fd, error: Errno, original: Original) -> 
     send(socket, fd, Payload::KernelOnly { reason: Reason::SpecialFile, error }, 0, None, Some(original))
 }
 
-fn send_slice(socket: &Socket, fd: Fd, bytes: &[u8], flags: c_int, began: Ticks) -> Result<usize> {
-    send(socket, fd, Payload::Bytes(Source::from_slice(bytes)), flags, Some(began), None)
+fn send_slice(socket: &Socket, fd: Fd, bytes: &[u8], flags: c_int, parts: Parts) -> Result<usize> {
+    send(socket, fd, Payload::Bytes(Source::from_slice(bytes)), flags, Some(parts), None)
 }
 
 /// `offset` is the program's, or `None` for the file's own.
@@ -73,12 +73,14 @@ pub fn send_file(
             // The kernel can send some files that `pread` refuses.
             Err(error) => return send_by_kernel(socket, fd, error, original),
         }
-        let (mut done, began) = (0, Ticks::now());
+        let (mut done, mut parts) = (0, Parts::begin());
         while !chunk.is_empty() {
-            let sent = send_slice(socket, fd, chunk, if done == 0 { 0 } else { MSG_NOSIGNAL }, began);
+            let sent = send_slice(socket, fd, chunk, if done == 0 { 0 } else { MSG_NOSIGNAL }, parts);
             done = conclude(socket, done, sent)?;
-            if sent != Ok(chunk.len()) || done >= len.min(i32::MAX as usize - FILE_CHUNK) || read(chunk, done).is_err()
-            {
+            parts.has_moved = true;
+            // Linux too ends the call at a signal, even if the socket has room.
+            let is_cut_short = sent != Ok(chunk.len()) || parts.has_met_signal();
+            if is_cut_short || done >= len.min(i32::MAX as usize - FILE_CHUNK) || read(chunk, done).is_err() {
                 break;
             }
         }
@@ -111,7 +113,7 @@ pub fn splice_in(socket: &Socket, fd: Fd, pipe: Fd, len: usize, blocks: bool, or
             return Ok(0);
         }
         // The bytes leave the pipe only once the socket has taken them.
-        let sent = send_slice(socket, fd, bytes, 0, Ticks::now())?;
+        let sent = send_slice(socket, fd, bytes, 0, Parts::begin())?;
         rustix::io::read(pipe, &mut bytes[..sent]).map(|_| sent)
     })
 }

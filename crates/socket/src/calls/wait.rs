@@ -74,6 +74,11 @@ impl<'a> CallWait<'a> {
         }
     }
 
+    /// Also counts the handlers that have run since `signal::handlers_run` gave this.
+    pub fn since(self, handlers_seen: u32) -> Self {
+        Self { handlers_seen, ..self }
+    }
+
     /// Whether a signal handler has run that would have ended the kernel's call.
     #[inline]
     pub fn is_interrupted(&mut self, has_moved: bool) -> bool {

@@ -2,6 +2,7 @@
 
 use super::readiness::{INPUT, OUTPUT};
 use libc::{MSG_PEEK, MSG_WAITALL, c_int};
+use runtime::signal;
 use runtime::spin::Spin;
 use shared::reason::Reason;
 use shm::{Nap, ReaderProgress, Snapshot};
@@ -194,14 +195,39 @@ pub struct Write<'a> {
     payload: Payload<'a>,
     /// When the call began to wait for a reader that is behind.
     waiting_since: Option<Ticks>,
+    parts: Option<Parts>,
+}
+
+/// A call that is served as several sends, as `sendfile` and `sendmmsg` are. Its parts share one limit on waiting, and a signal
+/// during one of them also ends the wait of a later one.
+#[derive(Clone, Copy)]
+pub struct Parts {
+    began: Ticks,
+    handlers_seen: u32,
+    /// An earlier part has been sent.
+    pub has_moved: bool,
+}
+
+impl Parts {
+    pub fn begin() -> Self {
+        Self { began: Ticks::now(), handlers_seen: signal::handlers_run(), has_moved: false }
+    }
+
+    pub fn has_met_signal(self) -> bool {
+        self.handlers_seen != signal::handlers_run() || signal::is_any_deferred()
+    }
 }
 
 impl<'a> Write<'a> {
-    /// `began` is the start of the program's call if this is only a part of it, as in `sendfile` and `sendmmsg`.
-    /// The parts then share one limit on waiting.
     #[inline(always)]
-    pub fn new(payload: Payload<'a>, flags: c_int, began: Option<Ticks>) -> Self {
-        Self { call: CallState::new(flags), payload, waiting_since: began }
+    pub fn new(payload: Payload<'a>, flags: c_int, parts: Option<Parts>) -> Self {
+        Self { call: CallState::new(flags), payload, waiting_since: parts.map(|parts| parts.began), parts }
+    }
+
+    /// If this follows an earlier part: `signal::handlers_run` at the start of the program's call.
+    #[inline(always)]
+    pub fn handlers_before_parts(&self) -> Option<u32> {
+        self.parts.filter(|parts| parts.has_moved).map(|parts| parts.handlers_seen)
     }
 
     #[inline(always)]
