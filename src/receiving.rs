@@ -253,15 +253,19 @@ export! {
             (0..received as isize).for_each(|index| rights::note_received(&raw const (*messages.offset(index)).msg_hdr, flags));
             return received;
         };
-        let deadline = Deadline::after(limit);
+        let (deadline, mut parts) = (Deadline::after(limit), calls::Parts::begin());
         for index in 0..count.min(c_int::MAX as c_uint) {
             let message = messages.add(index as usize);
             let is_optional = index != 0 && flags & libc::MSG_WAITFORONE != 0;
             let flags = flags & !libc::MSG_WAITFORONE | if is_optional { MSG_DONTWAIT } else { 0 };
+            let await_input = || socket::with(Fd(fd), |socket| calls::await_next_message(socket, Fd(fd), flags, parts));
+            if let Some(Err(error)) = parts.has_moved.then(await_input).flatten() {
+                return sending::cut_short(fd, index, error);
+            }
             let Ok(len) = check(recvmsg(fd, &raw mut (*message).msg_hdr, flags)) else {
                 return sending::cut_short(fd, index, errno::from_code(errno::get()));
             };
-            (*message).msg_len = len as c_uint;
+            ((*message).msg_len, parts.has_moved) = (len as c_uint, true);
             // As on Linux, the timeout is looked at only between messages.
             if let Some(remaining) = deadline.remaining() {
                 *timeout = kernel::to_timespec(remaining);

@@ -163,6 +163,28 @@ DIRECT_CASE(recvmmsg_waitforone_returns_what_is_there)
     check_short_batch(MSG_WAITFORONE, NULL, 2);
 }
 
+static void check_signal_ends_the_batch(struct pair pair)
+{
+    struct batch batch;
+    batch_prepare(&batch);
+    deliver(&pair.client, &pair.server, 2 * PART);
+    count_signal(SIGUSR1, SA_RESTART);
+    pthread_t signaller = once_asleep(interrupt_main_thread, NULL);
+    CHECK_EQ(recvmmsg(pair.server.fd, batch.messages, BATCH, 0, NULL), 2);
+    join(signaller);
+    stream_consume(&pair.server.in, batch.parts, 2 * PART);
+    /* Linux leaves an internal error number for the next call. */
+    get_option(pair.server.fd, SOL_SOCKET, SO_ERROR);
+    pair_warm_up(&pair);
+    finish_fast(&pair);
+}
+
+DIRECT_REGRESSION(signal_ends_a_recvmmsg_that_has_messages_in_spite_of_sa_restart)
+{
+    check_signal_ends_the_batch(pair_fast());
+    check_signal_ends_the_batch(pair_connect());
+}
+
 DIRECT_CASE(recvmmsg_dontwait_returns_what_is_there)
 {
     check_short_batch(MSG_DONTWAIT, NULL, 2);

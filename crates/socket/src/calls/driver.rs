@@ -5,7 +5,7 @@ use super::kernel_call::{Original, kernel_call, pass_through};
 use super::wait::CallWait;
 use crate::common::Context;
 use crate::exit;
-use crate::interface::{CallState, Direction, KernelOp, Payload, Read, Step, Write};
+use crate::interface::{CallState, Direction, KernelOp, Parts, Payload, Read, Step, Write};
 use crate::kinds::Kind;
 use crate::socket::{Locked, Socket};
 use libc::{MSG_DONTWAIT, MSG_NOSIGNAL, c_int, pollfd};
@@ -28,13 +28,10 @@ pub trait Transfer {
     fn resume(&mut self, fd: Fd, flags: c_int, is_interrupted: &mut dyn FnMut() -> bool) -> Result<usize>;
     /// Whether only the program's own call can transfer it.
     fn needs_original(&mut self) -> bool;
-    /// See `Write::handlers_before_parts`.
-    fn handlers_before_parts(&self) -> Option<u32> {
-        None
-    }
+    fn parts(&self) -> Option<Parts>;
     /// Whether the program's call has something to return, so that no signal restarts it.
     fn has_moved(&self) -> bool {
-        self.done() != 0 || self.handlers_before_parts().is_some()
+        self.done() != 0 || self.parts().is_some_and(|parts| parts.has_moved)
     }
 }
 
@@ -72,6 +69,11 @@ impl Transfer for Read<'_> {
 
     fn needs_original(&mut self) -> bool {
         false
+    }
+
+    #[inline(always)]
+    fn parts(&self) -> Option<Parts> {
+        self.parts
     }
 }
 
@@ -117,8 +119,8 @@ impl Transfer for Write<'_> {
     }
 
     #[inline(always)]
-    fn handlers_before_parts(&self) -> Option<u32> {
-        self.handlers_before_parts()
+    fn parts(&self) -> Option<Parts> {
+        self.parts
     }
 }
 
@@ -145,7 +147,8 @@ pub fn drive<T: Transfer>(
     let blocks = locked.call(fd, |kind, cx| kind.blocks(cx, transfer.call().flags()));
     transfer.call().set_blocks(blocks);
     let new_wait = || CallWait::new(socket, fd, T::DIRECTION, interest);
-    let mut wait = transfer.handlers_before_parts().filter(|_| blocks).map(|seen| new_wait().since(seen));
+    let mut wait =
+        transfer.parts().filter(|parts| parts.has_moved && blocks).map(|parts| new_wait().since(parts.handlers_seen));
     let last = loop {
         if socket.may_have_own_events() {
             signal::bus::prepare_copy();
@@ -219,7 +222,7 @@ pub fn drive<T: Transfer>(
     };
     match (last, original) {
         // Our wait was ended by a handler with `SA_RESTART`, so the call starts again on whatever has the number now.
-        (Err(Errno::INTR), Some(original)) if transfer.done() == 0 && wait.is_some() && must_restart(socket, fd) => {
+        (Err(Errno::INTR), Some(original)) if !transfer.has_moved() && wait.is_some() && must_restart(socket, fd) => {
             pass_through(original)
         }
         _ => conclude(socket, transfer.done(), last),

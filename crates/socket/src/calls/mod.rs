@@ -25,7 +25,7 @@ pub use driver::defer_error;
 pub use files::{send_file, splice_in, splice_out};
 pub use kernel_call::Original;
 pub use options::{get_option, has_bytes_first, report, set_option, set_status, unread, unread_hint, unsent};
-pub use receive::receive;
+pub use receive::{await_next_message, receive};
 pub use rsocket::{
     RDMA_ROUTE, SOL_RDMA, map, place, rdma_route, rdma_size, receive_from, send_to, set_rdma_route, set_rdma_size,
     unmap,

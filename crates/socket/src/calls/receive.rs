@@ -3,10 +3,10 @@
 use super::driver::{drive, judge_kernel_read};
 use super::fork_mode;
 use super::kernel_call::{Original, kernel_call, pass_through};
-use crate::interface::{INPUT, KernelOp, Read, Step};
+use crate::interface::{INPUT, KernelOp, Parts, Read, Step};
 use crate::kinds::Kind;
 use crate::socket::Socket;
-use libc::{MSG_ERRQUEUE, MSG_OOB, MSG_PEEK, MSG_TRUNC, MSG_WAITALL, c_int};
+use libc::{MSG_DONTWAIT, MSG_ERRQUEUE, MSG_OOB, MSG_PEEK, MSG_TRUNC, MSG_WAITALL, c_int};
 use sys::buffer::Sink;
 use sys::{Errno, Fd, Result, tcp};
 
@@ -32,6 +32,17 @@ pub fn receive(socket: &Socket, fd: Fd, sink: Result<Sink>, flags: c_int, origin
     // The kernel waits for input as usual, and only then finds that it has nowhere to put it.
     let op = if flags & MSG_PEEK != 0 { KernelOp::Peek } else { KernelOp::Receive };
     await_input(socket, fd, flags, op, original).unwrap_or(outcome)
+}
+
+/// Waits for the input of a later message of `recvmmsg`. Unlike a new call, that wait is never restarted after a signal.
+#[cold]
+pub fn await_next_message(socket: &Socket, fd: Fd, flags: c_int, parts: Parts) -> Result<()> {
+    if socket.is_datagram() || flags & (MSG_DONTWAIT | MSG_OOB | MSG_ERRQUEUE) != 0 {
+        return Ok(());
+    }
+    let mut peek = Read::new(Sink::discarding(1), MSG_PEEK | MSG_TRUNC);
+    peek.parts = Some(parts);
+    drive((socket, fd), &mut peek, INPUT, None, Kind::try_recv).map(drop)
 }
 
 /// For a call whose bytes we cannot copy ourselves. The kernel serves it with `original` if its bytes are the next.

@@ -135,13 +135,14 @@ pub struct Read<'a> {
     sink: Sink<'a>,
     /// Bytes that a peek has put into the sink without moving it on.
     peeked: usize,
+    pub parts: Option<Parts>,
 }
 
 impl<'a> Read<'a> {
     /// The sink must have room for a byte.
     #[inline(always)]
     pub fn new(sink: Sink<'a>, flags: c_int) -> Self {
-        Self { call: CallState::new(flags), sink, peeked: 0 }
+        Self { call: CallState::new(flags), sink, peeked: 0, parts: None }
     }
 
     #[inline(always)]
@@ -195,16 +196,17 @@ pub struct Write<'a> {
     payload: Payload<'a>,
     /// When the call began to wait for a reader that is behind.
     waiting_since: Option<Ticks>,
-    parts: Option<Parts>,
+    pub parts: Option<Parts>,
 }
 
-/// A call that is served as several sends, as `sendfile` and `sendmmsg` are. Its parts share one limit on waiting, and a signal
-/// during one of them also ends the wait of a later one.
+/// A call that is served as several transfers, as `sendfile`, `sendmmsg` and `recvmmsg` are. A signal during one part also ends
+/// the wait of a later one, and sends share one limit on waiting for the reader.
 #[derive(Clone, Copy)]
 pub struct Parts {
     began: Ticks,
-    handlers_seen: u32,
-    /// An earlier part has been sent.
+    /// `signal::handlers_run` at the start.
+    pub handlers_seen: u32,
+    /// An earlier part is done.
     pub has_moved: bool,
 }
 
@@ -222,12 +224,6 @@ impl<'a> Write<'a> {
     #[inline(always)]
     pub fn new(payload: Payload<'a>, flags: c_int, parts: Option<Parts>) -> Self {
         Self { call: CallState::new(flags), payload, waiting_since: parts.map(|parts| parts.began), parts }
-    }
-
-    /// If this follows an earlier part: `signal::handlers_run` at the start of the program's call.
-    #[inline(always)]
-    pub fn handlers_before_parts(&self) -> Option<u32> {
-        self.parts.filter(|parts| parts.has_moved).map(|parts| parts.handlers_seen)
     }
 
     #[inline(always)]
