@@ -253,7 +253,7 @@ export! {
             (0..received as isize).for_each(|index| rights::note_received(&raw const (*messages.offset(index)).msg_hdr, flags));
             return received;
         };
-        let (deadline, mut parts) = (Deadline::after(limit), calls::Parts::begin());
+        let (deadline, mut parts) = (Deadline::after(limit), calls::SplitCall::begin());
         for index in 0..count.min(c_int::MAX as c_uint) {
             let message = messages.add(index as usize);
             let is_optional = index != 0 && flags & libc::MSG_WAITFORONE != 0;

@@ -96,7 +96,7 @@ unsafe fn send_generally(
     buffers: Result<Buffers>,
     to: Recipient,
     flags: c_int,
-    parts: Option<calls::Parts>,
+    parts: Option<calls::SplitCall>,
     original: &dyn Fn() -> isize,
 ) -> isize {
     let ours = socket::with(Fd(fd), |socket| {
@@ -155,7 +155,7 @@ pub fn cut_short(fd: c_int, done: c_uint, error: Errno) -> c_int {
 ///
 /// # Safety
 /// As for `sendmsg`.
-unsafe fn send_message(fd: c_int, message: *const msghdr, flags: c_int, parts: Option<calls::Parts>) -> isize {
+unsafe fn send_message(fd: c_int, message: *const msghdr, flags: c_int, parts: Option<calls::SplitCall>) -> isize {
     // SAFETY: the same contract as this function's.
     unsafe {
         let original = || real::sendmsg(fd, message, flags);
@@ -213,7 +213,7 @@ export! {
             (0..usable as usize).for_each(|index| rights::hand_over(&raw const (*messages.add(index)).msg_hdr));
             return pass_on(|| real::sendmmsg(fd, messages, count, flags));
         }
-        let mut parts = calls::Parts::begin();
+        let mut parts = calls::SplitCall::begin();
         for index in 0..usable {
             let message = &mut *messages.add(index as usize);
             let Ok(len) = check(send_message(fd, &raw const message.msg_hdr, flags, Some(parts))) else {

@@ -5,7 +5,7 @@ use super::kernel_call::{Original, kernel_call, pass_through};
 use super::wait::CallWait;
 use crate::common::Context;
 use crate::exit;
-use crate::interface::{CallState, Direction, KernelOp, Parts, Payload, Read, Step, Write};
+use crate::interface::{CallState, Direction, KernelOp, Payload, Read, SplitCall, Step, Write};
 use crate::kinds::Kind;
 use crate::socket::{Locked, Socket};
 use libc::{MSG_DONTWAIT, MSG_NOSIGNAL, c_int, pollfd};
@@ -28,7 +28,7 @@ pub trait Transfer {
     fn resume(&mut self, fd: Fd, flags: c_int, is_interrupted: &mut dyn FnMut() -> bool) -> Result<usize>;
     /// Whether only the program's own call can transfer it.
     fn needs_original(&mut self) -> bool;
-    fn parts(&self) -> Option<Parts>;
+    fn parts(&self) -> Option<SplitCall>;
     /// Whether the program's call has something to return, so that no signal restarts it.
     fn has_moved(&self) -> bool {
         self.done() != 0 || self.parts().is_some_and(|parts| parts.has_moved)
@@ -72,7 +72,7 @@ impl Transfer for Read<'_> {
     }
 
     #[inline(always)]
-    fn parts(&self) -> Option<Parts> {
+    fn parts(&self) -> Option<SplitCall> {
         self.parts
     }
 }
@@ -119,7 +119,7 @@ impl Transfer for Write<'_> {
     }
 
     #[inline(always)]
-    fn parts(&self) -> Option<Parts> {
+    fn parts(&self) -> Option<SplitCall> {
         self.parts
     }
 }

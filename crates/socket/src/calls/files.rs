@@ -6,7 +6,7 @@ use super::kernel_call::{Original, pass_through};
 use super::receive::await_input;
 use super::send::send;
 use crate::common::Context;
-use crate::interface::{Copying, KernelOp, Parts, Payload, Read, Step};
+use crate::interface::{Copying, KernelOp, Payload, Read, SplitCall, Step};
 use crate::kinds::Kind;
 use crate::socket::Socket;
 use libc::{MSG_NOSIGNAL, MSG_PEEK, MSG_TRUNC, POLLIN, POLLOUT, c_int, pollfd};
@@ -39,7 +39,7 @@ fn send_by_kernel(socket: &Socket, fd: Fd, error: Errno, original: Original) -> 
     send(socket, fd, Payload::KernelOnly { reason: Reason::SpecialFile, error }, 0, None, Some(original))
 }
 
-fn send_slice(socket: &Socket, fd: Fd, bytes: &[u8], flags: c_int, parts: Parts) -> Result<usize> {
+fn send_slice(socket: &Socket, fd: Fd, bytes: &[u8], flags: c_int, parts: SplitCall) -> Result<usize> {
     send(socket, fd, Payload::Bytes(Source::from_slice(bytes)), flags, Some(parts), None)
 }
 
@@ -73,7 +73,7 @@ pub fn send_file(
             // The kernel can send some files that `pread` refuses.
             Err(error) => return send_by_kernel(socket, fd, error, original),
         }
-        let (mut done, mut parts) = (0, Parts::begin());
+        let (mut done, mut parts) = (0, SplitCall::begin());
         while !chunk.is_empty() {
             let sent = send_slice(socket, fd, chunk, if done == 0 { 0 } else { MSG_NOSIGNAL }, parts);
             done = conclude(socket, done, sent)?;
@@ -113,7 +113,7 @@ pub fn splice_in(socket: &Socket, fd: Fd, pipe: Fd, len: usize, blocks: bool, or
             return Ok(0);
         }
         // The bytes leave the pipe only once the socket has taken them.
-        let sent = send_slice(socket, fd, bytes, 0, Parts::begin())?;
+        let sent = send_slice(socket, fd, bytes, 0, SplitCall::begin())?;
         rustix::io::read(pipe, &mut bytes[..sent]).map(|_| sent)
     })
 }

@@ -18,7 +18,7 @@ mod tcp_info;
 pub mod tcp_only;
 mod wait;
 
-pub use crate::interface::Parts;
+pub use crate::interface::SplitCall;
 pub use accept::{accept, listen};
 pub use connect::{addresses, bind, connect, is_native, shutdown};
 pub use driver::defer_error;

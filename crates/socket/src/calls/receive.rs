@@ -3,7 +3,7 @@
 use super::driver::{drive, judge_kernel_read};
 use super::fork_mode;
 use super::kernel_call::{Original, kernel_call, pass_through};
-use crate::interface::{INPUT, KernelOp, Parts, Read, Step};
+use crate::interface::{INPUT, KernelOp, Read, SplitCall, Step};
 use crate::kinds::Kind;
 use crate::socket::Socket;
 use libc::{MSG_DONTWAIT, MSG_ERRQUEUE, MSG_OOB, MSG_PEEK, MSG_TRUNC, MSG_WAITALL, c_int};
@@ -36,7 +36,7 @@ pub fn receive(socket: &Socket, fd: Fd, sink: Result<Sink>, flags: c_int, origin
 
 /// Waits for the input of a later message of `recvmmsg`. Unlike a new call, that wait is never restarted after a signal.
 #[cold]
-pub fn await_next_message(socket: &Socket, fd: Fd, flags: c_int, parts: Parts) -> Result<()> {
+pub fn await_next_message(socket: &Socket, fd: Fd, flags: c_int, parts: SplitCall) -> Result<()> {
     if socket.is_datagram() || flags & (MSG_DONTWAIT | MSG_OOB | MSG_ERRQUEUE) != 0 {
         return Ok(());
     }

@@ -3,7 +3,7 @@
 use super::driver::drive;
 use super::fork_mode;
 use super::kernel_call::Original;
-use crate::interface::{OUTPUT, Parts, Payload, Write};
+use crate::interface::{OUTPUT, Payload, SplitCall, Write};
 use crate::kinds::Kind;
 use crate::socket::Socket;
 use libc::c_int;
@@ -17,7 +17,7 @@ pub fn send(
     fd: Fd,
     payload: Payload,
     flags: c_int,
-    parts: Option<Parts>,
+    parts: Option<SplitCall>,
     original: Option<Original>,
 ) -> Result<usize> {
     fork_mode::switch_if_due(socket, fd)?;

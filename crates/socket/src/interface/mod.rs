@@ -10,4 +10,4 @@ mod transfer;
 pub use event::Event;
 pub use readiness::{ALWAYS, Hearing, INPUT, KernelRole, OUTPUT, Purpose, Readiness, SpinTarget, WakeFd};
 pub use report::{Path, Report, RouteReport};
-pub use transfer::{CallState, Copying, Direction, KernelCall, KernelOp, Parts, Payload, Probe, Read, Step, Write};
+pub use transfer::{CallState, Copying, Direction, KernelCall, KernelOp, Payload, Probe, Read, SplitCall, Step, Write};

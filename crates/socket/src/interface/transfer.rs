@@ -135,7 +135,7 @@ pub struct Read<'a> {
     sink: Sink<'a>,
     /// Bytes that a peek has put into the sink without moving it on.
     peeked: usize,
-    pub parts: Option<Parts>,
+    pub parts: Option<SplitCall>,
 }
 
 impl<'a> Read<'a> {
@@ -196,13 +196,13 @@ pub struct Write<'a> {
     payload: Payload<'a>,
     /// When the call began to wait for a reader that is behind.
     waiting_since: Option<Ticks>,
-    pub parts: Option<Parts>,
+    pub parts: Option<SplitCall>,
 }
 
 /// A call that is served as several transfers, as `sendfile`, `sendmmsg` and `recvmmsg` are. A signal during one part also ends
 /// the wait of a later one, and sends share one limit on waiting for the reader.
 #[derive(Clone, Copy)]
-pub struct Parts {
+pub struct SplitCall {
     began: Ticks,
     /// `signal::handlers_run` at the start.
     pub handlers_seen: u32,
@@ -210,7 +210,7 @@ pub struct Parts {
     pub has_moved: bool,
 }
 
-impl Parts {
+impl SplitCall {
     pub fn begin() -> Self {
         Self { began: Ticks::now(), handlers_seen: signal::handlers_run(), has_moved: false }
     }
@@ -222,7 +222,7 @@ impl Parts {
 
 impl<'a> Write<'a> {
     #[inline(always)]
-    pub fn new(payload: Payload<'a>, flags: c_int, parts: Option<Parts>) -> Self {
+    pub fn new(payload: Payload<'a>, flags: c_int, parts: Option<SplitCall>) -> Self {
         Self { call: CallState::new(flags), payload, waiting_since: parts.map(|parts| parts.began), parts }
     }
 
