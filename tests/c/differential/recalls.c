@@ -206,10 +206,17 @@ RECALL_CASE(small_buffers_bound_the_bytes_in_flight)
 RECALL_CASE(buffer_that_shrinks_leaves_room_for_what_was_sent)
 {
     static char bytes[300 * 1024];
-    struct pair pair = pair_fast();
-    stream_fill(&pair.client.out, bytes, sizeof bytes);
-    size_t sent = CHECK_OK(send(pair.client.fd, bytes, sizeof bytes, MSG_DONTWAIT));
-    CHECK_CARRIED(pair.client.fd, sent, 0);
+    struct pair pair = pair_connect();
+    size_t sent;
+    uint64_t before;
+    /* On a slow machine a timed recall can come during the fill, and TCP then takes the send. */
+    do {
+        pair_warm_up(&pair);
+        stream_fill(&pair.client.out, bytes, sizeof bytes);
+        before = path_fast_sent(pair.client.fd);
+        pair.client.out.offset += sent = CHECK_OK(send(pair.client.fd, bytes, sizeof bytes, MSG_DONTWAIT));
+    } while (path_expected() != PATH_TCP && path_fast_sent(pair.client.fd) == before);
+    CHECK_CARRIED(pair.client.fd, before + sent, 0);
     set_option(pair.client.fd, SOL_SOCKET, SO_SNDBUF, 4096);
     CHECK_OK(close(pair.client.fd));
     unseen_stream_read(&pair.server.in, pair.server.fd, sent);
