@@ -17,7 +17,7 @@ from .rig import PATH_IS_CHECKED, SETTINGS, Rig
 Application = Callable[[Rig, Ends, int], float]
 
 # A promotion takes an emulated guest about a second, which must be a small part of the run.
-STRETCH = 5
+STRETCH = 8
 CONNECTIONS = 2
 # redis-benchmark takes a count and no duration.
 REDIS_REQUESTS_A_SECOND = 200
