@@ -119,7 +119,8 @@ def measure(row: Row, rig: Rig, rounds: int, others: dict[str, Path]) -> Outcome
 
 def describe_machine() -> str:
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    return f"{model[1] if model else platform.machine()}, Linux {platform.release()}"
+    kernel = platform.release().partition("-")[0]
+    return f"{model[1] if model else platform.machine()}, Linux {kernel}"
 
 
 def write(path: Path, text: str) -> None:
