@@ -19,7 +19,11 @@ static inline struct client *accept_client(int listener) {
   int connection = raccept(listener, NULL, NULL);
   if (connection < 0) {
     if (errno == EAGAIN || errno == ECONNABORTED) return NULL;
-    err(1, "raccept");
+    if (errno != EMFILE && errno != ENFILE) err(1, "raccept");
+    // The caller stays in the backlog until a client leaves. The listener stays ready meanwhile,
+    // so without this pause the server would spin.
+    rpoll(NULL, 0, 10);
+    return NULL;
   }
   if (rfcntl(connection, F_SETFL, O_NONBLOCK) < 0) err(1, "rfcntl");
   struct client *client = calloc(1, sizeof *client);

@@ -10,7 +10,11 @@ static int echo(int connection) {
   char buffer[65536];
   ssize_t size;
   while ((size = rrecv(connection, buffer, sizeof buffer, 0)) > 0) {
-    if (rsend(connection, buffer, (size_t)size, MSG_NOSIGNAL) != size) return -1;
+    // Even a blocking send can return early, as when the process is stopped.
+    for (ssize_t done = 0, sent; done < size; done += sent) {
+      sent = rsend(connection, buffer + done, (size_t)(size - done), MSG_NOSIGNAL);
+      if (sent < 0) return -1;
+    }
   }
   return (int)size;
 }
@@ -20,6 +24,7 @@ int main(int argc, char **argv) {
   int listener = listen_on(argv[1], argv[2], 0);
   for (;;) {
     int connection = raccept(listener, NULL, NULL);
+    if (connection < 0 && errno == ECONNABORTED) continue;
     if (connection < 0) err(1, "raccept");
     if (echo(connection) < 0) warn("lost a client");
     rclose(connection);

@@ -172,6 +172,17 @@ def test_example_serves_others_beside_a_client_that_does_not_read(host, name):
         assert slow.makefile("rb").read() == data[:sent]
 
 
+@pytest.mark.parametrize("name", ["rpoll_server", "repoll_server"])
+def test_example_lets_clients_wait_at_the_limit_of_descriptors(host, name):
+    port = host.free_port()
+    host.serve(["prlimit", "--nofile=32", example(host, name), host.address, port], port)
+    clients = [socket.create_connection((host.address, port), HANG_LIMIT) for _ in range(48)]
+    for client in clients:
+        with client:
+            client.sendall(b"x")
+            assert client.recv(1) == b"x"
+
+
 def test_man_page_has_every_declaration():
     page = " ".join((ROOT / "docs" / "rsrs.3").read_text().split())
     declarations = re.findall(r"^\w+ \w+\([^;]*\);", HEADER, re.MULTILINE)
