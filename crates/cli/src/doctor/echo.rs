@@ -4,7 +4,7 @@ use super::devices;
 use super::probe::socket_info;
 use crate::output::{self, Context, Outcome};
 use serde::{Deserialize, Serialize};
-use std::io::{self, Read, Write};
+use std::io::{self, BufReader, Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -19,6 +19,8 @@ const PERIOD: usize = 1_000_003;
 const PROMOTION_LIMIT: Duration = Duration::from_secs(5);
 const MEASUREMENT: Duration = Duration::from_millis(700);
 const SILENCE_LIMIT: Duration = Duration::from_secs(15);
+/// Without a descriptor or a thread to spare, the server can only wait for a client to leave.
+const PAUSE_WHEN_FULL: Duration = Duration::from_millis(100);
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -37,9 +39,15 @@ pub struct Measurement {
     pub reason: String,
 }
 
+fn configure(stream: &TcpStream) -> io::Result<()> {
+    stream.set_read_timeout(Some(SILENCE_LIMIT))?;
+    stream.set_write_timeout(Some(SILENCE_LIMIT))?;
+    stream.set_nodelay(true)
+}
+
 fn serve_client(mut stream: TcpStream) -> io::Result<()> {
     let mut bytes = vec![0; PIECE];
-    stream.set_nodelay(true).and_then(|()| stream.set_read_timeout(Some(SILENCE_LIMIT)))?;
+    configure(&stream)?;
     stream.read_exact(&mut bytes[..1])?;
     match bytes[0] {
         DESCRIBE => stream.write_all(devices::describe_host().join("\n").as_bytes()),
@@ -58,22 +66,27 @@ fn serve(address: SocketAddr) -> Outcome {
     let listener = TcpListener::bind(address).context(format!("cannot listen at {address}"))?;
     output::print("listening\n")?;
     thread::spawn(move || {
-        listener.incoming().flatten().for_each(|stream| drop(thread::spawn(|| serve_client(stream))))
+        for stream in listener.incoming() {
+            if stream.and_then(|stream| thread::Builder::new().spawn(|| serve_client(stream))).is_err() {
+                thread::sleep(PAUSE_WHEN_FULL);
+            }
+        }
     });
     io::copy(&mut io::stdin(), &mut io::sink()).context("cannot read").map(|_| 0)
 }
 
 fn connect(address: SocketAddr, wish: u8) -> io::Result<TcpStream> {
     let mut stream = TcpStream::connect_timeout(&address, SILENCE_LIMIT)?;
-    stream.set_read_timeout(Some(SILENCE_LIMIT)).and_then(|()| stream.set_write_timeout(Some(SILENCE_LIMIT)))?;
-    stream.set_nodelay(true).and_then(|()| stream.write_all(&[wish])).map(|()| stream)
+    configure(&stream).and_then(|()| stream.write_all(&[wish])).map(|()| stream)
 }
 
 /// What the server at `address` says of its host.
 pub fn description(address: SocketAddr) -> io::Result<String> {
-    let mut bytes = Vec::new();
-    connect(address, DESCRIBE)?.take(16 * 1024).read_to_end(&mut bytes)?;
-    Ok(String::from_utf8_lossy(&bytes).into_owned())
+    let (stream, start) = (connect(address, DESCRIBE)?, Instant::now());
+    // Another kind of server may talk for ever.
+    let in_time = |byte| if start.elapsed() < SILENCE_LIMIT { byte } else { Err(io::ErrorKind::TimedOut.into()) };
+    let bytes: io::Result<Vec<_>> = BufReader::new(stream).bytes().take(16 * 1024).map(in_time).collect();
+    Ok(String::from_utf8_lossy(&bytes?).into_owned())
 }
 
 fn wrong_bytes() -> io::Error {
