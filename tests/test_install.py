@@ -91,7 +91,9 @@ def test_destdir_stays_out_of_the_files(host):
     assert refused.wait() == 1 and "ld.so.preload" in refused.output
 
 
-@pytest.mark.parametrize("words", [["--prefix"], ["--prefix", "a:b"], ["--libdir", ".."], ["-x"]])
+@pytest.mark.parametrize(
+    "words", [["--prefix"], ["--prefix", "a:b"], ["--prefix", "a'b"], ["--libdir", ".."], ["-x"]]
+)
 def test_bad_arguments_install_nothing(host, words):
     assert host.start([*INSTALL, *words], {"DESTDIR": "stage"}).wait() == 2
     assert not (host.folder / "stage").exists()
