@@ -51,6 +51,39 @@ def test_library_in_a_folder_with_a_space(host):
     assert "path=shm" in host.run([folder / "rsrs", "run", "--log", "info", *client])
 
 
+@pytest.mark.redis
+@pytest.mark.parametrize("name", ["my tools", "12:00", "a;$LIB"])
+def test_a_link_in_the_cache_stands_for_a_folder_that_the_loader_cannot_name(host, name):
+    folder, env = host.folder / name, {"XDG_CACHE_HOME": host.folder / "cache"}
+    shutil.copytree(host.library.parent / "preload", folder / "preload", symlinks=True)
+    for file in tool(host), host.library:
+        shutil.copy(file, folder)
+    port = redis.serve(End(host, host.preload())).port
+    client = ["env", "LD_LIBRARY_PATH=/opt", "redis-cli", "-p", port, "-r", 1000, "ping"]
+    for _ in range(2):
+        output = host.run([folder / "rsrs", "run", "--log", "info", *client], env)
+        assert "path=shm" in output and "ld.so" not in output
+    assert "/$PLATFORM/" in host.run([folder / "rsrs", "run", *SHOW_PRELOAD], env)
+
+
+def test_no_link_is_kept_where_others_could_replace_it(host):
+    folder, cache = host.folder / "a:b", host.folder / "rsrs"
+    for each in folder, cache:
+        each.mkdir()
+    cache.chmod(0o1777)
+    words = ["run", "--library", shutil.copy(host.library, folder), "true"]
+    status, output = rsrs(host, *words, env={"XDG_CACHE_HOME": host.folder})
+    assert status == 125 and "cannot name" in output and not any(cache.iterdir())
+
+
+@pytest.mark.parametrize(
+    "words", ["@", "run --@", "run --log @ true", "run --only @ true", "doctor --port @", "stat @"]
+)
+def test_usage_errors_escape_the_command_line(host, words):
+    status, output = rsrs(host, *words.replace("@", "\x1b[2J").split(), env={"CLICOLOR_FORCE": 1})
+    assert status == 2 and r"\u{1b}[2J" in output and "\x1b[2J" not in output, output
+
+
 def test_each_setting_of_the_manual_has_a_flag(host):
     documented = set(re.findall(r"`(RSRS_\w+)`", (ROOT / "docs" / "settings.md").read_text()))
     assert set(re.findall(r"\[(RSRS_\w+)\]", rsrs(host, "run", "--help")[1])) == documented

@@ -17,6 +17,7 @@ mod run;
 mod stat;
 mod switch;
 
+use clap::error::{ContextKind, ContextValue};
 use clap::{CommandFactory, Parser};
 
 /// Run programs under the rsrs library, and see whether it helps them
@@ -95,10 +96,24 @@ enum Internal {
     Echo(doctor::echo::Options),
 }
 
+/// A usage error quotes the command line, which a terminal must not obey.
+fn with_escaped_words(mut error: clap::Error) -> clap::Error {
+    for kind in [ContextKind::InvalidArg, ContextKind::InvalidValue, ContextKind::InvalidSubcommand] {
+        if let Some(ContextValue::String(word)) = error.get(kind).cloned()
+            && output::escaped(&word) != word
+        {
+            error.insert(kind, ContextValue::String(output::escaped(&word)));
+            // The tips repeat the word.
+            error.remove(ContextKind::Suggested);
+        }
+    }
+    error
+}
+
 #[allow(unsafe_code)]
 #[unsafe(no_mangle)]
 extern "C" fn main() -> ! {
-    let outcome = match Command::parse() {
+    let outcome = match Command::try_parse().unwrap_or_else(|error| with_escaped_words(error).exit()) {
         Command::Run(options) => Ok(run::run(options)),
         Command::Advise(options) => Ok(advise::run(&options)),
         Command::Stat(options) => stat::run(&options),

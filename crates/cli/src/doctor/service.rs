@@ -111,7 +111,8 @@ impl Service {
     }
 
     fn explain_missing_library(&self, report: &mut Report, choice: &installation::Choice) {
-        let library = choice.find().map_or("librsrs.so.0".into(), |path| path.display().to_string());
+        let found = choice.find().ok().map(|library| installation::folder_and_name(&library));
+        let library = found.map_or("librsrs.so.0".into(), |(folder, name)| folder.join(name).display().to_string());
         let preload = self.environment().remove("LD_PRELOAD").filter(|list| list.contains("librsrs"));
         let (finding, fix) = match (self.program_obstacle(), preload) {
             (Some(obstacle), _) => (obstacle, "use a build that calls glibc and needs no privileges from its file".into()),

@@ -1,5 +1,6 @@
 //! Finds the library, and preloads it.
 
+mod cache;
 mod embedded;
 mod platforms;
 
@@ -12,6 +13,9 @@ use std::path::{Path, PathBuf};
 
 /// See `platforms.rs`.
 const PLATFORM: &str = "$PLATFORM";
+/// The loader has no way to quote these in a path.
+const SYNTAX: &[u8] = b":;$";
+const SPACES: &[u8] = b" \t\n";
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -72,30 +76,48 @@ fn joined<'a>(paths: impl Iterator<Item = &'a Path>) -> OsString {
     OsString::from_vec(paths.map(|path| path.as_os_str().as_bytes()).collect::<Vec<_>>().join(&b':'))
 }
 
-/// A name of `library` that is harmless to programs which cannot load it, if it has come with the folders for that.
-pub fn name_for_all_programs(library: &Path) -> Option<PathBuf> {
+/// The folder through which `library` is harmless to programs which cannot load it, if it has come with one.
+pub fn folder_for_all_programs(library: &Path) -> Option<PathBuf> {
     let file = library.canonicalize().ok()?;
     let leads_to_file = |folder: &PathBuf| {
         let mut links = platforms::names(ARCH).iter().map(|platform| folder.join(platform).join(SONAME));
         links.all(|link| link.canonicalize().is_ok_and(|target| target == file))
     };
-    let folder = [file.parent()?.to_owned(), file.with_file_name("preload")].into_iter().find(leads_to_file)?;
-    let can_be_named = !folder.as_os_str().as_bytes().iter().any(|byte| b":;$".contains(byte));
-    can_be_named.then(|| folder.join(PLATFORM).join(SONAME))
+    [file.parent()?.to_owned(), file.with_file_name("preload")].into_iter().find(leads_to_file)
+}
+
+fn has_any(path: &Path, bytes: &[u8]) -> bool {
+    path.as_os_str().as_bytes().iter().any(|byte| bytes.contains(byte))
+}
+
+/// The folder of `library`, and its name within that: the one for all programs, if there is one.
+pub fn folder_and_name(library: &Path) -> (PathBuf, PathBuf) {
+    match folder_for_all_programs(library) {
+        Some(folder) => (folder, Path::new(PLATFORM).join(SONAME)),
+        None => (library.parent().unwrap_or(library).into(), library.file_name().unwrap_or_default().into()),
+    }
+}
+
+/// The path to give to the loader. It leads through a link if the library's own has characters that the loader acts on.
+fn path_for_loader(library: &Path) -> Result<PathBuf, String> {
+    let (mut folder, name) = folder_and_name(library);
+    if has_any(&folder, &[SYNTAX, SPACES].concat()) {
+        folder = cache::link_to(&folder).ok().filter(|link| !has_any(link, SYNTAX)).unwrap_or(folder);
+    }
+    match has_any(&folder, SYNTAX) || (!name.starts_with(PLATFORM) && has_any(&name, SYNTAX)) {
+        true => Err(format!("the loader cannot name {}, or a link to it in ~/.cache: move it", library.display())),
+        false => Ok(folder.join(name)),
+    }
 }
 
 /// The environment variables that add `library` to what is preloaded already. It goes last in `LD_PRELOAD`, because
 /// a sanitizer's runtime must be first.
 pub fn preloading(library: &Path) -> Result<Vec<(&'static str, OsString)>, String> {
-    let has = |path: &Path, bytes: &[u8]| path.as_os_str().as_bytes().iter().any(|byte| bytes.contains(byte));
-    if has(library, b":;$") {
-        return Err(format!("the loader cannot name {}: move it", library.display()));
-    }
-    let library = &name_for_all_programs(library).unwrap_or_else(|| library.to_owned());
+    let library = &path_for_loader(library)?;
     let mut variables = Vec::new();
     let entry = match library.parent().zip(library.file_name()) {
         // The loader splits `LD_PRELOAD` at spaces, but not `LD_LIBRARY_PATH`. So the folder goes into the latter.
-        Some((folder, name)) if has(library, b" \t\n") => {
+        Some((folder, name)) if has_any(library, SPACES) => {
             let others = std::env::var_os("LD_LIBRARY_PATH").filter(|others| !others.is_empty());
             variables.push(("LD_LIBRARY_PATH", joined([folder].into_iter().chain(others.iter().map(Path::new)))));
             name.as_ref()

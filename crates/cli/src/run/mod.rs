@@ -57,7 +57,7 @@ fn exec(command: &[OsString], variables: &[(&str, OsString)]) -> io::Error {
 
 /// A library that has been copied alone has no name that every loader takes. A program that would reject it goes without.
 pub fn preloading_for(program: &OsStr, library: &Path) -> Result<Vec<(&'static str, OsString)>, String> {
-    match installation::name_for_all_programs(library).is_none() && program::rejects_library(program) {
+    match installation::folder_for_all_programs(library).is_none() && program::rejects_library(program) {
         true => Ok(Vec::new()),
         false => installation::preloading(library),
     }
