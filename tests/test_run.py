@@ -48,7 +48,18 @@ def test_library_in_a_folder_with_a_space(host):
         shutil.copy(file, folder)
     server = redis.serve(End(host, host.preload()))
     client = ["redis-cli", "-p", server.port, "-r", 1000, "ping"]
-    assert "path=shm" in host.run([folder / "rsrs", "run", "--log", "info", *client])
+    run, env = [folder / "rsrs", "run", "--log", "info"], {"XDG_CACHE_HOME": host.folder}
+    host.folder.joinpath("rsrs").mkdir(0o700)
+    assert "path=shm" in host.run([*run, *client], env)
+
+
+@pytest.mark.root
+def test_a_private_cache_does_not_hide_the_library_from_another_user(host):
+    folder, env = host.folder / "my tools", {"XDG_CACHE_HOME": host.folder}
+    folder.mkdir()
+    host.folder.joinpath("rsrs").mkdir(0o700)
+    words = ["run", "--library", shutil.copy(host.library, folder), "setpriv", "--reuid=54321"]
+    assert rsrs(host, *words, "grep", "-q", "librsrs", "/proc/self/maps", env=env) == (0, "")
 
 
 @pytest.mark.redis

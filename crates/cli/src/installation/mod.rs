@@ -6,9 +6,11 @@ mod platforms;
 
 use crate::output::Context;
 use platforms::SONAME;
+use rustix::fs::Mode;
 use std::env::consts::ARCH;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 /// See `platforms.rs`.
@@ -90,6 +92,11 @@ fn has_any(path: &Path, bytes: &[u8]) -> bool {
     path.as_os_str().as_bytes().iter().any(|byte| bytes.contains(byte))
 }
 
+/// Whether every user can enter `folder`.
+fn is_public(folder: &Path) -> bool {
+    folder.ancestors().all(|path| path.metadata().is_ok_and(|it| Mode::from_raw_mode(it.mode()).contains(Mode::XOTH)))
+}
+
 /// The folder of `library`, and its name within that: the one for all programs, if there is one.
 pub fn folder_and_name(library: &Path) -> (PathBuf, PathBuf) {
     match folder_for_all_programs(library) {
@@ -102,7 +109,9 @@ pub fn folder_and_name(library: &Path) -> (PathBuf, PathBuf) {
 fn path_for_loader(library: &Path) -> Result<PathBuf, String> {
     let (mut folder, name) = folder_and_name(library);
     if has_any(&folder, &[SYNTAX, SPACES].concat()) {
-        folder = cache::link_to(&folder).ok().filter(|link| !has_any(link, SYNTAX)).unwrap_or(folder);
+        // Spaces have a way round, which is better than a link that the program cannot follow once it changes its user.
+        let serves = |link: &PathBuf| has_any(&folder, SYNTAX) || is_public(link) || !is_public(&folder);
+        folder = cache::link_to(&folder).ok().filter(|link| !has_any(link, SYNTAX) && serves(link)).unwrap_or(folder);
     }
     match has_any(&folder, SYNTAX) || (!name.starts_with(PLATFORM) && has_any(&name, SYNTAX)) {
         true => Err(format!("the loader cannot name {}, or a link to it in ~/.cache: move it", library.display())),
