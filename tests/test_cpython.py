@@ -1,6 +1,7 @@
 """CPython's own tests give the same results under the library as on the bare kernel."""
 
 import os
+import shutil
 from xml.etree import ElementTree
 
 import pytest
@@ -49,14 +50,16 @@ def outcomes(host, name, process):
 
 @pytest.mark.parametrize("module", SHARE | BYSTANDERS)
 def test_same_results_as_on_the_kernel(host, module, full):
+    # Some children change their user, and the checkout may be closed to others.
+    library = {"LD_PRELOAD": shutil.copy(host.library, host.folder)}
     envs = {
         "kernel": {},
-        "default": host.preload().env,
-        "eager": host.preload(RSRS_PROMOTE_AFTER=0).env,
+        "default": host.preload(**library).env,
+        "eager": host.preload(**library, RSRS_PROMOTE_AFTER=0).env,
     }
     if module in BYSTANDERS:
         # Some of them count descriptors, and the log would take one.
-        envs = {"kernel": {}, "eager": {"LD_PRELOAD": host.library, "RSRS_PROMOTE_AFTER": 0}}
+        envs = {"kernel": {}, "eager": library | {"RSRS_PROMOTE_AFTER": 0}}
     patterns = [] if full else (SHARE | BYSTANDERS)[module]
     # They mostly sleep, so they run side by side.
     runs = {name: start(host, name, module, patterns, env) for name, env in envs.items()}

@@ -19,18 +19,20 @@ def program(name: str, folder: Path | None = None) -> Path:
     return max(found, key=lambda path: float(path.parts[-3]), default=Path(name))
 
 
-def _drop_root(host: Host, data: Path) -> list[object]:
+def _drop_root(host: Host, data: Path, programs: Path | None) -> list[object]:
     """The prefix of a command that must not run as root."""
     if host.run(["id", "-u"]).strip() != "0":
         return []
     host.run(["install", "-d", "-m", "700", "-o", NOBODY, data])
-    return ["setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"]
+    # Even a copy of conda-forge's build reads files where it was installed, in the checkout.
+    rights = ["--inh-caps=+dac_override", "--ambient-caps=+dac_override"] if programs else []
+    return ["setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups", *rights]
 
 
 def create(host: Host, programs: Path | None = None) -> Path:
     """The folder of a new, empty cluster."""
     data = host.folder / f"postgres-{host.free_port()}"
-    prefix = _drop_root(host, data)
+    prefix = _drop_root(host, data, programs)
     initdb = program("initdb", programs)
     host.run([*prefix, initdb, "--no-sync", "--no-locale", "-Atrust", "-Utest", data])
     host.run(["sh", "-c", 'echo host all all samenet trust >>"$0"', data / "pg_hba.conf"])
@@ -45,7 +47,7 @@ def start(
     settings: Sequence[str] = (),
 ) -> Server:
     host, port = end.host, end.host.free_port()
-    prefix = _drop_root(host, data)
+    prefix = _drop_root(host, data, programs)
     if prefix and end.preload:
         # The checkout may be closed to other users.
         host.run(["install", "-m", "755", host.library, host.folder])
