@@ -95,6 +95,9 @@ def test_link_down_and_up(rdma_host, rdma_peer, roce, guests):
     transfers.start("rdma")
     with link_down(rdma_peer):
         assert transfers.outcome() in ("ECONNRESET", "ETIMEDOUT")
+    # A link carries packets only a while after it is set up, and a first connect waits just 2 s.
+    knock = f"socat -u /dev/null TCP:{rdma_host.address}:{rdma_host.free_port()} || true"
+    assert "refused" in rdma_peer.run(["sh", "-c", knock])
     Transfers(rdma_host, rdma_peer).start("rdma")
 
 
