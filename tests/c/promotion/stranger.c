@@ -26,7 +26,8 @@ static struct {
     struct rdma_cm_id *id;
     struct ibv_mr *region;
     struct buffer target;
-    uint8_t slots[128], ring[RING], outgoing[ANSWER];
+    uint8_t slots[128], ring[RING], outgoing[ANSWER + MESSAGE];
+    uint32_t sent;
 } stranger;
 
 static struct buffer describe(void *start, uint32_t length)
@@ -111,41 +112,41 @@ static bool dial(struct pair *pair, struct flaw flaw)
     return taken;
 }
 
+/* The other end may have hung up on a wrong guess, and then acknowledges nothing more. So only a note completes. */
 static void post(uint32_t word, uint32_t length)
 {
-    struct ibv_sge piece = {(uintptr_t)stranger.outgoing, length, stranger.region->lkey};
+    struct ibv_sge piece = {(uintptr_t)stranger.outgoing + stranger.sent, length, stranger.region->lkey};
     struct ibv_send_wr write = {
         .sg_list = &piece, .num_sge = length != 0, .opcode = IBV_WR_RDMA_WRITE_WITH_IMM,
-        .send_flags = IBV_SEND_SIGNALED, .imm_data = htonl(word),
-        .wr.rdma = {stranger.target.address, stranger.target.key},
+        .send_flags = length == 0 ? IBV_SEND_SIGNALED : 0, .imm_data = htonl(word),
+        .wr.rdma = {stranger.target.address + stranger.sent, stranger.target.key},
     };
     CHECK_EQ(ibv_post_send(stranger.id->qp, &write, &(struct ibv_send_wr *){0}), 0);
-    struct ibv_wc completion;
-    while (CHECK_OK(ibv_poll_cq(stranger.id->send_cq, 1, &completion)) == 0)
-        continue;
-    stranger.target.address += length;
+    stranger.sent += length;
 }
 
 /* A well-formed share of the challenge, which is the curve's base point, and as much filling as `length` asks for. */
 static void guess(char side, uint32_t length)
 {
-    memset(stranger.outgoing, 0x66, length);
-    stranger.outgoing[0] = side;
-    stranger.outgoing[1] = 0x58;
+    uint8_t *message = memset(stranger.outgoing + stranger.sent, 0x66, length);
+    message[0] = side;
+    message[1] = 0x58;
     post(length, length);
 }
 
 static void greet(void)
 {
-    memset(stranger.outgoing, 0x5a, 1 + KEY);
-    stranger.outgoing[0] = GREETING;
-    stranger.outgoing[1 + KEY] = 0;
+    uint8_t *message = memset(stranger.outgoing + stranger.sent, 0x5a, 1 + KEY);
+    message[0] = GREETING;
     post(MESSAGE, MESSAGE);
 }
 
+/* Returns when the note has arrived. */
 static void send_note(uint32_t kind, uint32_t value)
 {
     post(NOTE | value << KIND_BITS | kind, 0);
+    while (CHECK_OK(ibv_poll_cq(stranger.id->send_cq, 1, &(struct ibv_wc){0})) == 0)
+        continue;
 }
 
 static bool is_note(uint32_t word, uint32_t kind)
