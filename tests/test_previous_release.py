@@ -40,6 +40,9 @@ def build():
         SOURCE.mkdir(exist_ok=True)
         archive = subprocess.check_output(["git", "-C", ROOT, "archive", COMMIT])
         subprocess.run(["tar", "-x"], input=archive, cwd=SOURCE, check=True)
+        # Cargo would otherwise take the package for a stray member of the checkout's workspace.
+        with open(SOURCE / "Cargo.toml", "a") as manifest:
+            manifest.write("\n[workspace]\n")
         cargo = ["cargo", "build", "--release", "--locked", "--target-dir", "target"]
         subprocess.run(cargo, cwd=SOURCE, check=True)
 
