@@ -9,7 +9,8 @@
 #include "soak.h"
 
 /* The first connections, one to each server, last for the whole run. */
-enum { SERVERS = 2, PROCESSES = SERVERS + 1, SAMPLES = 12, WARM_UP_SAMPLES = 3, PING = 16 };
+enum { EVENT_SERVER, THREADED_SERVER, SERVERS };
+enum { PROCESSES = SERVERS + 1, SAMPLES = 12, WARM_UP_SAMPLES = 3, PING = 16 };
 
 static struct server servers[SERVERS];
 static long dialled[SERVERS];
@@ -104,6 +105,33 @@ static void lose_to_killed_child(int index)
     totals.kills++;
 }
 
+static void converse_until_fast(struct end *end)
+{
+    uint64_t before = fast_bytes(end->fd);
+    do
+        converse(end, 1, 1);
+    while (path_expected() != PATH_TCP && fast_bytes(end->fd) == before);
+}
+
+/* The event server forks while it has unread bytes of a peer that has died. That takes the largest buffer of any step. Left to
+ * chance it happens too seldom to tell a leak from a heap that has grown once. */
+static void strand_bytes_at_a_fork(void)
+{
+    pid_t child = CHECK_OK(fork());
+    if (child == 0) {
+        for (int i = 0; i < MOST_CONNECTIONS; i++)
+            CHECK_OK(close(ends[i].fd));
+        open_end(EVENT_SERVER);
+        converse_until_fast(&ends[EVENT_SERVER]);
+        pause_event_server();
+        end_send(&ends[EVENT_SERVER], PING);
+        raise(SIGKILL);
+    }
+    await_killed(child, SIGKILL);
+    dialled[EVENT_SERVER]++, totals.connections++, totals.kills++;
+    fork_and_resume_event_server();
+}
+
 static void finish_through_stdio(struct end *end)
 {
     char bytes[PING];
@@ -152,10 +180,7 @@ static void take_samples(struct usage samples[PROCESSES])
             CHECK_EQ(waitpid(servers[i].pid, NULL, WNOHANG), 0);
             usleep(1000);
         }
-        uint64_t before = fast_bytes(ends[i].fd);
-        do
-            converse(&ends[i], 1, 1);
-        while (path_expected() != PATH_TCP && fast_bytes(ends[i].fd) == before);
+        converse_until_fast(&ends[i]);
         samples[i] = usage_of(servers[i].pid);
     }
     samples[SERVERS] = usage_of(getpid());
@@ -169,8 +194,8 @@ CASE(soak)
     struct usage samples[SAMPLES][PROCESSES];
     setlinebuf(stdout);
     dice = random_seeded(setting_number("TEST_SEED", 1));
-    servers[0] = start_event_server();
-    servers[1] = start_threaded_server();
+    servers[EVENT_SERVER] = start_event_server();
+    servers[THREADED_SERVER] = start_threaded_server();
     for (int i = 0; i < SERVERS; i++)
         open_end(i);
 
@@ -180,6 +205,7 @@ CASE(soak)
         do {
             for (int i = 0; i < 24; i++)
                 act();
+            strand_bytes_at_a_fork();
             pace(start, percent);
         } while (now_us() < start + length * (sample + 1) / SAMPLES);
         for (int i = SERVERS; i < MOST_CONNECTIONS; i++)

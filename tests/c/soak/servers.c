@@ -1,6 +1,7 @@
 #include <pthread.h>
 #include <stdlib.h>
 #include <sys/epoll.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include "soak.h"
@@ -9,6 +10,8 @@ enum { WAKE_UPS_PER_FORK = 5000 };
 
 static int listener;
 static atomic_long *closed;
+/* The client's end and the event server's. */
+static int control[2];
 
 static int accept_client(void)
 {
@@ -38,25 +41,61 @@ static void watch(int set, int fd)
     CHECK_OK(epoll_ctl(set, EPOLL_CTL_ADD, fd, &(struct epoll_event){EPOLLIN, {.fd = fd}}));
 }
 
+static void fork_briefly(void)
+{
+    pid_t child = CHECK_OK(fork());
+    if (child == 0)
+        _exit(EXIT_SUCCESS);
+    await_success(child);
+}
+
+static void tell(int fd)
+{
+    CHECK_EQ(write(fd, "", 1), 1);
+}
+
+static void hear(int fd)
+{
+    CHECK_EQ(read(fd, &(char){0}, 1), 1);
+}
+
+void pause_event_server(void)
+{
+    tell(control[0]);
+    hear(control[0]);
+}
+
+void fork_and_resume_event_server(void)
+{
+    tell(control[0]);
+}
+
+static void pause_and_fork(void)
+{
+    hear(control[1]);
+    tell(control[1]);
+    hear(control[1]);
+    fork_briefly();
+}
+
 static void run_event_loop(void)
 {
     int set = CHECK_OK(epoll_create1(0));
     watch(set, listener);
+    watch(set, control[1]);
     for (unsigned wake_ups = 1;; wake_ups++) {
         struct epoll_event events[MOST_CONNECTIONS];
         int count = CHECK_OK(epoll_wait(set, events, MOST_CONNECTIONS, -1));
         for (int i = 0; i < count; i++) {
             if (events[i].data.fd == listener)
                 watch(set, accept_client());
+            else if (events[i].data.fd == control[1])
+                pause_and_fork();
             else
                 echo_once(events[i].data.fd, MSG_DONTWAIT);
         }
-        if (wake_ups % WAKE_UPS_PER_FORK == 0) {
-            pid_t child = CHECK_OK(fork());
-            if (child == 0)
-                _exit(EXIT_SUCCESS);
-            await_success(child);
-        }
+        if (wake_ups % WAKE_UPS_PER_FORK == 0)
+            fork_briefly();
     }
 }
 
@@ -87,6 +126,7 @@ static struct server start(void (*run)(void))
 
 struct server start_event_server(void)
 {
+    CHECK_OK(socketpair(AF_UNIX, SOCK_STREAM, 0, control));
     return start(run_event_loop);
 }
 

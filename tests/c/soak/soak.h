@@ -18,6 +18,9 @@ struct server {
 /* Both echo. One runs an event loop and forks now and then, the other has a thread for each client. */
 struct server start_event_server(void);
 struct server start_threaded_server(void);
+/* Between these two calls the event server reads from no connection. */
+void pause_event_server(void);
+void fork_and_resume_event_server(void);
 
 /* usage.c */
 struct usage {
