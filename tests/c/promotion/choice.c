@@ -147,10 +147,22 @@ CASE(subprocess_after_a_shutdown_of_reading_keeps_the_connection_on_tcp)
     CHECK_EQ(strcmp(path_info(pair.server.fd).reason, "exec"), 0);
 }
 
+/* On a loaded machine a timed recall can pause the link just before the send. */
+static void send_ping_on_the_link(struct pair *pair)
+{
+    for (;; pair_warm_up(pair)) {
+        uint64_t before = path_fast_sent(pair->client.fd);
+        end_send(&pair->client, PING);
+        if (path_fast_sent(pair->client.fd) > before)
+            return;
+    }
+}
+
+/* An unseen read during a pause is not remembered: see "Differences from TCP" in docs/promotion.md. */
 CASE(subprocess_after_an_unseen_read_keeps_the_connection_on_tcp)
 {
     struct pair pair = pair_fast();
-    end_send(&pair.client, PING);
+    send_ping_on_the_link(&pair);
     unseen_stream_read(&pair.server.in, pair.server.fd, PING);
     round_trip(&pair);
     CHECK_EQ(system("true"), 0);
