@@ -94,14 +94,6 @@ CASE(cold_connection_pins_nothing_and_a_promoted_one_little)
     CHECK_LE(pinned_kib(), 2 * 256);
 }
 
-static void expect_reason(struct pair *pair, int fd, const char *reason)
-{
-    keep_busy(pair);
-    struct path_info info = path_info(fd);
-    if (info.path != PATH_TCP || strcmp(info.reason, reason) != 0)
-        FAIL("on path %u for the reason '%s', not '%s'", info.path, info.reason, reason);
-}
-
 CASE(low_memlock_keeps_a_connection_on_tcp_until_it_is_raised)
 {
     struct rlimit limit;
@@ -145,28 +137,6 @@ CASE(subprocess_after_a_shutdown_of_reading_keeps_the_connection_on_tcp)
     }
     CHECK_EQ(path_info(pair.server.fd).path, PATH_TCP);
     CHECK_EQ(strcmp(path_info(pair.server.fd).reason, "exec"), 0);
-}
-
-/* On a loaded machine a timed recall can pause the link just before the send. */
-static void send_ping_on_the_link(struct pair *pair)
-{
-    for (;; pair_warm_up(pair)) {
-        uint64_t before = path_fast_sent(pair->client.fd);
-        end_send(&pair->client, PING);
-        if (path_fast_sent(pair->client.fd) > before)
-            return;
-    }
-}
-
-/* An unseen read during a pause is not remembered: see "Differences from TCP" in docs/promotion.md. */
-CASE(subprocess_after_an_unseen_read_keeps_the_connection_on_tcp)
-{
-    struct pair pair = pair_fast();
-    send_ping_on_the_link(&pair);
-    unseen_stream_read(&pair.server.in, pair.server.fd, PING);
-    round_trip(&pair);
-    CHECK_EQ(system("true"), 0);
-    expect_reason(&pair, pair.server.fd, "exec");
 }
 
 /* The write that engages a link is still the kernel's. Like nginx, this writer takes a short one for a full socket. */

@@ -48,6 +48,14 @@ void keep_busy(struct pair *pair)
         round_trip(pair);
 }
 
+void expect_reason(struct pair *pair, int fd, const char *reason)
+{
+    keep_busy(pair);
+    struct path_info info = path_info(fd);
+    if (info.path != PATH_TCP || strcmp(info.reason, reason) != 0)
+        FAIL("on path %u for the reason '%s', not '%s'", info.path, info.reason, reason);
+}
+
 void fork_briefly(void)
 {
     pid_t child = CHECK_OK(fork());

@@ -31,5 +31,8 @@ void round_trip(struct pair *pair);
 /* Plays ping-pong for longer than a connection needs to count as busy. */
 void keep_busy(struct pair *pair);
 
+/* Keeps the pair busy, and checks that `fd` is still on TCP, for this reason. */
+void expect_reason(struct pair *pair, int fd, const char *reason);
+
 /* Forks a child that ends at once, which takes every connection off RDMA. */
 void fork_briefly(void);

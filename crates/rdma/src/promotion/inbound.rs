@@ -142,7 +142,7 @@ impl Inbound {
     }
 
     /// Takes the position from the kernel, since code outside our hooks may have read.
-    pub(super) fn recount(&mut self, tcp: &mut impl TcpInput) {
+    pub fn recount(&mut self, tcp: &mut impl TcpInput) {
         let position = tcp.position(self.position);
         self.has_unseen_reader |= u8::from(std::mem::replace(&mut self.position, position) != position);
     }

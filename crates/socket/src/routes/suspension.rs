@@ -40,7 +40,8 @@ impl Connection {
         let (Route::Dialling(path) | Route::Rdma(path)) = self.route() else { return };
         if may_leave && path.leave_for_a_while(cx) {
             self.refresh(cx);
-            if matches!(self.route(), Route::Dialling(_)) {
+            // A new search begins from the kernel's counts, so it would forget such a reader.
+            if matches!(self.route(), Route::Dialling(path) if !path.has_had_unseen_reader(cx)) {
                 self.change_route(cx, Change::BackOff);
             }
         }

@@ -100,11 +100,16 @@ impl RdmaPath {
         self.promoted.begin_leaving(cx.fd(), Reason::Exec);
     }
 
-    /// Ends the link, and returns whether a new search for one could begin from the kernel's state alone.
+    /// Ends the link, and returns whether the connection could have another later.
     pub fn leave_for_a_while(&self, cx: &Context) -> bool {
         self.promoted.leave(cx.fd(), Reason::Exec);
         self.promoted.hand_over(cx.fd());
-        tcp::is_established(cx.fd()) && !cx.watchers.must_input_pass_kernel() && !self.promoted.has_had_unseen_reader()
+        tcp::is_established(cx.fd()) && !cx.watchers.must_input_pass_kernel()
+    }
+
+    /// See [`Promoted::has_had_unseen_reader`].
+    pub fn has_had_unseen_reader(&self, cx: &Context) -> bool {
+        self.promoted.has_had_unseen_reader(cx)
     }
 
     /// Ends a path that is no longer engaged, and returns its last report.

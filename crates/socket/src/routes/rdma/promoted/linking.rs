@@ -2,6 +2,7 @@
 
 use super::{Promoted, PromotedState};
 use crate::common::Context;
+use crate::interface::Direction;
 use crate::routes::rdma::deferral::DeferringNotifier;
 use crate::routes::rdma::delivery::Delivery;
 use crate::routes::rdma::discovery::NextStep;
@@ -37,9 +38,9 @@ fn role(cx: &Context) -> Role {
 }
 
 impl Promoted {
-    /// Whether code that bypasses our hooks has read the socket during a link that has ended.
-    pub fn has_had_unseen_reader(&self) -> bool {
-        self.state.lock().has_had_unseen_reader
+    /// Whether code that bypasses our hooks has read the socket. The connection must not be engaged.
+    pub fn has_had_unseen_reader(&self, cx: &Context) -> bool {
+        self.state.lock().has_had_unseen_reader || cx.kernel.has_seen_every_read(cx.fd()) == Ok(false)
     }
 
     /// Takes the next step towards a link. After `NextStep::Linked` the connection is engaged.
@@ -99,8 +100,9 @@ impl Promoted {
             (Err(Errno::AGAIN), _) | (_, Err(Errno::AGAIN)) => return Ok(false),
             (sent, received) => [sent?, received?],
         };
-        // Later links find headers and recalled bytes in the kernel's counts.
-        if self.notifier.get().is_none() && counts != [cx.kernel.sent().bytes(), cx.kernel.received().bytes()] {
+        // Later links find headers and recalled bytes among those that the kernel has sent.
+        let is_first_link = self.notifier.get().is_none();
+        if counts[1] != cx.kernel.received().bytes() || (is_first_link && counts[0] != cx.kernel.sent().bytes()) {
             cx.demote(Reason::UnseenIo);
             return Ok(false);
         }
@@ -160,6 +162,11 @@ impl Promoted {
             let is_plain =
                 state.session.is_plain() && state.delivery.check(tcp) == Delivery::Settled && process::owns_memory();
             if is_plain {
+                // The kernel's count has our headers too. From here on it must agree with the socket's own.
+                let inbound = &mut state.session.inbound;
+                inbound.recount(tcp);
+                state.has_had_unseen_reader |= inbound.has_unseen_reader();
+                cx.kernel.count(Direction::Receive).correct(|| Ok(inbound.position()));
                 (state.session, state.shared) = (Session::new(), None);
                 state.settle_read_shutdown(tcp.fd());
                 state.waker.unwatch(tcp.fd());
