@@ -92,10 +92,10 @@ def test_loss_delay_and_reordering(rdma_host, rdma_peer, guests, full):
 def test_link_down_and_up(rdma_host, rdma_peer, roce, guests):
     """On iWARP, noticing a dead peer takes as long as it does on TCP."""
     transfers = Transfers(rdma_host, rdma_peer, patience=5)
-    # The new device numbers its queue pairs from the start again. If the broken connection had the
-    # first number, the server's kernel would reject the next as stale (docs/rdma.md, Limits).
-    transfers.start("rdma")
-    transfers.finish()
+    # A new device numbers its queue pairs from the start. So the last connect gets the number of the
+    # broken connection, which the server's kernel still knows, and rejects as stale.
+    with network.without_device(rdma_peer):
+        pass
     transfers.start("rdma")
     with link_down(rdma_peer):
         assert transfers.outcome() in ("ECONNRESET", "ETIMEDOUT")

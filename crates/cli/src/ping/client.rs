@@ -34,6 +34,7 @@ impl Client<'_> {
     fn take_event(&self) -> Result<Option<EventKind>, String> {
         match self.channel.next_event().map(|event| event.kind) {
             Some(EventKind::Rejected) => Err("refused: is `rsrs ping -s` running there, on this port?".into()),
+            Some(EventKind::Stale) => Err("refused: the server still had an old connection of ours; try again".into()),
             Some(EventKind::Unreachable(error)) => Err(format!("unreachable over RDMA: {error}")),
             Some(EventKind::Disconnected) => Err("the server has disconnected; is its -S large enough?".into()),
             Some(EventKind::DeviceRemoved) => Err("the device was removed".into()),

@@ -76,7 +76,10 @@ impl ManagedConnection {
             (EventKind::Disconnected, HandshakeStep::Accepted(..)) => {
                 return self.establish(private_data, destinations, true);
             }
-            (EventKind::Disconnected | EventKind::Rejected | EventKind::Unreachable(_), HandshakeStep::Done) => {
+            (
+                EventKind::Disconnected | EventKind::Rejected | EventKind::Stale | EventKind::Unreachable(_),
+                HandshakeStep::Done,
+            ) => {
                 return Ok(Outcome::Lost(self.connection.clone()));
             }
             // A new link takes the new port. A direct rsocket has nothing better to do than to go on, which works where the
@@ -86,7 +89,7 @@ impl ManagedConnection {
                 return if is_done { Ok(Outcome::Lost(self.connection.clone())) } else { Err(Errno::CONNABORTED) };
             }
             (EventKind::Disconnected, _) => return Err(Errno::CONNRESET),
-            (EventKind::Rejected, _) => return Err(Errno::CONNREFUSED),
+            (EventKind::Rejected | EventKind::Stale, _) => return Err(Errno::CONNREFUSED),
             (EventKind::Unreachable(error), _) => return Err(error),
             _ => {}
         }

@@ -6,7 +6,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::address::unmapped;
+use super::address::{source_for, unmapped};
 use super::destinations::{Destinations, KNOWN_HOST_LIMIT};
 use super::handshake::{HandshakeStep, ManagedConnection, Outcome, addresses};
 use super::ids::{new_dialler, new_id, tune};
@@ -119,6 +119,15 @@ impl Manager {
         Ok(())
     }
 
+    /// After a device's reset its queue pairs have their old numbers again, which the peer may still know. A new queue
+    /// pair has another. The connect's deadline stays.
+    fn redial(&mut self, connection: &Arc<RdmaConnection>) -> Result<()> {
+        let remote = unmapped(connection.info().peer);
+        debug!("rdma: {remote} knows our queue pair from an earlier connection, so we dial again");
+        self.forget(connection.token);
+        self.dial(connection, source_for(remote, Some(connection.info().local)), remote, KNOWN_HOST_LIMIT)
+    }
+
     /// The destination, if `token` is a connect of ours that is still under way.
     pub fn dialled(&self, token: Token) -> Option<SocketAddr> {
         let managed = self.connections.get(&token)?;
@@ -159,6 +168,13 @@ impl Manager {
                     outcome.unwrap_or_else(|error| info!("rdma: cannot listen at {address} again: {error}"));
                 }
                 Outcome::Nothing
+            }
+            // A promotion dials again by itself, from a thread of the program's.
+            (EventKind::Stale, Some(ManagedConnection { step: HandshakeStep::Requested(_), connection, .. }))
+                if !connection.is_link() =>
+            {
+                let connection = connection.clone();
+                self.redial(&connection).map_or_else(|error| Outcome::Failed(connection, error), |()| Outcome::Nothing)
             }
             (kind, Some(managed)) => {
                 managed.advance(kind, &private_data, &mut self.pool, self.destinations).unwrap_or_else(|error| {

@@ -24,6 +24,8 @@ use sys::{AF_IB, Errno, Result, errno};
 
 /// The low bits of a traffic class. The device sets them itself, if it uses congestion notification.
 const ECN_BITS: u8 = 3;
+/// A reason for a rejection, as InfiniBand's and RoCE's connection manager numbers it.
+const STALE_CONNECTION: i32 = 10;
 
 pub struct EventChannel {
     library: &'static Library,
@@ -65,6 +67,8 @@ pub enum EventKind {
     Request(Id),
     Established,
     Rejected,
+    /// Rejected, because the peer still had a connection with our queue pair's number. It drops that one now.
+    Stale,
     Unreachable(Errno),
     Disconnected,
     DeviceRemoved,
@@ -115,7 +119,7 @@ impl EventChannel {
         (state.addresses, state.port_number) =
             ([&binding.local, &binding.remote].map(decode_address), binding.port_number);
         state.is_native = is_native(&binding.local);
-        if state.device.is_none() && binding.device_guid != 0 {
+        if state.device.is_none() && binding.port_number != 0 {
             state.device = Some(OpenDevice::get(self.library, (binding.device_guid, binding.device_index))?);
         }
         Ok(())
@@ -166,6 +170,7 @@ impl EventChannel {
                     event.parameters.initiator_depth.min(event.parameters.responder_resources) > 0;
                 EventKind::Established
             }
+            RDMA_CM_EVENT_REJECTED if event.status == STALE_CONNECTION => EventKind::Stale,
             RDMA_CM_EVENT_REJECTED => EventKind::Rejected,
             RDMA_CM_EVENT_ADDR_ERROR
             | RDMA_CM_EVENT_ROUTE_ERROR

@@ -89,8 +89,9 @@ pub struct RawEvent {
 #[derive(FromBytes, IntoBytes)]
 #[repr(C)]
 pub struct Binding {
-    /// Zero without a device.
+    /// Zero for a device that was given none, as some virtual functions are.
     pub device_guid: u64,
+    /// Zero without a device.
     pub port_number: u8,
     _between: [u8; 7],
     pub local: AddressBytes,
