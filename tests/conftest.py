@@ -16,7 +16,7 @@ import pytest
 from support import network
 from support.agent import Agent
 from support.ends import Ends
-from support.guests import Machine, boot
+from support.guests import Machine, RemoteAgent, boot
 from support.host import Host
 from support.project import LIBRARY
 from support.suites import SOURCES, build_suites
@@ -77,10 +77,14 @@ def pytest_runtest_makereport(item, call):
     report = yield
     if report.failed and call.when == "call":
         for each in item.stash.get(HOSTS, []):
+            text = ""
             try:
                 text = each.report()
-            except OSError as error:
-                text = f"unreachable: {error}"
+                # Only a guest's kernel can tell why it has ended a program with a signal.
+                if isinstance(each.agent, RemoteAgent):
+                    text += "\nkernel log:\n" + each.run(["sh", "-c", "dmesg | tail -n 80"])
+            except (OSError, AssertionError) as error:
+                text += f"\nunreachable: {error}"
             report.sections.append((f"host {each.address}", text))
     return _forbid_skip_in_ci(report)
 
