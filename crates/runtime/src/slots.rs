@@ -4,8 +4,8 @@
 use crate::reserve;
 use std::ops::RangeInclusive;
 use std::os::fd::RawFd;
-use std::ptr;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
+use std::ptr::{self, NonNull};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Release, SeqCst};
 use std::sync::atomic::{AtomicI32, AtomicPtr};
 use sys::memory::Mapping;
 
@@ -58,6 +58,14 @@ impl<T> Slots<T> {
             .iter()
             .filter(|leaf| !leaf.load(Acquire).is_null())
             .for_each(|leaf| leaf.store(ptr::null_mut(), Release));
+    }
+
+    /// What the slots that are set point to.
+    pub fn pointers(&self) -> Vec<NonNull<T>> {
+        let end = self.end.load(SeqCst);
+        let mut pointers = Vec::with_capacity((end as usize).min(LEAF));
+        pointers.extend((0..end).filter_map(|fd| NonNull::new(self.find(fd)?.load(SeqCst))));
+        pointers
     }
 
     /// The numbers in `range` whose slot is set, in order.

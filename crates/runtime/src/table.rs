@@ -141,8 +141,7 @@ impl<T: Send + Sync> Table<T> {
     /// # Safety
     /// No object that is in the table now may be dropped while the result is in use.
     pub unsafe fn borrow_all(&self) -> Vec<Borrowed<T>> {
-        let cell_at = |fd| NonNull::new(self.slots.find(fd)?.load(SeqCst));
-        let mut cells: Vec<_> = self.numbers(0..=RawFd::MAX).filter_map(cell_at).collect();
+        let mut cells = self.slots.pointers();
         cells.sort_unstable();
         cells.dedup();
         cells.into_iter().map(|cell| Borrowed(ManuallyDrop::new(Handle(cell)))).collect()
@@ -163,6 +162,12 @@ impl<T> Handle<T> {
 
     pub fn count(&self) -> usize {
         self.cell().handles.load(Acquire)
+    }
+
+    /// # Safety
+    /// The object must not be dropped while the result is in use.
+    pub unsafe fn borrow(&self) -> Borrowed<T> {
+        Borrowed(ManuallyDrop::new(Self(self.0)))
     }
 
     /// Takes a lock inside the object. The result holds the lock, and keeps the object alive, until it is dropped.

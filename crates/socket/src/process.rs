@@ -75,23 +75,23 @@ fn freeze(may_wait_for_threads: fn() -> bool) {
     });
     let admits_handlers = may_wait_for_threads();
     let mut outer = LockStack(vec![urings::freeze(), Box::new((SOCKETS.freeze(), SETS.freeze()))]);
-    let (busy_sockets, sets) = (sockets::prepare_fork(), SETS.objects());
-    epoll::prepare_fork(&sets, &busy_sockets);
+    let (plan, sets) = (sockets::prepare_fork(), SETS.objects());
+    epoll::prepare_fork(&sets, &plan.busy);
     outer.0.extend(sets.iter().map(epoll::hold_entries));
     // After `prepare_fork` no socket starts a fast path, so no other has a background lock or a notifier.
-    let standstill = Standstill::begin();
-    let mut held = LockStack(sockets::hold_background_locks(&busy_sockets).collect());
+    let standstill = plan.begin_standstill();
+    let mut held = LockStack(sockets::hold_background_locks(&plan.busy).collect());
     held.0.push(Box::new((shm::doorbell::freeze(), shm::peer::freeze())));
     held.0.push(Box::new(rdma::freeze()));
     held.0.push(Box::new(service_thread::freeze()));
-    held.0.extend(sockets::hold_notifiers(&busy_sockets));
+    held.0.extend(sockets::hold_notifiers(&plan.busy));
     held.0.extend(sets.iter().map(epoll::hold_ready_queue));
     #[cfg(not(loom))]
     held.0.push(Box::new(gate::freeze()));
     held.0.push(Box::new(statistics::freeze()));
     held.0.push(Box::new(verbs::freeze()));
     held.0.push(Box::new(private::lock()));
-    outer.0.insert(0, Box::new(busy_sockets));
+    outer.0.insert(0, Box::new(plan.busy));
     drop(sets);
     let mut frozen = Box::new(None);
     *frozen = Some(Frozen { heap: heap::lock(), inner: held, sockets: standstill, outer });

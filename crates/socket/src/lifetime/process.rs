@@ -9,6 +9,7 @@ use crate::routes::service_thread;
 use crate::socket::{Locked, SOCKETS, Socket};
 use crate::standstill::{Standstill, View};
 use runtime::critical::shielded;
+use runtime::sole;
 use runtime::table::Handle;
 use shared::reason::Reason;
 use smallvec::SmallVec;
@@ -29,7 +30,7 @@ pub fn replace_sockets_of_dead_peers() {
     if !shm::has_segments() && !may_have_rdma_left() {
         return;
     }
-    let unsettled = Standstill::begin().select(|view| !is_settled(view.socket));
+    let unsettled = Standstill::select(|view| !is_settled(view.socket));
     for socket in &unsettled {
         let is_due = |kind: &mut Kind, cx: &mut Context| !cx.holders.has_others() && kind.has_bytes_of_dead_peer(cx);
         if socket.lock().call_on_any(is_due) && process::owns_memory() {
@@ -51,15 +52,31 @@ fn is_settled(socket: &Socket) -> bool {
 /// Tells of `Event::PrepareFork` or `Event::PrepareExit`. Only a peer on another host has to be waited for.
 pub fn announce(event: Event) {
     if may_have_rdma_left() {
-        let sockets = Standstill::begin().select(|view| !is_settled(view.socket));
+        let sockets = Standstill::select(|view| !is_settled(view.socket));
         sockets.iter().for_each(|socket| socket.lock().call_on_any(|kind, cx| kind.on(cx, event)));
     }
 }
 
-/// Counts the child as a holder of every socket, and returns those that the rest of the fork must visit. The table must be
-/// frozen.
-pub fn prepare_fork() -> Vec<Handle<Socket>> {
-    let mut sockets = Standstill::begin().select(|View { socket, kind, common, .. }| {
+/// What `prepare_fork` has found.
+pub struct ForkPlan {
+    /// The sockets that the rest of the fork must visit, in the order of their ids.
+    pub busy: Vec<Handle<Socket>>,
+    /// Some call has a handle to a socket, such as one that a forking signal handler has interrupted.
+    has_calls: bool,
+}
+
+impl ForkPlan {
+    /// Without other threads and calls, neither this process nor its child need walk over the sockets again.
+    pub fn begin_standstill(&self) -> Standstill {
+        if sole::is_sole() && !self.has_calls { Standstill::begin_with(&self.busy) } else { Standstill::begin() }
+    }
+}
+
+/// Counts the child as a holder of every socket. The table must be frozen.
+pub fn prepare_fork() -> ForkPlan {
+    let mut has_calls = false;
+    let mut sockets = Standstill::select(|View { socket, kind, common, handles }| {
+        has_calls |= handles != lasting_handles(common);
         let is_quiet = is_quiet(socket, kind, common);
         if is_quiet {
             common.holders.add_child();
@@ -73,7 +90,7 @@ pub fn prepare_fork() -> Vec<Handle<Socket>> {
             !is_quiet(socket, kind, cx)
         })
     });
-    sockets
+    ForkPlan { busy: sockets, has_calls }
 }
 
 /// Takes the locks that the sockets share with background threads.
@@ -93,8 +110,7 @@ fn lasting_handles(common: &Common) -> usize {
 
 /// The sockets that a child must put in order: those that a call, or the fork itself, was using.
 pub fn select_in_child(standstill: Standstill) -> Vec<Handle<Socket>> {
-    standstill.free_locks_in_child();
-    standstill.select(|view| view.handles != lasting_handles(view.common))
+    standstill.select_in_child(|view| view.handles != lasting_handles(view.common))
 }
 
 pub fn reset_in_child(sockets: Vec<Handle<Socket>>) {
