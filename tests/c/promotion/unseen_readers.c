@@ -1,4 +1,7 @@
 /* A program that has read past libc could meet the next link's proof, so it gets no further link. */
+#include <poll.h>
+#include <pthread.h>
+#include <stdatomic.h>
 #include <sys/ioctl.h>
 #include <sys/syscall.h>
 
@@ -67,6 +70,29 @@ CASE(unseen_read_in_a_pause_prevents_the_next_link)
     read_unseen_during_a_pause(&pair);
     end_the_link(&pair);
     await_demotion_for_unseen_io(&pair);
+}
+
+static atomic_bool has_link_ended;
+
+static void *await_input(void *fd)
+{
+    while (!has_link_ended)
+        CHECK_OK(poll(&(struct pollfd){.fd = *(int *)fd, .events = POLLIN}, 1, 100));
+    return NULL;
+}
+
+/* The link's headers must not count as unseen reads, whatever other threads do as it ends. */
+CASE(waiting_thread_is_no_unseen_reader)
+{
+    struct pair pair = pair_fast();
+    pthread_t waiter;
+    CHECK_EQ(pthread_create(&waiter, NULL, await_input, &pair.server.fd), 0);
+    keep_busy(&pair);
+    end_the_link(&pair);
+    round_trip(&pair);
+    has_link_ended = true;
+    CHECK_EQ(pthread_join(waiter, NULL), 0);
+    pair_warm_up(&pair);
 }
 
 CASE(unseen_read_between_two_links_prevents_the_second)

@@ -16,6 +16,9 @@ use crate::verbs::{CompletionChannel, EventKind, Id};
 use runtime::lock::Lock;
 use sys::{Errno, Result, clock};
 
+/// Each stale rejection ends one old connection at the peer.
+const MOST_REDIALS: u8 = 8;
+
 /// What an event means for a connection.
 pub enum Outcome {
     Nothing,
@@ -37,6 +40,8 @@ pub struct ManagedConnection {
     pub memory: Option<BlockInUse>,
     pub id: Arc<Id>,
     pub connection: Arc<RdmaConnection>,
+    /// How often the peer has rejected this connect as stale.
+    pub redials: u8,
 }
 
 pub enum HandshakeStep {
@@ -47,6 +52,11 @@ pub enum HandshakeStep {
 }
 
 impl ManagedConnection {
+    /// A promotion dials again by itself, from a thread of the program's.
+    pub fn may_redial(&self) -> bool {
+        matches!(self.step, HandshakeStep::Requested(_)) && !self.connection.is_link() && self.redials < MOST_REDIALS
+    }
+
     pub fn advance(
         &mut self,
         event: EventKind,

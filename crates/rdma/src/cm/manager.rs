@@ -114,18 +114,21 @@ impl Manager {
             memory: None,
             id,
             connection: connection.clone(),
+            redials: 0,
         };
         self.connections.insert(connection.token, managed);
         Ok(())
     }
 
     /// After a device's reset its queue pairs have their old numbers again, which the peer may still know. A new queue
-    /// pair has another. The connect's deadline stays.
-    fn redial(&mut self, connection: &Arc<RdmaConnection>) -> Result<()> {
+    /// pair has another.
+    fn redial(&mut self, connection: &Arc<RdmaConnection>, redials: u8) -> Result<()> {
         let remote = unmapped(connection.info().peer);
         debug!("rdma: {remote} knows our queue pair from an earlier connection, so we dial again");
         self.forget(connection.token);
-        self.dial(connection, source_for(remote, Some(connection.info().local)), remote, KNOWN_HOST_LIMIT)
+        self.dial(connection, source_for(remote, Some(connection.info().local)), remote, KNOWN_HOST_LIMIT)?;
+        self.connections.entry(connection.token).and_modify(|managed| managed.redials = redials);
+        Ok(())
     }
 
     /// The destination, if `token` is a connect of ours that is still under way.
@@ -169,12 +172,10 @@ impl Manager {
                 }
                 Outcome::Nothing
             }
-            // A promotion dials again by itself, from a thread of the program's.
-            (EventKind::Stale, Some(ManagedConnection { step: HandshakeStep::Requested(_), connection, .. }))
-                if !connection.is_link() =>
-            {
-                let connection = connection.clone();
-                self.redial(&connection).map_or_else(|error| Outcome::Failed(connection, error), |()| Outcome::Nothing)
+            (EventKind::Stale, Some(managed)) if managed.may_redial() => {
+                let (connection, redials) = (managed.connection.clone(), managed.redials + 1);
+                let outcome = self.redial(&connection, redials);
+                outcome.map_or_else(|error| Outcome::Failed(connection, error), |()| Outcome::Nothing)
             }
             (kind, Some(managed)) => {
                 managed.advance(kind, &private_data, &mut self.pool, self.destinations).unwrap_or_else(|error| {
@@ -229,7 +230,13 @@ impl Manager {
         let step = HandshakeStep::Accepted(Box::new(transport), queue, slot);
         self.connections.insert(
             token,
-            ManagedConnection { step, memory: Some(memory), id: id.clone(), connection: connection.clone() },
+            ManagedConnection {
+                step,
+                memory: Some(memory),
+                id: id.clone(),
+                connection: connection.clone(),
+                redials: 0,
+            },
         );
         self.registry.adopt(&connection).inspect_err(|_| self.forget(token))?;
         id.accept(&reply).inspect_err(|_| connection.close(true))

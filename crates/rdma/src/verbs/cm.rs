@@ -119,7 +119,7 @@ impl EventChannel {
         (state.addresses, state.port_number) =
             ([&binding.local, &binding.remote].map(decode_address), binding.port_number);
         state.is_native = is_native(&binding.local);
-        if state.device.is_none() && binding.port_number != 0 {
+        if state.device.is_none() && binding.device_guid != 0 {
             state.device = Some(OpenDevice::get(self.library, (binding.device_guid, binding.device_index))?);
         }
         Ok(())

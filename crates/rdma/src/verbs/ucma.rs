@@ -89,9 +89,8 @@ pub struct RawEvent {
 #[derive(FromBytes, IntoBytes)]
 #[repr(C)]
 pub struct Binding {
-    /// Zero for a device that was given none, as some virtual functions are.
-    pub device_guid: u64,
     /// Zero without a device.
+    pub device_guid: u64,
     pub port_number: u8,
     _between: [u8; 7],
     pub local: AddressBytes,

@@ -91,6 +91,11 @@ impl ByteCount {
         Ok(())
     }
 
+    /// For a caller that knows that the calls under way are waits, which move no bytes.
+    pub fn set(&mut self, bytes: u64) {
+        self.bytes = bytes;
+    }
+
     /// Takes the kernel's count if that is possible right now, and otherwise keeps ours.
     pub fn correct(&mut self, ask_kernel: impl FnOnce() -> Result<u64>) {
         if let Some(Ok(bytes)) = (self.calls == 0).then(ask_kernel) {

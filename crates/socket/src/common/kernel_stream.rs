@@ -110,11 +110,8 @@ impl KernelStream {
 
     /// Whether our counts equal the kernel's, which rules out I/O past our hooks.
     pub fn has_seen_every_byte(&self, fd: Fd) -> Result<bool> {
-        Ok(self.sent().matches(tcp::bytes_written(fd, self.is_connector)?)? && self.has_seen_every_read(fd)?)
-    }
-
-    pub fn has_seen_every_read(&self, fd: Fd) -> Result<bool> {
-        self.received().matches(tcp::bytes_read(fd)?)
+        Ok(self.sent().matches(tcp::bytes_written(fd, self.is_connector)?)?
+            && self.received().matches(tcp::bytes_read(fd)?)?)
     }
 
     pub fn is_connector(&self) -> bool {

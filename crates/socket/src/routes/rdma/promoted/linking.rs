@@ -40,7 +40,10 @@ fn role(cx: &Context) -> Role {
 impl Promoted {
     /// Whether code that bypasses our hooks has read the socket. The connection must not be engaged.
     pub fn has_had_unseen_reader(&self, cx: &Context) -> bool {
-        self.state.lock().has_had_unseen_reader || cx.kernel.has_seen_every_read(cx.fd()) == Ok(false)
+        let counted = cx.kernel.received();
+        let can_compare = counted.is_final() && !cx.holders.is_shared();
+        self.state.lock().has_had_unseen_reader
+            || (can_compare && tcp::read_position(cx.fd(), counted.bytes()).is_ok_and(|read| read != counted.bytes()))
     }
 
     /// Takes the next step towards a link. After `NextStep::Linked` the connection is engaged.
@@ -100,6 +103,10 @@ impl Promoted {
             (Err(Errno::AGAIN), _) | (_, Err(Errno::AGAIN)) => return Ok(false),
             (sent, received) => [sent?, received?],
         };
+        // The count is not exact after a fork or a cancelled call.
+        if !cx.recount(Direction::Receive) {
+            return Ok(false);
+        }
         // Later links find headers and recalled bytes among those that the kernel has sent.
         let is_first_link = self.notifier.get().is_none();
         if counts[1] != cx.kernel.received().bytes() || (is_first_link && counts[0] != cx.kernel.sent().bytes()) {
@@ -162,11 +169,14 @@ impl Promoted {
             let is_plain =
                 state.session.is_plain() && state.delivery.check(tcp) == Delivery::Settled && process::owns_memory();
             if is_plain {
-                // The kernel's count has our headers too. From here on it must agree with the socket's own.
-                let inbound = &mut state.session.inbound;
-                inbound.recount(tcp);
-                state.has_had_unseen_reader |= inbound.has_unseen_reader();
-                cx.kernel.count(Direction::Receive).correct(|| Ok(inbound.position()));
+                if !cx.kernel.has_stand_in() {
+                    let inbound = &mut state.session.inbound;
+                    inbound.recount(tcp);
+                    // A forked holder that has disengaged no longer counts its reads there.
+                    state.has_had_unseen_reader |= inbound.has_unseen_reader() && state.shared.is_none();
+                    // The kernel has counted our headers too, and the next link compares the two counts.
+                    cx.kernel.count(Direction::Receive).set(inbound.position());
+                }
                 (state.session, state.shared) = (Session::new(), None);
                 state.settle_read_shutdown(tcp.fd());
                 state.waker.unwatch(tcp.fd());

@@ -228,6 +228,7 @@ impl Promoted {
             }
             state.discovery.note_unlinked(requested_class, has_failed);
             (state.pacing.sizing, state.pacing.window) = (Sizing::new(), Window::default());
+            state.has_had_unseen_reader |= state.session.inbound.has_unseen_reader();
         }
         if !state.is_closing && std::mem::replace(&mut state.is_on_rdma, is_promoted) != is_promoted {
             let path = state.path().or_switched_off();
