@@ -276,7 +276,8 @@ impl Kind {
             _ => {}
         }
         // Each connection has these events, and one that has only ever used TCP has nothing to do for them.
-        if matches!(event, Event::OptionSet { .. } | Event::Close { .. }) && self.is_plain_tcp(cx) {
+        let is_searching = matches!(self, Self::Tcp(connection) if connection.route().is_searching());
+        if matches!(event, Event::OptionSet { .. } | Event::Close { .. }) && self.is_plain_tcp(cx) && !is_searching {
             return;
         }
         match self {

@@ -93,14 +93,20 @@ impl Route {
         path.receive_at_once(common, sink, flags)
     }
 
-    /// Whether the route does nothing for a transfer but count it.
+    /// Whether the route does nothing for a transfer but count it. A search can last long, since most peers lack the library.
     #[inline(always)]
     pub fn is_plain_tcp(&self) -> bool {
         match self {
-            Self::Plain(_) => true,
+            Self::Plain(_) | Self::Rendezvous(_) | Self::Dialling(_) => true,
             Self::Pinned(pinned) => !pinned.is_orphan(),
-            Self::Rendezvous(_) | with_lane!(_) | Self::Dialling(_) | engaged!(_) => false,
+            with_lane!(_) | engaged!(_) => false,
         }
+    }
+
+    /// Whether a search for a lane or a link is under way.
+    #[inline(always)]
+    pub fn is_searching(&self) -> bool {
+        matches!(self, Self::Rendezvous(_) | Self::Dialling(_))
     }
 
     #[inline(always)]
