@@ -92,7 +92,7 @@ def test_loss_delay_and_reordering(rdma_host, rdma_peer, guests, full):
 def test_link_down_and_up(rdma_host, rdma_peer, roce, guests):
     """On iWARP, noticing a dead peer takes as long as it does on TCP."""
     transfers = Transfers(rdma_host, rdma_peer, patience=5)
-    # A new device numbers its queue pairs from the start. So the last connect gets the number of the
+    # A new device numbers its queue pairs afresh. So the last connect gets the number of the
     # broken connection, which the server's kernel still knows, and rejects as stale.
     with network.without_device(rdma_peer):
         pass
