@@ -41,7 +41,7 @@ impl Promoted {
     /// Whether code that bypasses our hooks has read the socket. The connection must not be engaged.
     pub fn has_had_unseen_reader(&self, cx: &Context) -> bool {
         let counted = cx.kernel.received();
-        let can_compare = counted.is_final() && !cx.holders.is_shared();
+        let can_compare = counted.is_final() && cx.holders.allow_fast_path();
         self.state.lock().has_had_unseen_reader
             || (can_compare && tcp::read_position(cx.fd(), counted.bytes()).is_ok_and(|read| read != counted.bytes()))
     }
@@ -103,8 +103,8 @@ impl Promoted {
             (Err(Errno::AGAIN), _) | (_, Err(Errno::AGAIN)) => return Ok(false),
             (sent, received) => [sent?, received?],
         };
-        // The count is not exact after a fork or a cancelled call.
-        if !cx.recount(Direction::Receive) {
+        // The counts are not exact after a fork or a cancelled call.
+        if !cx.recount(Direction::Send) || !cx.recount(Direction::Receive) {
             return Ok(false);
         }
         // Later links find headers and recalled bytes among those that the kernel has sent.
@@ -169,7 +169,8 @@ impl Promoted {
             let is_plain =
                 state.session.is_plain() && state.delivery.check(tcp) == Delivery::Settled && process::owns_memory();
             if is_plain {
-                if !cx.kernel.has_stand_in() {
+                // A connection that has ended gets no further link, and the kernel may have begun to count afresh.
+                if tcp::is_established(tcp.fd()) && !cx.kernel.has_stand_in() {
                     let inbound = &mut state.session.inbound;
                     inbound.recount(tcp);
                     // A forked holder that has disengaged no longer counts its reads there.
