@@ -149,13 +149,20 @@ def test_workers_that_have_had_no_connection(host):
 def test_many_busy_connections(host):
     end = End(host, host.preload())
     server = redis.serve(end)
-    load = end.start(redis.benchmark_command(server, "-t", "incr", "-n", 200_000, "-P", 4))
-    while load.running:
-        for position in "off", "on":
-            switch(host, position, server.process.pid)
-    load.finish()
-    assert 200_000 <= int(redis.cli(End(host), server, "get", "counter:__rand_int__")) <= 200_200
-    assert metrics(host, server.process.pid)["demotions switched-off"] > 0
+
+    def has_demoted_under_load():
+        redis.cli(End(host), server, "del", "counter:__rand_int__")
+        load = end.start(redis.benchmark_command(server, "-t", "incr", "-n", 200_000, "-P", 4))
+        while load.running:
+            for position in "off", "on":
+                switch(host, position, server.process.pid)
+        load.finish()
+        counter = int(redis.cli(End(host), server, "get", "counter:__rand_int__"))
+        assert 200_000 <= counter <= 200_200
+        return metrics(host, server.process.pid).get("demotions switched-off", 0) > 0
+
+    # A load is so short that it can end before any switch has met a fast connection.
+    wait_until(has_demoted_under_load, "a demotion under load")
 
 
 def test_direct_rsockets_cannot_move(rdma_host):
