@@ -9,6 +9,7 @@ import pytest
 from support.ends import End, Ends
 from support.programs import ASYNCIO_ECHO, WARNINGS, check_echo
 from support.project import ROOT, TARGET
+from support.promotion import LONG
 from support.tool import scene, stat, tool
 
 pytestmark = pytest.mark.full
@@ -68,7 +69,8 @@ def test_one_host_stays_on_tcp(host, old_end, settings):
 @pytest.mark.parametrize("connect", ["tcp-first", "rdma-first"])
 def test_two_hosts(rdma_host, rdma_peer, old_end, connect):
     ends = mixed(rdma_host, rdma_peer, old_end, RSRS_CONNECT=connect, RSRS_PROMOTE_AFTER=0)
-    check_echo(ends, ASYNCIO_ECHO, ASYNCIO_ECHO)
+    # Python needs over a minute for it in emulated guests.
+    check_echo(ends, ASYNCIO_ECHO, ASYNCIO_ECHO, timeout=LONG)
     if connect == "rdma-first":
         ends.assert_carried("rdma")
 

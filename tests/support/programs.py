@@ -3,7 +3,7 @@
 import sys
 
 from .ends import End, Ends, Server
-from .host import Command
+from .host import HANG_LIMIT, Command
 from .project import ROOT
 
 PROGRAMS = ROOT / "tests" / "programs"
@@ -20,8 +20,10 @@ def serve_echo(end: End, program: Command) -> Server:
     return end.serve([*program, "server", end.host.address, port], port)
 
 
-def check_echo(ends: Ends, server_program: Command, client_program: Command) -> None:
+def check_echo(
+    ends: Ends, server_program: Command, client_program: Command, timeout: float = HANG_LIMIT
+) -> None:
     server = serve_echo(ends.server, server_program)
-    output = ends.client.run([*client_program, "client", server.address, server.port])
+    output = ends.client.run([*client_program, "client", server.address, server.port], timeout)
     assert "verified" in output, output
     assert server.process.running, server.process.describe()
