@@ -3,7 +3,7 @@
 use super::inbound::Inbound;
 use super::input::RunInput;
 use super::wire::Note;
-use super::{Link, TcpInput};
+use super::{Link, Peeked, TcpInput};
 
 /// While a writer waits for us to drain the kernel, we tell it of our progress after each such amount of bytes.
 const REPORT_EVERY: u64 = 512 * 1024;
@@ -23,6 +23,13 @@ pub struct Responder {
     /// Input must pass through the kernel from now on.
     refuses: bool,
     pub has_left: bool,
+}
+
+/// Whether TCP has bytes or an end behind the offer's place, so that its withdrawal is on the way. The application may know
+/// of those already, and a run would hide them until then.
+fn is_offer_overtaken(tcp: &mut impl TcpInput) -> bool {
+    let Peeked { len, has_ended } = tcp.peek(&mut [0]);
+    len != 0 || has_ended
 }
 
 impl Responder {
@@ -71,6 +78,7 @@ impl Responder {
         if let Some(offset) = self.pending.filter(|_| inbound.is_plain() && (is_for_proof || is_proven)) {
             inbound.recount(tcp);
             let is_drained = inbound.position() == offset
+                && !is_offer_overtaken(tcp)
                 && (is_for_proof || RunInput::Link(link, &mut self.taken).skip_to(inbound.consumed()));
             if is_drained && !(is_for_proof && inbound.has_unseen_reader()) {
                 inbound.accept();

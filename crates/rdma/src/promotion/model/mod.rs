@@ -1,7 +1,8 @@
 //! Explores every order of events between two real sessions.
 //!
-//! In each state the applications have seen exactly each other's bytes, or an error that TCP would have given too. From
-//! each state, the steps in `INEVITABLE` must suffice to deliver the remaining bytes.
+//! In each state the applications have seen exactly each other's bytes, or an error that TCP would have given too. Input
+//! that they could know of stays readable. From each state, the steps in `INEVITABLE` must suffice to deliver the
+//! remaining bytes.
 
 mod world;
 

@@ -190,6 +190,7 @@ impl World {
             _ => true,
         })?;
         let is_unseen_read = step == Receive && end.reader != Reader::Hooks;
+        let shown = end.shown();
         if [Send, Receive, Tick, Recall, Request, Leave, Exec, Shutdown, Close].contains(&step) && !is_unseen_read {
             end.session.refresh(&mut end.tcp);
         }
@@ -284,6 +285,7 @@ impl World {
         let has_back_header =
             end.tcp.flight.iter().any(|segment| segment.len() > KEY_SIZE && segment[segment.len() - 16] == 2);
         assert!(!has_back_header || self.has_lost_link || self.is_damaged, "a header although the link was sound");
+        assert!(end.shown() >= shown || self.is_damaged, "input that a wait could report has been hidden again");
         end.session.take_news();
         Some(())
     }
@@ -299,6 +301,18 @@ fn deliver(packet: Packet, to: &mut Queue) -> bool {
 }
 
 impl End {
+    /// How many bytes the application has read or could learn of by `FIONREAD`, and one more for the end of the stream.
+    fn shown(&self) -> usize {
+        if self.reader != Reader::Hooks || !matches!(self.life, Life::Open | Life::Shutting | Life::Shut) {
+            return usize::MAX;
+        }
+        let (mut session, mut tcp) = (self.session.clone(), self.tcp.clone());
+        let has_ended = tcp.peek(&mut []).has_ended;
+        let is_kernel_next = session.next(&mut tcp) == NextInput::Tcp;
+        let unread = session.peek(&mut Sink::discarding(usize::MAX), &mut tcp.received, has_ended);
+        usize::from(self.received) + unread + usize::from(is_kernel_next && has_ended)
+    }
+
     fn tick(&mut self, peer: &Self) {
         self.session.answer_now();
         let next = self.session.next(&mut self.tcp);
