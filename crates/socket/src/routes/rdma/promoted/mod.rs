@@ -155,30 +155,37 @@ impl Promoted {
     /// Polls the link and runs `body`. Then it sends what `body` has written, wakes the waiters if the link has come
     /// or gone, sets the next timer and updates the statistics. Without `fd`, the service thread's descriptor serves.
     fn with<R>(&self, fd: impl Into<Option<Fd>>, body: impl FnOnce(&mut PromotedState, &mut TcpChannel) -> R) -> R {
-        shielded(|| {
-            let state = &mut *self.state.lock();
-            let mut tcp = state.socket.channel(fd.into());
-            let guard = state.shared.as_ref().map(|shared| shared.load(&mut state.session.inbound));
-            let mut followed = state.link_stage();
-            state.refresh(&mut tcp);
-            // At once, because `body` may replace the session, which alone knows why its link has ended.
-            self.follow_link(state, &mut followed);
-            let result = body(state, &mut tcp);
-            // `body` may have made the handshake's next step possible.
-            if !state.session.is_promoted() {
-                state.awaits_greeting &= !state.session.has_heard_peer();
-                state.session.refresh(&mut tcp);
-            }
-            state.follow_recalls(&mut tcp);
-            if let Some(guard) = guard {
-                guard.store(&state.session.inbound);
-            }
-            tcp.finish();
-            self.follow_link(state, &mut followed);
-            self.plan_timeout(state);
-            state.publish();
-            result
-        })
+        shielded(|| self.with_locked(&mut self.state.lock(), fd.into(), body))
+    }
+
+    #[inline(always)]
+    fn with_locked<R>(
+        &self,
+        state: &mut PromotedState,
+        fd: Option<Fd>,
+        body: impl FnOnce(&mut PromotedState, &mut TcpChannel) -> R,
+    ) -> R {
+        let mut tcp = state.socket.channel(fd);
+        let guard = state.shared.as_ref().map(|shared| shared.load(&mut state.session.inbound));
+        let mut followed = state.link_stage();
+        state.refresh(&mut tcp);
+        // At once, because `body` may replace the session, which alone knows why its link has ended.
+        self.follow_link(state, &mut followed);
+        let result = body(state, &mut tcp);
+        // `body` may have made the handshake's next step possible.
+        if !state.session.is_promoted() {
+            state.awaits_greeting &= !state.session.has_heard_peer();
+            state.session.refresh(&mut tcp);
+        }
+        state.follow_recalls(&mut tcp);
+        if let Some(guard) = guard {
+            guard.store(&state.session.inbound);
+        }
+        tcp.finish();
+        self.follow_link(state, &mut followed);
+        self.plan_timeout(state);
+        state.publish();
+        result
     }
 
     /// Polls until `is_done`, which must come true within a bound of its own. The lock is free in between, because the
@@ -322,11 +329,8 @@ impl TimerClient for Promoted {
     }
 
     fn on_timeout(&self) {
-        if !self.state.lock().is_timer_client {
-            return;
-        }
-        let tick = || {
-            self.with(None, |state, tcp| {
+        let tick = |state: &mut PromotedState| {
+            self.with_locked(state, None, |state, tcp| {
                 let now = clock::now();
                 if let Some(elapsed) = state.timers.take_timeout(now) {
                     state.discovery.expire(now);
@@ -334,11 +338,18 @@ impl TimerClient for Promoted {
                 }
             });
         };
-        let Some(notifier) = self.notifier.get() else { return tick() };
-        // A given `RSRS_GATE=always` wants every sleeper woken.
-        if notifier.collect(tick) && (settings().gate == Some(GateMode::Always) || !self.state.lock().waker.ring()) {
-            notifier.changed();
-        }
+        // The lock is held until the waiters have been told. Otherwise a call could see input that its epoll set then misses.
+        shielded(|| {
+            let state = &mut *self.state.lock();
+            if !state.is_timer_client {
+                return;
+            }
+            let Some(notifier) = self.notifier.get() else { return tick(state) };
+            // A given `RSRS_GATE=always` wants every sleeper woken.
+            if notifier.collect(|| tick(state)) && (settings().gate == Some(GateMode::Always) || !state.waker.ring()) {
+                notifier.changed();
+            }
+        });
     }
 }
 

@@ -6,7 +6,7 @@ use crate::routes::rdma::pacing::{MISSES_BEFORE_A_WAIT, Pacing};
 use crate::routes::rdma::tcp_channel::TcpChannel;
 use crate::routes::recall::{LONGEST_WAIT_FOR_READER, Patience, SPARSE_SENDS, in_ticks};
 use libc::MSG_PEEK;
-use rdma::promotion::{MOST_DOUBLINGS, NextInput, Sending, send_ring_size};
+use rdma::promotion::{MOST_DOUBLINGS, NextInput, Sending, TcpInput, send_ring_size};
 use runtime::thread;
 use sys::buffer::{Sink, Source};
 use sys::clock::{Deadline, Ticks};
@@ -47,23 +47,18 @@ impl Promoted {
     pub fn receive(&self, fd: Fd, sink: &mut Sink, patience: &mut Patience) -> Result<[usize; 2]> {
         let mut counts = [0; 2];
         loop {
-            let (outcome, is_more_due) = self.with(fd, |state, tcp| {
-                let is_recalled = |state: &mut PromotedState, tcp: &mut TcpChannel| {
-                    let inbound = &state.session.inbound;
-                    !inbound.is_open()
-                        && !inbound.is_plain()
-                        && matches!(state.session.next(tcp), NextInput::Recalled(_))
-                };
+            let (outcome, rest) = self.with(fd, |state, tcp| {
                 // With bytes to return, the call must not take an error.
-                let has_nothing_more = counts != [0; 2] && state.unread(tcp) == 0;
-                let outcome = if has_nothing_more { Err(Errno::AGAIN) } else { state.receive(tcp, sink) };
-                (outcome, sink.remaining() != 0 && !sink.has_faulted() && is_recalled(state, tcp))
+                if counts != [0; 2] && state.unread(tcp) == 0 {
+                    return (Err(Errno::AGAIN), None);
+                }
+                let outcome = state.receive(tcp, sink);
+                let wants_more = sink.remaining() != 0 && matches!(outcome, Ok(_) | Err(Errno::AGAIN));
+                (outcome, (wants_more && !sink.has_faulted()).then(|| state.rest_of_recall(tcp)).flatten())
             });
             outcome.iter().for_each(|more| counts = [counts[0] + more[0], counts[1] + more[1]]);
-            if !is_more_due {
-                return if counts == [0; 2] { outcome } else { Ok(counts) };
-            }
-            if !patience.await_input(fd) {
+            let Some(rest) = rest else { return if counts == [0; 2] { outcome } else { Ok(counts) } };
+            if matches!(rest, NextInput::Recalled(_)) && !patience.await_input(fd) {
                 self.with(fd, |state, _| state.session.inbound.stop_waiting_for_replay());
             }
         }
@@ -154,6 +149,19 @@ impl PromotedState {
         let counts = self.session.receive(tcp, sink);
         counts.iter().for_each(|[_, on_link]| self.carried[1] += *on_link as u64);
         self.judge_input(tcp, counts.map(|[on_tcp, on_link]| on_tcp + on_link)).map(|_| counts.unwrap_or_default())
+    }
+
+    /// Where the bytes are that a read has missed because of a recall. They may have arrived since that read has looked.
+    #[inline]
+    fn rest_of_recall(&mut self, tcp: &mut TcpChannel) -> Option<NextInput> {
+        if self.session.inbound.is_open() || self.session.inbound.is_plain() {
+            return None;
+        }
+        Some(self.session.next(tcp)).filter(|next| match next {
+            NextInput::Recalled(_) | NextInput::Link(_) => true,
+            NextInput::Tcp => tcp.has_more(),
+            NextInput::Wait | NextInput::Reset => false,
+        })
     }
 
     /// Corrects the result of a read for a shutdown, and for a peer that has gone with bytes unread.
