@@ -24,7 +24,7 @@
 
 #define LANE_CASE(name) TAGGED_CASE(name, "on-request lane")
 
-/* Layout version 4. */
+/* The layout of a lane. */
 enum { VERSION = 5, LINE = 128, LINES = 1 + 2 * 3, SEGMENT = (4 + 2 * 512 + 128) * 1024, ATTACHED = 1 };
 enum { SEALS = F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL, STRANGER = 54321, MOST_FILES = 200 };
 

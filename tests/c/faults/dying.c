@@ -12,14 +12,6 @@
 
 enum { MOST_ROUNDS_BEFORE = 12, LONGEST_DELAY_US = 400 };
 
-static void fork_briefly(void)
-{
-    pid_t child = CHECK_OK(fork());
-    if (child == 0)
-        _exit(EXIT_SUCCESS);
-    await_success(child);
-}
-
 static void promotion(struct actor *victim)
 {
     steps_begin();

@@ -55,11 +55,3 @@ void expect_reason(struct pair *pair, int fd, const char *reason)
     if (info.path != PATH_TCP || strcmp(info.reason, reason) != 0)
         FAIL("on path %u for the reason '%s', not '%s'", info.path, info.reason, reason);
 }
-
-void fork_briefly(void)
-{
-    pid_t child = CHECK_OK(fork());
-    if (child == 0)
-        _exit(EXIT_SUCCESS);
-    await_success(child);
-}

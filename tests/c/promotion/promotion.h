@@ -33,6 +33,3 @@ void keep_busy(struct pair *pair);
 
 /* Keeps the pair busy, and checks that `fd` is still on TCP, for this reason. */
 void expect_reason(struct pair *pair, int fd, const char *reason);
-
-/* Forks a child that ends at once, which takes every connection off RDMA. */
-void fork_briefly(void);

@@ -41,14 +41,6 @@ static void watch(int set, int fd)
     CHECK_OK(epoll_ctl(set, EPOLL_CTL_ADD, fd, &(struct epoll_event){EPOLLIN, {.fd = fd}}));
 }
 
-static void fork_briefly(void)
-{
-    pid_t child = CHECK_OK(fork());
-    if (child == 0)
-        _exit(EXIT_SUCCESS);
-    await_success(child);
-}
-
 static void tell(int fd)
 {
     CHECK_EQ(write(fd, "", 1), 1);

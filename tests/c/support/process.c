@@ -4,6 +4,7 @@
 #include <limits.h>
 #include <sched.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/wait.h>
@@ -60,6 +61,14 @@ void await_killed(pid_t child, int signal)
     if (!WIFSIGNALED(status))
         FAIL("the child exited with %d", WEXITSTATUS(status));
     CHECK_EQ(WTERMSIG(status), signal);
+}
+
+void fork_briefly(void)
+{
+    pid_t child = CHECK_OK(fork());
+    if (child == 0)
+        _exit(EXIT_SUCCESS);
+    await_success(child);
 }
 
 void await_asleep(pid_t thread)

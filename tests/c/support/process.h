@@ -18,6 +18,9 @@ const char *own_program(void);
 void await_success(pid_t child);
 void await_killed(pid_t child, int signal);
 
+/* Forks a child that ends at once, which takes every connection off RDMA. */
+void fork_briefly(void);
+
 /* Waits until a thread or process sleeps in the kernel. */
 void await_asleep(pid_t thread);
 
