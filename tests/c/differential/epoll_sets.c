@@ -1,9 +1,9 @@
 /* What is in an epoll set, for how long, and who else may look at it. */
 #include "epoll_set.h"
 
-static void ping_pong_through(int set, struct pair *pair, int rounds)
+static void promote_through(int set, struct pair *pair)
 {
-    for (int round = 0; round < rounds; round++) {
+    for (int round = 0; awaits_promotion(pair->client.fd, round); round++) {
         end_send(&pair->server, 1);
         AWAIT_EVENT(set, pair->client.fd, EPOLLIN);
         end_receive(&pair->client, 1);
@@ -21,7 +21,7 @@ static void check_added_before_connect(uint32_t mode)
     CHECK_ERRNO(connect(client, SOCKADDR(&address), address.length), EINPROGRESS);
     struct pair pair = pair_of(client, CHECK_OK(accept(listener, NULL, NULL)));
     AWAIT_EVENT(connecting, client, EPOLLOUT);
-    ping_pong_through(set, &pair, BUSY_ROUNDS);
+    promote_through(set, &pair);
     CHECK_CARRIED(client, 1, 1);
     finish_fast(&pair);
 }
@@ -41,7 +41,7 @@ DIRECT_CASE(entry_that_is_removed_and_added_again_follows_promotion)
 {
     struct pair pair = pair_connect();
     int fd = pair.client.fd, set = set_with(fd, EPOLLIN);
-    for (int round = 0; round < BUSY_ROUNDS; round++) {
+    for (int round = 0; awaits_promotion(fd, round); round++) {
         struct epoll_event event = {EPOLLIN, {.fd = fd}};
         CHECK_ERRNO(epoll_ctl(set, EPOLL_CTL_ADD, fd, &event), EEXIST);
         CHECK_OK(epoll_ctl(set, EPOLL_CTL_DEL, fd, NULL));
@@ -69,7 +69,7 @@ DIRECT_CASE(entry_that_moves_to_another_set_follows_promotion)
     int fd = pair.client.fd, first = set_with(fd, EPOLLIN);
     CHECK_OK(epoll_ctl(first, EPOLL_CTL_DEL, fd, NULL));
     int second = set_with(fd, EPOLLIN);
-    ping_pong_through(second, &pair, BUSY_ROUNDS);
+    promote_through(second, &pair);
     CHECK_CARRIED(fd, 1, 1);
     end_send(&pair.server, 1);
     AWAIT_EVENT(second, fd, EPOLLIN);
@@ -234,7 +234,7 @@ LANE_CASE(sleeper_is_woken_by_the_lane_after_a_move_to_another_set)
     EXPECT_NO_EVENT(first);
     CHECK_OK(epoll_ctl(first, EPOLL_CTL_DEL, fd, NULL));
     int second = set_with(fd, EPOLLIN);
-    ping_pong_through(second, &pair, BUSY_ROUNDS);
+    promote_through(second, &pair);
     uint64_t before = path_fast_received(fd);
     for (int round = 0; round < 100; round++) {
         pthread_t sender = once_asleep(send_message, &pair.server);

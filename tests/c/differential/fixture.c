@@ -14,6 +14,15 @@ void ping_pong(struct pair *pair, int rounds)
     pair_exchange(pair, rounds, MESSAGE);
 }
 
+bool awaits_promotion(int fd, int round)
+{
+    if (round < BUSY_ROUNDS)
+        return true;
+    if (round == 30 * BUSY_ROUNDS)
+        CHECK_CARRIED(fd, 1, 1);
+    return path_expected() != PATH_TCP && (path_fast_sent(fd) == 0 || path_fast_received(fd) == 0);
+}
+
 void finish_on_any_path(struct pair *pair)
 {
     set_nonblocking(pair->client.fd, false);

@@ -40,7 +40,7 @@ enum {
     MESSAGE = 300,
     /* More than the ring holds. */
     BULK = 1536 * 1024,
-    /* More ping-pongs than any promotion needs. */
+    /* More ping-pongs than a promotion needs calls. A link also needs time: see `awaits_promotion`. */
     BUSY_ROUNDS = 1000,
     SHORT_WAIT_MS = 30,
     /* A wait that must end by an event. */
@@ -49,6 +49,10 @@ enum {
 
 /* A connection on the fast path, with UNREAD bytes waiting there in each direction. */
 struct pair pair_with_unread(void);
+
+/* The condition of a loop that must last through a promotion: BUSY_ROUNDS, and then until the
+ * expected path has carried bytes each way. */
+bool awaits_promotion(int fd, int round);
 
 /* The ends of a case. Each verifies what is unread and that traffic still flows. */
 void finish_fast(struct pair *pair);

@@ -161,7 +161,7 @@ DIRECT_CASE(nonblocking_connection_is_promoted_under_poll)
 
     struct pair pair = pair_of(client, server);
     struct end *ends[] = {&pair.client, &pair.server};
-    for (int turn = 0; turn < 2 * BUSY_ROUNDS; turn++) {
+    for (int turn = 0; awaits_promotion(client, turn / 2); turn++) {
         struct end *from = ends[turn % 2], *to = ends[1 - turn % 2];
         end_send(from, 1);
         CHECK_EQ(poll_one(to->fd, POLLIN, LONG_WAIT_MS), POLLIN);
