@@ -19,7 +19,9 @@ def run_pair(ends, program, server_options, client_options, address=None):
 
 @each_preloaded
 def test_riostream(rdma_host, rdma_peer, preloaded, full):
-    shapes = {"blocking": (1 << 20, 1, 1), "async": (4099, 30, 1), "nonblocking": (64, 1, 5)}
+    # riostream takes a transfer for complete when its last byte changes. The guests' kernel may
+    # copy 32 bytes or more backwards, so each size leaves fewer for the last packet.
+    shapes = {"blocking": (2**20 + 24, 1, 1), "async": (4119, 30, 1), "nonblocking": (24, 1, 5)}
     for mode, own_shape in shapes.items():
         for size, count, iterations in shapes.values() if full else [own_shape]:
             ends = Ends.on(rdma_host, rdma_peer, preloaded)
