@@ -53,6 +53,11 @@ fn note_wait_ended(now: Ticks) {
     local().is_unhurried.store(0, Relaxed);
 }
 
+/// How long a writer may spin for room in a ring. That it has filled the ring shows that it is in a hurry.
+pub fn budget_for_room(pays: bool) -> Duration {
+    given_spin().unwrap_or_else(|| if pays && !idle_core::has_quota() { USUAL_BUDGET } else { Duration::ZERO })
+}
+
 /// A moving average of the time that it takes to arm a completion queue.
 static ARMING_NS: AtomicU32 = AtomicU32::new(0);
 

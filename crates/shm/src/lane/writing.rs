@@ -1,7 +1,7 @@
 //! The outbound direction of a lane.
 
 use super::{COUNT_SHIFT, FINISHED, Lane, WRITING};
-use crate::layout::tail;
+use crate::layout::{position_of, tail};
 use crate::ring::Refusal;
 use crate::segment::Segment;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
@@ -127,6 +127,12 @@ impl Lane {
     #[inline]
     pub fn is_watched(&self) -> bool {
         self.outbound_flags() & tail::WATCHED != 0
+    }
+
+    /// Whether the peer has taken all that we have put into the ring.
+    pub fn has_reader_caught_up(&self) -> bool {
+        let shared = self.segment.outbound().shared;
+        position_of(shared.reader.head.load(Relaxed)) == position_of(shared.writer.tail.load(Relaxed))
     }
 
     /// Whether a write of `len` bytes would still meet `WriteError::Behind`.

@@ -18,6 +18,7 @@ mod recall;
 mod recalled;
 mod recaller;
 mod receive;
+mod room_waits;
 mod send;
 mod waking;
 
@@ -32,6 +33,7 @@ use libc::{IPPROTO_TCP, TCP_NODELAY, c_int};
 use nagle::Nagle;
 use naps::Naps;
 use recaller::Recaller;
+use room_waits::RoomWaits;
 use runtime::process_mark::ProcessMark;
 use runtime::published;
 use runtime::spin::{self, SpinPolicy};
@@ -55,6 +57,7 @@ pub struct ShmPath {
     /// The last waiter had no bell to offer, so another thread's sleep is a reason to keep the ring closed.
     was_bell_refused: bool,
     naps: Naps,
+    room_waits: RoomWaits,
     /// Where the reader stood when we last gave up waiting for it.
     stalled_at: Option<ReaderProgress>,
     /// What the reader had yet to take from the kernel when a waiting writer last saw it advance.
@@ -111,6 +114,7 @@ impl ShmPath {
             peer,
             was_bell_refused: false,
             naps: Naps::default(),
+            room_waits: RoomWaits::default(),
             stalled_at: None,
             last_backlog: 0,
             bet,

@@ -5,7 +5,7 @@ use crate::common::{Common, Context};
 use crate::interface::{Direction, Payload, Probe, Step, Write};
 use crate::routes::recall::{LONGEST_WAIT_FOR_READER, in_ticks};
 use libc::MSG_FASTOPEN;
-use runtime::spin::Spin;
+use runtime::spin::{self, Spin};
 use shm::{KernelStatus, WriteError};
 use std::time::Duration;
 use sys::buffer::Source;
@@ -35,6 +35,9 @@ impl ShmPath {
 
     #[inline(always)]
     pub fn try_send(&mut self, cx: &mut Context, write: &mut Write) -> Step {
+        if write.call.has_napped() {
+            self.room_waits.note_nap_ended(Ticks::now(), self.lane.has_reader_caught_up());
+        }
         let is_for_ring = self.may_use_ring(cx) && write.remaining() != 0 && write.call.flags() & MSG_FASTOPEN == 0;
         while let (Payload::Bytes(source), true) = (write.payload(), is_for_ring) {
             let before = source.done();
@@ -100,11 +103,15 @@ impl ShmPath {
         }
         let restarts = has_advanced && write.call.blocks() && cx.timeout(Direction::Send).is_none();
         let time_left = in_ticks(LONGEST_WAIT_FOR_READER).saturating_sub(write.waited(now, restarts));
-        if is_first || write.call.has_spin_seen_change() {
-            write.call.start_spin(Spin::on_idle_core(self.send_policy.budget(), self.runs_apart()));
+        let can_nap = self.lane.was_kernel_drained() || backlog >= LARGE_BACKLOG;
+        if is_first || write.call.has_spin_seen_change() || (has_moved && write.call.has_napped()) {
+            let budget = match self.lane.was_kernel_drained() {
+                true => spin::budget_for_room(self.room_waits.does_spin_pay(now)),
+                false => self.send_policy.budget(),
+            };
+            write.call.start_spin(Spin::on_idle_core(budget, self.runs_apart()));
         }
         let can_spin = write.call.spin().is_some_and(|spin| !spin.is_over());
-        let can_nap = self.lane.was_kernel_drained() || backlog >= LARGE_BACKLOG;
         if time_left == 0 || !write.call.may_spin() || !(can_spin || can_nap) {
             if can_nap || write.call.spin().is_some_and(Spin::has_begun) {
                 self.stalled_at = Some(progress);
