@@ -137,3 +137,89 @@ REGRESSION(slow_writer_does_not_hold_a_receive_past_its_timeout)
         stream_consume(&remote.end.in, buffer, count);
     await_success(remote.process);
 }
+
+enum { TIMEOUT_MS = 2000, WARM_UP_ROUNDS = 20 };
+
+/* After these, the receive that follows a last request begins to wait on the fast path. */
+static void answer_requests(struct end *end)
+{
+    end_receive(end, UNREAD);
+    for (int round = 0; round < WARM_UP_ROUNDS; round++) {
+        end_receive(end, 1);
+        end_send(end, 1);
+    }
+    end_receive(end, 1);
+}
+
+static void make_requests(struct end *end, int replies_to_leave)
+{
+    end_receive(end, UNREAD);
+    for (int round = 0; round < WARM_UP_ROUNDS; round++) {
+        end_send(end, 1);
+        if (round < WARM_UP_ROUNDS - replies_to_leave)
+            end_receive(end, 1);
+    }
+    end_send(end, 1);
+}
+
+/* Sends a byte shortly before the reader's timeout, and another that only a second timeout would meet. */
+static void send_late_and_too_late(struct end *end)
+{
+    answer_requests(end);
+    for (int sent = 0; sent < 2 && !poll_one(end->fd, POLLIN, TIMEOUT_MS * 9 / 10); sent++)
+        end_send(end, 1);
+    expect_end_of_file(end->fd);
+}
+
+static void expect_one_timeout_for_the_whole_receive(int unread)
+{
+    char buffer[MESSAGE];
+    struct remote remote = remote_start(send_late_and_too_late);
+    int fd = remote.end.fd;
+    set_timeout(fd, SO_RCVTIMEO, TIMEOUT_MS);
+    make_requests(&remote.end, unread);
+    ssize_t count = recv(fd, buffer, sizeof buffer, MSG_WAITALL);
+    if (count < 0)
+        CHECK_EQ(errno, EAGAIN);
+    CHECK_LT(count, unread + 2);
+    stream_consume(&remote.end.in, buffer, MAX(count, 0));
+    CHECK_CARRIED(fd, UNREAD, UNREAD);
+    set_timeout(fd, SO_RCVTIMEO, 0);
+    CHECK_OK(shutdown(fd, SHUT_WR));
+    while ((count = CHECK_OK(read(fd, buffer, sizeof buffer))) != 0)
+        stream_consume(&remote.end.in, buffer, count);
+    await_success(remote.process);
+}
+
+REGRESSION(late_first_byte_does_not_renew_the_receive_timeout)
+{
+    expect_one_timeout_for_the_whole_receive(0);
+}
+
+REGRESSION(late_further_byte_does_not_renew_the_receive_timeout)
+{
+    expect_one_timeout_for_the_whole_receive(1);
+}
+
+static void send_bulk_after_a_pause(struct end *end)
+{
+    answer_requests(end);
+    /* Longer than a reader naps. */
+    CHECK_EQ(poll_one(end->fd, POLLIN, 500), 0);
+    end_send(end, BULK);
+    expect_end_of_file(end->fd);
+}
+
+REGRESSION(receive_with_a_timeout_gets_all_that_comes_in_pieces)
+{
+    static char buffer[1 + BULK];
+    struct remote remote = remote_start(send_bulk_after_a_pause);
+    int fd = remote.end.fd;
+    set_timeout(fd, SO_RCVTIMEO, 10 * LONG_WAIT_MS);
+    make_requests(&remote.end, 1);
+    CHECK_EQ(recv(fd, buffer, sizeof buffer, MSG_WAITALL), sizeof buffer);
+    stream_consume(&remote.end.in, buffer, sizeof buffer);
+    CHECK_CARRIED(fd, UNREAD, UNREAD);
+    CHECK_OK(shutdown(fd, SHUT_WR));
+    remote_finish(&remote);
+}

@@ -1,128 +1,18 @@
-//! The blocking driver. It turns attempts that never block into POSIX calls, and is the only place that knows about
+//! The blocking driver. It turns attempts that never block into POSIX calls, so that no route need know about
 //! timeouts, signals, `MSG_WAITALL`, SIGPIPE and partial results.
 
-use super::kernel_call::{Original, kernel_call, pass_through};
+use super::kernel_call::{Original, pass_through};
+use super::kernel_turn::finish_in_kernel;
+use super::transfer::Transfer;
 use super::wait::CallWait;
 use crate::common::Context;
 use crate::exit;
-use crate::interface::{CallState, Direction, KernelOp, Payload, Read, SplitCall, Step, Write};
+use crate::interface::{Direction, Step};
 use crate::kinds::Kind;
-use crate::socket::{Locked, Socket};
-use libc::{MSG_DONTWAIT, MSG_NOSIGNAL, c_int, pollfd};
-use runtime::{poll_unless, signal, transfer_unless};
-use sys::kernel::Rest;
+use crate::socket::Socket;
+use libc::{MSG_NOSIGNAL, c_int};
+use runtime::signal;
 use sys::{Errno, Fd, Result};
-
-/// What the driver needs to know of a send or a receive.
-pub trait Transfer {
-    const DIRECTION: Direction;
-    fn call(&mut self) -> &mut CallState;
-    /// The bytes that the call would return now.
-    fn done(&self) -> usize;
-    /// The part of those that the kernel must not move again.
-    fn taken(&mut self) -> usize;
-    /// Whether the call has all that it waits for.
-    fn is_complete(&self) -> bool;
-    fn kernel_op(&self) -> KernelOp;
-    /// Lets the kernel go on after the bytes that are `taken`. It may block, unless `is_interrupted`.
-    fn resume(&mut self, fd: Fd, flags: c_int, is_interrupted: &mut dyn FnMut() -> bool) -> Result<usize>;
-    /// Whether only the program's own call can transfer it.
-    fn needs_original(&mut self) -> bool;
-    fn parts(&self) -> Option<SplitCall>;
-    /// Whether the program's call has something to return, so that no signal restarts it.
-    fn has_moved(&self) -> bool {
-        self.done() != 0 || self.parts().is_some_and(|parts| parts.has_moved)
-    }
-}
-
-impl Transfer for Read<'_> {
-    const DIRECTION: Direction = Direction::Receive;
-
-    #[inline(always)]
-    fn call(&mut self) -> &mut CallState {
-        &mut self.call
-    }
-
-    #[inline(always)]
-    fn done(&self) -> usize {
-        self.done()
-    }
-
-    #[inline(always)]
-    fn taken(&mut self) -> usize {
-        self.sink().done()
-    }
-
-    #[inline(always)]
-    fn is_complete(&self) -> bool {
-        self.is_complete()
-    }
-
-    #[inline(always)]
-    fn kernel_op(&self) -> KernelOp {
-        if self.is_peek() { KernelOp::Peek } else { KernelOp::Receive }
-    }
-
-    fn resume(&mut self, fd: Fd, flags: c_int, is_interrupted: &mut dyn FnMut() -> bool) -> Result<usize> {
-        transfer_unless(is_interrupted, fd, Rest::of_sink(self.sink()), flags)
-    }
-
-    fn needs_original(&mut self) -> bool {
-        false
-    }
-
-    #[inline(always)]
-    fn parts(&self) -> Option<SplitCall> {
-        self.parts
-    }
-}
-
-impl Transfer for Write<'_> {
-    const DIRECTION: Direction = Direction::Send;
-
-    #[inline(always)]
-    fn call(&mut self) -> &mut CallState {
-        &mut self.call
-    }
-
-    #[inline(always)]
-    fn done(&self) -> usize {
-        self.done()
-    }
-
-    #[inline(always)]
-    fn taken(&mut self) -> usize {
-        self.done()
-    }
-
-    #[inline(always)]
-    fn is_complete(&self) -> bool {
-        self.remaining() == 0
-    }
-
-    #[inline(always)]
-    fn kernel_op(&self) -> KernelOp {
-        KernelOp::Send
-    }
-
-    fn resume(&mut self, fd: Fd, flags: c_int, is_interrupted: &mut dyn FnMut() -> bool) -> Result<usize> {
-        // A call that has sent bytes returns those, and raises no SIGPIPE.
-        let flags = flags | if self.done() != 0 { MSG_NOSIGNAL } else { 0 };
-        match self.payload() {
-            Payload::Bytes(source) => transfer_unless(is_interrupted, fd, Rest::of_source(source), flags),
-            Payload::Invalid(error) | Payload::KernelOnly { error, .. } => Err(*error),
-        }
-    }
-
-    fn needs_original(&mut self) -> bool {
-        !matches!(self.payload(), Payload::Bytes(_))
-    }
-
-    #[inline(always)]
-    fn parts(&self) -> Option<SplitCall> {
-        self.parts
-    }
-}
 
 /// Serves a transfer by repeating `attempt`, and waits for `interest` in between. Without an `original`, the kernel gets
 /// a plain `sendmsg` or `recvmsg` when it is its turn.
@@ -240,82 +130,6 @@ fn raise_broken_pipe(done: usize, flags: c_int) {
 #[cold]
 fn must_restart(socket: &Socket, fd: Fd) -> bool {
     signal::all_restart() && !socket.lock().common().descriptors.contains(fd)
-}
-
-/// Lets the kernel serve what is left of a transfer, and returns how many bytes it has moved. `None` means that
-/// it has reported the end of the stream, and that the route has bytes which come before that.
-#[inline(always)]
-fn finish_in_kernel<T: Transfer>(
-    (socket, fd): (&Socket, Fd),
-    mut locked: Locked,
-    transfer: &mut T,
-    wait: Option<&mut CallWait>,
-    original: Option<&mut (dyn FnMut() -> Result<usize> + '_)>,
-) -> Option<Result<usize>> {
-    let live = locked.common().descriptors.live(fd);
-    let last = match original.filter(|_| transfer.taken() == 0 && live == fd) {
-        Some(original) if wait.is_none() => kernel_call(socket, locked, fd, transfer.kernel_op(), original),
-        original => resume_in_kernel((socket, fd), locked, transfer, wait, original),
-    };
-    if T::DIRECTION == Direction::Receive { judge_kernel_read((socket, fd), last) } else { Some(last) }
-}
-
-/// Lets the route correct the result of a kernel read. See `Kind::judge_end_of_input`.
-#[inline(always)]
-pub fn judge_kernel_read((socket, fd): (&Socket, Fd), last: Result<usize>) -> Option<Result<usize>> {
-    if !matches!(last, Ok(1..) | Err(Errno::AGAIN | Errno::INTR)) && socket.may_have_own_events() {
-        return socket.call(fd, |kind, cx| kind.judge_end_of_input(cx, last));
-    }
-    Some(last)
-}
-
-/// For a call that has waited or moved bytes already, neither of which the kernel knows.
-#[inline(never)]
-fn resume_in_kernel<T: Transfer>(
-    (socket, fd): (&Socket, Fd),
-    mut locked: Locked,
-    transfer: &mut T,
-    wait: Option<&mut CallWait>,
-    original: Option<&mut (dyn FnMut() -> Result<usize> + '_)>,
-) -> Result<usize> {
-    let (live, has_moved) = (locked.common().descriptors.live(fd), transfer.has_moved());
-    let (flags, blocks) = (transfer.call().flags(), transfer.call().blocks());
-    // A `poll` comes first where the kernel's own wait would be wrong: its timer would start afresh, or a handler would
-    // restart a read that has bytes to return or whose descriptor is gone.
-    let first_poll = match wait.as_deref().and_then(CallWait::deadline) {
-        Some(deadline) => Some(deadline.remaining()),
-        None if T::DIRECTION == Direction::Receive && blocks && (transfer.taken() != 0 || live != fd) => {
-            Some(locked.call(fd, |_, cx| cx.timeout(Direction::Receive)))
-        }
-        None => None,
-    };
-    let mut wait = wait.filter(|_| blocks);
-    // A handler could run unnoticed between our last check and the system call of the program's own function.
-    let original = original.filter(|_| wait.is_none() || transfer.needs_original());
-    kernel_call(socket, locked, fd, transfer.kernel_op(), || {
-        let mut was_interrupted = false;
-        let mut is_interrupted = || {
-            was_interrupted = wait.as_mut().is_some_and(|wait| wait.is_interrupted(has_moved));
-            was_interrupted
-        };
-        let entry = pollfd { fd: live.0, events: T::DIRECTION.interest() as i16, revents: 0 };
-        let polled = first_poll.map_or(Ok(1), |timeout| poll_unless(&mut is_interrupted, &mut [entry], timeout, None));
-        let result = match (polled, original) {
-            (Ok(0), _) => Err(Errno::AGAIN),
-            (Ok(_), Some(_)) if is_interrupted() => Err(Errno::INTR),
-            (Ok(_), Some(original)) => original(),
-            (Ok(_), None) => transfer.resume(live, flags, &mut is_interrupted),
-            (failure, _) => failure,
-        };
-        if !was_interrupted || transfer.needs_original() {
-            return result;
-        }
-        // A signal ends only a call that would block. The handler may have closed the descriptor.
-        match transfer.resume(socket.call(fd, |_, cx| cx.fd()), flags | MSG_DONTWAIT, &mut || false) {
-            Err(Errno::AGAIN | Errno::BADF) => Err(Errno::INTR),
-            result => result,
-        }
-    })
 }
 
 /// What a call returns that has moved `done` bytes before its last step.

@@ -8,6 +8,7 @@ mod driver;
 mod files;
 mod fork_mode;
 mod kernel_call;
+mod kernel_turn;
 mod options;
 pub mod origin;
 pub mod quick;
@@ -16,6 +17,7 @@ mod rsocket;
 mod send;
 mod tcp_info;
 pub mod tcp_only;
+mod transfer;
 mod wait;
 
 pub use crate::interface::SplitCall;

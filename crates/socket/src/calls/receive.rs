@@ -1,8 +1,9 @@
 //! `recv` and its relatives.
 
-use super::driver::{drive, judge_kernel_read};
+use super::driver::drive;
 use super::fork_mode;
 use super::kernel_call::{Original, kernel_call, pass_through};
+use super::kernel_turn::judge_kernel_read;
 use crate::interface::{INPUT, KernelOp, Read, SplitCall, Step};
 use crate::kinds::Kind;
 use crate::socket::Socket;

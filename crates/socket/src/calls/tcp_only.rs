@@ -3,7 +3,7 @@
 //! The kernel's TCP code pushes ours out of the processor's caches and branch predictor, so each taken branch and each
 //! frame costs far more than its instructions. This way is therefore one straight line, and declines all that is unusual.
 
-use super::driver::judge_kernel_read;
+use super::kernel_turn::judge_kernel_read;
 use crate::common::urings;
 use crate::exit;
 use crate::interface::{KernelCall, KernelOp};
