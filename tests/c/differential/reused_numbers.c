@@ -64,3 +64,45 @@ REGRESSION(poll_reports_the_file_that_has_the_number_when_it_wakes)
     join(thread);
     finish_on_any_path(&pair);
 }
+
+struct closing {
+    int number;
+    struct end *sender;
+};
+
+static void close_and_send(void *pointer)
+{
+    struct closing *closing = pointer;
+    CHECK_OK(close(closing->number));
+    end_send(closing->sender, 1);
+}
+
+/* Only a descriptor that is closed when the call begins makes it fail. */
+static void expect_select_to_outlast_a_close(struct pair *pair, int number)
+{
+    fd_set asked, readable;
+    int count = MAX(number, pair->server.fd) + 1;
+    FD_ZERO(&asked);
+    FD_SET(number, &asked);
+    FD_SET(pair->server.fd, &asked);
+    readable = asked;
+    pthread_t thread = once_asleep(close_and_send, &(struct closing){number, &pair->client});
+    CHECK_LT(0, select(count, &readable, NULL, NULL, NULL));
+    join(thread);
+    end_receive(&pair->server, 1);
+    CHECK_EQ(select(count, &asked, NULL, NULL, NULL), -1);
+    CHECK_EQ(errno, EBADF);
+    finish_on_any_path(pair);
+}
+
+REGRESSION(select_outlasts_the_close_of_another_file)
+{
+    struct pair pair = pair_fast();
+    expect_select_to_outlast_a_close(&pair, CHECK_OK(epoll_create1(0)));
+}
+
+REGRESSION(select_outlasts_the_close_of_a_socket)
+{
+    struct pair pair = pair_fast();
+    expect_select_to_outlast_a_close(&pair, CHECK_OK(dup(pair.server.fd)));
+}

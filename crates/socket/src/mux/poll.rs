@@ -147,6 +147,10 @@ impl Poll {
             let is_kept_awake = state.is_kept_awake();
             if !is_kept_awake && state.must_sleep(&scan, terms, &mut history.policy) {
                 terms.start_clock();
+                if terms.must_check_numbers() {
+                    self.check_numbers(fds)?;
+                    terms.note_numbers_open();
+                }
                 if may_nap && let Some(is_woken) = self.nap(terms, &mut state)? {
                     history.policy.slept(now);
                     may_nap = is_woken;
@@ -189,6 +193,9 @@ impl Poll {
                 state.note_success(&scan, &mut history.policy);
                 return Ok(count);
             }
+            if asks_kernel {
+                terms.note_numbers_open();
+            }
             let pause = if self.has_others { history.pace.idle_pause() } else { SCAN_PAUSE };
             let has_paused = state.spin(&scan, terms, pause, || self.members.iter().any(Member::has_changed));
             if has_paused.inspect_err(|_| state.note_other_end(&mut history.policy))? {
@@ -221,6 +228,14 @@ impl Poll {
                 member.readiness.events |= readiness.events & ALWAYS;
             }
         }
+    }
+
+    fn check_numbers(&mut self, fds: &[Cell<pollfd>]) -> Result<()> {
+        self.fill_kernel_fds(fds, false);
+        kernel::poll_now(&mut self.kernel_fds)?;
+        let is_any_closed = self.kernel_fds.iter().any(|answer| answer.revents & libc::POLLNVAL != 0);
+        self.kernel_fds.clear();
+        if is_any_closed { Err(Errno::BADF) } else { Ok(()) }
     }
 
     fn needs_gate(&self) -> bool {

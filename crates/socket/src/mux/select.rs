@@ -15,9 +15,9 @@ use sys::{Errno, Fd, Result, kernel};
 pub const WORD_BITS: usize = u64::BITS as usize;
 
 /// Indexed by set: read, write, exception. `ASKS` has the `poll` events to ask for, and `TAKES` the `revents` that mark
-/// a descriptor as ready.
+/// a descriptor as ready. Linux counts one that is closed during the wait as ready for everything.
 const ASKS: [i16; 3] = [POLLIN | POLLRDBAND, POLLOUT | POLLWRBAND, POLLPRI];
-const TAKES: [i16; 3] = [ASKS[0] | POLLHUP | POLLERR, ASKS[1] | POLLERR, ASKS[2]];
+const TAKES: [i16; 3] = [ASKS[0] | POLLHUP | POLLERR | POLLNVAL, ASKS[1] | POLLERR | POLLNVAL, ASKS[2] | POLLNVAL];
 
 /// The read, write and exception sets, which a program may point at the same memory.
 pub struct FdSets<'a> {
@@ -87,12 +87,13 @@ fn satisfies(entry: &pollfd, set: usize) -> bool {
 pub fn wait(sets: &FdSets, terms: &mut Terms, original: Original) -> Result<Answer> {
     critical::guarded(sets.entries().collect::<SmallVec<[pollfd; 32]>>(), |fds| {
         let mut original = Some(original);
+        terms.demand_open_numbers();
         loop {
             let ready = match poll::wait(Cell::from_mut(&mut fds[..]).as_slice_of_cells(), terms, original.take())? {
                 Answer::Ours(ready) => ready,
                 answer => return Ok(answer),
             };
-            if fds.iter().any(|entry| entry.revents & POLLNVAL != 0) {
+            if terms.must_check_numbers() && fds.iter().any(|entry| entry.revents & POLLNVAL != 0) {
                 return Err(Errno::BADF);
             }
             if ready == 0 || fds.iter().any(|entry| (0..3).any(|set| satisfies(entry, set))) {

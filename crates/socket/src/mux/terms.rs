@@ -10,12 +10,14 @@ pub struct Terms<'a> {
     mask: Mask<'a>,
     /// Set on first need, so that a wait which is over at once reads no clock.
     deadline: Option<Deadline>,
+    /// The wait must fail with `EBADF`, rather than sleep, if one of its descriptors is closed already.
+    must_check_numbers: bool,
 }
 
 impl<'a> Terms<'a> {
     #[inline]
     pub fn new(timeout: Option<Duration>, mask: Mask<'a>) -> Self {
-        Self { timeout, mask, deadline: None }
+        Self { timeout, mask, deadline: None, must_check_numbers: false }
     }
 
     #[inline]
@@ -28,6 +30,21 @@ impl<'a> Terms<'a> {
         if self.deadline.is_none() {
             self.deadline = Some(Deadline::after(self.timeout));
         }
+    }
+
+    pub(super) fn demand_open_numbers(&mut self) {
+        self.must_check_numbers = true;
+    }
+
+    #[inline]
+    pub(super) fn must_check_numbers(&self) -> bool {
+        self.must_check_numbers
+    }
+
+    /// The kernel has found all descriptors open.
+    #[inline]
+    pub(super) fn note_numbers_open(&mut self) {
+        self.must_check_numbers = false;
     }
 
     /// `None` is for ever.
