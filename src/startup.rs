@@ -1,7 +1,7 @@
 //! What happens when the library is loaded.
 
+use super::namesakes;
 use super::neighbours::{self, Neighbour};
-use super::{namesakes, newer_calls};
 use libc::{c_int, c_void, dl_phdr_info};
 use once_cell::race::OnceBox;
 use runtime::log::{self, Level};
@@ -26,7 +26,7 @@ fn at_load() {
     // First, because until then the library may be hidden from the list of modules.
     ensure();
     // SAFETY: the loader runs constructors one at a time, and after all relocations.
-    unsafe { newer_calls::withdraw_the_missing() };
+    unsafe { super::newer_calls::withdraw_the_missing() };
 }
 
 /// Another library's constructor may open a socket before ours has run.
