@@ -28,6 +28,7 @@ mod sleep;
 pub mod slots;
 pub mod sole;
 pub mod spin;
+mod spin_trial;
 pub mod sync;
 pub mod table;
 pub mod thread;

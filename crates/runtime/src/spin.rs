@@ -2,6 +2,7 @@
 
 use crate::settings::given_spin;
 use crate::signal::Interruptions;
+use crate::spin_trial::SpinTrial;
 use crate::thread::local;
 use crate::{critical, idle_core, published};
 use std::sync::atomic::AtomicU32;
@@ -70,7 +71,7 @@ pub fn time_arming(arm: impl FnOnce()) {
 }
 
 /// Decides how long one waiter spins, from how its recent spins have ended.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub struct SpinPolicy {
     failures: u8,
     /// How many short waits must pass without a spin before the next spin. It doubles with each further failure.
@@ -79,20 +80,32 @@ pub struct SpinPolicy {
     served: u8,
     /// Earned time that the next spin may use beyond `USUAL_BUDGET`.
     credit_us: u16,
+    trial: SpinTrial,
+}
+
+impl Default for SpinPolicy {
+    fn default() -> Self {
+        Self::NEW
+    }
 }
 
 impl SpinPolicy {
-    pub const NEW: Self = Self { failures: 0, waits_to_skip: 0, served: 0, credit_us: 0 };
+    pub const NEW: Self = Self { failures: 0, waits_to_skip: 0, served: 0, credit_us: 0, trial: SpinTrial::NEW };
 
     /// How long the next wait may spin on shared memory.
     #[inline]
-    pub fn budget(self) -> Duration {
-        let pays = || self.is_willing() && local().is_unhurried.load(Relaxed) == 0 && !idle_core::has_quota();
+    pub fn budget(&self) -> Duration {
+        let pays = || {
+            self.is_willing()
+                && self.trial.allows_spin()
+                && local().is_unhurried.load(Relaxed) == 0
+                && !idle_core::has_quota()
+        };
         given_spin().unwrap_or_else(|| if pays() { USUAL_BUDGET } else { Duration::ZERO })
     }
 
     /// Like `budget`, for a wait that polls an RDMA completion queue.
-    pub fn budget_on_queue(self) -> Duration {
+    pub fn budget_on_queue(&self) -> Duration {
         let armings = Duration::from_nanos((ARMINGS_PER_SPIN * ARMING_NS.load(Relaxed)).into());
         let full = (USUAL_BUDGET + Duration::from_micros(self.credit_us.into())).max(armings);
         given_spin().unwrap_or(if self.is_willing() { full } else { Duration::ZERO })
@@ -100,7 +113,7 @@ impl SpinPolicy {
 
     /// False while waits are skipping their spins, after some have failed.
     #[inline]
-    pub fn is_willing(self) -> bool {
+    pub fn is_willing(&self) -> bool {
         self.waits_to_skip == 0
     }
 
@@ -111,8 +124,17 @@ impl SpinPolicy {
         self.earn(events);
         self.deduct_spin_time(spin);
         if spin.start.is_some() {
-            note_wait_ended(Ticks::now());
+            let now = Ticks::now();
+            note_wait_ended(now);
+            self.trial.count_spin(spin.on_core);
+            self.trial.note_wait_ended(now);
         }
+    }
+
+    /// Records that a read or a wait has found so many `events`, whether at once, by a spin or after a sleep.
+    #[inline(always)]
+    pub fn count_events(&mut self, events: usize) {
+        self.trial.count(events);
     }
 
     /// Takes the time that `spin` has used from the credit. Call it also when a signal or a kernel descriptor has
@@ -144,7 +166,8 @@ impl SpinPolicy {
         self.credit_us = (usize::from(self.credit_us) + events * CREDIT_US_PER_EVENT).min(MOST_CREDIT_US) as u16;
     }
 
-    pub fn spin_failed(&mut self) {
+    pub fn spin_failed(&mut self, spin: &Spin) {
+        self.trial.count_spin(spin.on_core);
         self.credit_us = 0;
         self.failures = (self.failures + 1).min(MOST_FAILURES);
         self.waits_to_skip = (1 << self.failures.saturating_sub(FREE_FAILURES)) - 1;
@@ -160,6 +183,7 @@ impl SpinPolicy {
     pub fn slept(&mut self, start: Ticks) {
         let now = Ticks::now();
         note_wait_ended(now);
+        self.trial.note_wait_ended(now);
         if now.since(start) < SHORT_WAIT || local().has_lost_core.load(Relaxed) != 0 {
             self.spin_skipped();
         }
@@ -185,6 +209,8 @@ pub struct Spin {
     /// Set only after the first round. Most spins end within it, and so never pay for reading the clock.
     start: Option<Instant>,
     spent: Duration,
+    /// The part of `spent` in which no other thread had the core.
+    on_core: Duration,
     rounds: u32,
     /// After this many rounds, each begins with an offer of the core to other threads.
     greedy_rounds: u32,
@@ -200,7 +226,15 @@ impl Spin {
     /// A spin that keeps its core.
     #[inline]
     pub fn new(budget: Duration) -> Self {
-        Self { budget, start: None, spent: Duration::ZERO, rounds: 0, greedy_rounds: u32::MAX, lost_cores: 0 }
+        Self {
+            budget,
+            start: None,
+            spent: Duration::ZERO,
+            on_core: Duration::ZERO,
+            rounds: 0,
+            greedy_rounds: u32::MAX,
+            lost_cores: 0,
+        }
     }
 
     /// A spin that ends once other threads have had its core, unless the user has set its length. `runs_apart` is false
@@ -277,7 +311,11 @@ impl Spin {
         if !found || self.rounds > 1 || self.greedy_rounds == 0 {
             let now = clock::now();
             let spent = now - *self.start.get_or_insert(now);
-            published::count_spin(spent.saturating_sub(std::mem::replace(&mut self.spent, spent)));
+            let this_round = spent.saturating_sub(std::mem::replace(&mut self.spent, spent));
+            if !has_lost_core {
+                self.on_core += this_round;
+            }
+            published::count_spin(this_round);
         }
         found
     }
@@ -290,9 +328,9 @@ mod tests {
     #[test]
     fn repeated_failures_stop_the_spin_until_waits_are_short_again() {
         let mut policy = SpinPolicy::NEW;
-        (0..FREE_FAILURES).for_each(|_| policy.spin_failed());
+        (0..FREE_FAILURES).for_each(|_| policy.spin_failed(&Spin::new(USUAL_BUDGET)));
         assert_eq!(policy.budget_on_queue(), USUAL_BUDGET);
-        policy.spin_failed();
+        policy.spin_failed(&Spin::new(USUAL_BUDGET));
         policy.slept(Ticks::default());
         assert_eq!(policy.budget_on_queue(), Duration::ZERO);
         policy.spin_skipped();
@@ -303,7 +341,7 @@ mod tests {
     fn rare_failures_between_waits_that_need_no_spin_are_forgiven() {
         let mut policy = SpinPolicy::NEW;
         for _ in 0..100 {
-            policy.spin_failed();
+            policy.spin_failed(&Spin::new(USUAL_BUDGET));
             assert_eq!(policy.budget_on_queue(), USUAL_BUDGET);
             (0..SERVED_PER_SUCCESS).for_each(|_| policy.served_at_once(1));
         }

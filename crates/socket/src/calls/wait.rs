@@ -163,7 +163,7 @@ impl<'a> CallWait<'a> {
             spin.yield_if_due();
             spin.round(|| true);
             if spin.is_over() {
-                learn(SpinPolicy::spin_failed);
+                learn(|policy| policy.spin_failed(spin));
             }
             return Ok(());
         }

@@ -173,7 +173,10 @@ impl Poll {
                 }
                 match self.report(fds) {
                     (0, _) if !terms.has_expired() => continue,
-                    (count, _) => return Ok(count),
+                    (count, _) => {
+                        history.policy.count_events(count);
+                        return Ok(count);
+                    }
                 }
             }
             let has_expired = scan.ready() == 0 && terms.has_expired();

@@ -123,8 +123,8 @@ impl WaitState {
         }
         if terms.has_expired() {
             // This counts as a failed spin, or a loop of waits with short timeouts would spin for ever.
-            if self.has_spun() && !self.has_slept {
-                policy.spin_failed();
+            if let Some(spin) = self.spin.as_ref().filter(|spin| spin.has_begun() && !self.has_slept) {
+                policy.spin_failed(spin);
             }
             return terms.mask().is_some() && !self.has_slept;
         }
@@ -139,7 +139,7 @@ impl WaitState {
             return false;
         }
         if spin.has_begun() && !self.has_slept {
-            policy.spin_failed();
+            policy.spin_failed(spin);
         }
         true
     }
@@ -154,6 +154,7 @@ impl WaitState {
 
     /// Tells the policy how a wait has gone that is about to return.
     pub fn note_success(&self, scan: &Scan, policy: &mut SpinPolicy) {
+        policy.count_events(scan.ready);
         match &self.spin {
             _ if self.has_slept || scan.ready == 0 => self.note_other_end(policy),
             Some(spin) if spin.has_begun() => policy.spin_succeeded(spin, scan.ready),

@@ -47,6 +47,7 @@ impl ShmPath {
         let done = lane.read_piece(unread, &mut sink).then(|| sink.done())?;
         (self.received, self.calls) = (self.received + done as u64, self.calls + 1);
         self.receive_policy.served_by_lane();
+        self.receive_policy.count_events(1);
         common.record.set_shm(Direction::Receive, self.received);
         Some(done)
     }
@@ -77,6 +78,7 @@ impl ShmPath {
             },
             _ if read.is_complete() => {
                 self.calls += 1;
+                self.receive_policy.count_events(1);
                 match read.call.spin() {
                     _ if read.call.has_napped() => self.receive_policy.slept(self.naps.began()),
                     Some(spin) => self.receive_policy.spin_succeeded(spin, 1),
@@ -182,8 +184,8 @@ impl ShmPath {
             read.call.start_spin(Spin::on_idle_core(budget, self.runs_apart()));
         }
         let used_up = read.call.spin().filter(|spin| spin.is_over());
-        if used_up.is_some_and(Spin::has_begun) && !read.call.has_napped() {
-            self.receive_policy.spin_failed();
+        if let Some(spin) = used_up.filter(|spin| spin.has_begun() && !read.call.has_napped()) {
+            self.receive_policy.spin_failed(spin);
         }
         used_up.is_none()
     }

@@ -113,9 +113,9 @@ impl ShmPath {
         }
         let can_spin = write.call.spin().is_some_and(|spin| !spin.is_over());
         if time_left == 0 || !write.call.may_spin() || !(can_spin || can_nap) {
-            if can_nap || write.call.spin().is_some_and(Spin::has_begun) {
+            if let Some(spin) = write.call.spin().filter(|spin| can_nap || spin.has_begun()) {
                 self.stalled_at = Some(progress);
-                self.send_policy.spin_failed();
+                self.send_policy.spin_failed(spin);
             }
             return None;
         }
