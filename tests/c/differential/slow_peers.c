@@ -223,3 +223,36 @@ REGRESSION(receive_with_a_timeout_gets_all_that_comes_in_pieces)
     CHECK_OK(shutdown(fd, SHUT_WR));
     remote_finish(&remote);
 }
+
+static void send_urgent_byte_after_a_pause(struct end *end)
+{
+    answer_requests(end);
+    CHECK_EQ(poll_one(end->fd, POLLIN, 500), 0);
+    CHECK_EQ(send(end->fd, "!", 1, MSG_OOB), 1);
+    expect_end_of_file(end->fd);
+}
+
+static void expect_receive_to_end_at_the_urgent_mark(int timeout_ms)
+{
+    char buffer[MESSAGE];
+    struct remote remote = remote_start(send_urgent_byte_after_a_pause);
+    int fd = remote.end.fd;
+    set_timeout(fd, SO_RCVTIMEO, timeout_ms);
+    make_requests(&remote.end, 1);
+    CHECK_EQ(recv(fd, buffer, sizeof buffer, MSG_WAITALL), 1);
+    stream_consume(&remote.end.in, buffer, 1);
+    CHECK_EQ(recv(fd, buffer, 1, MSG_OOB), 1);
+    CHECK_CARRIED(fd, UNREAD, UNREAD);
+    CHECK_OK(shutdown(fd, SHUT_WR));
+    remote_finish(&remote);
+}
+
+LANE_CASE(receive_that_has_bytes_ends_at_a_later_urgent_mark)
+{
+    expect_receive_to_end_at_the_urgent_mark(0);
+}
+
+LANE_CASE(receive_with_a_timeout_ends_at_a_later_urgent_mark)
+{
+    expect_receive_to_end_at_the_urgent_mark(100 * LONG_WAIT_MS);
+}

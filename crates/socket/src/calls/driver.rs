@@ -101,6 +101,10 @@ pub fn drive<T: Transfer>(
                 if signal::is_any_deferred() && socket.may_have_own_events() {
                     wait.get_or_insert_with(new_wait);
                 }
+                if T::DIRECTION == Direction::Receive && blocks && transfer.taken() != 0 {
+                    let timeout = || locked.call(fd, |_, cx| cx.timeout(Direction::Receive));
+                    wait.get_or_insert_with(new_wait).start_clock(timeout);
+                }
                 match finish_in_kernel((socket, fd), locked, transfer, wait.as_mut(), original.as_deref_mut()) {
                     Some(Ok(count)) => return Ok(transfer.taken() + count),
                     Some(failure) => break failure,

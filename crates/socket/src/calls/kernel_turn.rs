@@ -5,8 +5,9 @@ use super::transfer::Transfer;
 use super::wait::CallWait;
 use crate::interface::{Direction, KernelOp};
 use crate::socket::{Locked, Socket};
-use libc::{MSG_DONTWAIT, MSG_WAITALL, POLLERR, pollfd};
+use libc::{MSG_DONTWAIT, MSG_WAITALL, POLLERR, POLLPRI, pollfd};
 use runtime::poll_unless;
+use std::time::Duration;
 use sys::{Errno, Fd, Result, tcp};
 
 /// Lets the kernel serve what is left of a transfer, and returns how many bytes it has moved. `None` asks for another
@@ -41,6 +42,24 @@ pub fn judge_kernel_read((socket, fd): (&Socket, Fd), last: Result<usize>) -> Op
     Some(last)
 }
 
+/// Returns the socket's events, which are none after the timeout. Fails with `EAGAIN` if a read that has bytes stands at the
+/// urgent mark, where Linux ends it.
+fn await_kernel<T: Transfer>(
+    fd: Fd,
+    transfer: &mut T,
+    is_interrupted: impl FnMut() -> bool,
+    timeout: Option<Duration>,
+) -> Result<i16> {
+    let stops_at_mark = T::DIRECTION == Direction::Receive && transfer.taken() != 0;
+    let check_mark = || if stops_at_mark && tcp::is_at_mark(fd) { Err(Errno::AGAIN) } else { Ok(()) };
+    let events = T::DIRECTION.interest() as i16 | if stops_at_mark { POLLPRI } else { 0 };
+    let mut fds = [pollfd { fd: fd.0, events, revents: 0 }];
+    check_mark()?;
+    let polled = poll_unless(is_interrupted, &mut fds, timeout, None);
+    check_mark()?;
+    polled.map(|_| fds[0].revents)
+}
+
 /// `poll` cannot wait for bytes beyond those that a peek has seen.
 fn can_go_in_steps<T: Transfer>(transfer: &mut T) -> bool {
     let peeks_at_all = transfer.kernel_op() == KernelOp::Peek && transfer.call().flags() & MSG_WAITALL != 0;
@@ -58,25 +77,20 @@ fn step_in_kernel<T: Transfer>(
 ) -> Option<Result<usize>> {
     let (live, has_moved) = (locked.common().descriptors.live(fd), transfer.has_moved());
     let (flags, deadline, mut may_go_on) = (transfer.call().flags(), wait.deadline()?, false);
-    let is_receive = T::DIRECTION == Direction::Receive;
     let result = kernel_call(socket, locked, fd, transfer.kernel_op(), || {
-        let mut fds = [pollfd { fd: live.0, events: T::DIRECTION.interest() as i16, revents: 0 }];
-        let polled = poll_unless(|| wait.is_interrupted(has_moved), &mut fds, deadline.remaining(), None);
-        // A handler may have closed the descriptor.
-        let live = socket.call(fd, |_, cx| cx.fd());
-        // Linux ends a read that has bytes at the urgent mark.
-        if (polled == Ok(0) && !is_receive) || (is_receive && transfer.taken() != 0 && tcp::is_at_mark(live)) {
+        let polled = await_kernel(live, transfer, || wait.is_interrupted(has_moved), deadline.remaining());
+        if polled == Err(Errno::AGAIN) || (polled == Ok(0) && T::DIRECTION == Direction::Send) {
             return Err(Errno::AGAIN);
         }
+        // A handler may have closed the descriptor.
+        let live = socket.call(fd, |_, cx| cx.fd());
         match (transfer.resume(live, flags | MSG_DONTWAIT, &mut || false), polled) {
             // A signal ends only a call that would block.
             (Err(Errno::AGAIN | Errno::BADF), Err(error)) => Err(error),
             // A message in the error queue ends every `poll` at once.
-            (Err(Errno::AGAIN), Ok(1)) if fds[0].revents == POLLERR => {
-                transfer.resume(live, flags, &mut || wait.is_interrupted(has_moved))
-            }
+            (Err(Errno::AGAIN), Ok(POLLERR)) => transfer.resume(live, flags, &mut || wait.is_interrupted(has_moved)),
             (result, _) => {
-                may_go_on = polled == Ok(1) && !deadline.has_passed();
+                may_go_on = polled.is_ok() && !deadline.has_passed();
                 result
             }
         }
@@ -118,14 +132,13 @@ fn resume_in_kernel<T: Transfer>(
             was_interrupted = wait.as_mut().is_some_and(|wait| wait.is_interrupted(has_moved));
             was_interrupted
         };
-        let entry = pollfd { fd: live.0, events: T::DIRECTION.interest() as i16, revents: 0 };
-        let polled = first_poll.map_or(Ok(1), |timeout| poll_unless(&mut is_interrupted, &mut [entry], timeout, None));
+        let polled = first_poll.map_or(Ok(1), |timeout| await_kernel(live, transfer, &mut is_interrupted, timeout));
         let result = match (polled, original) {
             (Ok(0), _) => Err(Errno::AGAIN),
             (Ok(_), Some(_)) if is_interrupted() => Err(Errno::INTR),
             (Ok(_), Some(original)) => original(),
             (Ok(_), None) => transfer.resume(live, flags, &mut is_interrupted),
-            (failure, _) => failure,
+            (Err(error), _) => Err(error),
         };
         if !was_interrupted || transfer.needs_original() {
             return result;
