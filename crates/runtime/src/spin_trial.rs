@@ -35,7 +35,8 @@ impl SpinTrial {
     pub const NEW: Self = Self {
         is_sleeping: false,
         verdicts: 0,
-        windows_left: 0,
+        // The first window has no beginning, so its pace is unknown.
+        windows_left: 1,
         events: 0,
         window_began: Ticks::ZERO,
         spun_ns: 0,
@@ -153,9 +154,14 @@ mod tests {
     }
 
     #[test]
+    fn the_first_trial_waits_for_a_whole_window() {
+        assert!(Waiter::new().run(4 * WINDOW, 20, 50) < WINDOW);
+    }
+
+    #[test]
     fn one_stall_costs_only_a_few_windows() {
         let mut waiter = Waiter::new();
-        waiter.run(WINDOW, 20, 50);
+        waiter.run(WINDOW + 1, 20, 50);
         waiter.run(1, 100_000, 100_000);
         assert!(waiter.run(EVENTS, 20, 50) < EVENTS / 100);
     }

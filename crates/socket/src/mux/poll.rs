@@ -103,6 +103,7 @@ pub fn wait(fds: &[Cell<pollfd>], terms: &mut Terms, original: Option<Original>)
             poll.find_members(fds)?;
             history.pace.ask_next_time();
         };
+        history.policy.count_events(result.unwrap_or(0));
         HISTORY.set(history);
         exit::stop_if_exiting();
         result.map(Answer::Ours)
@@ -147,10 +148,7 @@ impl Poll {
             let is_kept_awake = state.is_kept_awake();
             if !is_kept_awake && state.must_sleep(&scan, terms, &mut history.policy) {
                 terms.start_clock();
-                if terms.must_check_numbers() {
-                    self.check_numbers(fds)?;
-                    terms.note_numbers_open();
-                }
+                self.check_numbers(fds, terms)?;
                 if may_nap && let Some(is_woken) = self.nap(terms, &mut state)? {
                     history.policy.slept(now);
                     may_nap = is_woken;
@@ -173,10 +171,7 @@ impl Poll {
                 }
                 match self.report(fds) {
                     (0, _) if !terms.has_expired() => continue,
-                    (count, _) => {
-                        history.policy.count_events(count);
-                        return Ok(count);
-                    }
+                    (count, _) => return Ok(count),
                 }
             }
             let has_expired = scan.ready() == 0 && terms.has_expired();
@@ -203,6 +198,7 @@ impl Poll {
             let has_paused = state.spin(&scan, terms, pause, || self.members.iter().any(Member::has_changed));
             if has_paused.inspect_err(|_| state.note_other_end(&mut history.policy))? {
                 history.pace.ask_next_time();
+                self.check_numbers(fds, terms)?;
             }
         }
     }
@@ -233,7 +229,13 @@ impl Poll {
         }
     }
 
-    fn check_numbers(&mut self, fds: &[Cell<pollfd>]) -> Result<()> {
+    /// Fails for a closed descriptor if the terms still demand that. Called before a wait can last long.
+    fn check_numbers(&mut self, fds: &[Cell<pollfd>], terms: &mut Terms) -> Result<()> {
+        if !terms.must_check_numbers() {
+            return Ok(());
+        }
+        terms.note_numbers_open();
+        self.kernel_fds.clear();
         self.fill_kernel_fds(fds, false);
         kernel::poll_now(&mut self.kernel_fds)?;
         let is_any_closed = self.kernel_fds.iter().any(|answer| answer.revents & libc::POLLNVAL != 0);

@@ -154,7 +154,6 @@ impl WaitState {
 
     /// Tells the policy how a wait has gone that is about to return.
     pub fn note_success(&self, scan: &Scan, policy: &mut SpinPolicy) {
-        policy.count_events(scan.ready);
         match &self.spin {
             _ if self.has_slept || scan.ready == 0 => self.note_other_end(policy),
             Some(spin) if spin.has_begun() => policy.spin_succeeded(spin, scan.ready),

@@ -144,6 +144,7 @@ pub(super) fn wait_generally(
             state.note_success(&scan, &mut history.policy);
         }
         let SetState { entries, history, .. } = &mut *locked;
+        history.policy.count_events(batch.len);
         history.waits_without_lanes = if scan.ready() == 0 { history.waits_without_lanes + 1 } else { 0 };
         if history.waits_without_lanes > PATIENCE_WITH_DOORBELL + entries.len() && !queue.has_sleepers() {
             history.waits_without_lanes = 0;

@@ -256,6 +256,7 @@ impl ShmPath {
     pub fn end_kernel_call(&mut self, cx: &mut Context, call: &KernelCall) {
         self.runs_apart();
         if let Some(began) = call.began {
+            self.receive_policy.count_events(1);
             self.receive_policy.slept(began);
         }
         if call.op == KernelOp::Send {

@@ -120,6 +120,7 @@ impl ShmPath {
             return None;
         }
         self.nagle.suspend(cx.fd());
+        self.room_waits.note_nap(!can_spin && self.lane.was_kernel_drained());
         let step = match can_spin {
             true => self.lane.is_behind(write.remaining()).then_some(Step::Spin(Probe::Room(progress, now))),
             false => self
