@@ -7,7 +7,7 @@ use crate::interface::{Direction, KernelOp};
 use crate::socket::{Locked, Socket};
 use libc::{MSG_DONTWAIT, MSG_WAITALL, POLLERR, POLLPRI, pollfd};
 use runtime::poll_unless;
-use std::time::Duration;
+use sys::clock::Deadline;
 use sys::{Errno, Fd, Result, tcp};
 
 /// Lets the kernel serve what is left of a transfer, and returns how many bytes it has moved. `None` asks for another
@@ -47,17 +47,23 @@ pub fn judge_kernel_read((socket, fd): (&Socket, Fd), last: Result<usize>) -> Op
 fn await_kernel<T: Transfer>(
     fd: Fd,
     transfer: &mut T,
-    is_interrupted: impl FnMut() -> bool,
-    timeout: Option<Duration>,
+    mut is_interrupted: impl FnMut() -> bool,
+    deadline: Deadline,
 ) -> Result<i16> {
     let stops_at_mark = T::DIRECTION == Direction::Receive && transfer.taken() != 0;
     let check_mark = || if stops_at_mark && tcp::is_at_mark(fd) { Err(Errno::AGAIN) } else { Ok(()) };
-    let events = T::DIRECTION.interest() as i16 | if stops_at_mark { POLLPRI } else { 0 };
-    let mut fds = [pollfd { fd: fd.0, events, revents: 0 }];
+    let mut poll = |more_events| {
+        let mut fds = [pollfd { fd: fd.0, events: T::DIRECTION.interest() as i16 | more_events, revents: 0 }];
+        let polled = poll_unless(&mut is_interrupted, &mut fds, deadline.remaining(), None);
+        check_mark()?;
+        polled.map(|_| fds[0].revents)
+    };
     check_mark()?;
-    let polled = poll_unless(is_interrupted, &mut fds, timeout, None);
-    check_mark()?;
-    polled.map(|_| fds[0].revents)
+    match poll(if stops_at_mark { POLLPRI } else { 0 }) {
+        // The urgent byte has overtaken others, which must come first.
+        Ok(POLLPRI) => poll(0),
+        polled => polled,
+    }
 }
 
 /// `poll` cannot wait for bytes beyond those that a peek has seen.
@@ -78,7 +84,7 @@ fn step_in_kernel<T: Transfer>(
     let (live, has_moved) = (locked.common().descriptors.live(fd), transfer.has_moved());
     let (flags, deadline, mut may_go_on) = (transfer.call().flags(), wait.deadline()?, false);
     let result = kernel_call(socket, locked, fd, transfer.kernel_op(), || {
-        let polled = await_kernel(live, transfer, || wait.is_interrupted(has_moved), deadline.remaining());
+        let polled = await_kernel(live, transfer, || wait.is_interrupted(has_moved), deadline);
         if polled == Err(Errno::AGAIN) || (polled == Ok(0) && T::DIRECTION == Direction::Send) {
             return Err(Errno::AGAIN);
         }
@@ -117,9 +123,9 @@ fn resume_in_kernel<T: Transfer>(
     // A `poll` comes first where the kernel's own wait would be wrong: its timer would start afresh, or a handler would
     // restart a read that has bytes to return or whose descriptor is gone. None restarts a read that has a timeout.
     let first_poll = match wait.as_deref().and_then(CallWait::deadline) {
-        Some(deadline) => Some(deadline.remaining()),
+        Some(deadline) => Some(deadline),
         None if T::DIRECTION == Direction::Receive && blocks && (transfer.taken() != 0 || live != fd) => {
-            locked.call(fd, |_, cx| cx.timeout(Direction::Receive)).is_none().then_some(None)
+            locked.call(fd, |_, cx| cx.timeout(Direction::Receive)).is_none().then(|| Deadline::after(None))
         }
         None => None,
     };
@@ -132,9 +138,9 @@ fn resume_in_kernel<T: Transfer>(
             was_interrupted = wait.as_mut().is_some_and(|wait| wait.is_interrupted(has_moved));
             was_interrupted
         };
-        let polled = first_poll.map_or(Ok(1), |timeout| await_kernel(live, transfer, &mut is_interrupted, timeout));
+        let polled = first_poll.map_or(Ok(1), |deadline| await_kernel(live, transfer, &mut is_interrupted, deadline));
         let result = match (polled, original) {
-            (Ok(0), _) => Err(Errno::AGAIN),
+            (Ok(0) | Err(Errno::AGAIN), _) => return Err(Errno::AGAIN),
             (Ok(_), Some(_)) if is_interrupted() => Err(Errno::INTR),
             (Ok(_), Some(original)) => original(),
             (Ok(_), None) => transfer.resume(live, flags, &mut is_interrupted),

@@ -225,20 +225,19 @@ impl ShmPath {
         // kernel's bytes, because a short read tells an edge-triggered reader that nothing is left.
         let has_nothing = sink.done() == 0;
         let is_readable = || kernel::events_now(fd, POLLIN as u32) != 0;
+        let has_more_before_mark = || tcp::unread(fd) != 0 && !tcp::is_at_mark(fd);
         let (asks_kernel, otherwise) = match self.lane.kernel_status(cx.kernel.received().bytes()) {
             _ if cx.kernel.has_deferred_error() => (tcp::unread(fd) != 0, Pass::KernelIsNext),
-            _ if !self.lane.is_open() => {
-                (!has_nothing && tcp::unread(fd) != 0 && !tcp::is_at_mark(fd), Pass::KernelIsNext)
-            }
+            _ if !self.lane.is_open() => (!has_nothing && has_more_before_mark(), Pass::KernelIsNext),
             KernelStatus::Nothing => {
                 (has_nothing && may_confirm && self.must_confirm_read() && is_readable(), Pass::Drained)
             }
             // The peer is inside a kernel write and we will not spin, so the next step is a kernel read in any case.
             KernelStatus::WriteInProgress if has_nothing && self.would_not_spin() => (false, Pass::KernelIsNext),
             KernelStatus::WriteInProgress => {
-                (if has_nothing { is_readable() } else { tcp::unread(fd) != 0 }, Pass::Drained)
+                (if has_nothing { is_readable() } else { has_more_before_mark() }, Pass::Drained)
             }
-            KernelStatus::Bytes => (true, Pass::KernelIsNext),
+            KernelStatus::Bytes => (has_nothing || !tcp::is_at_mark(fd), Pass::KernelIsNext),
             KernelStatus::Finished => (has_nothing, Pass::KernelIsNext),
         };
         if asks_kernel { self.take_from_kernel(cx, sink, flags).unwrap_or(otherwise) } else { otherwise }
