@@ -8,6 +8,7 @@ def test_echo(host):                      # or rdma_host, and rdma_peer for a se
     loaded.log().assert_carried("shm", share=0.5)
 """
 
+import contextlib
 import os
 from pathlib import Path
 
@@ -16,7 +17,7 @@ import pytest
 from support import network
 from support.agent import Agent
 from support.ends import Ends
-from support.guests import Machine, RemoteAgent, boot
+from support.guests import Guests, Machine, RemoteAgent
 from support.host import Host
 from support.project import LIBRARY
 from support.suites import SOURCES, build_suites
@@ -56,8 +57,8 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.rdma)
         if item.get_closest_marker("root") and os.geteuid() != 0:
             item.add_marker(pytest.mark.skip(reason="needs root"))
-    # Last, so that the guests are up for no longer than they are needed.
-    items.sort(key=lambda item: item.get_closest_marker("rdma") is not None)
+    # Last and by kind, so that the guests are up no longer, and boot no more often, than needed.
+    items.sort(key=lambda item: [bool(item.get_closest_marker(it)) for it in ("rdma", "parallel")])
 
 
 def _forbid_skip_in_ci(report):
@@ -122,18 +123,24 @@ def host(request, local_agent, library):
 
 
 @pytest.fixture(scope="session")
-def rdma_machines(pytestconfig, local_agent, library):
-    if address := pytestconfig.getoption("rdma_address"):
-        machine = Machine(local_agent, address, pytestconfig.getoption("rdma_address6"))
-        yield machine, machine
-        return
+def booted_guests(pytestconfig, library):
+    def prepare(machine):
+        with machine.host(library) as guest:
+            network.prepare(guest)
+
     if SOURCES.exists():
         build_suites()
-    with boot(pytestconfig.getoption("rdma_device")) as machines:
-        for machine in machines:
-            with machine.host(library) as guest:
-                network.prepare(guest)
-        yield machines
+    with contextlib.closing(Guests(pytestconfig.getoption("rdma_device"), prepare)) as guests:
+        yield guests
+
+
+@pytest.fixture
+def rdma_machines(request, pytestconfig, local_agent, booted_guests):
+    if address := pytestconfig.getoption("rdma_address"):
+        machine = Machine(local_agent, address, pytestconfig.getoption("rdma_address6"))
+        return machine, machine
+    marked = bool(request.node.get_closest_marker("parallel"))
+    return booted_guests.machines(parallel=marked or pytestconfig.getoption("full"))
 
 
 @pytest.fixture

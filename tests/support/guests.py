@@ -1,13 +1,14 @@
-"""Two guests with an RDMA device each, booted once and driven through their agents."""
+"""Two guests with an RDMA device each, driven through their agents."""
 
 import contextlib
+import functools
 import json
 import os
 import shlex
 import socket
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -38,15 +39,17 @@ class Machine:
 class RemoteAgent:
     """Forwards each method of `Agent` to a guest."""
 
-    def __init__(self, connection: socket.socket, kernel_log: Path) -> None:
+    def __init__(self, connection: socket.socket, last_words: Callable[[], str]) -> None:
+        self.lost = False
         self._connection = connection
-        self._kernel_log = kernel_log
+        self._last_words = last_words
         self._replies = connection.makefile()
         self._unanswered = 1  # The agent sends one line when it starts.
 
     def __getattr__(self, method: str) -> Any:
         def call(*arguments: Any) -> Any:
-            self._connection.sendall(json.dumps([method, *arguments]).encode() + b"\n")
+            with self._explaining_loss():
+                self._connection.sendall(json.dumps([method, *arguments]).encode() + b"\n")
             self._unanswered += 1
             return self.receive(ANSWER_LIMIT + (arguments[1] if method == "wait" else 0))
 
@@ -56,15 +59,30 @@ class RemoteAgent:
         """The reply to the last request. Those to interrupted calls are dropped."""
         self._connection.settimeout(timeout)
         while self._unanswered:
-            line = self._replies.readline()
-            if not line:
-                last_words = self._kernel_log.read_text(errors="replace")[-8000:]
-                raise OSError(f"the guest has stopped; its kernel's log:\n{last_words}")
+            with self._explaining_loss():
+                if not (line := self._replies.readline()):
+                    raise OSError("it has stopped")
             self._unanswered -= 1
         reply = json.loads(line)
         if "error" in reply:
             raise OSError(reply["error"])
         return reply["result"]
+
+    @contextlib.contextmanager
+    def _explaining_loss(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self.lost = True
+            raise OSError(f"a guest does not answer: {error}\n{self._last_words()}") from None
+
+
+def _last_words(folder: Path, vm: subprocess.Popen[bytes]) -> str:
+    """The console shows the end of an agent or of QEMU, and a kernel's log shows its crash."""
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        vm.wait(5)  # So that its last output reaches the console.
+    logs = [*sorted(folder.glob("kernel*.log")), folder / "console"]
+    return "".join(f"{log.name}:\n{log.read_text(errors='replace')[-8000:]}" for log in logs)
 
 
 def _accept(listener: socket.socket, vm: subprocess.Popen[bytes]) -> socket.socket:
@@ -78,8 +96,11 @@ def _accept(listener: socket.socket, vm: subprocess.Popen[bytes]) -> socket.sock
 
 
 @contextlib.contextmanager
-def boot(device: str = "rxe") -> Iterator[tuple[Machine, Machine]]:
-    """Guests see this machine's files, but not later changes to them: build first."""
+def boot(device: str = "rxe", *, parallel: bool) -> Iterator[tuple[Machine, Machine]]:
+    """Guests see this machine's files, but not later changes to them: build first.
+
+    The CPUs of a guest run at once if `parallel`, and else in turns. scripts/rdma-vm says why.
+    """
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rsrs-vm-")))
         listeners = [
@@ -92,6 +113,7 @@ def boot(device: str = "rxe") -> Iterator[tuple[Machine, Machine]]:
         command = f'/usr/bin/python3 -I -S {shlex.quote(agent.__file__)} "$CONTROL"'
         settings = {
             "RDMA_VM_DEVICE": device,
+            "RDMA_VM_PARALLEL": str(int(parallel)),
             "RDMA_VM_OUT": str(folder),
             "RDMA_VM_CONTROL": str(folder / "control"),
             "RDMA_VM_TIMEOUT": "0",
@@ -104,21 +126,50 @@ def boot(device: str = "rxe") -> Iterator[tuple[Machine, Machine]]:
         )
         stack.callback(vm.wait)
         stack.callback(vm.terminate)
+        last_words = functools.partial(_last_words, folder, vm)
         try:
-            remotes = [
-                RemoteAgent(stack.enter_context(_accept(each, vm)), folder / f"kernel{number}.log")
-                for number, each in enumerate(listeners, 1)
-            ]
-            for remote in remotes:
-                remote.receive(BOOT_LIMIT)
+            connections = [stack.enter_context(_accept(each, vm)) for each in listeners]
         except OSError as error:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                vm.wait(5)  # So that its last output reaches the log.
-            logs = [folder / "console", *sorted(folder.glob("kernel*.log"))]
-            console = "".join(log.read_text(errors="replace")[-3000:] for log in logs)
-            raise OSError(f"the guests did not boot: {error}\n{console}") from error
+            raise OSError(f"{error}\n{last_words()}") from None
+        remotes = [RemoteAgent(each, last_words) for each in connections]
+        for remote in remotes:
+            remote.receive(BOOT_LIMIT)
         first, second = (
             Machine(cast(Agent, remote), f"192.0.2.{number}", f"2001:db8::{number}")
             for number, remote in enumerate(remotes, 1)
         )
         yield first, second
+
+
+class Guests:
+    """Keeps one pair for many tests. The loss of a guest fails only the test that was using it."""
+
+    def __init__(self, device: str, prepare: Callable[[Machine], None]) -> None:
+        self._device = device
+        self._prepare = prepare
+        self._stack = contextlib.ExitStack()
+        self._booted: tuple[Machine, Machine] | None = None
+        self._parallel = False
+        self._boot_failed = False
+
+    def machines(self, *, parallel: bool) -> tuple[Machine, Machine]:
+        if self._boot_failed:
+            raise OSError("the guests did not boot for an earlier test")
+        if self._booted and parallel == self._parallel:
+            agents = [cast(RemoteAgent, machine.agent) for machine in self._booted]
+            if not any(each.lost for each in agents):
+                return self._booted
+        self.close()
+        try:
+            machines = self._stack.enter_context(boot(self._device, parallel=parallel))
+        except OSError:
+            self._boot_failed = True
+            raise
+        for machine in machines:
+            self._prepare(machine)
+        self._booted, self._parallel = machines, parallel
+        return machines
+
+    def close(self) -> None:
+        self._booted = None
+        self._stack.close()
