@@ -5,8 +5,10 @@ from xml.etree import ElementTree
 
 import pytest
 
+from benchmarks import __main__ as command
 from benchmarks import chart, report
 from benchmarks.model import Outcome, Rule, Sample, Target, judge
+from benchmarks.rows import Row
 
 SAMPLES = {
     "kernel": [Sample(rate=10, latency_us=figure) for figure in (8, 12, 100)],
@@ -53,3 +55,17 @@ def test_a_further_library_is_compared_with_the_baseline_and_with_ours():
     assert "old / kernel rate 2x (2 to 2)" in text
     assert "rsrs / old rate 1.5x (1 to 25)" in text
     assert "met rate: 30 (target: at least 30)" in text
+
+
+def test_a_compared_spin_reaches_only_its_own_variant(monkeypatch, tmp_path, library):
+    def workload(rig):
+        with rig.ends("both") as ends:
+            return Sample(rate=int(ends.client.env.get("RSRS_SPIN_US", 1)))
+
+    monkeypatch.setattr(command, "ROWS", [Row("row", "", {"a": workload, "b": workload}, [])])
+    options = [f"--library={library}", f"--json={tmp_path}/json", f"--chart={tmp_path}/svg"]
+    monkeypatch.setattr("sys.argv", ["bench", "--rounds=1", "--compare-spin=60", *options])
+    assert command.main() == 0
+    variants = json.loads((tmp_path / "json").read_text())["rows"][0]["variants"]
+    rates = {name: each["median"]["rate"] for name, each in variants.items()}
+    assert rates == {"a": 1, "b": 1, "spin 60 µs": 60}

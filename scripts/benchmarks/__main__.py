@@ -33,6 +33,12 @@ def labelled_library(text: str) -> tuple[str, Path]:
     return label or "other", Path(path).resolve()
 
 
+def spin_length(text: str) -> str:
+    if int(text) < 0:
+        raise ValueError(text)
+    return str(int(text))
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__, allow_abbrev=False)
     add = parser.add_argument
@@ -49,6 +55,14 @@ def parse_arguments() -> argparse.Namespace:
         default=[],
         metavar="[LABEL=]LIBRARY",
         help="a further build to run in the same rounds; may be repeated",
+    )
+    add(
+        "--compare-spin",
+        type=spin_length,
+        action="append",
+        default=[],
+        metavar="MICROSECONDS",
+        help="also run the library with this RSRS_SPIN_US in the same rounds; may be repeated",
     )
     add(
         "--skip",
@@ -70,7 +84,8 @@ def parse_arguments() -> argparse.Namespace:
     arguments.rows = [row for row in ROWS if row.name in chosen or not chosen]
     skipped = {found for name in arguments.skip for found in matches(name)}
     arguments.rows = [row for row in arguments.rows if row.name not in skipped]
-    labels = [label for label, _ in arguments.compare]
+    arguments.spins = {f"spin {length} µs": length for length in arguments.compare_spin}
+    labels = [*(label for label, _ in arguments.compare), *arguments.spins]
     for label in labels:
         if labels.count(label) > 1 or any(label in row.variants for row in ROWS):
             parser.error(f"the label {label} is taken")
@@ -91,22 +106,20 @@ def show_progress(text: str) -> None:
         print(text, file=sys.stderr, flush=True)
 
 
-def measure(row: Row, rig: Rig, rounds: int, others: dict[str, Path]) -> Outcome:
+def measure(row: Row, rig: Rig, rounds: int, others: dict[str, Rig]) -> Outcome:
     emulated = row.needs_rdma and not os.environ.get("TEST_RDMA_ADDRESS")
     title = f"{row.title} (emulated)" if emulated else row.title
-    runs = {name: (variant, rig.library) for name, variant in row.variants.items()}
+    runs = {name: (variant, rig) for name, variant in row.variants.items()}
     judged = list(row.variants.values())[1]
-    runs |= {label: (judged, library) for label, library in others.items()}
+    runs |= {label: (judged, other) for label, other in others.items()}
     samples: dict[str, list[Sample]] = {name: [] for name in runs}
     try:
         for index in range(rounds):
             # The order alternates, so that a drifting machine favours no variant.
             for name in list(runs)[:: -1 if index % 2 else 1]:
                 show_progress(f"{row.name}: round {index + 1} of {rounds}: {name}")
-                variant, library = runs[name]
-                samples[name].append(
-                    variant(replace(rig, library=library, variant=(row.name, name)))
-                )
+                variant, its_rig = runs[name]
+                samples[name].append(variant(replace(its_rig, variant=(row.name, name))))
     except Unavailable as reason:
         return Outcome(row.name, title, row.unit, samples, [], skipped=str(reason))
     except (AssertionError, OSError) as error:
@@ -140,8 +153,11 @@ def main() -> int:
     outcomes = []
     with contextlib.ExitStack() as stack:
         rig = Rig(arguments.library.resolve(), arguments.cpus, arguments.seconds, stack)
+        others = {label: replace(rig, library=library) for label, library in arguments.compare}
+        for label, length in arguments.spins.items():
+            others[label] = replace(rig, settings=SETTINGS | {"RSRS_SPIN_US": length})
         for row in arguments.rows:
-            outcomes.append(measure(row, rig, arguments.rounds, dict(arguments.compare)))
+            outcomes.append(measure(row, rig, arguments.rounds, others))
             print(report.as_text(outcomes[-1]), flush=True)
 
     method = {name: getattr(arguments, name) for name in ("rounds", "seconds", "cpus")}

@@ -11,7 +11,7 @@ from support.apps.result import number
 from support.ends import Ends
 
 from .model import Sample
-from .rig import PATH_IS_CHECKED, SETTINGS, Rig
+from .rig import PATH_IS_CHECKED, Rig
 
 # Starts a server, loads it for about that many seconds, and returns the rate.
 Application = Callable[[Rig, Ends, int], float]
@@ -27,7 +27,7 @@ def between_machines(rig: Rig, preloaded: str, application: Application) -> Samp
     first, second = rig.rdma_machines
     with first.host(rig.library) as server, second.host(rig.library) as client:
         # On one machine, shared memory would come first.
-        settings = {"RSRS_TRANSPORTS": "rdma"} | SETTINGS
+        settings = {"RSRS_TRANSPORTS": "rdma"} | rig.settings
         ends = Ends.on(server, client, preloaded, **settings)
         rate = application(rig, ends, STRETCH * rig.seconds)
         if not (ends.client.preload and PATH_IS_CHECKED):

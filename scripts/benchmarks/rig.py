@@ -48,6 +48,7 @@ class Rig:
     # Keeps what lasts for the whole run, such as the guests.
     stack: contextlib.ExitStack
     agent: Agent = field(default_factory=Agent)
+    settings: dict[str, str] = field(default_factory=SETTINGS.copy)
     kept: dict[Hashable, object] = field(default_factory=dict)
     # Tells this row's variant from all others.
     variant: Hashable = None
@@ -75,7 +76,7 @@ class Rig:
     ) -> Iterator[Ends]:
         """Two local ends. Pinned, each has its own CPU unless `shared` lists CPUs for both."""
         with self.host() as host:
-            free = Ends.on(host, host, preloaded, **(SETTINGS | settings))
+            free = Ends.on(host, host, preloaded, **(self.settings | settings))
             server, client = ((shared or str(cpu)) if pinned else None for cpu in self.cpus)
             yield Ends(
                 End(host, free.server.preload, server), End(host, free.client.preload, client)

@@ -13,7 +13,7 @@ from support.apps.result import number
 from support.ends import Ends
 
 from .model import Sample, values
-from .rig import SETTINGS, Rig, fast_share, metered, printed, tool
+from .rig import Rig, fast_share, metered, printed, tool
 
 
 def floor(rig: Rig, *, bulk: bool) -> Sample:
@@ -100,7 +100,7 @@ def file_and_pipe_io(rig: Rig, preloaded: str, *, pipe: bool) -> Sample:
 
 
 def start_true(rig: Rig, preloaded: str) -> Sample:
-    env = {"LD_PRELOAD": str(rig.library), **SETTINGS} if preloaded == "both" else {}
+    env = {"LD_PRELOAD": str(rig.library), **rig.settings} if preloaded == "both" else {}
     with rig.host() as host:
         assert not host.run(["/bin/true"], env), "the library did not load quietly"
     allowed, times_us, cpus_us = os.sched_getaffinity(0), [], []
@@ -121,7 +121,7 @@ def start_true(rig: Rig, preloaded: str) -> Sample:
 def rstream_over_rdma(rig: Rig, preloaded: str, transfer: rstream.Transfer) -> Sample:
     """Both ends on one machine. A short run verifies the data, which the timed one does not."""
     with rig.rdma_machines[0].host(rig.library) as host:
-        ends = Ends.on(host, host, preloaded, **SETTINGS)
+        ends = Ends.on(host, host, preloaded, **rig.settings)
         rstream.run(ends, replace(transfer, count=min(transfer.count, 10), iterations=2))
         timed = replace(transfer, iterations=transfer.iterations * rig.seconds)
         known = len(host.processes)
