@@ -48,8 +48,15 @@ static int set_with(int fd)
 static void echo(void)
 {
     int set = set_with(pair.server.fd);
+    /* A switch installs the saved mask before it leaves the old stack. A tick at that moment would
+     * save the wrong coroutine in this one's place, so the mask must hold it back. */
+    sigset_t tick;
+    sigemptyset(&tick);
+    sigaddset(&tick, SIGALRM);
+    CHECK_OK(sigprocmask(SIG_BLOCK, &tick, NULL));
     if (sigsetjmp(places[1], 1) == 0)
         CHECK_OK(swapcontext(&contexts[1], &contexts[0]));
+    CHECK_OK(sigprocmask(SIG_UNBLOCK, &tick, NULL));
     for (volatile int round = 0;; round++) {
         take_message(&pair.server, set, round < ROUNDS ? round : 0);
         end_send(&pair.server, MESSAGE);
