@@ -169,8 +169,11 @@ impl PeerProcess {
     pub fn pair(segments: &[Arc<Segment>; 2]) -> Result<[Arc<Self>; 2]> {
         use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
         let (near, far) = socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::NONBLOCK, None)?;
-        let proposal = Self::propose(&segments[0], Channel::new(PrivateFd::new(near)?), 0)?;
-        let choice = Self::choose(&segments[1], &mut Some(Channel::new(PrivateFd::new(far)?)), 0)?;
+        // Each pair has a user of its own. It would otherwise find the records of another test, which may just be ending.
+        static USERS: AtomicUsize = AtomicUsize::new(0);
+        let user = USERS.fetch_add(1, Relaxed) as u32;
+        let proposal = Self::propose(&segments[0], Channel::new(PrivateFd::new(near)?), user)?;
+        let choice = Self::choose(&segments[1], &mut Some(Channel::new(PrivateFd::new(far)?)), user)?;
         Ok([proposal.chosen().ok_or(Errno::NOENT)?, choice])
     }
 }

@@ -26,7 +26,6 @@ use sys::{Errno, Fd, Result, kernel};
 
 const HANG_LIMIT: Duration = Duration::from_secs(30);
 const UNREAD: &[u8] = b"left unread before the event";
-const WARM_UP: &[u8] = b"w";
 /// The reason that the events carry, and that of the routes which are on TCP for good before the event.
 const NEW_REASON: Reason = Reason::HandedOver;
 const OLD_REASON: Reason = Reason::Stdio;
@@ -381,13 +380,18 @@ fn connect(route: On) -> (End, End) {
             (near.path() == path && far.path() == path).then_some(())
         });
     }
-    // A run on a link begins only after a write to the kernel has been read.
-    while fast_path == Some(Path::Rdma) && far.sent_fast() == 0 {
-        transfer(&mut far, &mut near, WARM_UP);
-    }
-    let before = far.sent_fast();
-    send(&mut far, &mut near, UNREAD);
-    assert_eq!(far.sent_fast() - before, if fast_path.is_some() { UNREAD.len() as u64 } else { 0 });
+    // Some sends rightly take the kernel: the first on a link, and one that comes long after the last.
+    let sent_fast = eventually(|| {
+        let before = far.sent_fast();
+        send(&mut far, &mut near, UNREAD);
+        let sent_fast = far.sent_fast() - before;
+        if fast_path.is_some() && sent_fast == 0 {
+            expect(&mut near, &mut far, UNREAD);
+            return None;
+        }
+        Some(sent_fast)
+    });
+    assert_eq!(sent_fast, if fast_path.is_some() { UNREAD.len() as u64 } else { 0 });
     silence_service_thread(&mut far);
     eventually(|| near.is_readable().then_some(()));
     match route {
