@@ -27,7 +27,8 @@ def ends(promoting):
 
 @pytest.mark.parametrize("options", [[], ["--reverse"]], ids=["upload", "download"])
 def test_iperf3(ends, full, share, options):
-    size = 256 if full else 24
+    # The transfer must outlast the handshake, which can take two seconds in a starved guest.
+    size = 256 if full else 64
     sender = ends.server.host if options else ends.client.host
     with sender.sending_rdma(size=share * (size << 20)):
         iperf3.run(ends.client, iperf3.serve(ends.server), "--bytes", f"{size}M", *options)
