@@ -58,7 +58,7 @@ def pytest_collection_modifyitems(config, items):
         if item.get_closest_marker("root") and os.geteuid() != 0:
             item.add_marker(pytest.mark.skip(reason="needs root"))
     # Last and by kind, so that the guests are up no longer, and boot no more often, than needed.
-    items.sort(key=lambda item: [bool(item.get_closest_marker(it)) for it in ("rdma", "parallel")])
+    items.sort(key=lambda item: [bool(item.get_closest_marker(it)) for it in ("rdma", "in_turns")])
 
 
 def _forbid_skip_in_ci(report):
@@ -139,8 +139,7 @@ def rdma_machines(request, pytestconfig, local_agent, booted_guests):
     if address := pytestconfig.getoption("rdma_address"):
         machine = Machine(local_agent, address, pytestconfig.getoption("rdma_address6"))
         return machine, machine
-    marked = bool(request.node.get_closest_marker("parallel"))
-    return booted_guests.machines(parallel=marked or pytestconfig.getoption("full"))
+    return booted_guests.machines(in_turns=bool(request.node.get_closest_marker("in_turns")))
 
 
 @pytest.fixture

@@ -58,24 +58,23 @@ def test_failures_and_hangs_are_noticed(request, where):
     assert sleeper.stop() == -signal.SIGTERM
 
 
-@pytest.mark.rdma
-def test_a_guest_survives_patching_its_kernel(booted_guests, library, guests):
-    """Cgroups, tunnels and firewalls all make a kernel patch code that it is running."""
+@pytest.mark.in_turns
+def test_a_guest_survives_patching_its_kernel(guest):
     script = """
         for cpu in 1 2; do while :; do /bin/true; done & done
         for turn in $(seq 200); do echo $((turn % 2)) >/proc/sys/kernel/sched_schedstats; done
         nproc
     """
-    with booted_guests.machines(parallel=False)[0].host(library) as guest:
-        assert guest.run(["sh", "-c", script]) == "2\n"
+    assert guest.run(["sh", "-c", script]) == "2\n"
 
 
 @pytest.mark.rdma
+@pytest.mark.in_turns
 def test_a_crashed_guest_is_explained_and_replaced(booted_guests, library, guests):
-    crashing = booted_guests.machines(parallel=False)[0].host(library)
+    crashing = booted_guests.machines(in_turns=True)[0].host(library)
     with pytest.raises(OSError, match="Kernel panic - not syncing: sysrq"):
         crashing.run(["sh", "-c", "echo c >/proc/sysrq-trigger"])
-    with booted_guests.machines(parallel=False)[0].host(library) as guest:
+    with booted_guests.machines(in_turns=True)[0].host(library) as guest:
         assert "ACTIVE" in guest.run(["rdma", "link"])
 
 

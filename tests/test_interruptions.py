@@ -98,7 +98,6 @@ def test_handlers_on_shared_memory(host, full):
     SUITE.run(host, *handler_cases(), path="shm", env=env)
 
 
-@pytest.mark.parallel
 def test_handlers_on_rdma(rdma_host, full):
     env = on_rdma(rdma_host, TEST_SIGNALS=2000 if full else 200)
     SUITE.run(rdma_host, *handler_cases(), path="rdma", env=env)

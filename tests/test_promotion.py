@@ -60,7 +60,6 @@ def test_named_sequences(rdma_host):
     SEQUENCES.run(rdma_host, *SEQUENCES.cases, path="rdma", env=env, timeout=LONG)
 
 
-@pytest.mark.parallel
 @pytest.mark.parametrize("gate", [pytest.param("always", marks=pytest.mark.full), "shared"])
 def test_threads_never_stall(rdma_host, full, gate):
     settings = {"RSRS_GATE": gate, "STRESS_ROUNDS": 100 if full else 50}

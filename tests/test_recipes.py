@@ -105,6 +105,7 @@ def check_postgresql(system):
 
 
 @pytest.mark.redis
+@pytest.mark.in_turns
 def test_units(system, full):
     """Only redis's unit has a sandbox, so the others are left to the full run."""
     for check in [check_redis, check_nginx, check_postgresql] if full else [check_redis]:

@@ -39,7 +39,6 @@ def test_no_stall_on_shared_memory(host, library, full, api):
     assert_no_stall(setup, SUITE.cases, rounds, full)
 
 
-@pytest.mark.parallel
 @pytest.mark.parametrize("gate", GATES)
 @pytest.mark.parametrize("api", ["rsocket", pytest.param("libc", marks=pytest.mark.full)])
 def test_no_stall_on_rdma(rdma_host, library, full, api, gate):
@@ -76,7 +75,6 @@ def mute_library():
     return build_with("mute-gate")
 
 
-@pytest.mark.parallel
 @pytest.mark.parametrize("gate", GATES)
 def test_gate_is_what_prevents_the_stall(mute_library, rdma_host, library, gate):
     normal = Setup(rdma_host, library, "rdma", gate=gate).run("stolen_poll", 100, HANG_LIMIT)

@@ -64,8 +64,7 @@ class Rig:
         if address := os.environ.get("TEST_RDMA_ADDRESS"):
             return (guests.Machine(self.agent, address, None),) * 2
         device = os.environ.get("RDMA_VM_DEVICE", "rxe")
-        pair = guests.boot(device, parallel=True)
-        return self.once("guests", lambda: self.stack.enter_context(pair))
+        return self.once("guests", lambda: self.stack.enter_context(guests.boot(device)))
 
     def host(self) -> Host:
         return Host(self.agent, library=self.library)

@@ -96,10 +96,10 @@ def _accept(listener: socket.socket, vm: subprocess.Popen[bytes]) -> socket.sock
 
 
 @contextlib.contextmanager
-def boot(device: str = "rxe", *, parallel: bool) -> Iterator[tuple[Machine, Machine]]:
+def boot(device: str = "rxe", *, in_turns: bool = False) -> Iterator[tuple[Machine, Machine]]:
     """Guests see this machine's files, but not later changes to them: build first.
 
-    The CPUs of a guest run at once if `parallel`, and else in turns. scripts/rdma-vm says why.
+    With `in_turns`, only one CPU of a guest runs at a time. scripts/rdma-vm says why.
     """
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rsrs-vm-")))
@@ -113,7 +113,7 @@ def boot(device: str = "rxe", *, parallel: bool) -> Iterator[tuple[Machine, Mach
         command = f'/usr/bin/python3 -I -S {shlex.quote(agent.__file__)} "$CONTROL"'
         settings = {
             "RDMA_VM_DEVICE": device,
-            "RDMA_VM_PARALLEL": str(int(parallel)),
+            "RDMA_VM_IN_TURNS": str(int(in_turns)),
             "RDMA_VM_OUT": str(folder),
             "RDMA_VM_CONTROL": str(folder / "control"),
             "RDMA_VM_TIMEOUT": "0",
@@ -149,25 +149,25 @@ class Guests:
         self._prepare = prepare
         self._stack = contextlib.ExitStack()
         self._booted: tuple[Machine, Machine] | None = None
-        self._parallel = False
+        self._in_turns = False
         self._boot_failed = False
 
-    def machines(self, *, parallel: bool) -> tuple[Machine, Machine]:
+    def machines(self, *, in_turns: bool) -> tuple[Machine, Machine]:
         if self._boot_failed:
             raise OSError("the guests did not boot for an earlier test")
-        if self._booted and parallel == self._parallel:
+        if self._booted and in_turns == self._in_turns:
             agents = [cast(RemoteAgent, machine.agent) for machine in self._booted]
             if not any(each.lost for each in agents):
                 return self._booted
         self.close()
         try:
-            machines = self._stack.enter_context(boot(self._device, parallel=parallel))
+            machines = self._stack.enter_context(boot(self._device, in_turns=in_turns))
         except OSError:
             self._boot_failed = True
             raise
         for machine in machines:
             self._prepare(machine)
-        self._booted, self._parallel = machines, parallel
+        self._booted, self._in_turns = machines, in_turns
         return machines
 
     def close(self) -> None:
