@@ -13,7 +13,7 @@ from support.network import (
     link_down,
     without_device,
 )
-from support.promotion import LONG, RDMA, TCP, Echo, Steady
+from support.promotion import LONG, RDMA, TCP, Echo, Sink, Steady
 from support.suites import Suite
 
 FAULTS = Suite("faults")
@@ -56,6 +56,28 @@ def test_a_fabric_that_begins_to_drop_rdma_but_passes_tcp(rdma_host, transfer):
     with dropping_rdma(rdma_host):
         for _ in range(3):
             transfer.wait_for_progress()
+
+
+@pytest.mark.parametrize("where", ["server", "client"])
+@pytest.mark.parametrize("service", [Echo, Sink])
+def test_a_link_that_is_cut_while_idle_ends_and_is_replaced(promoting, service, where):
+    """It has no run then, so no recall goes unanswered. Only the devices can notice."""
+    server = service(promoting.server)
+    client = Steady(promoting.client, server)
+    client.wait_for(RDMA)
+    client.rest()
+    # A run ends 200 ms after its last byte, and nothing shows that.
+    time.sleep(1)
+    with dropping_rdma(getattr(promoting, where).host):
+        client.resume()
+        client.wait_for(TCP)
+    client.wait_for(RDMA)
+    client.finish()
+    server.process.finish()
+    # The end whose device gives up first knows why. The other may only hear that it has left.
+    logs = promoting.client.log(), promoting.server.log()
+    demotions = [next(event for event in log.events if event.path == "tcp") for log in logs]
+    assert "rdma-unreachable" in [event.fields["reason"] for event in demotions]
 
 
 @pytest.mark.parametrize("where", ["server", "client"])

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 import pytest
 
 from support.network import changed, dropping_rdma, impaired, without_device
-from support.promotion import RDMA, TCP, Echo, Steady, role
+from support.promotion import RDMA, TCP, Echo, Sink, Steady, role
 
 pytestmark = pytest.mark.usefixtures("roce", "guests")
 
@@ -38,12 +38,10 @@ def test_the_window_grows_on_a_long_path_and_shrinks_when_idle(promoting):
 
 def test_a_flow_whose_window_cannot_grow_goes_back_to_tcp(promoting):
     """This send buffer is just too small for a second window to be recalled into it."""
-    target = promoting.server.host.address, promoting.server.host.free_port()
     with long_path(promoting, "net.ipv4.tcp_wmem", "4096 16384 480000"):
-        server = promoting.server.start(role("sink", *target))
-        server.wait_for_output("listening")
-        sent = promoting.client.run(role("outrun", *target), 120)
-        assert sent.replace("sent", "verified") in server.finish()
+        server = Sink(promoting.server)
+        sent = promoting.client.run(role("outrun", *server.target), 120)
+        assert sent.replace("sent", "verified") in server.process.finish()
 
 
 @pytest.mark.parametrize("where", ["server", "client"])

@@ -27,10 +27,21 @@ class Echo:
         self.process.wait_for_output("listening")
 
 
+class Sink:
+    """Verifies one connection's bytes, and never writes."""
+
+    def __init__(self, end: End) -> None:
+        self.target = [end.host.address, end.host.free_port()]
+        self.process = end.start(role("sink", *self.target))
+        self.process.wait_for_output("listening")
+
+
 class Steady:
     """A transfer that goes on until it is told to finish."""
 
-    def __init__(self, end: End, server: Echo, prefix: Sequence[object] = ()) -> None:
+    def __init__(self, end: End, server: Echo | Sink, prefix: Sequence[object] = ()) -> None:
+        if isinstance(server, Sink):
+            prefix = [*prefix, "env", "TEST_ONE_WAY=1"]
         self.process: Process = end.start([*prefix, *role("steady", *server.target)])
 
     def wait_for(self, path: int, reason: str = "") -> None:
@@ -45,6 +56,14 @@ class Steady:
         """Has it fork a child that exits at once, which ends its RDMA link."""
         self.process.signal(signal.SIGUSR2)
         self.process.wait_for_output("forked")
+
+    def rest(self) -> None:
+        """Has it fall idle, until `resume`."""
+        self.process.signal(signal.SIGALRM)
+        self.process.wait_for_output("resting")
+
+    def resume(self) -> None:
+        self.process.signal(signal.SIGALRM)
 
     def finish(self) -> None:
         self.process.signal(signal.SIGUSR1)

@@ -79,7 +79,8 @@ ROLE(flap)
 }
 
 /* steady HOST PORT: transfers until SIGUSR1, forks at SIGUSR2, takes TEST_NEXT_CLASS at SIGHUP,
- * and prints the path now and then. */
+ * rests from one SIGALRM to the next, and prints the path now and then. With TEST_ONE_WAY its peer
+ * is a sink. */
 ROLE(steady)
 {
     /* A handler would cut a blocked write short. */
@@ -88,6 +89,7 @@ ROLE(steady)
     sigaddset(&cue, SIGUSR1);
     sigaddset(&cue, SIGUSR2);
     sigaddset(&cue, SIGHUP);
+    sigaddset(&cue, SIGALRM);
     CHECK_OK(sigprocmask(SIG_BLOCK, &cue, NULL));
     struct end end = connect_to_echo(arguments);
     unsigned patience = setting_number("TEST_USER_TIMEOUT_MS", 0);
@@ -96,6 +98,7 @@ ROLE(steady)
     CHECK_OK(setsockopt(end.fd, IPPROTO_TCP, TCP_KEEPIDLE, &(int){1}, sizeof(int)));
     CHECK_OK(setsockopt(end.fd, IPPROTO_TCP, TCP_KEEPINTVL, &(int){1}, sizeof(int)));
     CHECK_OK(setsockopt(end.fd, SOL_SOCKET, SO_KEEPALIVE, &(int){patience != 0}, sizeof(int)));
+    bool is_one_way = setting_number("TEST_ONE_WAY", 0);
     for (int piece = 0;; piece++) {
         int number = sigtimedwait(&cue, NULL, &(struct timespec){0});
         if (number == SIGUSR1)
@@ -109,7 +112,14 @@ ROLE(steady)
             CHECK_OK(setsockopt(end.fd, IPPROTO_IP, IP_TOS, &class, sizeof class));
             puts("changed");
         }
+        if (number == SIGALRM) {
+            end_receive(&end, end.out.offset - end.in.offset);
+            puts("resting");
+            CHECK_EQ(sigwaitinfo(&cue, NULL), SIGALRM);
+        }
         push(&end, setting_number("TEST_PIECE", PIECE));
+        if (is_one_way)
+            end.in.offset = end.out.offset;
         struct path_info info = path_info(end.fd);
         if (piece % 8 == 0)
             printf("path %u reason=%s\n", info.path, info.reason);

@@ -5,7 +5,8 @@ use super::input::RunInput;
 use super::wire::Note;
 use super::{Link, Peeked, TcpInput};
 
-/// While a writer waits for us to drain the kernel, we tell it of our progress after each such amount of bytes.
+/// We tell the writer of our progress after each such amount of bytes from TCP. It may be waiting for us to drain the
+/// kernel. Or it has lost the link, which our device notices only when it has something to send.
 const REPORT_EVERY: u64 = 512 * 1024;
 
 #[derive(Clone, Debug, Default, Hash)]
@@ -56,8 +57,12 @@ impl Responder {
     }
 
     /// Whether `consider_offer` may have something to do.
-    pub fn is_awaited(&self) -> bool {
-        (self.pending.is_some() || self.owes_position) && !self.refuses
+    pub fn is_awaited(&self, inbound: &Inbound) -> bool {
+        (self.pending.is_some() || self.owes_position || self.is_report_due(inbound)) && !self.refuses
+    }
+
+    fn is_report_due(&self, inbound: &Inbound) -> bool {
+        inbound.position().saturating_sub(self.reported) >= REPORT_EVERY
     }
 
     /// Called in the application's calls only, so that nobody accepts for a program that has stopped using our hooks.
@@ -85,9 +90,10 @@ impl Responder {
                 *self = Self { offers: self.offers, reported: offset, ..Self::default() };
                 return link.send_note(Note::Accept(self.offers));
             }
-            self.owes_position |= inbound.position().saturating_sub(self.reported) >= REPORT_EVERY;
         }
-        if std::mem::take(&mut self.owes_position) {
+        // In the handshake, a note that nobody has asked for could reach the peer before its challenge has ended.
+        let may_report = is_proven || self.pending.is_some();
+        if std::mem::take(&mut self.owes_position) || (may_report && self.is_report_due(inbound)) {
             self.reported = inbound.position();
             link.send_note(Note::Position(self.reported));
         }

@@ -214,7 +214,7 @@ impl<L: Link> Session<L> {
         if responder.is_asked {
             responder.answer(link, &mut self.inbound, false);
         }
-        if responder.is_awaited() {
+        if responder.is_awaited(&self.inbound) {
             responder.consider_offer(tcp, link, &mut self.inbound, is_reading, handshake.is_complete());
         }
         self.outbound.offer(link, is_reading);

@@ -19,12 +19,23 @@ const NOT_READY_PAUSE: u8 = 20;
 /// choice depends on its version and the route, and can be seconds.
 #[derive(Clone, Copy, Default)]
 pub enum AckTimeout {
-    /// 67 ms. A promoted connection survives a few lost packets before it takes its peer for silent, and loses nothing if the
-    /// device gives up.
+    /// 67 ms. A promoted connection survives a few lost packets before it takes its peer for silent, and goes on over TCP if
+    /// the device gives up.
     Short = 14,
     /// 1.07 s, so the device gives up after an outage of 9 s. That is the end of a direct rsocket.
     #[default]
     Long = 18,
+}
+
+impl AckTimeout {
+    /// Soft-RoCE retries for ever with the largest count. A promoted connection needs its device to give up: if the link is cut
+    /// while it carries no bytes, nothing else notices, and it would count as promoted for as long as the cut lasts.
+    fn retries(self) -> u8 {
+        match self {
+            Self::Short => RETRIES - 1,
+            Self::Long => RETRIES,
+        }
+    }
 }
 
 /// What we set on purpose.
@@ -92,7 +103,7 @@ impl ManagedQueuePair {
         for state in [IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS] {
             let (mut attributes, mask) = file.attributes(id, state)?;
             (attributes.timeout, attributes.min_rnr_timer) = (tuning.ack_timeout as u8, NOT_READY_PAUSE);
-            (attributes.retry_cnt, attributes.rnr_retry) = (RETRIES, RETRIES);
+            (attributes.retry_cnt, attributes.rnr_retry) = (tuning.ack_timeout.retries(), RETRIES);
             tuning.traffic_class.into_iter().for_each(|class| attributes.ah_attr.grh.traffic_class = class);
             if let Some(reply) = reply {
                 attributes.max_dest_rd_atomic = reply.responder_resources;

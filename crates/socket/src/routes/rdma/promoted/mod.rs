@@ -228,6 +228,9 @@ impl Promoted {
             let (requested_class, has_met_fault) = (state.session.requested_class.take(), state.session.has_met_fault);
             let has_failed = std::mem::take(&mut state.has_link_failed) || has_met_fault;
             let was_mute = std::mem::take(&mut state.awaits_greeting) && (has_failed || !state.session.was_left());
+            if has_met_fault && state.discovery.reason() == Reason::PeerOnTcp && state.is_on_rdma {
+                state.discovery.set_reason(Reason::RdmaUnreachable);
+            }
             if state.session.has_refuted_peer {
                 state.discovery.note_stranger();
             } else if was_mute {
