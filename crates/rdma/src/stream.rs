@@ -171,8 +171,8 @@ impl Stream {
         self.own().map(|connection| connection.adjust_window(wanted, reserve)).unwrap_or_default()
     }
 
-    pub(super) fn send_note(&self, note: u64, follows_bytes: bool) {
-        self.own().inspect(|connection| connection.send_note(note, follows_bytes));
+    pub(super) fn send_note(&self, note: u64, is_keep: bool) {
+        self.own().inspect(|connection| connection.send_note(note, is_keep));
     }
 
     pub(super) fn take_note(&self) -> Option<u64> {

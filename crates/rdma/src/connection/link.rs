@@ -13,6 +13,8 @@ pub struct Health {
     pub has_notes: bool,
     /// The peer's device has acknowledged every note of ours.
     pub are_notes_delivered: bool,
+    /// It has not acknowledged a `Keep`, so bytes that only the link has carried may not have arrived.
+    pub is_keep_in_doubt: bool,
     /// A ring is larger than at first, or about to change.
     pub is_resized: bool,
     /// The link is down because a request has failed, and not because an end has closed it.
@@ -32,6 +34,7 @@ impl RdmaConnection {
                 unread: transport.protocol().unread(),
                 has_notes: transport.protocol().notes.has_unread(),
                 are_notes_delivered: transport.are_notes_delivered(),
+                is_keep_in_doubt: transport.is_keep_in_doubt(),
                 is_resized: transport.is_resized(),
                 is_faulty: transport.has_failed_request(),
             })
@@ -47,8 +50,8 @@ impl RdmaConnection {
         self.polled(|state| state.transport.as_mut().map(|it| it.adjust_window(wanted, reserve)).unwrap_or_default())
     }
 
-    pub fn send_note(&self, note: u64, follows_bytes: bool) {
-        self.call(|state| state.transport.iter_mut().for_each(|transport| transport.send_note(note, follows_bytes)));
+    pub fn send_note(&self, note: u64, is_keep: bool) {
+        self.call(|state| state.transport.iter_mut().for_each(|transport| transport.send_note(note, is_keep)));
     }
 
     pub fn take_note(&self) -> Option<u64> {

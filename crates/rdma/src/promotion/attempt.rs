@@ -183,7 +183,7 @@ impl Link for QueueLink {
 
     fn send_note(&mut self, note: Note) {
         // After `Keep` the link has the only copy, so the note's delivery must show that of the bytes.
-        self.stream.send_note(note.encode(), matches!(note, Note::Keep(_)));
+        self.stream.send_note(note.encode(), matches!(note, Note::Keep(1..)));
     }
 
     fn take_note(&mut self) -> Option<u64> {

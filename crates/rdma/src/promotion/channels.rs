@@ -122,6 +122,7 @@ impl Link for Queue {
             unread: self.ring.len(),
             has_notes: !self.notes.is_empty(),
             are_notes_delivered: !has_note_in_flight && !self.awaits_acknowledgement,
+            is_keep_in_doubt: self.flight.iter().any(|packet| matches!(packet, Packet::Note(Note::Keep(1..)))),
             ..Health::default()
         }
     }

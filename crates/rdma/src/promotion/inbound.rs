@@ -331,13 +331,20 @@ impl Inbound {
         if self.replay_from == UNKNOWN {
             self.promised = self.consumed + available;
         }
-        match if self.position == self.start { self.look_at_front(tcp, false) } else { Front::Payload } {
+        let is_at_start = self.position == self.start;
+        // The writer repeats a run that we have not answered behind a header, unless something was written past its hooks.
+        let may_lack_bytes = self.replay_from == UNKNOWN && self.promised != 0 && self.promised != self.length;
+        match if is_at_start { self.look_at_front(tcp, false) } else { Front::Payload } {
             Front::Header(Some(StreamHeader::Back { from, len })) => {
                 self.start = self.position;
                 self.begin_replay(from, from.saturating_add(len.into()));
             }
             Front::Header(_) => self.phase = BROKEN,
-            // If we have not answered, the writer had nothing to repeat, or could not.
+            Front::Payload if is_at_start && may_lack_bytes => match available {
+                0 => self.phase = BROKEN,
+                _ => return Some(NextInput::Link(available)),
+            },
+            // If we have not answered, the writer had nothing to repeat.
             Front::Payload => {
                 let length = self.length_or_arrived(available);
                 self.begin_replay(self.replay_from.min(length), length);

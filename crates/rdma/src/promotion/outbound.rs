@@ -254,10 +254,6 @@ impl Outbound {
             self.news.repeated_in_doubt += if has_reader_left { rest } else { 0 };
         } else {
             self.end_run(link, Note::Keep(self.length));
-            // The reader has given these bytes up, and can no longer be told to keep them.
-            if self.news.has_unseen_writer && !link.health().is_up {
-                tcp.abort();
-            }
         }
         Ok(())
     }
@@ -274,6 +270,10 @@ impl Outbound {
             } else if self.news.has_unseen_writer {
                 tcp.abort();
             }
+        }
+        // TCP's later bytes may follow a gap. A socket that takes no more is left alone, since it may still have input.
+        if link.health().is_keep_in_doubt && tcp.written(self.position).is_some() {
+            tcp.abort();
         }
         self.state = Sending::OnTcp;
     }

@@ -16,8 +16,8 @@ const MOST_WAITING: usize = 1024;
 #[derive(Default)]
 pub struct Notes {
     outgoing: VecDeque<u32>,
-    /// The outgoing notes must not overtake bytes that are waiting to be sent.
-    pub follow_bytes: bool,
+    /// How many of those words remain until a `Keep` has left. They must not overtake bytes that are waiting to be sent.
+    until_keep: usize,
     /// The digits so far of the note that is arriving.
     partial: u64,
     incoming: VecDeque<u64>,
@@ -30,13 +30,24 @@ impl Notes {
         self.outgoing.extend((1..=highest).rev().map(|place| digit(place) | MORE).chain([digit(0)]));
     }
 
+    /// The last note is a `Keep`.
+    pub fn mark_keep(&mut self) {
+        self.until_keep = self.outgoing.len();
+    }
+
+    pub fn is_keep_unsent(&self) -> bool {
+        self.until_keep != 0
+    }
+
     pub fn has_unsent(&self) -> bool {
         !self.outgoing.is_empty()
     }
 
     pub(super) fn next_word(&mut self, are_bytes_waiting: bool) -> Option<u32> {
-        self.follow_bytes &= are_bytes_waiting;
-        self.outgoing.pop_front_if(|_| !self.follow_bytes)
+        let is_held = self.is_keep_unsent() && are_bytes_waiting;
+        let word = self.outgoing.pop_front_if(|_| !is_held)?;
+        self.until_keep = self.until_keep.saturating_sub(1);
+        Some(word)
     }
 
     pub(super) fn handle_word(&mut self, word: u32) -> Result<(), Violation> {

@@ -143,6 +143,24 @@ fn an_idle_link_gives_its_memory_back_and_can_grow_again() {
 }
 
 #[test]
+fn a_keep_is_in_doubt_until_it_has_arrived_behind_its_bytes() {
+    let mut bench = Bench::ample(cable(100, 50));
+    bench.tick(true, WRITE, TICK);
+    assert!(bench.received < bench.sent);
+    bench.ends[0].0.send_note(1 << 40, true);
+    assert!(bench.ends[0].0.is_keep_in_doubt());
+    bench.tick(false, WRITE, TICK);
+    assert_eq!(bench.received, bench.sent);
+    // The loss of a later note changes nothing.
+    let writer = &mut bench.ends[0].0;
+    writer.send_note(2, false);
+    writer.sever();
+    assert!(!writer.is_keep_in_doubt() && !writer.are_notes_delivered());
+    writer.send_note(3, true);
+    assert!(writer.is_keep_in_doubt());
+}
+
+#[test]
 fn a_slow_reader_gets_no_larger_window() {
     let mut bench = Bench::ample(cable(100, 50));
     (0..10).for_each(|_| _ = bench.tick(true, 100, TICK));

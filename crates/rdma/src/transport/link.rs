@@ -49,9 +49,11 @@ impl Transport {
         bytes
     }
 
-    pub fn send_note(&mut self, note: u64, follows_bytes: bool) {
-        self.protocol.notes.follow_bytes |= follows_bytes;
+    pub fn send_note(&mut self, note: u64, is_keep: bool) {
         self.protocol.notes.send(note);
+        if is_keep {
+            self.protocol.notes.mark_keep();
+        }
         self.transmit(Batching::Flush);
     }
 
@@ -62,5 +64,9 @@ impl Transport {
     /// Whether the peer's device has acknowledged every note that we have sent.
     pub fn are_notes_delivered(&self) -> bool {
         !self.protocol.notes.has_unsent() && self.last_note.is_none()
+    }
+
+    pub fn is_keep_in_doubt(&self) -> bool {
+        self.protocol.notes.is_keep_unsent() || self.last_keep.is_some()
     }
 }

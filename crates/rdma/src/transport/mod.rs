@@ -83,6 +83,8 @@ pub struct Transport {
     awaits_flush: bool,
     /// The id of the request that carries the last note, until it has completed.
     last_note: Option<u64>,
+    /// Likewise for `Keep`.
+    last_keep: Option<u64>,
     /// Likewise for `Retire`. Until then the device may read the old ring's advertisements, which the new one's would replace.
     retire: Option<u64>,
     /// The doublings that we wanted when we last asked for a window.
@@ -110,6 +112,7 @@ impl Transport {
             handles_late_completions: false,
             awaits_flush: false,
             last_note: None,
+            last_keep: None,
             retire: None,
             last_wanted: 0,
             met_fault: false,
@@ -216,7 +219,7 @@ impl Transport {
                     None => Ok(()),
                 }
             });
-        for awaited in [&mut self.last_note, &mut self.retire] {
+        for awaited in [&mut self.last_note, &mut self.last_keep, &mut self.retire] {
             awaited.take_if(|id| self.batch.iter().any(|done| done.id == *id && done.failure.is_none()));
         }
         self.handles_late_completions &= handled.is_ok() && !self.batch.iter().any(Endpoint::is_failed_receive);
@@ -250,12 +253,16 @@ impl Transport {
         while self.phase == Phase::Running && self.end.can_transmit() && !self.entry_lacks_room() {
             let hold = batching == Batching::Coalesce && self.should_coalesce();
             let ready = if hold { 0 } else { self.end.sends.next_piece().len() as u32 };
+            let is_keep_unsent = self.protocol.notes.is_keep_unsent();
             let Some(transmit) = self.protocol.poll_transmit(self.unsent(), ready) else { return };
             if let Err(error) = self.end.transmit(transmit) {
                 self.fail(error);
             }
             match transmit.message {
-                Message::Note(_) => self.last_note = Some(self.end.sends.last_id()),
+                Message::Note(_) => {
+                    self.last_note = Some(self.end.sends.last_id());
+                    self.last_keep = if is_keep_unsent { self.last_note } else { self.last_keep };
+                }
                 Message::Retire => self.retire = Some(self.end.sends.last_id()),
                 _ => {}
             }

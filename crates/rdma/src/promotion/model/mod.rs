@@ -164,6 +164,25 @@ fn an_unannounced_write_comes_after_the_run() {
 }
 
 #[test]
+fn bytes_that_are_lost_before_an_unannounced_write_end_in_a_reset() {
+    explore(with_runs(&[0]), [3, 0], &[WritesUnseen, Recall, Leave, LinkFails, FindsPeerSilent], 3);
+}
+
+#[test]
+fn a_reader_takes_no_bytes_behind_a_run_of_unknown_length() {
+    let mut world = with_runs(&[0]);
+    world.ends[0].goal += 3;
+    for step in [Send, RdmaArrives, Send, WritesUnseen, TcpArrives] {
+        world.step(0, step).unwrap();
+    }
+    for step in [FindsPeerSilent, Receive, Receive] {
+        world.step(1, step).unwrap();
+    }
+    let reader = &world.ends[1];
+    assert_eq!((reader.received, reader.has_gap, reader.outcome), (2, false, Some(Err(libc::ECONNRESET))));
+}
+
+#[test]
 fn a_demoted_connection_is_promoted_again() {
     explore(with_runs(&[0]), [2, 0], &[Leave, LinkFails, Relink], 2);
 }

@@ -85,7 +85,9 @@ pub struct End {
     /// The application sends up to this many bytes, one at a time.
     pub goal: u8,
     sent: u8,
-    received: u8,
+    pub received: u8,
+    /// It has been given a byte that was written past the hooks, in place of one that was lost with the link.
+    pub has_gap: bool,
     /// How its reading has ended.
     pub outcome: Option<Result<(), i32>>,
     /// It has given a run up without having heard how long that was.
@@ -120,6 +122,7 @@ impl World {
             goal: 0,
             sent: 0,
             received: 0,
+            has_gap: false,
             outcome: None,
             has_left_unanswered: false,
             has_read_copy: false,
@@ -151,6 +154,7 @@ impl World {
             let has_sent =
                 end.life == Life::Shut || (end.life == Life::Open && (end.sent == end.goal || end.tcp.is_reset));
             let has_received = end.outcome.is_some() || (peer.life == Life::Open && end.received == peer.sent);
+            let has_received = if end.has_gap { end.tcp.is_reset } else { has_received };
             matches!(end.life, Life::Closed | Life::Killed) || (has_sent && has_received)
         })
     }
@@ -172,7 +176,7 @@ impl World {
         require(match step {
             Send => is_open && end.sent < end.goal && !end.tcp.is_reset,
             WritesUnseen => is_open && end.sent + 1 == end.goal && end.session.is_promoted(),
-            Receive => !is_in_call && end.outcome.is_none(),
+            Receive => !is_in_call && end.outcome.is_none() && !end.has_gap,
             Recall => end.session.sending() == Sending::OnLink,
             OfferTimesOut => end.session.sending() == Sending::Offered,
             Request => end.session.inbound.is_open(),
@@ -204,8 +208,9 @@ impl World {
                 (end.sent, self.has_written_unseen) = (end.sent + 1, true);
             }
             Receive => {
-                let may_fail = self.is_damaged || (self.has_lost_link && end.received == peer.sent);
-                end.receive(side, peer, may_fail, self.has_lost_link);
+                let may_have_gap = self.has_written_unseen && self.has_lost_link;
+                let may_fail = self.is_damaged || may_have_gap || (self.has_lost_link && end.received == peer.sent);
+                end.receive(side, peer, may_fail, self.has_lost_link, may_have_gap);
             }
             Tick => end.tick(peer),
             TcpArrives if end.tcp.flight.is_empty() => {
@@ -344,7 +349,7 @@ impl End {
     }
 
     /// The invariant: the peer's bytes in order, an end of file only after all, or else an error.
-    fn receive(&mut self, side: usize, peer: &Self, may_fail: bool, has_lost_link: bool) {
+    fn receive(&mut self, side: usize, peer: &Self, may_fail: bool, has_lost_link: bool, may_have_gap: bool) {
         let (mut bytes, mut peeked, expected) =
             ([0; 2], [0; 2], [0, 1].map(|ahead| byte(1 - side, self.received + ahead)));
         let mut sink = Sink::from_slice(&mut bytes);
@@ -352,6 +357,11 @@ impl End {
             self.session.next(&mut self.tcp);
             let (mut unread, has_ended) = (self.tcp.received.clone(), self.tcp.peek(&mut []).has_ended);
             let count = self.session.peek(&mut Sink::from_slice(&mut peeked), &mut unread, has_ended);
+            // What the manual admits: the reader cannot always tell, and the writer's reset comes behind such a byte.
+            self.has_gap = may_have_gap && peeked[..count] != expected[..count];
+            if self.has_gap {
+                return;
+            }
             assert_eq!(peeked[..count], expected[..count], "a peek showed wrong bytes");
             self.session.receive(&mut self.tcp, &mut sink).map(|[on_tcp, on_link]| on_tcp + on_link)
         } else {
