@@ -23,6 +23,8 @@ pub struct ModelSocket {
     /// This end has reset the connection.
     pub has_aborted: bool,
     pub is_full: bool,
+    /// The sending side is shut down.
+    pub is_shut: bool,
     /// Split each header into two segments, so that the reader can see half of one.
     pub splits: bool,
     pub written: u64,
@@ -87,7 +89,7 @@ impl Tcp for ModelSocket {
     }
 
     fn written(&mut self, _: u64) -> Option<u64> {
-        (!self.is_reset).then_some(self.written)
+        (!self.is_reset && !self.is_shut).then_some(self.written)
     }
 }
 

@@ -78,7 +78,9 @@ pub struct Inbound {
     /// Code outside our hooks may read next, and would get such bytes a second time.
     is_handed_over: u8,
     has_unseen_reader: u8,
-    padding: [u8; 4],
+    /// A request of ours had failed or was unacknowledged when the link ended, so the writer's bytes may be lost too.
+    is_link_cut: u8,
+    padding: [u8; 3],
 }
 
 /// What the peer's notes, and ours, change.
@@ -129,7 +131,8 @@ impl Inbound {
     }
 
     /// `has_left` says that the peer's device has acknowledged our `Leave`. The peer then writes no `Back` header.
-    pub(super) fn lose_link(&mut self, available: u64, has_left: bool) {
+    pub(super) fn lose_link(&mut self, available: u64, has_left: bool, is_cut: bool) {
+        self.is_link_cut = is_cut.into();
         match self.phase {
             ANSWERED if has_left => self.begin_replay(self.replay_from, self.length_or_arrived(available)),
             OPEN | ANSWERED => self.phase = UNLINKED,
@@ -333,7 +336,9 @@ impl Inbound {
         }
         let is_at_start = self.position == self.start;
         // The writer repeats a run that we have not answered behind a header, unless something was written past its hooks.
-        let may_lack_bytes = self.replay_from == UNKNOWN && self.promised != 0 && self.promised != self.length;
+        let is_length_unknown = self.replay_from == UNKNOWN && self.promised != 0 && self.promised != self.length;
+        // A sound link has brought what a stopped or killed writer had sent, and TCP's later bytes must not be dropped then.
+        let may_lack_bytes = is_length_unknown && self.is_link_cut != 0;
         match if is_at_start { self.look_at_front(tcp, false) } else { Front::Payload } {
             Front::Header(Some(StreamHeader::Back { from, len })) => {
                 self.start = self.position;
@@ -344,7 +349,7 @@ impl Inbound {
                 0 => self.phase = BROKEN,
                 _ => return Some(NextInput::Link(available)),
             },
-            // If we have not answered, the writer had nothing to repeat.
+            // If we have not answered, the writer had nothing to repeat, or could not.
             Front::Payload => {
                 let length = self.length_or_arrived(available);
                 self.begin_replay(self.replay_from.min(length), length);

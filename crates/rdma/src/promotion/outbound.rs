@@ -56,6 +56,8 @@ pub struct Outbound {
     is_requested: bool,
     /// No run will begin any more.
     is_finished: bool,
+    /// A run has ended with `Keep`, which may not have arrived yet.
+    pub awaits_keep_delivery: bool,
     pub news: RunNews,
 }
 
@@ -109,7 +111,7 @@ impl Outbound {
         let most = if will_offer { at_most(BACKLOG_TO_WAIT_AT) } else { usize::MAX };
         self.position += source.at_most(most, |source| tcp.write(source))? as u64;
         if !self.wants_offer {
-            // The reader reports only after an offer, so these bytes would seem unread for ever.
+            // Without an offer the reader rarely reports, so these bytes would go on seeming unread.
             self.reader_position = self.position;
         }
         self.offer(link, false);
@@ -216,6 +218,7 @@ impl Outbound {
 
     fn end_run(&mut self, link: &mut impl Link, note: Note) {
         self.state = Sending::OnTcp;
+        self.awaits_keep_delivery |= matches!(note, Note::Keep(_));
         link.send_note(note);
     }
 

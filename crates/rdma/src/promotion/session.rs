@@ -6,7 +6,7 @@ use super::input::{CopiedTcp, Leftover, RunInput};
 use super::outbound::{Outbound, RunNews, Sending};
 use super::responder::Responder;
 use super::wire::Note;
-use super::{Failed, Link, Tcp, TcpInput};
+use super::{Failed, Health, Link, Tcp, TcpInput};
 use sys::buffer::{Sink, Source};
 use sys::{Errno, Result};
 
@@ -91,6 +91,7 @@ impl<L: Link> Session<L> {
         let Some(linked) = &mut self.linked else { return };
         let health = linked.link.health();
         (self.is_resized, self.has_met_fault) = (health.is_resized, health.is_faulty);
+        self.outbound.awaits_keep_delivery &= health.is_keep_in_doubt;
         let has_work = health.has_notes || linked.responder.is_asked || !linked.handshake.is_complete();
         if !health.is_up || (has_work && self.converse(tcp).is_err()) {
             self.unlink(tcp);
@@ -159,7 +160,7 @@ impl<L: Link> Session<L> {
         // First, so that our device acknowledges no answer that we then miss. The peer relies on getting no header after one.
         let was_up = self.link()?.health().is_up;
         self.link()?.sever();
-        let are_notes_delivered = self.link()?.health().are_notes_delivered;
+        let Health { are_notes_delivered, is_faulty, .. } = self.link()?.health();
         let _ = self.take_notes(tcp);
         let Linked { mut link, handshake, mut responder } = self.linked.take()?;
         (self.requested_class, self.has_refuted_peer) = (handshake.requested_class, handshake.has_refuted_peer);
@@ -169,8 +170,10 @@ impl<L: Link> Session<L> {
         }
         // A link that has gone down by itself may have lost bytes together with their writer.
         let has_left = responder.has_left && are_notes_delivered && was_up;
+        // The device of a peer that is only stopped still acknowledges.
+        let is_cut = is_faulty || (was_up && !are_notes_delivered);
         let (inbound, mut run) = self.input();
-        inbound.lose_link(run.available(inbound.consumed()), has_left);
+        inbound.lose_link(run.available(inbound.consumed()), has_left, is_cut);
         Some(link)
     }
 }
@@ -251,6 +254,11 @@ impl<L: Link> Session<L> {
 impl<L: Link> Session<L> {
     pub fn sending(&self) -> Sending {
         self.outbound.state
+    }
+
+    /// Whether every byte that we have sent is in the TCP socket or has reached the peer.
+    pub fn is_output_safe(&self) -> bool {
+        self.outbound.state == Sending::OnTcp && !(self.outbound.awaits_keep_delivery && self.has_link())
     }
 
     /// Changes with each offer, and whenever the reader is heard to advance in the TCP stream.

@@ -2,7 +2,7 @@
 //!
 //! In each state the applications have seen exactly each other's bytes, or an error that TCP would have given too. Input
 //! that they could know of stays readable. From each state, the steps in `INEVITABLE` must suffice to deliver the
-//! remaining bytes.
+//! remaining bytes. Only a lost link before a write past the hooks may leave a gap, and then a reset must follow.
 
 mod world;
 
@@ -13,7 +13,7 @@ use foldhash::HashSet;
 use foldhash::quality::FixedState;
 use std::hash::{BuildHasher, Hash};
 use sys::buffer::Sink;
-use world::{INEVITABLE, Step, Step::*, World};
+use world::{End, INEVITABLE, Step, Step::*, World};
 
 fn digest(value: &impl Hash) -> u64 {
     FixedState::default().hash_one(value)
@@ -166,20 +166,27 @@ fn an_unannounced_write_comes_after_the_run() {
 #[test]
 fn bytes_that_are_lost_before_an_unannounced_write_end_in_a_reset() {
     explore(with_runs(&[0]), [3, 0], &[WritesUnseen, Recall, Leave, LinkFails, FindsPeerSilent], 3);
+    explore(with_runs(&[0]), [2, 0], &[WritesUnseen, Shutdown, Close, LinkFails, FindsPeerSilent], 3);
+}
+
+/// The reader, after it has met an unannounced write behind a run of one byte, asked for a recall, and had no answer.
+fn reader_without_answer(steps: &[(usize, Step)]) -> End {
+    let mut world = with_runs(&[0]);
+    world.ends[0].goal += 2;
+    let before = [(0, Send), (0, RdmaArrives), (0, WritesUnseen), (0, TcpArrives), (1, Request)];
+    for &(side, step) in before.iter().chain(steps).chain(&[(1, Receive); 2]) {
+        world.step(side, step).unwrap();
+    }
+    world.ends[1].clone()
 }
 
 #[test]
-fn a_reader_takes_no_bytes_behind_a_run_of_unknown_length() {
-    let mut world = with_runs(&[0]);
-    world.ends[0].goal += 3;
-    for step in [Send, RdmaArrives, Send, WritesUnseen, TcpArrives] {
-        world.step(0, step).unwrap();
-    }
-    for step in [FindsPeerSilent, Receive, Receive] {
-        world.step(1, step).unwrap();
-    }
-    let reader = &world.ends[1];
-    assert_eq!((reader.received, reader.has_gap, reader.outcome), (2, false, Some(Err(libc::ECONNRESET))));
+fn a_reader_goes_on_behind_a_run_of_unknown_length_unless_the_link_was_cut() {
+    let stopped = reader_without_answer(&[(1, RdmaArrives), (1, FindsPeerSilent)]);
+    let killed = reader_without_answer(&[(0, Killed), (1, HearsOfLoss)]);
+    let cut = reader_without_answer(&[(1, FindsPeerSilent)]);
+    assert_eq!([stopped.received, killed.received, cut.received], [3, 3, 2]);
+    assert_eq!([stopped.outcome, killed.outcome, cut.outcome], [None, None, Some(Err(libc::ECONNRESET))]);
 }
 
 #[test]

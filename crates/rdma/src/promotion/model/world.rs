@@ -87,6 +87,7 @@ pub struct End {
     sent: u8,
     pub received: u8,
     /// It has been given a byte that was written past the hooks, in place of one that was lost with the link.
+    /// A reset must follow.
     pub has_gap: bool,
     /// How its reading has ended.
     pub outcome: Option<Result<(), i32>>,
@@ -330,7 +331,7 @@ impl End {
         let awaits_header = self.session.inbound.may_meet_foreign_bytes() && may_header_come;
         let is_settled = !self.session.has_link() && !awaits_header;
         match self.life {
-            Life::Shutting if self.session.sending() == Sending::OnTcp => self.life = Life::Shut,
+            Life::Shutting if self.session.is_output_safe() => (self.life, self.tcp.is_shut) = (Life::Shut, true),
             Life::Closing if is_settled => {
                 self.tcp.has_aborted |= matches!(next, NextInput::Link(_) | NextInput::Recalled(_));
                 self.life = Life::Closed;
@@ -348,7 +349,8 @@ impl End {
         }
     }
 
-    /// The invariant: the peer's bytes in order, an end of file only after all, or else an error.
+    /// The invariant: the peer's bytes in order, an end of file only after all, or else an error. See `has_gap` for
+    /// the one exception.
     fn receive(&mut self, side: usize, peer: &Self, may_fail: bool, has_lost_link: bool, may_have_gap: bool) {
         let (mut bytes, mut peeked, expected) =
             ([0; 2], [0; 2], [0, 1].map(|ahead| byte(1 - side, self.received + ahead)));
@@ -358,7 +360,8 @@ impl End {
             let (mut unread, has_ended) = (self.tcp.received.clone(), self.tcp.peek(&mut []).has_ended);
             let count = self.session.peek(&mut Sink::from_slice(&mut peeked), &mut unread, has_ended);
             // What the manual admits: the reader cannot always tell, and the writer's reset comes behind such a byte.
-            self.has_gap = may_have_gap && peeked[..count] != expected[..count];
+            let wrong = peeked[..count].iter().zip(expected).find(|(got, expected)| **got != *expected);
+            self.has_gap = may_have_gap && wrong.is_some_and(|(got, _)| *got == byte(1 - side, peer.goal - 1));
             if self.has_gap {
                 return;
             }

@@ -150,7 +150,11 @@ impl Timers {
     /// Does what is due after a tick of length `elapsed`.
     pub fn tick(&mut self, session: &mut Session<QueueLink>, tcp: &mut TcpChannel, elapsed: Duration) -> Verdict {
         session.answer_now();
-        self.check_reading(session, tcp, elapsed).max(self.check_sending(session, tcp, elapsed))
+        match self.check_reading(session, tcp, elapsed) {
+            // A note that we sent now would be unacknowledged at the link's end, as if the link were cut.
+            Verdict::PeerIsSilent => Verdict::PeerIsSilent,
+            verdict => verdict.max(self.check_sending(session, tcp, elapsed)),
+        }
     }
 
     fn check_sending(&mut self, session: &mut Session<QueueLink>, tcp: &mut TcpChannel, elapsed: Duration) -> Verdict {

@@ -6,7 +6,7 @@ use crate::routes::rdma::shared_inbound::SharedInbound;
 use crate::routes::rdma::tcp_channel::TcpChannel;
 use crate::routes::rdma::timers::LONGEST_SILENCE;
 use crate::routes::stand_in::Remainder;
-use rdma::promotion::{NextInput, QueueLink, Sending, Session};
+use rdma::promotion::{NextInput, QueueLink, Session};
 use shared::reason::Reason;
 use std::net::Shutdown;
 use sys::buffer::Sink;
@@ -126,10 +126,10 @@ impl Promoted {
             state.session.answer_now();
             let awaits_input = ends_input
                 && (state.session.inbound.needs_link() || matches!(state.session.next(tcp), NextInput::Recalled(_)));
-            !(awaits_input || (ends_output && state.session.sending() != Sending::OnTcp)) || deadline.has_passed()
+            !(awaits_input || (ends_output && !state.session.is_output_safe())) || deadline.has_passed()
         });
         let goes_on = self.with(fd, |state, tcp| {
-            let is_output_due = ends_output && state.session.sending() != Sending::OnTcp;
+            let is_output_due = ends_output && !state.session.is_output_safe();
             let goes_on = state.session.is_promoted() && how != Shutdown::Both && !is_output_due;
             if !goes_on {
                 state.begin_leaving(tcp);

@@ -275,7 +275,7 @@ impl Promoted {
             _ if session.is_leaving() => Awaiting::Answer,
             Sending::Recalling | Sending::Finishing => Awaiting::Answer,
             Sending::Offered | Sending::OnLink => Awaiting::Traffic,
-            Sending::OnTcp if pacing.sizing.prefers_tcp() => Awaiting::Traffic,
+            Sending::OnTcp if pacing.sizing.prefers_tcp() || !session.is_output_safe() => Awaiting::Traffic,
             Sending::OnTcp if session.is_resized() && !is_unsettled() => Awaiting::Link,
             Sending::OnTcp if session.is_promoted() && !is_unsettled() => return,
             Sending::OnTcp if session.has_link() => Awaiting::Traffic,
